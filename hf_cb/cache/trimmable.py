@@ -1,0 +1,169 @@
+"""A transformers `Cache` on stripes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, cache_utils
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, LinearAttentionLayer
+
+from ..scheduler import Span
+from .stripes import Stripes
+
+
+class TrimmableLayer(CacheLayerMixin):
+    """The keys and values of one layer. Its first `length` columns are in use."""
+
+    is_croppable = True
+
+    def __init__(self, max_cache_len: int = 0, sliding_window: int | None = None) -> None:
+        self.max_cache_len = max_cache_len
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
+        self.stripes: list[Stripes] = []  # keys, then values
+        self.length = 0
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return bool(self.stripes)
+
+    @property
+    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self.stripes[0].view[:, :, : self.length] if self.stripes else None
+
+    @property
+    def values(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self.stripes[1].view[:, :, : self.length] if self.stripes else None
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.allocate(key_states, value_states, len(key_states), self.max_cache_len)
+
+    def allocate(self, keys: torch.Tensor, values: torch.Tensor, rows: int, capacity: int) -> None:
+        self.stripes = [Stripes(like, rows, capacity) for like in (keys, values)]
+        self.max_cache_len = capacity
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, _, count, _ = key_states.shape
+        end = self.length + count
+        if end > self.max_cache_len:
+            raise ValueError(
+                f"the cache needs {end} columns but has max_cache_len={self.max_cache_len}; "
+                "make it larger, or call trim_left()"
+            )
+        if not self.stripes:
+            self.lazy_initialization(key_states, value_states)
+        _, first = self.get_mask_sizes(count)
+        keys, values = (stripes.view[:rows] for stripes in self.stripes)
+        keys[:, :, self.length : end] = key_states
+        values[:, :, self.length : end] = value_states
+        self.length = end
+        return keys[:, :, first:end], values[:, :, first:end]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = max(self.length - self.sliding_window + 1, 0) if self.sliding_window else 0
+        return self.length + query_length - first, first
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len
+
+    def trim_left(self, columns: int) -> int:
+        if not self.stripes:
+            return 0
+        self.length -= columns
+        rows = len(self.stripes[0].view)
+        live = [Span(row, 0, self.length) for row in range(rows)]
+        return sum(stripes.shift(columns, rows, self.max_cache_len, live) for stripes in self.stripes)
+
+    def reset(self) -> None:
+        self.stripes, self.length = [], 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A positive number is the length to keep, as older transformers passes it."""
+        keep = tokens_to_remove if tokens_to_remove > 0 else self.length + tokens_to_remove
+        self.length = max(min(keep, self.length), 0)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if self.stripes:
+            used = [stripes.view[:, :, : self.length] for stripes in self.stripes]
+            keys, values = (states[beam_idx.to(states.device)] for states in used)
+            if len(keys) != len(used[0]):
+                self.lazy_initialization(keys, values)
+            self.length = 0
+            self.update(keys, values)
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.stripes:
+            self.reorder_cache(torch.arange(len(self.stripes[0].view)).repeat_interleave(repeats))
+
+
+class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):  # type: ignore[misc]
+    """A layer with both attention and recurrent state."""
+
+    is_compileable = False
+    is_croppable = False
+
+    def __init__(self, max_cache_len: int, sliding_window: int | None, number_of_states: int) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+        TrimmableLayer.__init__(self, max_cache_len, sliding_window)
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        # As in stock's hybrid layers, keys and values come by position and recurrent states by name.
+        (TrimmableLayer if args else LinearAttentionLayer).lazy_initialization(self, *args, **kwargs)
+
+    def reset(self) -> None:
+        TrimmableLayer.reset(self)
+        LinearAttentionLayer.reset(self)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        TrimmableLayer.crop(self, tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        TrimmableLayer.reorder_cache(self, beam_idx)
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+
+    batch_select_indices = reorder_cache
+
+
+def _trimmable_twin(layer: Any, max_cache_len: int) -> Any:
+    """Our layer for one of stock's. Subclasses hold state that we know nothing of, so the type must match exactly."""
+    kind, window = type(layer), getattr(layer, "sliding_window", None)
+    if kind in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+        return TrimmableLayer(max_cache_len, window)
+    if kind in (
+        cache_utils.LinearAttentionAndFullAttentionLayer,
+        cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    ):
+        return TrimmableHybridLayer(max_cache_len, window, layer.number_of_states)
+    if kind in (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):  # they have no columns
+        return layer
+    raise ValueError(f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache")
+
+
+class TrimmableStaticCache(Cache):
+    """A cache of `max_cache_len` columns, allocated once, whose oldest columns can be dropped for free."""
+
+    def __init__(self, config: PreTrainedConfig, max_cache_len: int) -> None:
+        if operator.index(max_cache_len) < 1:
+            raise ValueError(f"max_cache_len must be at least 1, not {max_cache_len}")
+        super().__init__(layers=[_trimmable_twin(layer, max_cache_len) for layer in DynamicCache(config=config).layers])
+
+    def trim_left(self, columns: int) -> int:
+        """Drop the first `columns` columns of every row, and return the bytes that had to move (usually none).
+
+        Cut the same columns from your attention mask, and pass `position_ids` from then on: positions do not shift.
+        """
+        layers = [layer for layer in self.layers if isinstance(layer, TrimmableLayer)]
+        length = max((layer.length for layer in layers), default=0)
+        if not 0 <= operator.index(columns) <= length:
+            raise ValueError(f"cannot trim {columns} columns; the cache holds {length}, so pass 0 to {length}")
+        return sum(layer.trim_left(columns) for layer in layers)

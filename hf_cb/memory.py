@@ -1,0 +1,44 @@
+"""How much memory there is, and how to ask for it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+_LAZY_FROM = 1 << 20
+
+
+def free_bytes(device: torch.device) -> int:
+    """What we could still allocate. Devices that do not say are taken to share the host's memory."""
+    backend = getattr(torch, device.type, None)
+    if backend is not None and hasattr(backend, "mem_get_info"):
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or one without a limit
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]))
+    return free
+
+
+def zeros(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written."""
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+        return torch.zeros(count, dtype=dtype, device=device)
+    try:
+        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size} bytes") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("can't allocate memory", "out of memory"))
