@@ -1,0 +1,24 @@
+"""Continuous batching for Hugging Face models: `model.generate(..., strategy="continuous")`.
+
+Only the names below, and the modules that docs/reference.md lists, are public.
+"""
+
+from .cache import TrimmableStaticCache
+from .generator import ContinuousBatchGenerator
+from .integration.registry import register, unregister
+from .request import Completion, Request, Update
+from .stats import Stats
+
+__version__ = "0.1.0"
+__all__ = [
+    "Completion",
+    "ContinuousBatchGenerator",
+    "Request",
+    "Stats",
+    "TrimmableStaticCache",
+    "Update",
+    "register",
+    "unregister",
+]
+
+register()

@@ -1,0 +1,117 @@
+"""The loop: schedule, run, sample, retire."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from .job import Job
+from .limits import Limits
+from .memory import is_out_of_memory
+from .notices import fall_back
+from .runners.host import Host
+from .runners.probe import choose_runner
+from .sampling import Draw, sample
+from .scheduler import Plan, Scheduler
+from .settings import Settings
+from .stats import Stats
+from .stopping import mark_finished
+
+MIN_CHUNK_SIZE = 8
+
+
+class Engine:
+    def __init__(self, host: Host, settings: Settings) -> None:
+        """Takes from `settings` the options that belong to a whole run."""
+        choice = choose_runner(host)
+        self.host = host
+        self.stats = Stats(runner=choice.runner.name)
+        if not choice.runner.refills:
+            how = "one at a time" if choice.runner.max_rows == 1 else "in batches of equal width"
+            reason = f"{type(host.model).__name__} runs its prompts {how}, since {choice.why_not_faster}"
+            fall_back(self.stats, reason, settings.allow_fallback)
+        self.limits = Limits(host, choice)
+        self.runner = choice.runner(host, self.stats)
+        self.runner.chunk_size = settings.config.prefill_chunk_size or self.runner.chunk_size
+        self.scheduler = Scheduler(self.runner.sharing(), self.runner.dense)
+        self.row_limit = self.runner.max_rows or settings.max_batch_size  # None: as many as memory allows
+        self.max_rows = self.row_limit or 1
+
+    def add(self, jobs: list[Job]) -> None:
+        """Queue jobs that `limits.check` has passed."""
+        if jobs:
+            started = time.perf_counter()
+            self.scheduler.add(jobs)
+            if self.row_limit is None:
+                self.max_rows = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
+            with self.host.borrowed():
+                self.runner.expect(jobs, self.max_rows)
+            self.stats.add_time(time.perf_counter() - started)
+
+    def step(self) -> list[Job]:
+        """Give each running job a token. Returns those jobs, and any that ended without one."""
+        started = time.perf_counter()
+        with self.host.borrowed():
+            jobs, draws = self._draw()
+        for job, draw in draws.items():
+            draw.append_to(job)
+        mark_finished(list(draws))
+        for job in jobs:
+            if not job.finish_reason and self.limits.is_at_last_position(job):
+                job.finish_reason = "length"
+            if job.finish_reason:
+                self.scheduler.retire(job)
+            elif job.length == self.host.rope.refill_length and self.runner.refills:
+                self.scheduler.evict(job)
+        self.stats.generated_tokens += len(draws)
+        self.stats.add_time(time.perf_counter() - started)
+        return jobs
+
+    def drop_cache(self) -> None:
+        """Free it. Running jobs keep their tokens, and are prefilled again."""
+        self.runner.drop_cache()
+        self.scheduler.restart()
+
+    def _draw(self) -> tuple[list[Job], dict[Job, Draw]]:
+        while True:
+            plan = self.scheduler.plan(self.max_rows)
+            can_repeat = self.host.ranks is None  # other processes would be left in the middle of a pass
+            try:
+                logits = self.runner.run(plan)
+                can_repeat &= all(job.settings.pipeline.is_stateless for job in plan.jobs)
+                draws = sample(plan.jobs, logits)
+            except BaseException as error:
+                self.drop_cache()  # it is half written
+                if not (can_repeat and is_out_of_memory(error)):
+                    raise
+            else:
+                self._count(plan)
+                return plan.jobs, draws
+            if not self._shrink(plan):
+                return plan.jobs, {}
+
+    def _shrink(self, plan: Plan) -> bool:
+        """Halve the batch and the prefill chunk. If nothing is left to halve, fail the jobs and return False."""
+        self.stats.out_of_memory_count += 1
+        if self.host.device.type == "cuda":
+            torch.cuda.empty_cache()
+        rows_are_fixed = len(plan.jobs) == 1 or plan.jobs[0].settings.lockstep is not None
+        if rows_are_fixed and self.runner.chunk_size <= MIN_CHUNK_SIZE:
+            company = (
+                "alone" if len(plan.jobs) == 1 else f"in the lockstep batch of {len(plan.jobs)} that callbacks need"
+            )
+            for job in plan.jobs:
+                job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
+            return False
+        if not rows_are_fixed:
+            self.max_rows = self.row_limit = len(plan.jobs) // 2
+        self.runner.chunk_size = min(self.runner.chunk_size, max(self.runner.chunk_size // 2, MIN_CHUNK_SIZE))
+        return True
+
+    def _count(self, plan: Plan) -> None:
+        stats = self.stats
+        stats.decode_steps += 1
+        stats.computed_tokens += len(plan.jobs)
+        stats.peak_batch_size = max(stats.peak_batch_size, len(plan.jobs))
+        stats.peak_cache_length = max(stats.peak_cache_length, plan.front + 1)

@@ -1,0 +1,1 @@
+"""The plain kernels. Faster twins live in `hf_cb.accelerators`."""

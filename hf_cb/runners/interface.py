@@ -1,0 +1,128 @@
+"""Our entries in transformers' attention and mask registries, which lead a model's layers to the current pack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.cache_utils import Cache
+
+from ..patches import Patch, owner
+from .base import Unsupported
+from .host import Host
+from .pack import Window
+
+NAME = "hf_cb_packed"
+
+# Keywords that reach attention but do not bear on it. The window comes with the mask, as it does for SDPA and eager.
+HARMLESS = frozenset(
+    """position_ids use_cache cache_position sliding_window output_attentions output_hidden_states
+    output_router_logits return_dict logits_to_keep position_embeddings deterministic""".split()
+)
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def config_patches(host: Host, name: str = NAME) -> list[Patch]:
+    configs = {id(c): c for module in host.modules if isinstance(c := vars(module).get("config"), PreTrainedConfig)}
+    return [(vars(config), "_attn_implementation_internal", name) for config in configs.values()]
+
+
+class PassThroughCache(Cache):
+    """Stands where the model expects a cache. The pack stores keys and values when attention receives them."""
+
+    def __init__(self, length: Callable[[], Any]) -> None:
+        super().__init__(layers=[])
+        self.length = length
+
+    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.length()
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+
+class PastLength:
+    """A cache length that is good for one thing: `arange(tokens) + length`, which gives each token's own position."""
+
+    def __init__(self, positions: torch.Tensor) -> None:
+        self.positions = positions
+
+    def __add__(self, other: Any) -> torch.Tensor:
+        if not torch.is_tensor(other) or other.tolist() != list(range(len(self.positions))):
+            raise Unsupported("it takes positions from the length of the cache, which rows share")
+        return self.positions.to(other)
+
+    __radd__ = __add__
+
+    def __bool__(self) -> bool:
+        raise Unsupported("it branches on the length of the cache, which rows share")
+
+    __eq__ = __ne__ = lambda self, other: bool(self)  # type: ignore[assignment]
+
+
+def _current_pack() -> Any:
+    pack = getattr(owner, "pack", None)
+    if pack is None:
+        raise RuntimeError(
+            "another thread is running strategy='continuous' on this model; wait for it, or use the strategy here too"
+        )
+    return pack
+
+
+def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:
+    """Masks are the same in every pass, so only the first looks at them closely."""
+    pack = _current_pack()
+    if pack.masks == len(pack.windows):
+        pack.windows.append(_read_mask(mask_function, local_size, use_vmap))
+    pack.masks += 1
+    return pack.windows[pack.masks - 1]
+
+
+def _read_mask(mask_function: Any, size: int | None, has_overlay: bool) -> Window:
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
+
+    if has_overlay or sees(0, 1):
+        raise Unsupported("its attention mask is not causal, or has a pattern of its own")
+    return Window(size, chunked=size is not None and size > 1 and not sees(size, size - 1))
+
+
+def _attention(
+    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kw: Any
+) -> tuple[torch.Tensor, None]:
+    pack = _current_pack()
+    return pack.attend(*read_call(query, key, value, attention_mask, **kw)), None
+
+
+def read_call(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    window: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Any, ...]:
+    """The arguments of `Pack.attend`, from those of transformers' attention interface."""
+    if not isinstance(window, Window):
+        raise Unsupported("it builds its own attention mask")
+    for name, argument in others.items():
+        if argument is not None and name not in HARMLESS:
+            raise Unsupported(f"its attention takes `{name}`")
+    if dropout or is_causal is False or query.shape[0] != 1 or key.shape[2] != query.shape[2]:
+        raise Unsupported("its attention is not plain causal self-attention")
+    if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, RoPE leaves them in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    return query, key, value, window, query.shape[3] ** -0.5 if scaling is None else scaling, softcap, s_aux

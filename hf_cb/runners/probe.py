@@ -1,0 +1,203 @@
+"""Picks a runner by what the model does, not by its name.
+
+Three short prompts go through stock's steps, each alone. Then each runner, fastest first, runs them together, with a
+chunked prefill, a refill and a trim. The first that gives the same logits is the one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..job import Job
+from ..memory import is_out_of_memory
+from ..prefixes import Sharing
+from ..scheduler import Scheduler
+from ..stats import Stats
+from .base import Runner, Unsupported, WindowOnlyInCache
+from .host import Host
+from .packed import CountingPackedRunner, PackedRunner
+from .padded import PaddedRunner, WholePromptRunner
+from .stock import AloneRunner, Cohort, CohortRunner
+
+LADDER: tuple[type[Runner], ...] = (PackedRunner, CountingPackedRunner, PaddedRunner, WholePromptRunner, CohortRunner)
+SHAPES = ((5, 2), (2, 3), (2, 2))  # width and steps of each prompt
+FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
+# Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
+TOLERANCE = {"full": 5e-4, "reduced": 0.12}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Choice:
+    runner: type[Runner]
+    why_not_faster: str | None
+    vocabulary: int
+    bytes_per_token: int
+    bytes_per_row: int  # recurrent state
+
+
+_choices: weakref.WeakKeyDictionary[Any, dict[int, Choice]] = weakref.WeakKeyDictionary()
+
+
+def choose_runner(host: Host) -> Choice:
+    """Probes once for each arrangement of the model's layers, hooks and settings."""
+    with host.borrowed():
+        known = _choices.setdefault(host.model, {})
+        key = _fingerprint(host)
+        if key not in known:
+            with torch.random.fork_rng(devices=[]):
+                choice = _probe(host)
+            if len(known) >= 8:
+                known.clear()
+            known[key] = choice
+        return known[key]
+
+
+def _fingerprint(host: Host) -> int:
+    """Hooks count too: one that edits "the last position" means something else in a pack."""
+    model, base = host.model, torch.nn.modules.module
+    parts: list[Any] = [
+        model.dtype,
+        host.device,
+        host.text_config._attn_implementation,
+        torch.is_autocast_enabled("cpu"),
+    ]
+    parts += [*base._global_forward_hooks, *base._global_forward_pre_hooks]
+    preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
+    parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
+    for module in host.modules:
+        forward = vars(module).get("forward")
+        parts += [type(module), id(getattr(forward, "__func__", forward)), *module._forward_hooks]
+        parts += module._forward_pre_hooks
+    return hash(tuple(parts))
+
+
+def _probe(host: Host) -> Choice:
+    texts = _texts(host)
+    expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
+    states = list(_tensors(cache))
+    tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, [expected, *states]) else "full"]
+    problem: Unsupported | None = None
+    reason = None
+    for runner in LADDER:
+        if isinstance(problem, WindowOnlyInCache) and runner in (CountingPackedRunner, PaddedRunner):
+            continue
+        stats = Stats()
+        problem = _problem_with(runner, host, stats, texts, expected, tolerance)
+        if problem is None:
+            break
+        if runner.refills:
+            reason = str(problem)
+    else:
+        runner = AloneRunner
+    length = sum(SHAPES[-1]) - 1
+    per_token = sum(state.nbytes // length for state in states if state.ndim == 4 and state.shape[2] == length)
+    per_row = sum(state.nbytes for state in states) - per_token * length
+    if issubclass(runner, PackedRunner):  # it stores what attention receives, which can be more than the model caches
+        per_token = max(per_token, stats.cache_memory_bytes // (2 * stats.cache_capacity))
+    return Choice(runner, reason, expected.shape[1], per_token, per_row)
+
+
+def _problem_with(
+    runner: type[Runner], host: Host, stats: Stats, texts: list[list[int]], expected: torch.Tensor, tolerance: float
+) -> Unsupported | None:
+    def attempt(lie: int = 0) -> tuple[torch.Tensor, bool]:
+        return _despite_one_shortage(lambda: _run(runner(host, stats), texts, lie))
+
+    try:
+        logits, asked_length = attempt()
+    except Unsupported as error:
+        return error
+    except Exception as error:
+        if is_out_of_memory(error) or not _fails(attempt):  # not the runner's fault, so the caller must hear of it
+            raise
+        return Unsupported(f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})")
+    if _distance(logits, expected) > tolerance:
+        return Unsupported("its logits change when rows of different lengths share a batch")
+    if asked_length and _fails(lambda: torch.testing.assert_close(attempt(FAR)[0], logits, equal_nan=True)):
+        return Unsupported("it takes positions from the length of the cache, which rows share")
+    return None
+
+
+def _texts(host: Host) -> list[list[int]]:
+    """Ordinary tokens: vocabularies keep their special ones at the ends."""
+    size = host.text_config.vocab_size
+    tokens = (size // 4 + (7919 * i) % max(size // 2, 1) for i in range(1, 100))
+    return [[next(tokens) for _ in range(width + steps)] for width, steps in SHAPES]
+
+
+def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, Any]:
+    logits = []
+    for text, (width, steps) in zip(texts, SHAPES, strict=True):
+        cohort = Cohort(host, {"input_ids": host.tensor([text[:width]])}, steps)
+        logits.append(cohort.logits)
+        for token in text[width:-1]:
+            cohort.feed([token])
+            logits.append(cohort.logits)
+    return torch.cat(logits), cohort.kwargs.get(host.cache_argument)
+
+
+def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, bool]:
+    runner.chunk_size, runner.length_watch.lie = 3, lie
+    jobs = [Job(i, tuple(texts[i][:width]), steps, cast(Any, None)) for i, (width, steps) in enumerate(SHAPES)]
+    scheduler = Scheduler(Sharing(), runner.dense)
+    scheduler.add(jobs)
+    logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
+    while scheduler:
+        plan = scheduler.plan(max_rows=2 if runner.refills else 3)
+        for job, row in zip(plan.jobs, runner.run(plan), strict=True):
+            logits[job].append(row)
+            job.tokens.append(texts[jobs.index(job)][job.length])
+            if len(job.tokens) == job.budget:
+                scheduler.retire(job)
+    return torch.stack([row for job in jobs for row in logits[job]]), runner.length_watch.asked
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Where the reference is not finite, or is a huge constant that bans a token, there is nothing to compare."""
+    usable = expected.float().abs() < 1e4
+    if logits.shape != expected.shape or not usable.any():
+        return torch.inf
+    logits, expected = logits.float()[usable], expected.float()[usable]
+    error = (logits - expected).square().mean().sqrt() / expected.std().clamp(min=1e-12)
+    return float(error.nan_to_num(nan=torch.inf))
+
+
+def _is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
+    tensor_cores = host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return (
+        tensor_cores
+        or any(t.is_floating_point() and t.dtype.itemsize < 4 for t in seen)
+        or host.model.dtype.itemsize < 4
+    )
+
+
+def _tensors(cache: Any) -> Iterator[torch.Tensor]:
+    for layer in getattr(cache, "layers", ()):
+        for held in vars(layer).values():
+            yield from (
+                t for t in (held.values() if isinstance(held, dict) else [held]) if torch.is_tensor(t) and t.ndim
+            )
+
+
+def _fails(action: Callable[[], Any]) -> bool:
+    try:
+        action()
+    except Exception:
+        return True
+    return False
+
+
+def _despite_one_shortage(action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return action()

@@ -1,0 +1,15 @@
+"""The way to stock `generate`, whether or not our strategy is registered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import GenerationMixin
+
+Model = Any  # a PreTrainedModel that can generate; its interface differs too much between versions to type
+
+
+def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
+    # An explicit None outranks a strategy in the model's generation config, but stock knows no such keyword.
+    registered = getattr(GenerationMixin, "_hf_cb_registered", False)
+    return GenerationMixin.generate(model, *args, **kwargs, **({"strategy": None} if registered else {}))
