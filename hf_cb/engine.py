@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 import torch
 
@@ -46,7 +47,9 @@ class Engine:
             if self.row_limit is None:
                 self.max_rows = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
             with self.host.borrowed():
-                self.runner.expect(jobs, self.max_rows)
+                accelerators = self.runner.accelerators
+                accelerators.expect(jobs, self.max_rows, partial(self.limits.choice.holds_with, accelerators))
+            self.stats.accelerators = accelerators.names
             self.stats.add_time(time.perf_counter() - started)
 
     def step(self) -> list[Job]:

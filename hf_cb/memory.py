@@ -26,15 +26,21 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def zeros(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written."""
+def zeros(count: int, dtype: torch.dtype, device: torch.device, dense: bool = False) -> torch.Tensor:
+    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written.
+
+    Say `dense` if all of it will be: huge pages then make it cheaper to fill and to read.
+    """
     size = count * dtype.itemsize
     if device.type != "cpu" or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return torch.zeros(count, dtype=dtype, device=device)
     try:
-        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -93,6 +93,12 @@ class Reach:
 
 
 class Attention:
+    output_dtype: torch.dtype | None = None  # of `Call.output`, if not that of the values
+
+    def for_call(self, call: Call) -> Attention:
+        """The kernel that serves this layer."""
+        return self
+
     def decode(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
         """Write the first tokens of the pack at the front of their rows, and attend each to its span."""
         device, count, front = keys.device, len(reach.tokens), int(reach.last[0]) - 1

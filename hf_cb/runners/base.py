@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..accelerators import Accelerators
 from ..job import Job
 from ..prefixes import Sharing
 from ..scheduler import Plan
@@ -49,6 +50,7 @@ class Runner(ABC):
         self.stats = stats
         self.chunk_size = 512 if host.device.type == "cpu" else 4096  # the most prompt tokens in one pass
         self.length_watch = LengthWatch()
+        self.accelerators = Accelerators(host)
         self.drop_cache()
 
     @abstractmethod
@@ -60,9 +62,6 @@ class Runner(ABC):
 
     @abstractmethod
     def drop_cache(self) -> None: ...
-
-    def expect(self, jobs: list[Job], rows: int) -> None:  # noqa: B027
-        """Hear of new jobs, to set up whatever pays off only on enough work."""
 
     def inputs_of(self, job: Job, first: int, last: int) -> dict[str, Any]:
         """Positions `first` to `last` of one job, which are all embeddings or all ids."""

@@ -83,23 +83,26 @@ class Pack:
         _, heads, count, _ = query.shape
         merges = bool(prefixes) or sinks is not None
         log_sum = query.new_empty((count, heads), dtype=torch.float32) if merges else None
-        call = Call(query, key, value, scale, softcap, value.new_empty((1, count, heads, value.shape[3])), log_sum)
+        dtype = torch.float32 if merges else self.kernel.output_dtype
+        output = value.new_empty((1, count, heads, value.shape[3]), dtype=dtype)
+        call = Call(query, key, value, scale, softcap, output, log_sum)
+        kernel = self.kernel.for_call(call)
 
         if decode is not None:
             keys, values = self.segments[0].cache.layer(index, key, value).stripes
-            self.kernel.decode(call, keys.view, values.view, decode)
+            kernel.decode(call, keys.view, values.view, decode)
         for segment, reach in zip(self.segments[self.decoding :], prompts, strict=True):
             stored = [stripes.view[segment.row] for stripes in segment.cache.layer(index, key, value).stripes]
             tokens = slice(reach.tokens[0], reach.tokens[-1] + 1)
             columns = slice(segment.origin + segment.first, segment.origin + segment.last)
             stored[0][:, columns], stored[1][:, columns] = key[0, :, tokens], value[0, :, tokens]
-            self.kernel.block(call, stored[0], stored[1], reach, merge=False)
+            kernel.block(call, stored[0], stored[1], reach, merge=False)
         for prefix, reach in prefixes.items():
             keys, values = prefix.cache.layers[index].stripes
-            self.kernel.block(call, keys.view[0], values.view[0], reach, merge=True)
+            kernel.block(call, keys.view[0], values.view[0], reach, merge=True)
         if sinks is not None and log_sum is not None:  # a sink is one more score, with no value
             call.output.mul_(torch.sigmoid(log_sum - sinks.float())[..., None])
-        return call.output
+        return output if output.dtype is value.dtype else output.to(value.dtype)
 
     def _reach(self, window: Window) -> tuple[Reach | None, list[Reach], dict[Prefix, Reach]]:
         counts = np.diff(self.offsets)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
 
-from ..accelerators import Accelerators
 from ..cache import RowCache
 from ..job import Job
 from ..patches import owner
@@ -38,7 +37,6 @@ class PackedRunner(Runner):
         interface.register()
         self.config_patches = interface.config_patches(host)
         self.windows: list[Window] = []
-        self.accelerators = Accelerators(host, stats)
 
     def sharing(self) -> Sharing:
         if self.host.rope:  # a prefix's keys would depend on the length of the prompt that it is part of
@@ -48,9 +46,6 @@ class PackedRunner(Runner):
 
     def drop_cache(self) -> None:
         self.cache = RowCache(self.stats)
-
-    def expect(self, jobs: list[Job], rows: int) -> None:
-        self.accelerators.expect(jobs, rows)
 
     def run(self, plan: Plan) -> torch.Tensor:
         self.cache.follow(plan)

@@ -13,7 +13,6 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
-from ..accelerators import Accelerators
 from ..cache import RowCache, TrimmableLayer, TrimmableStaticCache
 from ..job import Job
 from ..prefixes import Sharing
@@ -50,7 +49,6 @@ class PaddedRunner(Runner):
         if not host.cache_argument or not host.model._supports_default_dynamic_cache():
             raise Unsupported("it has a cache of its own")
         super().__init__(host, stats)
-        self.accelerators = Accelerators(host, stats)
 
     def sharing(self) -> Sharing:
         return Sharing(prompts=True, prefixes=self.resumes and not self.host.rope)
@@ -63,9 +61,6 @@ class PaddedRunner(Runner):
             raise Unsupported("its cache holds more than keys, values and recurrent state") from error
         self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.batch.layers)
         self.holders: list[Job] = []  # whose recurrent state each row holds
-
-    def expect(self, jobs: list[Job], rows: int) -> None:
-        self.accelerators.expect(jobs, rows)
 
     def run(self, plan: Plan) -> torch.Tensor:
         self.cache.follow(plan)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import torch
 
+from ..accelerators import Accelerators
 from ..job import Job
 from ..memory import is_out_of_memory
 from ..prefixes import Sharing
@@ -40,6 +41,18 @@ class Choice:
     vocabulary: int
     bytes_per_token: int
     bytes_per_row: int  # recurrent state
+    expected: torch.Tensor  # the reference's logits
+    tolerance: float
+    accelerated: dict[tuple[str, ...], bool] = field(default_factory=dict)
+
+    def holds_with(self, accelerators: Accelerators, names: tuple[str, ...]) -> bool:
+        """Whether the runner still gives the reference's logits with these accelerators."""
+        if names not in self.accelerated and self.runner.max_rows != 1:
+            runner = self.runner(accelerators.host, Stats())
+            runner.accelerators = accelerators
+            logits, _ = _run(runner, _texts(runner.host), lie=0)
+            self.accelerated[names] = _distance(logits, self.expected) <= self.tolerance
+        return self.accelerated.get(names, True)
 
 
 _choices: weakref.WeakKeyDictionary[Any, dict[int, Choice]] = weakref.WeakKeyDictionary()
@@ -101,7 +114,7 @@ def _probe(host: Host) -> Choice:
     per_row = sum(state.nbytes for state in states) - per_token * length
     if issubclass(runner, PackedRunner):  # it stores what attention receives, which can be more than the model caches
         per_token = max(per_token, stats.cache_memory_bytes // (2 * stats.cache_capacity))
-    return Choice(runner, reason, expected.shape[1], per_token, per_row)
+    return Choice(runner, reason, expected.shape[1], per_token, per_row, expected, tolerance)
 
 
 def _problem_with(
@@ -135,7 +148,7 @@ def _texts(host: Host) -> list[list[int]]:
 def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, Any]:
     logits = []
     for text, (width, steps) in zip(texts, SHAPES, strict=True):
-        cohort = Cohort(host, {"input_ids": host.tensor([text[:width]])}, steps)
+        cohort = Cohort(host, {"input_ids": host.tensor([text[:width]])}, steps, [])
         logits.append(cohort.logits)
         for token in text[width:-1]:
             cohort.feed([token])

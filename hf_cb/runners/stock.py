@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..job import Job
+from ..patches import Patch
 from ..prefixes import Sharing
 from ..scheduler import Plan
 from ..stock import stock_generate
@@ -24,20 +25,20 @@ _PLAIN: dict[str, Any] = {"use_cache": True, "num_beams": 1, "num_return_sequenc
 class Cohort:
     """Prompts of one width, stepped as stock `generate` steps them."""
 
-    def __init__(self, host: Host, inputs: dict[str, torch.Tensor], budget: int) -> None:
-        self.host = host
+    def __init__(self, host: Host, inputs: dict[str, torch.Tensor], budget: int, patches: list[Patch]) -> None:
+        self.host, self.patches = host, patches
         mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long, device=host.device)
         # Stock prepares everything, then hands it to the decoding function, which hands it back.
         self.ids, self.config, self.kwargs = stock_generate(
             host.model, **inputs, **_PLAIN, attention_mask=mask, max_new_tokens=budget, custom_generate=_hand_back
         )
-        self._finish(host.call(lambda: host.model._prefill(self.ids, self.config, self.kwargs), []))
+        self._finish(host.call(lambda: host.model._prefill(self.ids, self.config, self.kwargs), patches))
 
     def feed(self, tokens: list[int]) -> None:
         model = self.host.model
         self.ids = torch.cat([self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1)
         inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=1, **self.kwargs)
-        self._finish(self.host.call(lambda: model(**inputs, return_dict=True), []))
+        self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
 
     def _finish(self, outputs: Any) -> None:
         self.kwargs = self.host.model._update_model_kwargs_for_generation(outputs, self.kwargs)
@@ -87,7 +88,7 @@ class CohortRunner(Runner):
     def _start(self, jobs: list[Job]) -> Cohort:
         prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
         inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
-        cohort = Cohort(self.host, inputs, max(job.budget for job in jobs))
+        cohort = Cohort(self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches)
         self.stats.prefill_tokens += sum(job.width for job in jobs)
         for tokens in zip(*(job.tokens for job in jobs), strict=True):  # of jobs that were evicted
             cohort.feed(list(tokens))
@@ -109,7 +110,7 @@ class AloneRunner(CohortRunner):
     def _state_attributes(self) -> list[tuple[dict[str, Any], str]]:
         """The tensors that a prefill leaves on the model's modules."""
         before = [dict(vars(module)) for module in self.host.modules]
-        Cohort(self.host, {"input_ids": self.host.tensor([[0, 0]])}, budget=1)
+        Cohort(self.host, {"input_ids": self.host.tensor([[0, 0]])}, 1, [])
         return [
             (vars(module), name)
             for module, old in zip(self.host.modules, before, strict=True)

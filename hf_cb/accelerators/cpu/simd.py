@@ -1,0 +1,233 @@
+"""Vectors of float32 for Numba, whose own vectoriser does not keep a tile of sums in registers.
+
+A vector may have any constant width; LLVM splits it into the processor's registers. Memory is addressed by pointers
+to float32 or bfloat16, and nothing checks bounds: the callers check shapes.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+# The width of a tile of sums. Six rows of it fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+PANEL = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+
+_F32, _I32 = ir.FloatType(), ir.IntType(32)
+inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any], parallel: bool = True) -> Any:
+    """Compiled on first use, and kept on disk if there is a place for it."""
+    try:
+        return numba.njit(parallel=parallel, error_model="numpy", cache=True)(function)
+    except RuntimeError:
+        return numba.njit(parallel=parallel, error_model="numpy")(function)
+
+
+class Vector(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Vector({width})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_F32, vector.width))
+
+
+def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, result type, *values)`. `result` gives its type from the arguments'."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = emit(builder, context.get_value_type(signature.return_type), *values)
+            return context.get_dummy_value() if signature.return_type is types.none else value
+
+        typers = [
+            lambda _, a: (result(a)(a), generate),
+            lambda _, a, b: (result(a, b)(a, b), generate),
+            lambda _, a, b, c: (result(a, b, c)(a, b, c), generate),
+        ]
+        typer = typers[emit.__code__.co_argcount - 3]
+        typer.__name__ = emit.__name__
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+def _same(vector: Any, *_: Any) -> Any:
+    return vector
+
+
+def _of_width(*arguments: Any) -> Vector:
+    return Vector(arguments[-1].literal_value)
+
+
+def _at(builder: Any, pointer: Any, index: Any, element: Any, count: int) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(element, count).as_pointer())
+
+
+def _ints(value: int, count: int) -> Any:
+    return ir.Constant(ir.VectorType(_I32, count), [value] * count)
+
+
+def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{values[-1].type.count}f32")
+    return builder.call(function, values, fastmath=("reassoc", "nsz") if "reduce" in name else ())
+
+
+@_operation(lambda address: types.CPointer(types.float32))
+def floats(builder: Any, result: Any, address: Any) -> Any:
+    return builder.inttoptr(address, result)
+
+
+@_operation(lambda address, is_half: types.CPointer(types.uint16 if is_half.literal_value else types.float32))
+def pointer(builder: Any, result: Any, address: Any, is_half: Any) -> Any:
+    """To bfloat16 or to float32."""
+    return builder.inttoptr(address, result)
+
+
+@_operation(lambda address: types.CPointer(types.uint32))
+def words(builder: Any, result: Any, address: Any) -> Any:
+    return builder.inttoptr(address, result)
+
+
+@_operation(_same)
+def advance(builder: Any, result: Any, pointer: Any, count: Any) -> Any:
+    return builder.gep(pointer, [count])
+
+
+def _widen(builder: Any, loaded: Any, result: Any) -> Any:
+    """bfloat16 is the upper half of a float32."""
+    if getattr(loaded.type, "element", loaded.type) == _F32:
+        return loaded
+    if isinstance(result, ir.VectorType):
+        bits = builder.zext(loaded, ir.VectorType(_I32, result.count))
+        return builder.bitcast(builder.shl(bits, _ints(16, result.count)), result)
+    return builder.bitcast(builder.shl(builder.zext(loaded, _I32), _I32(16)), result)
+
+
+@_operation(_of_width)
+def load(builder: Any, result: Any, pointer: Any, index: Any, width: Any) -> Any:
+    element = pointer.type.pointee
+    return _widen(builder, builder.load(_at(builder, pointer, index, element, result.count), align=2), result)
+
+
+@_operation(lambda pointer, index: types.float32)
+def load_one(builder: Any, result: Any, pointer: Any, index: Any) -> Any:
+    return _widen(builder, builder.load(builder.gep(pointer, [index])), result)
+
+
+@_operation(_of_width)
+def load_panel(builder: Any, result: Any, pointer: Any, index: Any, width: Any) -> Any:
+    """Like `load`, but bfloat16 lanes `i` and `i + width / 2` lie side by side: they unpack with one instruction."""
+    if pointer.type.pointee == _F32:
+        return builder.load(_at(builder, pointer, index, _F32, result.count), align=4)
+    half = result.count // 2
+    pairs = builder.load(_at(builder, pointer, index, _I32, half), align=4)
+    low, high = builder.shl(pairs, _ints(16, half)), builder.and_(pairs, _ints(-65536, half))
+    lanes = ir.Constant(ir.VectorType(_I32, result.count), list(range(result.count)))
+    return builder.bitcast(builder.shuffle_vector(low, high, lanes), result)
+
+
+@_operation(lambda *_: types.none)
+def store(builder: Any, result: Any, pointer: Any, index: Any, vector: Any) -> None:
+    builder.store(vector, _at(builder, pointer, index, _F32, vector.type.count), align=4)
+
+
+@_operation(lambda *_: types.none)
+def prefetch(builder: Any, result: Any, pointer: Any, index: Any) -> None:
+    """Into the second-level cache. Any address is safe."""
+    address = builder.bitcast(builder.gep(pointer, [index]), ir.IntType(8).as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(2), _I32(1)])
+
+
+def _spread(builder: Any, number: Any, result: Any) -> Any:
+    if isinstance(number.type, ir.VectorType):
+        return number
+    if number.type != _F32:
+        number = (builder.sitofp if isinstance(number.type, ir.IntType) else builder.fptrunc)(number, _F32)
+    first = builder.insert_element(ir.Constant(result, ir.Undefined), number, _I32(0))
+    return builder.shuffle_vector(first, first, _ints(0, result.count))
+
+
+@_operation(_of_width)
+def splat(builder: Any, result: Any, number: Any, width: Any) -> Any:
+    return _spread(builder, number, result)
+
+
+@_operation(_same)
+def fma(builder: Any, result: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`. Here and below, all arguments but the first may be numbers."""
+    return _llvm(builder, "fmuladd", result, a, _spread(builder, b, result), _spread(builder, c, result))
+
+
+@_operation(_same)
+def maximum(builder: Any, result: Any, a: Any, b: Any) -> Any:
+    """Keeps a NaN of `a`."""
+    b = _spread(builder, b, result)
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
+@_operation(_same)
+def unless_negative(builder: Any, result: Any, a: Any, test: Any, otherwise: Any) -> Any:
+    is_negative = builder.fcmp_ordered("<", test, ir.Constant(result, None))
+    return builder.select(is_negative, _spread(builder, otherwise, result), a)
+
+
+@_operation(lambda vector: types.float32)
+def total(builder: Any, result: Any, vector: Any) -> Any:
+    return _llvm(builder, "vector.reduce.fadd", result, _F32(-0.0), vector)
+
+
+@_operation(lambda vector: types.float32)
+def largest(builder: Any, result: Any, vector: Any) -> Any:
+    return _llvm(builder, "vector.reduce.fmax", result, vector)
+
+
+@_operation(_same)
+def _low_bits_as_exponent(builder: Any, result: Any, vector: Any) -> Any:
+    bits = builder.bitcast(vector, ir.VectorType(_I32, result.count))
+    return builder.bitcast(builder.shl(bits, _ints(23, result.count)), result)
+
+
+def _define_arithmetic(symbol: Any, instruction: str) -> None:
+    @_operation(_same)
+    def arithmetic(builder: Any, result: Any, a: Any, b: Any) -> Any:
+        return getattr(builder, instruction)(a, _spread(builder, b, result))
+
+    overload(symbol, jit_options={"forceinline": True})(
+        lambda a, b: (lambda a, b: arithmetic(a, b)) if isinstance(a, Vector) else None
+    )
+
+
+for _pair in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+    _define_arithmetic(*_pair)
+
+_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves the nearest integer, plus the exponent's bias, in low bits
+
+
+@inline
+def exp(x: Any) -> Any:
+    """For `x` up to 88, within about one unit in the last place: a power of two, times a Taylor series of the rest."""
+    bounded = maximum(x, -87.0)
+    rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
+    power = rounded - _ROUNDER
+    r = fma(power, 2.12194440e-4, fma(power, -0.693359375, bounded))  # ln 2 in two parts, the first exact
+    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
+    series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
+    return unless_negative(series * _low_bits_as_exponent(rounded), x + 87.0, 0.0)
