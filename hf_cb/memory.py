@@ -26,11 +26,8 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def zeros(count: int, dtype: torch.dtype, device: torch.device, dense: bool = False) -> torch.Tensor:
-    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written.
-
-    Say `dense` if all of it will be: huge pages then make it cheaper to fill and to read.
-    """
+def zeros(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written."""
     size = count * dtype.itemsize
     if device.type != "cpu" or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return torch.zeros(count, dtype=dtype, device=device)
@@ -39,7 +36,7 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device, dense: bool = Fa
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
     with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
+        pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page would take in the unused columns around it
     return torch.frombuffer(pages, dtype=dtype)
 
 

@@ -6,7 +6,6 @@ Names only suggest where to look. What decides is `does_the_same`, run once for 
 from __future__ import annotations
 
 import copy
-import inspect
 import types
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +22,8 @@ from .linears import Linears, is_plain_linear, is_plain_tensor, is_untouched, si
 from .products import plain
 
 ROPE = "apply_rotary_pos_emb"
+# One renames an argument that transformers itself no longer passes; the other picks a Hub kernel for RoPE.
+_IDLE_WRAPPERS = ("transformers.utils.deprecation", "kernels.")
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
@@ -112,9 +113,9 @@ def fuse_rope(module: Any, rebound: dict[Any, Any]) -> list[Patch]:
     forward = type(module).forward
     if "forward" in vars(module) or not isinstance(forward, types.FunctionType):
         return []
-    while hasattr(forward, "__wrapped__") and forward.__code__.co_filename.endswith("deprecation.py"):
-        forward = forward.__wrapped__  # it only renames an argument that transformers itself no longer passes
-    if ROPE not in forward.__code__.co_names or not inspect.isfunction(original := forward.__globals__.get(ROPE)):
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_IDLE_WRAPPERS):
+        forward = forward.__wrapped__
+    if ROPE not in forward.__code__.co_names or not callable(original := forward.__globals__.get(ROPE)):
         return []
     if forward not in rebound:
         inputs = noise(1, 3, 5, 64), noise(1, 2, 5, 64, seed=1), noise(1, 5, 64, seed=2), noise(1, 5, 64, seed=3)

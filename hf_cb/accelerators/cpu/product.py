@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from numba import prange
 
-from ...memory import zeros
 from .simd import PANEL, advance, floats, helper, kernel, pointer, words
 from .tile import TILE_ROWS, times_panel
 
@@ -93,7 +92,7 @@ class PanelProduct:
 
     def _pack(self, weights: list[torch.Tensor], is_half: bool) -> bool:
         dtype = torch.bfloat16 if is_half else torch.float32
-        self.panels = zeros(self.width * self.depth, dtype, self.bias.device, dense=True)
+        self.panels = self.bias.new_empty(self.width * self.depth, dtype=dtype)
         for columns, weight in zip(self.columns, weights, strict=True):
             weight, whole = weight.float(), len(weight) // PANEL * PANEL
             parts = [(0, weight[:whole])]
