@@ -13,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..kernels.attention import Attention, Call, Reach
 from ..memory import is_out_of_memory
 
-_RESHAPING = frozenset("view _unsafe_view reshape t transpose unsqueeze expand slice alias detach clone _to_copy".split())
+_RESHAPING = frozenset(
+    "view _unsafe_view reshape t transpose unsqueeze expand slice alias detach clone _to_copy".split()
+)
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
@@ -53,7 +55,9 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def does_the_same(original: Callable[..., Any], ours: Callable[..., Any], inputs: Iterable[Any], operations: str) -> bool:
+def does_the_same(
+    original: Callable[..., Any], ours: Callable[..., Any], inputs: Iterable[Any], operations: str
+) -> bool:
     """Whether a piece of the model gives our result, using only the named operations.
 
     Numbers alone would miss a clamp that the test inputs do not reach.
@@ -82,7 +86,9 @@ def attention_agrees(kernel: Attention, like: Call) -> bool:
 
     for attention in (kernel, Attention()):
         new = sample(1, 1, heads, 30, key_dim), sample(2, 1, shared, 30, key_dim), sample(3, 1, shared, 30, value_dim)
-        output, log_sum = (like.value.new_zeros(s, dtype=torch.float32) for s in ((1, 30, heads, value_dim), (30, heads)))
+        output, log_sum = (
+            like.value.new_zeros(s, dtype=torch.float32) for s in ((1, 30, heads, value_dim), (30, heads))
+        )
         call = Call(*new, key_dim**-0.5, like.softcap, output, log_sum)
         keys, values = sample(4, 4, shared, 150, key_dim), sample(5, 4, shared, 150, value_dim)
         attention.decode(call, keys, values, Reach(tokens[:2], np.array([3, 139]), np.full(2, 141), np.array([0, 2])))

@@ -122,7 +122,9 @@ def fuse_rope(module: Any, rebound: dict[Any, Any]) -> list[Patch]:
         rebound[forward] = None
         if _once((original,), lambda: does_the_same(original, rotate, inputs, "mul add neg cat")):
             names = forward.__globals__ | {ROPE: partial(_rope, original)}
-            rebound[forward] = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+            rebound[forward] = types.FunctionType(
+                forward.__code__, names, None, forward.__defaults__, forward.__closure__
+            )
             rebound[forward].__kwdefaults__ = forward.__kwdefaults__
     return [replace_forward(module, types.MethodType(rebound[forward], module))] if rebound[forward] else []
 

@@ -70,7 +70,9 @@ def choose(weights: Weights, dtype: torch.dtype, packing: list[Method]) -> Choic
                 size += sample[-1].nbytes
         with torch.autocast("cpu", enabled=False):
             seconds = _measure([*packing, plain, swapped], sample)
-        options = [[method for method in (packed, plain, swapped) if method in seconds] for packed in packing or [plain]]
+        options = [
+            [method for method in (packed, plain, swapped) if method in seconds] for packed in packing or [plain]
+        ]
         rows = range(len(ROWS_MEASURED))
         picks = [tuple(min(methods, key=lambda method: seconds[method][i]) for i in rows) for methods in options]
         _choices[key] = Choice(min(picks, key=lambda pick: sum(seconds[pick[i]][i] for i in rows)))

@@ -89,7 +89,7 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
     passed |= {"return_dict_in_generate": True, "stop_strings": None, "max_time": None}
-    pad, parts, reasons = pad_token(settings) or 0, [], []
+    pad, parts, reasons, lengths = pad_token(settings) or 0, [], [], []
     for first in tqdm(range(0, count, size), unit="batch", disable=not settings.progress_bar):
         rows = slice(first, first + size)
         own = budgets and [budget for budget in budgets[rows] for _ in range(config.num_return_sequences)]
@@ -101,19 +101,20 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
             why, steps = endings.ended.get(row, ("length", endings.steps))
             sequence[len(sequence) - endings.steps + steps :] = pad  # stock pads only if there is an EOS token
             reasons.append(why)
-            stats.generated_tokens += steps
+            lengths.append(steps)
         parts.append(output.sequences)
         stats.decode_steps += endings.steps
         stats.computed_tokens += endings.steps * len(output.sequences)
         stats.peak_batch_size = max(stats.peak_batch_size, len(output.sequences))
     width = max(part.shape[1] for part in parts)
     sequences = torch.cat([F.pad(part, (0, width - part.shape[1]), value=pad) for part in parts])
+    stats.generated_tokens = sum(lengths)
     stats.add_time(time.perf_counter() - started)
     if not config.return_dict_in_generate:
         return sequences
     kind = ContinuousEncoderDecoderOutput if settings.model.config.is_encoder_decoder else ContinuousOutput
     extras = dict(output) if len(parts) == 1 else {}
-    return kind(**extras | {"sequences": sequences}, stats=stats, finish_reasons=reasons)
+    return kind(**extras | {"sequences": sequences}, stats=stats, finish_reasons=reasons, lengths=lengths)
 
 
 def _refuse_what_would_differ(settings: Settings, reason: str, can_split: bool, split: bool) -> None:

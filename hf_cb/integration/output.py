@@ -19,6 +19,7 @@ class ContinuousOutput(GenerateDecoderOnlyOutput):
     logprobs: torch.Tensor | None = None
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
+    lengths: list[int] | None = None
 
 
 @dataclass
@@ -26,6 +27,7 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
     logprobs: torch.Tensor | None = None
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
+    lengths: list[int] | None = None
 
 
 def pad_token(settings: Settings) -> int | None:
@@ -55,6 +57,7 @@ def build_output(prompts: torch.Tensor, jobs: list[Job], settings: Settings, sta
         logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32) if settings.output_logprobs else None,
         stats=stats,
         finish_reasons=[str(job.finish_reason) for job in jobs],
+        lengths=[len(job.tokens) for job in jobs],
     )
 
 

@@ -45,7 +45,19 @@ def _fetch(stripe: Any, column: int, dim: int) -> None:
 
 
 @helper
-def _attend_span(query: Any, keys: Any, values: Any, count: int, out: Any, log_sum: Any, scores: Any, upcoming: Any, group: int, key_dim: int, value_dim: int) -> None:
+def _attend_span(
+    query: Any,
+    keys: Any,
+    values: Any,
+    count: int,
+    out: Any,
+    log_sum: Any,
+    scores: Any,
+    upcoming: Any,
+    group: int,
+    key_dim: int,
+    value_dim: int,
+) -> None:
     """The `group` query heads of one token that share these keys. Each phase fetches what the next one reads."""
     stride = -(-count // LANES) * LANES
     for column in range(count):
@@ -76,7 +88,22 @@ def _attend_span(query: Any, keys: Any, values: Any, count: int, out: Any, log_s
 
 @cache
 def _decode(is_half: bool, group: int, key_dim: int, value_dim: int) -> Any:
-    def decode(query: Any, key: Any, value: Any, keys: int, values: int, heads: int, capacity: int, rows: Any, first: Any, end: int, scale: float, out: int, log_sum: int, threads: int) -> None:
+    def decode(
+        query: Any,
+        key: Any,
+        value: Any,
+        keys: int,
+        values: int,
+        heads: int,
+        capacity: int,
+        rows: Any,
+        first: Any,
+        end: int,
+        scale: float,
+        out: int,
+        log_sum: int,
+        threads: int,
+    ) -> None:
         """`query`, `key` and `value` are (address, step between heads, step between tokens)."""
         units = len(rows) * heads
         for thread in prange(threads):
@@ -95,7 +122,19 @@ def _decode(is_half: bool, group: int, key_dim: int, value_dim: int) -> Any:
                     store(scaled, member * key_dim, load(pointer(query[0], is_half), at, key_dim) * scale)
                 later = min(unit + threads, units - 1)
                 start = (rows[later // heads] * heads + later % heads) * capacity + first[later // heads]
-                _attend_span(scaled, own_keys, own_values, count, advance(floats(out), unit * group * value_dim), advance(floats(log_sum), unit * group), advance(scaled, group * key_dim), advance(pointer(keys, is_half), start * key_dim), group, key_dim, value_dim)
+                _attend_span(
+                    scaled,
+                    own_keys,
+                    own_values,
+                    count,
+                    advance(floats(out), unit * group * value_dim),
+                    advance(floats(log_sum), unit * group),
+                    advance(scaled, group * key_dim),
+                    advance(pointer(keys, is_half), start * key_dim),
+                    group,
+                    key_dim,
+                    value_dim,
+                )
             memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
 
     return kernel(decode)
@@ -108,7 +147,9 @@ def _copy(source: Any, at: int, stripe: Any, column: int, dim: int) -> None:
 
 
 @helper
-def _attend_panel(queries: Any, first: Any, last: Any, keys: Any, values: Any, key_dim: int, value_dim: int, mixed: Any, work: Any) -> None:
+def _attend_panel(
+    queries: Any, first: Any, last: Any, keys: Any, values: Any, key_dim: int, value_dim: int, mixed: Any, work: Any
+) -> None:
     """PANEL queries, one in each lane, by online softmax. Everything is transposed: `queries` is [key dim, PANEL].
 
     `mixed` gets the unnormalised output, followed by a row of softmax denominators and a row of top scores.
@@ -136,7 +177,9 @@ def _attend_panel(queries: Any, first: Any, last: Any, keys: Any, values: Any, k
             weights = exp(load(scores, column * PANEL, PANEL) - best)
             store(scores, column * PANEL, weights)
             sums = sums + weights
-        times_panel(advance(values, start * value_dim), value_dim, 1, value_dim, scores, count, zeros, added, PANEL, scores)
+        times_panel(
+            advance(values, start * value_dim), value_dim, 1, value_dim, scores, count, zeros, added, PANEL, scores
+        )
         for element in range(value_dim):
             at = element * PANEL
             store(mixed, at, fma(load(mixed, at, PANEL), decay, load(added, at, PANEL)))
@@ -161,7 +204,22 @@ def _write_lane(mixed: Any, value_dim: int, out: Any, log_sum: Any, merge: bool)
 
 
 @helper
-def _block_share(query: Any, steps: Any, keys: Any, values: Any, sizes: Any, tokens: Any, first: Any, last: Any, scale: float, out: Any, log_sum: Any, merge: bool, thread: int, threads: int) -> None:
+def _block_share(
+    query: Any,
+    steps: Any,
+    keys: Any,
+    values: Any,
+    sizes: Any,
+    tokens: Any,
+    first: Any,
+    last: Any,
+    scale: float,
+    out: Any,
+    log_sum: Any,
+    merge: bool,
+    thread: int,
+    threads: int,
+) -> None:
     heads, group, capacity, key_dim, value_dim = sizes
     memory = np.empty((key_dim + 2 * value_dim + KEYS_AT_ONCE + 5) * PANEL + LANES, np.float32)
     queries = floats(-(-np.int64(memory.ctypes.data) // 64) * 64)
@@ -177,7 +235,9 @@ def _block_share(query: Any, steps: Any, keys: Any, values: Any, sizes: Any, tok
             for element in range(key_dim):
                 queries[element * PANEL + lane] = load_one(query, at + element) * np.float32(scale)
         own_keys, own_values = advance(keys, head * capacity * key_dim), advance(values, head * capacity * value_dim)
-        _attend_panel(queries, low, high, own_keys, own_values, key_dim, value_dim, mixed, advance(mixed, (value_dim + 2) * PANEL))
+        _attend_panel(
+            queries, low, high, own_keys, own_values, key_dim, value_dim, mixed, advance(mixed, (value_dim + 2) * PANEL)
+        )
         for lane in range(min(PANEL, pairs - start)):
             index, member = divmod(start + lane, group)
             at = (tokens[index] * heads + head) * group + member
@@ -187,9 +247,38 @@ def _block_share(query: Any, steps: Any, keys: Any, values: Any, sizes: Any, tok
 
 @cache
 def _block(is_half: bool) -> Any:
-    def block(query: int, steps: Any, keys: int, values: int, sizes: Any, tokens: Any, first: Any, last: Any, scale: float, out: int, log_sum: int, merge: bool, threads: int) -> None:
+    def block(
+        query: int,
+        steps: Any,
+        keys: int,
+        values: int,
+        sizes: Any,
+        tokens: Any,
+        first: Any,
+        last: Any,
+        scale: float,
+        out: int,
+        log_sum: int,
+        merge: bool,
+        threads: int,
+    ) -> None:
         for thread in prange(threads):
-            _block_share(pointer(query, is_half), steps, pointer(keys, is_half), pointer(values, is_half), sizes, tokens, first, last, scale, floats(out), floats(log_sum), merge, np.int64(thread), threads)
+            _block_share(
+                pointer(query, is_half),
+                steps,
+                pointer(keys, is_half),
+                pointer(values, is_half),
+                sizes,
+                tokens,
+                first,
+                last,
+                scale,
+                floats(out),
+                floats(log_sum),
+                merge,
+                np.int64(thread),
+                threads,
+            )
 
     return kernel(block)
 
@@ -206,7 +295,9 @@ class SpanAttention(Attention):
     def serves(call: Call) -> bool:
         query = call.query
         rows_are_dense = query.stride(3) == call.key.stride(3) == call.value.stride(3) == 1
-        return call.softcap is None and query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and rows_are_dense
+        return (
+            call.softcap is None and query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and rows_are_dense
+        )
 
     def decode(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
         if not self.serves(call):

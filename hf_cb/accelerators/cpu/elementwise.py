@@ -25,7 +25,9 @@ def _normalize_row(x: Any, width: int, scale: Any, epsilon: float, out: Any) -> 
 @kernel
 def _normalize(x: int, rows: int, width: int, scale: int, epsilon: float, out: int) -> None:
     for row in prange(rows):
-        _normalize_row(advance(floats(x), row * width), width, floats(scale), epsilon, advance(floats(out), row * width))
+        _normalize_row(
+            advance(floats(x), row * width), width, floats(scale), epsilon, advance(floats(out), row * width)
+        )
 
 
 def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:

@@ -20,7 +20,9 @@ from .tile import TILE_ROWS, times_panel
 
 
 @helper
-def _multiply_share(x: Any, rows: int, depth: int, panels: Any, count: int, bias: Any, out: Any, thread: int, threads: int) -> None:
+def _multiply_share(
+    x: Any, rows: int, depth: int, panels: Any, count: int, bias: Any, out: Any, thread: int, threads: int
+) -> None:
     """Each thread takes an equal run of (panel, tile of rows) pairs."""
     tiles = -(-rows // TILE_ROWS)
     unit, end = count * tiles * thread // threads, count * tiles * (thread + 1) // threads
@@ -30,7 +32,18 @@ def _multiply_share(x: Any, rows: int, depth: int, panels: Any, count: int, bias
         first, unit = tile * TILE_ROWS, unit + taken
         a, height = advance(x, first * depth), min(taken * TILE_ROWS, rows - first)
         b, target = advance(panels, index * depth * PANEL), advance(out, (first * count + index) * PANEL)
-        times_panel(a, height, depth, 1, b, depth, advance(bias, index * PANEL), target, count * PANEL, advance(b, depth * PANEL))
+        times_panel(
+            a,
+            height,
+            depth,
+            1,
+            b,
+            depth,
+            advance(bias, index * PANEL),
+            target,
+            count * PANEL,
+            advance(b, depth * PANEL),
+        )
 
 
 @cache
@@ -38,7 +51,9 @@ def _multiply(is_half: bool) -> Any:
     def multiply(x: int, rows: int, depth: int, panels: int, count: int, bias: int, out: int, threads: int) -> None:
         for thread in prange(threads):
             weights = pointer(panels, is_half)
-            _multiply_share(floats(x), rows, depth, weights, count, floats(bias), floats(out), np.int64(thread), threads)
+            _multiply_share(
+                floats(x), rows, depth, weights, count, floats(bias), floats(out), np.int64(thread), threads
+            )
 
     return kernel(multiply)
 

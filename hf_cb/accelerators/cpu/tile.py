@@ -11,7 +11,18 @@ TILE_ROWS = 6
 
 def _tile_of(rows: int) -> Any:
     @helper
-    def tile(a: Any, row_step: int, step: int, b: Any, depth: int, start: Any, out: Any, out_step: int, ahead: Any, ahead_step: int) -> None:
+    def tile(
+        a: Any,
+        row_step: int,
+        step: int,
+        b: Any,
+        depth: int,
+        start: Any,
+        out: Any,
+        out_step: int,
+        ahead: Any,
+        ahead_step: int,
+    ) -> None:
         s0 = s1 = s2 = s3 = s4 = s5 = load(start, 0, PANEL)
         for k in range(depth):
             panel = load_panel(b, k * PANEL, PANEL)
@@ -44,7 +55,9 @@ _six, _four, _two, _one = map(_tile_of, (6, 4, 2, 1))
 
 
 @helper
-def times_panel(a: Any, rows: int, row_step: int, step: int, b: Any, depth: int, start: Any, out: Any, out_step: int, ahead: Any) -> None:
+def times_panel(
+    a: Any, rows: int, row_step: int, step: int, b: Any, depth: int, start: Any, out: Any, out_step: int, ahead: Any
+) -> None:
     """`out[r] = start + sum(a[r, k] * b[k] for k < depth)`, where `out[r]`, `start` and `b[k]` are PANEL wide.
 
     Meanwhile, as many elements as `b` has are fetched from `ahead`, so that memory and arithmetic overlap.

@@ -1,0 +1,24 @@
+"""An `evaluate` metric from a plain function, which needs no download. Needs the `evaluate` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+
+def mean_metric(score: Callable[[str, str], dict[str, float]]) -> Any:
+    """A metric whose `compute(predictions=, references=)` averages `score(prediction, reference)` over the rows."""
+    import datasets
+    import evaluate
+
+    class MeanMetric(evaluate.Metric):
+        def _info(self) -> Any:
+            features = datasets.Features(dict.fromkeys(("predictions", "references"), datasets.Value("string")))
+            return evaluate.MetricInfo(description=score.__doc__ or "", citation="", features=features)
+
+        def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
+            rows = [score(*pair) for pair in zip(predictions, references, strict=True)]
+            return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+    return MeanMetric(keep_in_memory=True)

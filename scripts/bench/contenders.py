@@ -1,0 +1,91 @@
+"""The ways to run a workload in PyTorch. Each returns its raw new tokens, and what it knows of the work done."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import hf_cb  # noqa: F401
+
+from .workloads import Workload
+
+Outcome = tuple[list[list[int]], dict[str, Any]]
+DEFAULT_BATCH = 16  # of the stock contenders that take a bounded one
+
+
+def _generate(
+    model: Any, tokenizer: Any, work: Workload, width: int = 0, **options: Any
+) -> tuple[list[list[int]], Any]:
+    width = width or max(map(len, work.prompts))
+    pad = getattr(tokenizer, "pad_token_id", None) or 0
+    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in work.prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in work.prompts], device=model.device)
+    options = {"max_new_tokens": max(work.budgets), "pad_token_id": pad, **work.options, **options}
+    if "min_new_tokens" in options:
+        options["min_new_tokens"] = min(options["min_new_tokens"], max(work.budgets))
+    output = model.generate(input_ids=ids, attention_mask=mask, tokenizer=tokenizer, **options)
+    return getattr(output, "sequences", output)[:, width:].tolist(), output
+
+
+def _in_batches(model: Any, tokenizer: Any, work: Workload, order: list[int], size: int, **options: Any) -> Outcome:
+    tokens: dict[int, list[int]] = {}
+    for first in range(0, len(order), size):
+        rows = order[first : first + size]
+        tokens.update(zip(rows, _generate(model, tokenizer, work.take(rows), **options)[0], strict=True))
+    return [tokens[row] for row in sorted(tokens)], {"computed_tokens": sum(map(len, tokens.values()))}
+
+
+def alone(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    return _in_batches(model, tokenizer, work, list(range(len(work.prompts))), 1)
+
+
+def padded(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    return _in_batches(model, tokenizer, work, list(range(len(work.prompts))), len(work.prompts))
+
+
+def by_length(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    order = sorted(range(len(work.prompts)), key=lambda row: -len(work.prompts[row]))
+    return _in_batches(model, tokenizer, work, order, size or DEFAULT_BATCH)
+
+
+def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    order, width = list(range(len(work.prompts))), max(map(len, work.prompts))
+    return _in_batches(model, tokenizer, work, order, size or DEFAULT_BATCH, width=width, cache_implementation="static")
+
+
+def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    """It takes one budget and no stop strings, so it generates more than is useful."""
+    from transformers import ContinuousBatchingConfig
+
+    config = copy.deepcopy(model.generation_config)
+    config.update(max_new_tokens=max(work.budgets), **work.options | {"stop_strings": None, "min_new_tokens": None})
+    if "min_new_tokens" in work.options:
+        config.eos_token_id = -1
+    # Left to itself, it takes most of the machine's memory.
+    blocks = sum(-(-(len(prompt) + max(work.budgets)) // 256) for prompt in work.prompts) * 5 // 4 + 4
+    limits = ContinuousBatchingConfig(num_blocks=blocks, max_batch_tokens=512, max_requests_per_batch=size)
+    results = model.generate_batch(work.prompts, generation_config=config, continuous_batching_config=limits)
+    tokens = [result.generated_tokens for result in results.values()]
+    if len(tokens) != len(work.prompts) or not all(tokens):
+        raise RuntimeError("generate_batch lost requests")
+    return tokens, {"computed_tokens": sum(map(len, tokens))}
+
+
+def ours(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    options = {"strategy": "continuous", "max_batch_size": size, "return_dict_in_generate": True}
+    tokens, output = _generate(model, tokenizer, work, max_new_tokens=work.budgets, **options)
+    return tokens, {"computed_tokens": output.stats.computed_tokens, "stats": dataclasses.asdict(output.stats)}
+
+
+CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {
+    "alone": alone,
+    "padded": padded,
+    "sorted": by_length,
+    "static-cache": static_cache,
+    "generate-batch": generate_batch,
+    "hf-cb": ours,
+}

@@ -1,0 +1,61 @@
+"""The least time that a workload can take here: its FLOPs at the best matrix rate, plus its cache reads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hf_cb.accelerators.products import onednn, plain
+
+from .worker import synchronize
+
+
+def best_seconds(action: Callable[[], Any], device: torch.device, repeats: int = 8) -> float:
+    times = []
+    for _ in range(repeats + 1):
+        synchronize(device)
+        started = time.perf_counter()
+        action()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
+    size, methods = (1024 if device.type == "cpu" else 8192), [plain]
+    x, weight = (torch.randn(size, size, device=device).to(dtype) for _ in range(2))
+    if device.type == "cpu" and dtype is torch.float32 and torch.backends.mkldnn.is_available():
+        from hf_cb.accelerators.cpu.product import PanelProduct
+
+        methods += [onednn, PanelProduct]  # type: ignore[list-item]
+    products = [method([weight], [None]) for method in methods]
+    return 2 * size**3 / min(best_seconds(lambda product=product: product(x), device, 30) for product in products)  # type: ignore[misc]
+
+
+def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) -> dict[str, float]:
+    """Prompt tokens that several rows start with are counted once, and read once in each step."""
+    config, head = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
+    tables = sum(m.weight.numel() for m in model.base_model.modules() if isinstance(m, torch.nn.Embedding))
+    body = model.base_model.num_parameters() - tables
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    column = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * dim * model.dtype.itemsize
+
+    nodes: dict[tuple[int, int], int] = {}  # a trie: (parent, token) -> node
+    reads: dict[int, int] = {}  # node -> decode steps that read it
+    for prompt, completion in zip(prompts, completions, strict=True):
+        node = 0
+        for token in prompt:
+            node = nodes.setdefault((node, token), len(nodes) + 1)
+            reads[node] = max(reads.get(node, 0), len(completion) - 1)
+    new = sum(map(len, completions))
+    flops = 2 * (body * (len(nodes) + new - len(prompts)) + head * new)
+    cache_bytes = column * (sum(reads.values()) + sum(len(row) * (len(row) - 1) // 2 for row in completions))
+
+    rate, block = _matrix_rate(model.dtype, model.device), torch.ones(1 << 27, device=model.device)
+    bandwidth = block.nbytes / best_seconds(block.sum, model.device)
+    rates = {"flops": flops, "flops_per_second": rate, "cache_bytes": cache_bytes, "bytes_per_second": bandwidth}
+    return rates | {"seconds": flops / rate + cache_bytes / bandwidth}

@@ -1,0 +1,45 @@
+"""Which tokens are useful, and whether they are the reference's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import StopStringCriteria
+
+from .workloads import Workload
+
+NEAR_TIE = 1e-3  # float32 logits of a deep model differ by about 1e-4 between batch shapes
+
+
+def useful_tokens(raw: list[list[int]], work: Workload, eos: set[int], tokenizer: Any) -> list[list[int]]:
+    """Each row up to its EOS, stop string or budget."""
+    stops = StopStringCriteria(tokenizer, work.options["stop_strings"]) if "stop_strings" in work.options else None
+    rows = []
+    for prompt, tokens, budget in zip(work.prompts, raw, work.budgets, strict=True):
+        for length, token in enumerate(tokens[:budget], 1):
+            is_eos = token in eos and length > work.options.get("min_new_tokens", 0)
+            if is_eos or (stops and stops(torch.tensor([prompt + tokens[:length]]), None)):
+                budget = length
+                break
+        rows.append(tokens[:budget])
+    return rows
+
+
+def agreement(
+    rows: list[list[int]], reference: list[list[int]], work: Workload, model: Callable[[], Any]
+) -> dict[str, int]:
+    """A row that differs is a near-tie if the reference's scores for the two tokens, where they part, are that close."""
+    equal_rows = near_ties = equal_tokens = 0
+    for prompt, ours, true in zip(work.prompts, rows, reference, strict=True):
+        same = next((i for i, (a, b) in enumerate(zip(ours, true, strict=False)) if a != b), min(len(ours), len(true)))
+        equal_tokens += same
+        if ours == true:
+            equal_rows += 1
+        elif same < min(len(ours), len(true)) and model().dtype is torch.float32:
+            with torch.no_grad():
+                logits = model()(torch.tensor([prompt + true[:same]], device=model().device)).logits[0, -1]
+            near_ties += bool((logits[true[same]] - logits[ours[same]]).abs() < NEAR_TIE)
+    counts = {"rows": len(rows), "equal_rows": equal_rows, "near_ties": near_ties}
+    return counts | {"tokens": sum(map(len, reference)), "equal_tokens": equal_tokens}

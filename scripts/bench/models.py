@@ -1,0 +1,40 @@
+"""Loads the model of a benchmark."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, OPTConfig, Qwen2Config
+
+# Random weights in the shapes of real models, for machines that cannot download.
+SHAPES = {
+    "random:qwen2.5-1.5b": lambda: Qwen2Config(
+        vocab_size=151936,
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=28,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    ),
+    "random:opt-6.7b": lambda: OPTConfig(
+        hidden_size=4096, word_embed_proj_dim=4096, ffn_dim=16384, num_hidden_layers=32, num_attention_heads=32
+    ),
+}
+
+
+def load_config(name: str) -> Any:
+    return SHAPES[name]() if name in SHAPES else AutoConfig.from_pretrained(name)
+
+
+def load_tokenizer(name: str) -> Any:
+    return None if name in SHAPES else AutoTokenizer.from_pretrained(name)
+
+
+def load_model(name: str, dtype: str, device: str) -> Any:
+    if name not in SHAPES:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(SHAPES[name](), dtype=getattr(torch, dtype)).eval()
