@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from hf_cb.data import job_parser, mean_metric, read_rows, run_job
 
-NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+NUMBER = re.compile(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def last_number(text: str) -> Decimal | None:

@@ -1,4 +1,4 @@
-"""Trains SmolLM2 with GRPO on sums, and times a step with the flag, without it, and with TRL's own continuous batching."""
+"""Trains SmolLM2 with GRPO, and times a step with the flag, without it, and with TRL's own continuous batching."""
 
 from __future__ import annotations
 

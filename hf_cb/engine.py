@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from functools import partial
 
@@ -34,18 +35,22 @@ class Engine:
             fall_back(self.stats, reason, settings.allow_fallback)
         self.limits = Limits(host, choice)
         self.runner = choice.runner(host, self.stats)
-        self.runner.chunk_size = settings.config.prefill_chunk_size or self.runner.chunk_size
         self.scheduler = Scheduler(self.runner.sharing(), self.runner.dense)
-        self.row_limit = self.runner.max_rows or settings.max_batch_size  # None: as many as memory allows
-        self.max_rows = self.row_limit or 1
+        self.chunk_size = settings.config.prefill_chunk_size or self.runner.chunk_size
+        self.rows_asked = self.runner.max_rows or settings.max_batch_size  # None: as many as memory allows
+        self.rows_planned = self.limits.most_rows
+        self._unshrink()
+
+    @property
+    def max_rows(self) -> int:
+        return min(self.rows_asked or self.rows_planned, self.rows_that_fit)
 
     def add(self, jobs: list[Job]) -> None:
         """Queue jobs that `limits.check` has passed."""
         if jobs:
             started = time.perf_counter()
             self.scheduler.add(jobs)
-            if self.row_limit is None:
-                self.max_rows = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
+            self.rows_planned = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
             with self.host.borrowed():
                 accelerators = self.runner.accelerators
                 accelerators.expect(jobs, self.max_rows, partial(self.limits.choice.holds_with, accelerators))
@@ -106,11 +111,17 @@ class Engine:
             )
             for job in plan.jobs:
                 job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
+            self._unshrink()  # the others were not to blame
             return False
         if not rows_are_fixed:
-            self.max_rows = self.row_limit = len(plan.jobs) // 2
+            self.rows_that_fit = len(plan.jobs) // 2
+        elif self.host.device.type == "cpu":
+            self.runner.accelerators.switch_off()  # frees their copy of the weights
         self.runner.chunk_size = min(self.runner.chunk_size, max(self.runner.chunk_size // 2, MIN_CHUNK_SIZE))
         return True
+
+    def _unshrink(self) -> None:
+        self.rows_that_fit, self.runner.chunk_size = sys.maxsize, self.chunk_size
 
     def _count(self, plan: Plan) -> None:
         stats = self.stats

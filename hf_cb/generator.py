@@ -24,7 +24,8 @@ from .sampling.pipeline import needs_whole_batch
 from .settings import Settings
 from .stats import Stats
 
-LOOK_AHEAD = 512  # requests that `run` reads at once, to sort them and to find common prefixes
+LOOK_AHEAD = 8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
+MAX_SETTINGS = 256  # distinct sets of options that are remembered
 _OF_THE_RUN = ("max_batch_size", "allow_fallback", "progress_bar", "prefill_chunk_size", "synced_gpus")
 _OF_A_BATCH = ("streamer", "output_scores", "output_logits", "negative_prompt_ids", "negative_prompt_attention_mask")
 
@@ -40,6 +41,8 @@ class ContinuousBatchGenerator:
         self._defaults = {"tokenizer": tokenizer, **default_options}
         Settings(self.model, self._defaults)
         self._stats = Stats()
+        self._order: deque[Job] | None  # of arrival, during an ordered run
+        self._run: object | None  # stands for the open run
         self.reset()
 
     @property
@@ -56,8 +59,11 @@ class ContinuousBatchGenerator:
 
         A bad request yields a completion whose reason is "error". The loop that reads this may `submit` and `cancel`.
         """
+        if self._run is not None:
+            raise ValueError("another `run` of this generator is still open; finish it, close it, or call reset()")
         if not self._unreported:
             self.reset()
+        self._run = this_run = object()
         source, order = iter(requests), deque(self._unreported)
         self._order = order if ordered else None
         held: dict[Job, Completion] = {}
@@ -65,8 +71,8 @@ class ContinuousBatchGenerator:
         try:
             engine, defaults = self._start()
             with tqdm(total=total, unit="request", disable=not defaults.progress_bar) as progress:
-                while True:
-                    look_ahead = max(LOOK_AHEAD, 2 * engine.max_rows)
+                while self._run is this_run:  # or it was reset
+                    look_ahead = LOOK_AHEAD * max(engine.max_rows, 8)
                     if len(self._unreported) <= engine.max_rows and len(held) < 4 * look_ahead:
                         for _, request in zip(range(look_ahead), source, strict=False):
                             self._accept(request, strict=False)
@@ -80,7 +86,8 @@ class ContinuousBatchGenerator:
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
             engine.host.wait_for_ranks()
         finally:
-            self.reset()
+            if self._run is this_run:
+                self.reset()
 
     def submit(self, request: Request) -> Hashable:
         """Queue a request for the next `step`, and return its id. A bad one raises, and disturbs no other."""
@@ -119,7 +126,8 @@ class ContinuousBatchGenerator:
         self._by_id: dict[Hashable, Job] = {}
         self._arrived: list[Job] = []
         self._ended_early: list[Job] = []
-        self._order: deque[Job] | None = None
+        self._order = None
+        self._run = None
         self._count = 0
 
     def _start(self) -> tuple[Engine, Settings]:
@@ -135,8 +143,7 @@ class ContinuousBatchGenerator:
 
     def _accept(self, request: Request, strict: bool) -> Job:
         engine, defaults = self._start()
-        own_id = getattr(request, "id", None)
-        id = self._count if own_id is None else own_id
+        id = request.id if isinstance(request, Request) and request.id is not None else self._count
         try:
             job = self._make_job(request, id)
             engine.limits.check(job, f"request {id!r}")
@@ -186,7 +193,7 @@ class ContinuousBatchGenerator:
                 raise ValueError(f"`{name}` belongs to the generator, not to one request")
         merged = {**self._defaults, **({"max_new_tokens": None} if "max_length" in options else {}), **options}
         settings = Settings(self.model, merged)
-        unfit = [name for name in (*_OF_A_BATCH, *settings.model_inputs) if merged.get(name) not in (None, False)]
+        unfit = [name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))]
         unfit += ["num_return_sequences"] * (settings.config.num_return_sequences != 1)
         unfit += [name for name in ("max_new_tokens", "seed") if is_list(merged.get(name))]
         if unfit:
@@ -194,7 +201,7 @@ class ContinuousBatchGenerator:
         settings.fails_alone = True
         _ = settings.pipeline  # stock's processors check their arguments as they are built
         if key is not None:
-            if len(self._settings) >= LOOK_AHEAD:
+            if len(self._settings) >= MAX_SETTINGS:
                 self._settings.clear()
             self._settings[key] = settings
         return settings
@@ -221,6 +228,10 @@ def _completion(job: Job) -> Completion:
     assert job.finish_reason
     logprobs = job.logprobs if job.settings.output_logprobs else None
     return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error)
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and value is not False
 
 
 def _is_plain(value: Any) -> bool:

@@ -23,6 +23,7 @@ class Limits:
         self.host = host
         self.choice = choice
         self.free = free_bytes(host.device)
+        self.most_rows = MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
         table = getattr(host.model.get_input_embeddings(), "num_embeddings", None)
         self.vocabulary: int = table or host.text_config.vocab_size
 
@@ -38,12 +39,12 @@ class Limits:
                 f"{name} does not fit in memory: its {job.width} tokens need a cache of "
                 f"{job.width * self.choice.bytes_per_token >> 20} MiB, and {self.free >> 20} MiB are free"
             )
-        if self.positions is not None and job.width + job.budget - 1 > self.positions:
-            if job.width > self.positions or not job.settings.can_end_early:
-                raise ValueError(
-                    f"{name} has {job.width} tokens and a budget of {job.budget}, but the model has only "
-                    f"{self.positions} positions; shorten the prompt or lower max_new_tokens"
-                )
+        surely_needed = job.width if job.settings.can_end_early else job.width + job.budget - 1
+        if self.positions is not None and surely_needed > self.positions:
+            raise ValueError(
+                f"{name} has {job.width} tokens and a budget of {job.budget}, but the model has only "
+                f"{self.positions} positions; shorten the prompt or lower max_new_tokens"
+            )
 
     def is_at_last_position(self, job: Job) -> bool:
         """Stock would crash on the next step. We keep the tokens, and say so."""
@@ -71,4 +72,4 @@ class Limits:
         columns = max(job.width + min(job.budget, PLANNED_BUDGET) for job in jobs)
         sampling = 6 * 4 * self.choice.vocabulary  # a few float32 copies of the logits
         per_row = columns * self.choice.bytes_per_token + 2 * self.choice.bytes_per_row + sampling
-        return max(1, min(int(0.7 * self.free / per_row), MAX_ROWS.get(self.host.device.type, MAX_ROWS["other"])))
+        return max(1, min(int(0.7 * self.free / per_row), self.most_rows))

@@ -9,11 +9,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import stop_sequences_criteria
 
-from .generator import LOOK_AHEAD, ContinuousBatchGenerator
+from .generator import ContinuousBatchGenerator
 from .patches import applied
 from .request import Request
 
 __all__ = ["ContinuousLM"]
+PROMPTS_AT_ONCE = 2048  # that the harness hands over; its progress bar and its cache advance by this many
 
 
 @register_model("hf-cb")
@@ -30,7 +31,7 @@ class ContinuousLM(HFLM):
         self.generator = ContinuousBatchGenerator(self.model, self.tokenizer, max_batch_size=rows)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        with applied([(vars(self), "batch_size_per_gpu", LOOK_AHEAD)]):
+        with applied([(self.__dict__, "batch_size_per_gpu", PROMPTS_AT_ONCE)]):
             return list(super().generate_until(requests, disable_tqdm))
 
     def _model_generate(

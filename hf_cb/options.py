@@ -20,10 +20,10 @@ HONOURED = frozenset(
     pad_token_id bos_token_id eos_token_id prefill_chunk_size""".split()
 )
 
-# They cannot change the tokens: stock reads them only in modes that we refuse, or to choose how the same keys are stored.
+# They cannot change the tokens: stock reads them only in modes that we refuse, or to choose how keys are stored.
 WITHOUT_EFFECT = frozenset(
-    """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty low_memory
-    decoder_start_token_id num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty
+    low_memory decoder_start_token_id num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
     max_matching_ngram_size assistant_lookbehind target_lookbehind assistant_ensemble_weight speculation_type
     transformers_version""".split()
 )

@@ -12,10 +12,14 @@ _ABSENT = object()
 
 
 class _Owner(threading.local):
+    """What a thread knows while it runs one of our forward passes. A model's layers offer no other way in."""
+
     active = False
+    pack: Any = None
+    skips_softcap = False
 
 
-owner = _Owner()  # `active` in a thread while it runs one of our forward passes
+owner = _Owner()
 
 
 @contextmanager

@@ -92,7 +92,8 @@ class PrefixTree:
             for prompt in prompts:
                 if len(prompt) > len(common):
                     by_next_token[prompt[len(common)]].append(prompt)
-            branches += [(group, prefix) for group in by_next_token.values()]
+            inherited = prefix if self.sharing.prefixes else None
+            branches += [(group, inherited) for group in by_next_token.values()]
 
     def _split(self, tokens: tuple[int, ...], parent: Prefix | None, users: int, copies: int) -> Prefix | None:
         """A new prefix if it pays, or else `parent`."""

@@ -18,6 +18,8 @@ class Request:
     """
 
     def __init__(self, prompt_ids: Iterable[int] | torch.Tensor, *, id: Hashable | None = None, **options: Any) -> None:
+        if not isinstance(id, Hashable):
+            raise ValueError(f"a request's `id` must be hashable, like an int or a string, not {id!r}")
         self.prompt_ids = prompt_ids
         self.id = id
         self.options = options

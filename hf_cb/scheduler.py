@@ -61,7 +61,7 @@ class Scheduler:
     def add(self, jobs: list[Job]) -> None:
         """Jobs are sorted among themselves but queue behind earlier ones, so none can starve."""
         self.waiting += self.tree.arrange(jobs)
-        self.columns_wanted = max([self.columns_wanted, *(job.width + job.budget for job in jobs)])
+        self.columns_wanted = max([self.columns_wanted, *(job.width + job.budget - job.span_floor for job in jobs)])
 
     def retire(self, job: Job) -> None:
         if job.row is None:
@@ -77,6 +77,7 @@ class Scheduler:
         self.retire(job)
         job.own_processors = processors
         self.waiting.appendleft(job)
+        self.columns_wanted = max(self.columns_wanted, job.width + job.budget)  # it no longer shares a prefix
 
     def restart(self) -> None:
         """Carry on after the cache was dropped."""

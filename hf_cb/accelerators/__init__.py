@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..job import Job
 from ..kernels.attention import Attention
-from ..memory import free_bytes
+from ..memory import free_bytes, is_out_of_memory
 from ..patches import Patch
 from . import products
 from .checks import CheckedAttention, passes
@@ -45,9 +46,14 @@ class Accelerators:
         self.work = self.work or Work(self.host.model.num_parameters())
         self.work.add(jobs, rows)
         if "always" in self.switches or self.work.repays_packing:
-            self.names = (*self._for_cpu(self.work), *self._opted_in())
-            if not (self.names and passes(", ".join(self.names), lambda: model_agrees(self.names))):
+            try:
+                self.names = (*self._for_cpu(self.work), *self._opted_in())
+                if not (self.names and passes(", ".join(self.names), lambda: model_agrees(self.names))):
+                    self.switch_off()
+            except BaseException as error:
                 self.switch_off()
+                if not is_out_of_memory(error):
+                    raise
 
     def switch_off(self) -> None:
         self.clear()
@@ -85,7 +91,7 @@ class Accelerators:
 
                 packing.insert(0, PanelProduct)
         choose = cache(partial(products.choose, weights, packing=packing))
-        method_for = choose if "products" in self.switches else lambda dtype: products.plain
+        method_for: Any = choose if "products" in self.switches else lambda dtype: products.plain
 
         def take(layers: list[Any]) -> Linears:
             for layer in layers:
@@ -109,7 +115,19 @@ class Accelerators:
         return [name for name in ("products", "fusion") if name in self.switches and (fuses or name == "products")]
 
     def _opted_in(self) -> list[str]:
-        return []
+        names, kernel = [], None
+        if "triton" in self.switches and passes("triton", lambda: bool(import_module("triton"))):
+            from .gpu.attention import TritonAttention, attend_spans
+
+            self.attention = CheckedAttention("triton", TritonAttention())
+            kernel = attend_spans
+            names.append("triton")
+        if "graphs" in self.switches and self.host.ranks is None:
+            from .gpu.static_step import StaticStep
+
+            self.static_step = StaticStep(self.host, kernel)
+            names.append("graphs")
+        return names
 
 
 def _start_numba() -> bool:
@@ -118,7 +136,8 @@ def _start_numba() -> bool:
 
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)  # they share one OpenMP, whose size Numba resets when it starts
+        if torch.get_num_threads() != threads:  # they share one OpenMP, whose size Numba resets when it starts
+            torch.set_num_threads(threads)
         if numba.threading_layer() == "workqueue":
             raise RuntimeError("Numba found neither OpenMP nor TBB, and its own threads would fight with PyTorch's")
         return True

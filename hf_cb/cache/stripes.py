@@ -25,13 +25,16 @@ class Stripes:
         heads, dim = like.shape[1], like.shape[3]
         columns = rows * heads * capacity
         slack = max(capacity, int(columns * SLACK))
+        if not like.is_cpu:  # few distinct sizes, for the allocator's cache and for compiled steps
+            grain = 1 << max((columns + slack).bit_length() - 4, 0)
+            slack += -(columns + slack) % grain
         self.buffer = zeros((columns + slack) * dim, like.dtype, like.device)
         self._slack, self._shape = slack, (rows, heads, capacity, dim)
         self._look_from(slack // 4)  # leaves room to shift right, for a prompt that is longer than the front
 
     def _look_from(self, offset: int) -> None:
         rows, heads, capacity, dim = self._shape
-        self._offset = offset
+        self.offset = offset
         self.view = self.buffer[offset * dim : (offset + rows * heads * capacity) * dim].view(self._shape)
 
     def shift(self, columns: int, rows: int, capacity: int, live: Iterable[Span]) -> int:
@@ -39,9 +42,9 @@ class Stripes:
 
         Only the `live` spans, given as they lie afterwards, are sure to survive.
         """
-        if (rows, capacity) == self._shape[::2] and 0 <= self._offset + columns <= self._slack:
+        if (rows, capacity) == self._shape[::2] and 0 <= self.offset + columns <= self._slack:
             if columns:
-                self._look_from(self._offset + columns)
+                self._look_from(self.offset + columns)
             return 0
         old, moved = self.view, 0
         self._allocate(old, rows, capacity)

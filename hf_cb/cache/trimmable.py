@@ -26,15 +26,15 @@ class TrimmableLayer(CacheLayerMixin):
         self.length = 0
 
     @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
+    def is_initialized(self) -> bool:
         return bool(self.stripes)
 
     @property
-    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
+    def keys(self) -> torch.Tensor | None:
         return self.stripes[0].view[:, :, : self.length] if self.stripes else None
 
     @property
-    def values(self) -> torch.Tensor | None:  # type: ignore[override]
+    def values(self) -> torch.Tensor | None:
         return self.stripes[1].view[:, :, : self.length] if self.stripes else None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -105,7 +105,7 @@ class TrimmableLayer(CacheLayerMixin):
             self.reorder_cache(torch.arange(len(self.stripes[0].view)).repeat_interleave(repeats))
 
 
-class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):  # type: ignore[misc]
+class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
     """A layer with both attention and recurrent state."""
 
     is_compileable = False

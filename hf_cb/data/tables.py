@@ -142,15 +142,14 @@ def _csv_rows(path: Path, columns: Sequence[str]) -> Iterator[Located]:
 
 def _parse_csv(text: str, delimiter: str, columns: Sequence[str]) -> list[Located] | None:
     lines = io.StringIO(text).readlines()
-    for top, line in enumerate(lines[:TITLE_LINES]):
-        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if {*map(_name, columns)} <= {*map(_name, header)}:
-            break
-    else:
+    heads = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines[:TITLE_LINES]]
+    top = next((i for i, cells in enumerate(heads) if {*map(_name, columns)} <= {*map(_name, cells)}), None)
+    if top is None:
         return None
+    header = heads[top]
     if twice := [column for column in columns if [*map(_name, header)].count(_name(column)) > 1]:
         raise ValueError(f"line {top + 1}: there are two columns named {twice[0]!r}; rename one")
-    spaced = f"{delimiter} " in line  # as in `a, b`: the space then belongs to the delimiter
+    spaced = f"{delimiter} " in lines[top]  # as in `a, b`: the space then belongs to the delimiter
     reader = csv.reader(lines[top + 1 :], delimiter=delimiter, strict=True, skipinitialspace=spaced)
     rows, where = [], f"line {top + 2}"
     try:

@@ -101,7 +101,7 @@ def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch
             "(give each hf_cb.Request its own to keep refill)"
         )
         fall_back(engine.stats, reason, settings.allow_fallback)
-        engine.max_rows = engine.row_limit = len(prompts)
+        engine.rows_asked = len(prompts)
 
 
 def _run(engine: Engine, jobs: list[Job], settings: Settings, prompts: torch.Tensor) -> None:

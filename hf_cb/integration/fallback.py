@@ -14,6 +14,7 @@ from ..notices import fall_back
 from ..options import OURS, per_prompt, refusal
 from ..runners.host import Host
 from ..runners.probe import choose_runner
+from ..runners.ranks import needs_sync
 from ..sampling.pipeline import needs_whole_batch
 from ..settings import Settings
 from ..stats import Stats
@@ -125,7 +126,7 @@ def _refuse_what_would_differ(settings: Settings, reason: str, can_split: bool, 
     if settings.seed is not None and config.do_sample:
         raise refusal("seed", f"{where}; use torch.manual_seed")
     whole = needs_whole_batch(settings) or config.output_scores or config.output_logits or settings.streamer
-    if split and (whole or not can_split or _peft_inputs_by_row(model)):
+    if split and (whole or not can_split or _peft_inputs_by_row(model) or needs_sync(model, settings.synced_gpus)):
         raise refusal("max_batch_size", f"{where}, and this batch cannot be cut into smaller ones")
     mask = settings.model_inputs.get("attention_mask")
     if model.config.is_encoder_decoder or mask is None or mask.all():

@@ -51,7 +51,7 @@ def build_output(prompts: torch.Tensor, jobs: list[Job], settings: Settings, sta
     if not config.return_dict_in_generate:
         return sequences
     return ContinuousOutput(
-        sequences=sequences,  # type: ignore[arg-type]
+        sequences=sequences,
         scores=_by_step([job.scores for job in jobs], steps, prompts.device) if config.output_scores else None,
         logits=_by_step([job.logits for job in jobs], steps, prompts.device) if config.output_logits else None,
         logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32) if settings.output_logprobs else None,

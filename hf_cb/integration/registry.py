@@ -27,8 +27,8 @@ def register() -> None:
     for name, wrap in (("generate", _with_strategy), ("_prepare_cache_for_generation", _with_trimmable_cache)):
         _originals[name] = getattr(GenerationMixin, name)
         setattr(GenerationMixin, name, wrap(_originals[name]))
-    GenerationMixin._hf_cb_registered = True  # type: ignore[attr-defined]
-    configuration_utils.ALL_CACHE_IMPLEMENTATIONS += (CACHE_NAME,)  # type: ignore[assignment]
+    GenerationMixin._hf_cb_registered = True
+    configuration_utils.ALL_CACHE_IMPLEMENTATIONS += (CACHE_NAME,)
 
 
 def unregister() -> None:
@@ -37,9 +37,9 @@ def unregister() -> None:
         return
     while _originals:
         setattr(GenerationMixin, *_originals.popitem())
-    del GenerationMixin._hf_cb_registered  # type: ignore[attr-defined]
+    del GenerationMixin._hf_cb_registered
     others = tuple(name for name in configuration_utils.ALL_CACHE_IMPLEMENTATIONS if name != CACHE_NAME)
-    configuration_utils.ALL_CACHE_IMPLEMENTATIONS = others  # type: ignore[assignment]
+    configuration_utils.ALL_CACHE_IMPLEMENTATIONS = others
 
 
 def _with_strategy(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -101,11 +101,8 @@ class Attention:
 
     def decode(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
         """Write the first tokens of the pack at the front of their rows, and attend each to its span."""
-        device, count, front = keys.device, len(reach.tokens), int(reach.last[0]) - 1
-        rows = reach.on(device, "rows")
-        keys[rows, :, front] = call.key[0, :, :count].transpose(0, 1)
-        values[rows, :, front] = call.value[0, :, :count].transpose(0, 1)
-        queries, done = call.query[0].transpose(0, 1), 0
+        write_front(call, keys, values, reach)
+        device, queries, done = keys.device, call.query[0].transpose(0, 1), 0
         for band_rows, band in reach.bands(device):
             assert band.rows is not None
             members = slice(done, done + len(band.rows))
@@ -114,7 +111,9 @@ class Attention:
             # Heads that share their keys become the query length, so that the keys are read once.
             query = query.unflatten(1, (keys.shape[1], -1))
             seen = (band_rows, slice(None), band.columns)
-            output, log_sum = _attend(call, query, keys[seen], values[seen], band.on(device, "mask")[:, None, None])
+            output, log_sum = attend_masked(
+                call, query, keys[seen], values[seen], band.on(device, "mask")[:, None, None]
+            )
             real = band.on(device, "rows") if has_holes else slice(None)
             call.output[0, members] = output.flatten(1, 2)[real]
             if call.log_sum is not None and log_sum is not None:
@@ -137,13 +136,21 @@ class Attention:
         for start in range(0, len(tokens), QUERY_TILE):
             tile = slice(start, start + QUERY_TILE)
             folded = query[:, :, tile].reshape(1, keys.shape[1], -1, query.shape[-1])
-            output, log_sum = _attend(call, folded, keys, values, reach.on(device, "mask")[tile].repeat(groups, 1))
+            output, log_sum = attend_masked(
+                call, folded, keys, values, reach.on(device, "mask")[tile].repeat(groups, 1)
+            )
             assert log_sum is not None
             output = output.reshape(query.shape[1], -1, output.shape[-1]).transpose(0, 1)
             _store(call, tokens[tile], output, log_sum.reshape(query.shape[1], -1).T, merge)
 
 
-def _attend(
+def write_front(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
+    rows, count, front = reach.on(keys.device, "rows"), len(reach.tokens), reach.columns.stop - 1
+    keys[rows, :, front] = call.key[0, :, :count].transpose(0, 1)
+    values[rows, :, front] = call.value[0, :, :count].transpose(0, 1)
+
+
+def attend_masked(
     call: Call, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     if call.log_sum is None and call.softcap is None:

@@ -16,7 +16,7 @@ from ..stats import Stats
 from .host import Host
 
 
-class Unsupported(Exception):
+class Unsupported(ValueError):
     """The model does something that this runner cannot reproduce."""
 
 

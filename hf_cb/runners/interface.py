@@ -28,9 +28,11 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
-def config_patches(host: Host, name: str = NAME) -> list[Patch]:
+def config_patches(host: Host) -> list[Patch]:
     configs = {id(c): c for module in host.modules if isinstance(c := vars(module).get("config"), PreTrainedConfig)}
-    return [(vars(config), "_attn_implementation_internal", name) for config in configs.values()]
+    patches: list[Patch] = [(vars(config), "_attn_implementation_internal", NAME) for config in configs.values()]
+    # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
+    return [*patches, (vars(owner), "skips_softcap", host.text_config._attn_implementation == "sdpa")]
 
 
 class PassThroughCache(Cache):
@@ -66,11 +68,11 @@ class PastLength:
     def __bool__(self) -> bool:
         raise Unsupported("it branches on the length of the cache, which rows share")
 
-    __eq__ = __ne__ = lambda self, other: bool(self)  # type: ignore[assignment]
+    __eq__ = __ne__ = lambda self, other: bool(self)
 
 
 def _current_pack() -> Any:
-    pack = getattr(owner, "pack", None)
+    pack = owner.pack
     if pack is None:
         raise RuntimeError(
             "another thread is running strategy='continuous' on this model; wait for it, or use the strategy here too"
@@ -100,10 +102,12 @@ def _attention(
     module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kw: Any
 ) -> tuple[torch.Tensor, None]:
     pack = _current_pack()
-    return pack.attend(*read_call(query, key, value, attention_mask, **kw)), None
+    if owner.skips_softcap:
+        kw.pop("softcap", None)
+    return pack.attend(*_read_call(query, key, value, attention_mask, **kw)), None
 
 
-def read_call(
+def _read_call(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

@@ -78,7 +78,7 @@ class Pack:
         """
         index, self.calls = self.calls, self.calls + 1
         if window not in self._reaches:
-            self._reaches[window] = self._reach(window)
+            self._reaches[window] = self.reach(window)
         decode, prompts, prefixes = self._reaches[window]
         _, heads, count, _ = query.shape
         merges = bool(prefixes) or sinks is not None
@@ -104,7 +104,8 @@ class Pack:
             call.output.mul_(torch.sigmoid(log_sum - sinks.float())[..., None])
         return output if output.dtype is value.dtype else output.to(value.dtype)
 
-    def _reach(self, window: Window) -> tuple[Reach | None, list[Reach], dict[Prefix, Reach]]:
+    def reach(self, window: Window) -> tuple[Reach | None, list[Reach], dict[Prefix, Reach]]:
+        """Of the decode tokens, of each prompt, and of each prefix's users."""
         counts = np.diff(self.offsets)
         origin, floor = (np.repeat([getattr(s, name) for s in self.segments], counts) for name in ("origin", "floor"))
         seen = window.first_seen(self.positions)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from .pack import Pack, Segment, Window
 
 class PackedRunner(Runner):
     name = "packed"
+    has_static_step = True
 
     def __init__(self, host: Host, stats: Stats) -> None:
         super().__init__(host, stats)
@@ -108,8 +109,17 @@ class PackedRunner(Runner):
         return [self._forward(chunk, 0 if number else decoding) for number, chunk in enumerate(passes)]
 
     def _forward(self, segments: list[Segment], decoding: int) -> torch.Tensor:
-        host = self.host
         pack = Pack(segments, decoding, self.accelerators.attention, self.windows)
+        static_step = self.accelerators.static_step
+        if static_step and self.has_static_step and decoding == len(segments) and not self.host.rope:
+            return static_step(pack, self._run_with, lambda: self._run_pack(pack))
+        return self._run_pack(pack)
+
+    def _run_with(self, pack: Any, forward: Callable[[], Any]) -> Any:
+        return self.host.call(forward, [*self.config_patches, (vars(owner), "pack", pack)])
+
+    def _run_pack(self, pack: Pack) -> torch.Tensor:
+        host, segments = self.host, pack.segments
         wanted = [int(end) - 1 for segment, end in zip(segments, pack.offsets[1:], strict=True) if segment.wants_logits]
         if _is_embedded(segments[0]):
             inputs = self.inputs_of(segments[0].job, segments[0].first, segments[0].last)
@@ -138,6 +148,8 @@ class PackedRunner(Runner):
 
 class CountingPackedRunner(PackedRunner):
     """For a model that counts positions on from the length of its cache, as Llama 4 does."""
+
+    has_static_step = False
 
     def _past_length(self, positions: torch.Tensor) -> Any:
         return interface.PastLength(positions)

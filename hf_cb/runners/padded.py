@@ -88,7 +88,7 @@ class PaddedRunner(Runner):
                 layer.length = plan.front
         starts = host.tensor([plan.span(job).start for job in jobs])
         mask = (torch.arange(plan.front + 1, device=host.device) >= starts[:, None]).long()
-        return host.forward(  # type: ignore[no-any-return]
+        return host.forward(
             self.accelerators.patches,
             [job.length for job in jobs],
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),

@@ -85,9 +85,9 @@ def _fingerprint(host: Host) -> int:
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
     parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
     for module in host.modules:
-        forward = vars(module).get("forward")
-        parts += [type(module), id(getattr(forward, "__func__", forward)), *module._forward_hooks]
-        parts += module._forward_pre_hooks
+        forward = getattr(module.forward, "__func__", module.forward)
+        parts += [type(module), id(forward), getattr(forward, "__code__", None)]
+        parts += [*module._forward_hooks, *module._forward_pre_hooks]
     return hash(tuple(parts))
 
 

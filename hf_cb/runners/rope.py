@@ -61,7 +61,7 @@ def _length_at_which_cache_is_dropped(model: Model) -> int | None:
 
 
 def _fresh(module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Run a private copy, rewound by a call at position 0, so that the module's own state neither counts nor changes."""
+    """Run a private copy, rewound by a call at position 0, so the module's own state neither counts nor changes."""
     twin = copy.copy(module)
     twin._buffers = {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
     twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)

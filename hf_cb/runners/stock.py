@@ -17,8 +17,13 @@ from .base import Runner
 from .host import Host
 
 # Overrides whatever in the model's generation config would change how stock prepares a batch.
-_PLAIN: dict[str, Any] = {"use_cache": True, "num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
-    "cache_implementation prefill_chunk_size stop_strings token_healing min_new_tokens".split()
+_PLAIN: dict[str, Any] = {
+    "use_cache": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_length": 0,
+} | dict.fromkeys(
+    "cache_implementation prefill_chunk_size stop_strings token_healing max_length min_new_tokens".split()
 )
 
 

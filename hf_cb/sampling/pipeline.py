@@ -181,6 +181,6 @@ def _by_length(
             groups[length].append(row)
     for length, rows in groups.items():
         if len(rows) == len(scores):
-            return processor(ids(rows, length), scores)  # type: ignore[no-any-return]
+            return processor(ids(rows, length), scores)
         scores[rows] = processor(ids(rows, length), scores[rows])
     return scores

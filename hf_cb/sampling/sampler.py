@@ -81,7 +81,8 @@ def _choose(settings: Settings, jobs: list[Job], logits: torch.Tensor) -> _Group
     if config.do_sample:
         tokens = draw(scores, [job.noise_key for job in jobs], [len(job.tokens) for job in jobs])
     else:
-        tokens = scores.argmax(-1)
+        # NumPy's is several times faster on a CPU, and treats ties and NaN alike.
+        tokens = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
     logprobs = logits.new_zeros(len(jobs))
     if settings.output_logprobs:
         scaled = logits if config.temperature in (None, 0, 1) else logits / config.temperature

@@ -76,7 +76,7 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
 
 
 def ours(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    options = {"strategy": "continuous", "max_batch_size": size, "return_dict_in_generate": True}
+    options: dict[str, Any] = {"strategy": "continuous", "max_batch_size": size, "return_dict_in_generate": True}
     tokens, output = _generate(model, tokenizer, work, max_new_tokens=work.budgets, **options)
     return tokens, {"computed_tokens": output.stats.computed_tokens, "stats": dataclasses.asdict(output.stats)}
 

@@ -30,7 +30,7 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
     if device.type == "cpu" and dtype is torch.float32 and torch.backends.mkldnn.is_available():
         from hf_cb.accelerators.cpu.product import PanelProduct
 
-        methods += [onednn, PanelProduct]  # type: ignore[list-item]
+        methods += [onednn, PanelProduct]
     products = [method([weight], [None]) for method in methods]
     return 2 * size**3 / min(best_seconds(lambda product=product: product(x), device, 30) for product in products)  # type: ignore[misc]
 

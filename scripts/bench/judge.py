@@ -30,7 +30,7 @@ def useful_tokens(raw: list[list[int]], work: Workload, eos: set[int], tokenizer
 def agreement(
     rows: list[list[int]], reference: list[list[int]], work: Workload, model: Callable[[], Any]
 ) -> dict[str, int]:
-    """A row that differs is a near-tie if the reference's scores for the two tokens, where they part, are that close."""
+    """A row that differs is a near-tie if, where they part, the reference scores the two tokens almost alike."""
     equal_rows = near_ties = equal_tokens = 0
     for prompt, ours, true in zip(work.prompts, rows, reference, strict=True):
         same = next((i for i, (a, b) in enumerate(zip(ours, true, strict=False)) if a != b), min(len(ours), len(true)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,11 @@ class Contender:
         import openvino_genai as genai
 
         options, rows = work["options"], list(zip(work["prompts"], work["budgets"], strict=True))
-        common = os.path.commonprefix(work["prompts"])
+        common = [
+            same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*work["prompts"], strict=False))
+        ]
         if len(common) >= LONG_PREFIX and len(rows) > 1:
-            self._generate([(list(common), 1, 1)], {})
+            self._generate([(common, 1, 1)], {})
         if options["do_sample"]:
             requests = [(prompt, budget, len(list(copies))) for (prompt, budget), copies in groupby(rows)]
         else:
@@ -63,7 +65,7 @@ class Contender:
         import numpy as np
         import openvino
 
-        configs = []
+        configs: list[Any] = []
         for _, budget, copies in requests:
             config = self.pipeline.get_config()
             config.max_new_tokens, config.num_return_sequences = budget, copies

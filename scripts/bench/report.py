@@ -72,8 +72,9 @@ def table(report: dict[str, Any]) -> str:
         lines.append(
             f"hf-cb: cache of {stats['cache_capacity']} columns ({stats['peak_cache_length']} used, "
             f"{stats['cache_memory_bytes'] >> 20} MiB reserved); {stats['trim_count']} trims moved "
-            f"{stats['trim_bytes_moved'] >> 20} MiB and took {stats['trim_seconds'] / stats['seconds']:.2%} of the run; "
-            f"{stats['prefill_tokens']} prompt tokens prefilled; accelerators: {', '.join(stats['accelerators']) or 'none'}"
+            f"{stats['trim_bytes_moved'] >> 20} MiB and took {stats['trim_seconds'] / stats['seconds']:.2%} of the "
+            f"run; {stats['prefill_tokens']} prompt tokens prefilled; "
+            f"accelerators: {', '.join(stats['accelerators']) or 'none'}"
         )
     if floor := report.get("floor"):
         lines.append(

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+OLDEST := $(VENV)/oldest
+
+.PHONY: demo test test-oldest test-all test-install lint models openvino gpu
+
+demo: $(VENV)/.package
+	$(BIN)/python scripts/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q
+
+# The core tests, on the oldest transformers that setup.cfg declares.
+test-oldest: $(VENV)/.dev $(OLDEST)/.done
+	PYTHONPATH=$(OLDEST) $(BIN)/python -m pytest -q -m core
+
+# Every architecture, and every test with the accelerators forced on.
+test-all: $(VENV)/.dev
+	HF_CB_ACCELERATORS=always $(BIN)/python -m pytest -q --all-models
+
+# A wheel and a git install, each in a fresh environment.
+test-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) scripts/check_install.sh
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+models: $(VENV)/.dev
+	$(BIN)/python scripts/support_table.py
+
+# The benchmark's peer needs an environment of its own: optimum-intel pins an older transformers.
+# torchvision comes along with it, is not needed, and does not load beside every build of torch.
+openvino:
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install -q $(TORCH) openvino-genai optimum-intel
+	.venv-openvino/bin/pip uninstall -qy torchvision
+
+# Downloads nothing, and uses the environment that PYTHON is in, which needs torch, transformers, triton and pytest.
+gpu:
+	PYTHON=$(PYTHON) scripts/check_gpu.sh
+
+$(VENV)/.package: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.package
+	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	touch $@
+
+$(OLDEST)/.done: $(VENV)/.package
+	rm -rf $(OLDEST)
+	$(BIN)/pip install -q --target $(OLDEST) "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
+	touch $@

@@ -1,0 +1,62 @@
+import os
+import string
+
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+import pytest
+import torch
+import zoo
+from helpers import shared_model
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-models", action="store_true", help="test every architecture, not one of each family")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _accelerators_as_the_run_asks(monkeypatch):
+    """Off unless the variable is set, so that no test depends on how much work came before it."""
+    monkeypatch.setenv("HF_CB_ACCELERATORS", os.environ.get("HF_CB_ACCELERATORS", "off"))
+
+
+@pytest.fixture(params=["off", "always"])
+def either_path(request, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def model():
+    return shared_model("llama")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """Fits the tiny models: three special tokens, single characters, and pairs of letters."""
+    pairs = [a + b for a in "abcdefg" for b in "abcdefgh"]
+    words = ["<pad>", "<bos>", "<eos>", *string.ascii_letters, *string.digits, *" \n.,:?#", *pairs][: zoo.VOCAB]
+    backend = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, merges=[]))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>")
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory, tokenizer):
+    """The folder of a tiny model that ends its answers now and then."""
+    folder, model = tmp_path_factory.mktemp("model"), zoo.tiny_model("llama")
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.lm_head.weight.data[tokenizer.eos_token_id] *= 2
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

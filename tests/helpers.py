@@ -1,0 +1,90 @@
+"""Ways to call the product and its reference."""
+
+import random
+from functools import cache
+
+import torch
+import zoo
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_cb  # noqa: F401
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+shared_model = cache(zoo.tiny_model)  # for tests that leave it as they found it
+
+
+@cache
+def real_tokenizer():
+    return AutoTokenizer.from_pretrained(REAL_MODEL, padding_side="left")
+
+
+def real_model(dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=dtype)
+
+
+def make_prompts(*widths, seed=0):
+    draw = random.Random(seed)
+    return [[draw.randrange(3, zoo.VOCAB) for _ in range(width)] for width in widths]
+
+
+def pad(prompts, side="left", value=zoo.PAD, device=None):
+    width = max(map(len, prompts))
+
+    def fill(row, filler):
+        padding = [filler] * (width - len(row))
+        return padding + row if side == "left" else row + padding
+
+    ids, mask = [fill(p, value) for p in prompts], [fill([1] * len(p), 0) for p in prompts]
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+
+
+def continuous(model, prompts, **options):
+    options = {"max_batch_size": 2, "return_dict_in_generate": True, **options}
+    return model.generate(**pad(prompts), strategy="continuous", **options)
+
+
+def completions(output):
+    start = output.sequences.shape[1] - max(output.lengths)
+    return [row[start : start + length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
+
+
+def alone(model, prompts, max_new_tokens, **options):
+    """The reference."""
+    budgets = max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    return [
+        model.generate(**pad([prompt]), max_new_tokens=budget, **options)[0, len(prompt) :].tolist()
+        for prompt, budget in zip(prompts, budgets, strict=True)
+    ]
+
+
+def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=None, **options):
+    """Tokens and scores, step by step. Rows may part only where the reference's top two scores are a near-tie."""
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+    output = continuous(model, prompts, max_new_tokens=max_new_tokens, max_batch_size=max_batch_size, **options)
+    budgets = max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    for row, (prompt, ours) in enumerate(zip(prompts, completions(output), strict=True)):
+        stock = (reference() if reference else model).generate(**pad([prompt]), max_new_tokens=budgets[row], **options)
+        expected = stock.sequences[0, len(prompt) :].tolist()
+        for step, (token, true) in enumerate(zip(ours, expected, strict=False)):
+            scores = stock.scores[step][0]
+            torch.testing.assert_close(output.scores[step][row], scores, atol=2e-3, rtol=1e-3)
+            if token != true:
+                assert scores[true] - scores[token] < 1e-4, f"row {row} parts from the reference at step {step}"
+                break
+        else:
+            assert ours == expected
+    return output
+
+
+def teacher_forced(model, prompt, tokens, temperature=1.0):
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(tokens)[:, None])[:, 0]
+
+
+def snapshot(model):
+    """All that a call could leave changed."""
+    return [
+        (name, sorted(vars(m)), m.training, vars(m).get("forward"), len(m._forward_hooks), len(m._forward_pre_hooks))
+        for name, m in model.named_modules()
+    ], (model.config._attn_implementation, model.config.to_dict(), model.generation_config.to_dict())

@@ -1,0 +1,179 @@
+"""Each fast kernel against plain PyTorch, and what happens when one is wrong, missing or not worth it."""
+
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from helpers import assert_as_alone, continuous, make_prompts
+from transformers.models.cohere.modeling_cohere import apply_rotary_pos_emb as interleaved_rope
+from transformers.models.llama.modeling_llama import LlamaMLP, apply_rotary_pos_emb
+
+from hf_cb.accelerators import checks, fusion, payoff, products
+from hf_cb.accelerators.cpu import elementwise
+from hf_cb.accelerators.cpu.attention import SpanAttention
+from hf_cb.accelerators.cpu.product import PanelProduct
+from hf_cb.job import Job
+from hf_cb.kernels.attention import Attention, Call, Reach
+
+PROMPTS = make_prompts(12, 3, 7)
+
+
+@pytest.fixture(autouse=True)
+def _on(monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("method", [PanelProduct, products.onednn, products.swapped])
+@pytest.mark.parametrize("seed", range(12))
+def test_products(method, seed):
+    draw = random.Random(seed)
+    depth, rows = draw.randint(1, 150), draw.randint(1, 40)
+    weights = [torch.randn(draw.randint(1, 200), depth) for _ in range(draw.randint(1, 3))]
+    weights = [w.bfloat16().float() if seed % 2 else w for w in weights]
+    weights = [w.T.contiguous().T if seed % 3 == 0 else w for w in weights]
+    biases, x = [draw.choice([None, torch.randn(len(w))]) for w in weights], torch.randn(1, rows, depth)
+    for ours, weight, bias in zip(method(weights, biases)(x), weights, biases, strict=True):
+        torch.testing.assert_close(ours, F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
+def test_weights_are_halved_only_if_no_bit_is_lost():
+    weight = torch.randn(130, 40).bfloat16().float()
+    assert PanelProduct([weight], [None]).panels.dtype is torch.bfloat16
+    weight[129, 39] = torch.nextafter(weight[129, 39], torch.tensor(9.0))
+    product = PanelProduct([weight], [None])
+    assert product.panels.dtype is torch.float32 and product(torch.eye(40))[0].T.equal(weight)
+
+
+@pytest.mark.parametrize("kernel", [SpanAttention(), Attention()])
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_against_its_definition(kernel, seed):
+    draw = random.Random(seed)
+    shared, (group, key_dim, value_dim) = draw.randint(1, 3), draw.choice([(2, 16, 16), (3, 24, 8)])
+    rows, end, count = np.array(sorted(draw.sample(range(7), 4))), draw.randint(1, 900), draw.randint(5, 80)
+    first = np.array([draw.randrange(end) for _ in range(count)])
+    last = np.array([end] * 4 + [draw.randint(start + 1, end) for start in first[4:]])
+    query, key, value = (
+        torch.randn(1, count, h, d).transpose(1, 2)
+        for h, d in [(shared * group, key_dim), (shared, key_dim), (shared, value_dim)]
+    )
+    keys, values = torch.randn(7, shared, end + 3, key_dim), torch.randn(7, shared, end + 3, value_dim)
+    call = Call(
+        query,
+        key,
+        value,
+        0.4,
+        None,
+        torch.empty(1, count, shared * group, value_dim),
+        torch.empty(count, shared * group),
+    )
+    tokens = np.arange(count)
+    kernel.decode(call, keys, values, Reach(tokens[:4], first[:4], last[:4], rows))
+    kernel.block(call, keys[0], values[0], Reach(tokens[4:], first[4:], last[4:]), merge=False)
+    kernel.block(call, keys[6], values[6], Reach(tokens[::2], first[::2], last[::2]), merge=True)
+    assert keys[rows, :, end - 1].equal(key[0, :, :4].transpose(0, 1))
+    for token in tokens:
+        read = [rows[token] if token < 4 else 0] + [6] * (token % 2 == 0)
+        seen = (torch.cat([s[row, :, first[token] : last[token]] for row in read], 1).double() for s in (keys, values))
+        expected = F.scaled_dot_product_attention(query[0, :, token, None].double(), *seen, scale=0.4, enable_gqa=True)
+        torch.testing.assert_close(call.output[0, token], expected[:, 0].float(), atol=2e-5, rtol=0)
+
+
+def test_gate_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-120, 120, 4092), torch.tensor([0, -1e30, 1e30, torch.nan])])[None]
+    torch.testing.assert_close(
+        elementwise.silu_gate(gate, torch.ones_like(gate)), F.silu(gate), atol=1e-30, rtol=1e-6, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.filterwarnings("error:the accelerator")
+def test_fused_kernels_really_run(kind, monkeypatch):
+    monkeypatch.setitem(zoo.OVERRIDES, kind, {"head_dim": 32})
+    model, ran = zoo.tiny_model(kind), set()
+    continuous(model, PROMPTS, max_new_tokens=1)  # the self-checks call them too
+    for name in ("rms_norm", "rotate", "silu_gate"):
+        monkeypatch.setattr(fusion, name, lambda *a, name=name: ran.add(name) or getattr(elementwise, name)(*a))
+    assert_as_alone(model, PROMPTS, 5)
+    assert ran == {"rms_norm", "rotate"} | ({"silu_gate"} if "gemma" not in kind else set())
+
+
+class RarelyClamped(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1e6)) * self.up_proj(x))
+
+
+class Scaled(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) * 1.01
+
+
+@torch.no_grad()
+def test_lookalikes_are_not_fused(model):
+    assert fusion.gated_mlp_layers(LlamaMLP(model.config))
+    assert not fusion.gated_mlp_layers(RarelyClamped(model.config)) and not fusion.gated_mlp_layers(
+        Scaled(model.config)
+    )
+    assert not fusion.fuse_norm(torch.nn.LayerNorm(64, bias=False))
+    inputs = torch.randn(1, 2, 3, 32), torch.randn(1, 2, 3, 32), torch.randn(1, 3, 32), torch.randn(1, 3, 32)
+    assert checks.does_the_same(apply_rotary_pos_emb, elementwise.rotate, inputs, "mul add neg cat")
+    assert not checks.does_the_same(interleaved_rope, elementwise.rotate, inputs, "mul add neg cat stack")
+
+
+@pytest.mark.parametrize("fault", ["attention", "product", "fusion", "missing"])
+def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
+    model = zoo.tiny_model("llama")
+    continuous(zoo.tiny_model("llama"), PROMPTS, max_new_tokens=1)
+    monkeypatch.setattr(checks.CheckedAttention, "_verdicts", {})
+    monkeypatch.setattr(products, "_choices", {})
+    if fault == "attention":
+        monkeypatch.setattr(SpanAttention, "block", lambda self, call, *_, **__: call.output.zero_())
+    elif fault == "product":
+        right = PanelProduct.__call__
+        monkeypatch.setattr(PanelProduct, "__call__", lambda self, x: right(self, x * 1.01))
+    elif fault == "fusion":  # it goes wrong only inside the model
+        monkeypatch.setattr(fusion, "_norm", lambda module, original, offset, epsilon, x: x)
+    else:
+        monkeypatch.setitem(sys.modules, "numba", None)
+    with pytest.warns(UserWarning, match="the accelerator .* is off"):
+        assert_as_alone(model, PROMPTS, 4)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("off", ""),
+        ("", ""),  # the call is too small
+        ("always", "numba attention products fusion"),
+        ("always,no-numba", "products"),
+        ("always, no-attention, no-fusion", "numba products"),
+        ("always,no-products", "numba attention fusion"),
+    ],
+)
+def test_switches(model, monkeypatch, words, names):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", words)
+    assert assert_as_alone(model, PROMPTS, 3).stats.accelerators == tuple(names.split())
+
+
+def test_a_misspelt_switch(model, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "of")
+    with pytest.raises(ValueError, match="unknown word 'of'"):
+        continuous(model, PROMPTS)
+
+
+def test_a_small_call_does_not_compile_but_loads_what_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(payoff.Work, "in_process", 0.0)
+    work = payoff.Work(weights=135_000_000)
+    work.add([Job(0, (1,) * 30, 2, None)], rows=64)
+    assert not work.repays_packing
+    work.add([Job(0, (1,) * 30, 64, None)], rows=64)
+    assert work.repays_packing and not work.repays_numba("shapes")
+    payoff.note_compiled("shapes")
+    assert work.repays_numba("shapes") and not work.repays_numba("other shapes")
+    work.add([Job(0, (1,) * 30, 256, None)] * 16, rows=64)
+    assert work.repays_numba("other shapes")

@@ -1,0 +1,130 @@
+"""A member of each family; with --all-models, every architecture."""
+
+import architectures
+import pytest
+import torch
+import zoo
+from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, snapshot
+from transformers import LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+FAMILIES = {
+    "packed": """llama qwen2 qwen3 mistral gemma2 gemma3_text gemma3 gpt2 opt gpt_oss deepseek_v3 gemma3n_text mixtral
+        qwen2_moe phi3 stablelm llama4_text""",
+    "padded": "bloom mpt gpt_neo doge moshi mamba mamba2 jamba lfm2 qwen3_next falcon_h1 nemotron_h",
+    "cohorts": "bart deepseek_v32 minimax",
+    "alone": "rwkv recurrent_gemma",
+}
+RUNNER_OF = {kind: runner for runner, kinds in FAMILIES.items() for kind in kinds.split()}
+NAMED = "llama qwen2 qwen3 mistral gemma2 gemma3_text gpt2 opt".split()
+
+
+def pytest_generate_tests(metafunc):
+    if "any_kind" in metafunc.fixturenames:
+        metafunc.parametrize("any_kind", zoo.MODEL_TYPES if metafunc.config.getoption("all_models") else RUNNER_OF)
+
+
+@pytest.mark.filterwarnings("error:the accelerator")
+def test_equals_each_prompt_alone(any_kind, either_path):
+    model = architectures.build(any_kind)
+    if model is None:
+        assert any_kind not in RUNNER_OF
+        pytest.skip("the zoo cannot build it")
+    stats = architectures.check(any_kind, model)
+    assert stats.runner == RUNNER_OF.get(any_kind, stats.runner)
+    assert (stats.fallback_reason is None) == (stats.runner in ("packed", "padded"))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", NAMED)
+def test_main_families_pack_in_float32_and_bfloat16(kind, either_path):
+    assert architectures.check(kind, shared_model(kind)).runner == "packed"
+    model = zoo.tiny_model(kind).bfloat16()
+    output = continuous(model, architectures.PROMPTS, max_new_tokens=12, output_logits=True)
+    assert output.stats.runner == "packed"
+    for row, (prompt, tokens) in enumerate(zip(architectures.PROMPTS, completions(output), strict=True)):
+        with torch.no_grad():  # our error against float32 is no larger than stock's own
+            ids = torch.tensor([prompt + tokens[:-1]])
+            true, stock = (m(ids).logits[0, len(prompt) - 1 :].float() for m in (shared_model(kind), model))
+        assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 2 * (stock - true).abs().mean()
+
+
+@pytest.mark.parametrize("kind", ["bart", "doge", "jamba", "moshi", "llama4_text", "rwkv"])
+@pytest.mark.filterwarnings("ignore:strategy=")
+def test_the_probe_is_not_fooled_in_bfloat16(kind):
+    output = continuous(zoo.tiny_model(kind).bfloat16(), make_prompts(5, 3), max_new_tokens=1)
+    assert output.stats.runner == RUNNER_OF[kind]
+
+
+def test_a_fallback_can_be_forbidden():
+    with pytest.raises(ValueError, match=r"allow_fallback=False.*BartForCausalLM"):
+        continuous(shared_model("bart"), make_prompts(5, 3), allow_fallback=False)
+
+
+def with_rope(kind, **rope):
+    def build():
+        config = zoo.tiny_model(kind).config
+        config.rope_parameters = {"rope_theta": 1e4, **rope}
+        config.max_position_embeddings = 16 if rope["rope_type"] == "dynamic" else 64
+        if "original_max_position_embeddings" in rope and kind != "llama":
+            config.original_max_position_embeddings = 16
+        model = zoo.model_class(kind)(config).eval()
+        model.load_state_dict(shared_model(kind).state_dict())
+        model.generation_config = shared_model(kind).generation_config
+        return model
+
+    return build
+
+
+LONG = {
+    "rope_type": "longrope",
+    "short_factor": [1.0] * 8,
+    "long_factor": [4.0] * 8,
+    "original_max_position_embeddings": 16,
+}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        with_rope("llama", rope_type="dynamic", factor=4.0),
+        with_rope("doge", rope_type="dynamic", factor=4.0),
+        with_rope("llama", **LONG),
+        with_rope("phi3", **LONG),
+        with_rope("phimoe", **LONG, short_mscale=1.0, long_mscale=1.4),
+    ],
+)
+def test_length_dependent_rope(build, either_path):
+    prompts = make_prompts(13, 3, 22, 16, 12)
+    prompts += [prompts[0], prompts[0] + prompts[2]]  # a repeated prompt, which another begins with
+    model = build()
+    model.generate(**pad(make_prompts(40)), max_new_tokens=1)  # leaves dynamic RoPE scaled
+    before = snapshot(model)
+    output = assert_as_alone(model, prompts, [9, 8, 4, 3, 7, 6, 2], 3, reference=build)
+    assert output.stats.fallback_reason is None and snapshot(model) == before
+
+
+class Remote(LlamaForCausalLM):
+    """An architecture that nobody has listed."""
+
+
+class Mixing(LlamaAttention):
+    """Adds each token's predecessor to it, without telling the cache: only whole prompts give stock's result."""
+
+    def forward(self, hidden_states, *args, **kwargs):
+        before = torch.nn.functional.pad(hidden_states, (0, 0, 1, 0))[:, :-1]
+        return super().forward(hidden_states + before, *args, **kwargs)
+
+
+def test_unseen_architectures_get_the_fastest_exact_runner():
+    model = zoo.tiny_model("llama")
+    model.__class__ = Remote
+    assert architectures.check("remote", model).runner == "packed"
+    model.model.layers[1].self_attn.__class__ = Mixing
+    assert architectures.check("remote", model).runner == "padded"
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "qwen3_next"])
+def test_no_recurrent_state_is_inherited(kind):
+    model, prompts = shared_model(kind), make_prompts(20, 9, 2, 1)
+    assert completions(continuous(model, prompts, max_new_tokens=6, max_batch_size=1)) == alone(model, prompts, 6)

@@ -1,0 +1,137 @@
+"""Limits, lack of memory, NaN, interruptions and threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import zoo
+from helpers import alone, completions, continuous, make_prompts, pad, shared_model, snapshot
+
+PROMPTS = make_prompts(12, 3, 9, 5, 7, 4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "gptj", "mpt"])
+def test_hard_position_limit(kind):
+    model = shared_model(kind)
+    with pytest.raises(ValueError, match=r"row 1 has 257 tokens.*256 positions"):
+        continuous(model, make_prompts(3, 257), max_new_tokens=1)
+    prompts = make_prompts(3, 254)
+    with pytest.raises(ValueError, match=r"row 1 .* budget of 4"):
+        continuous(model, prompts, max_new_tokens=4)
+    expected = alone(model, prompts, [8, 3])
+    assert completions(continuous(model, prompts, max_new_tokens=[8, 3])) == expected
+    with pytest.warns(UserWarning, match="row 1 was cut short"):  # it might have ended in time
+        assert completions(continuous(model, prompts, max_new_tokens=8, eos_token_id=zoo.VOCAB)) == expected
+
+
+def test_a_prompt_that_cannot_fit(model, monkeypatch):
+    monkeypatch.setattr("hf_cb.limits.free_bytes", lambda device: 50_000)
+    with pytest.raises(ValueError, match="row 1 does not fit in memory"):
+        continuous(model, make_prompts(3, 200), max_new_tokens=1)
+
+
+class Fault:
+    """Raises in the middle of a forward pass, once armed, whenever `when(tokens in the pass, passes so far)`."""
+
+    def __init__(self, model):
+        self.when, self.passes = None, 0
+        layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+        layers[2].register_forward_hook(self)
+        continuous(model, PROMPTS, max_new_tokens=1)
+
+    def arm(self, error, when):
+        self.error, self.when = error, when
+
+    def __call__(self, module, args, output):
+        if self.when:
+            self.passes += 1
+            hidden = output[0] if isinstance(output, tuple) else output
+            if self.when(hidden.shape[:2].numel(), self.passes):
+                raise self.error
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba", "moshi", "bart"])
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.filterwarnings("ignore:strategy=")
+def test_out_of_memory_shrinks_the_batch_and_loses_nothing(kind, sampled, either_path):
+    model = zoo.tiny_model(kind)
+    settings = {"max_new_tokens": 9, "max_batch_size": 6, "do_sample": sampled, "seed": 1, "output_logprobs": True}
+    expected = continuous(model, PROMPTS + PROMPTS[:2], **settings)
+    Fault(model).arm(torch.OutOfMemoryError("out of memory"), lambda _, passes: passes in (4, 9))
+    output = continuous(model, PROMPTS + PROMPTS[:2], **settings)
+    assert output.sequences.equal(expected.sequences) and output.stats.out_of_memory_count == 2
+    torch.testing.assert_close(output.logprobs, expected.logprobs, atol=1e-3, rtol=0)
+
+
+def test_the_real_allocators_error_is_recognised():
+    model = zoo.tiny_model("llama")
+    with pytest.raises(RuntimeError) as real:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    fault, prompts = Fault(model), make_prompts(40, 30, 3)
+    expected = alone(model, prompts, 4)
+    fault.arm(real.value, lambda tokens, _: tokens > 16)
+    assert completions(continuous(model, prompts, max_new_tokens=4)) == expected
+    fault.arm(real.value, lambda *_: True)
+    with pytest.raises(ValueError, match=r"row \d cannot run: it does not fit in memory"):
+        continuous(model, prompts, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom", "lfm2"])
+def test_nan_spoils_no_other_row(kind, either_path):
+    model = zoo.tiny_model(kind)
+    model.get_input_embeddings().weight.data[1] = torch.nan
+    prompts, settings = [[1] * 14, *PROMPTS], {"max_new_tokens": [3, 9, 5, 6, 7, 4, 8], "suppress_tokens": [1]}
+    expected = alone(model, prompts, **settings)
+    assert completions(continuous(model, prompts, max_batch_size=3, **settings)) == expected
+    with pytest.warns(UserWarning, match="row 0 ended after 0 tokens.*NaN"):
+        output = continuous(model, prompts, do_sample=True, top_k=1, **settings)
+    assert completions(output)[1:] == expected[1:] and output.finish_reasons[0] == "error"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path):
+    model = zoo.tiny_model(kind)
+    expected, fault = alone(model, PROMPTS, 4), Fault(model)
+    before = snapshot(model.train())
+    fault.arm(error(), lambda _, passes: passes == 3)
+    with pytest.raises(error):
+        continuous(model, PROMPTS, max_new_tokens=4)
+    assert snapshot(model) == before and torch.is_grad_enabled()
+    assert alone(model.eval(), PROMPTS, 4) == completions(continuous(model, PROMPTS, max_new_tokens=4)) == expected
+
+
+@pytest.mark.parametrize("at", range(1, 14, 3))
+def test_an_error_during_the_probe_reaches_the_caller(at):
+    model = zoo.tiny_model("llama")
+    fault = Fault(model)
+    model.lm_head.register_forward_hook(lambda *_: None)  # a new arrangement, so it is probed again
+    fault.arm(ZeroDivisionError(), lambda _, passes: passes == at)
+    with pytest.raises(ZeroDivisionError):
+        continuous(model, PROMPTS, max_new_tokens=9)
+    assert continuous(model, PROMPTS, max_new_tokens=1).stats.runner == "packed"
+
+
+def test_two_threads(either_path):
+    model = zoo.tiny_model("llama")
+    batches = [make_prompts(9, 4, 6, seed=seed) for seed in range(6)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda prompts: completions(continuous(model, prompts, max_new_tokens=8)), batches))
+    assert results == [alone(model, prompts, 8) for prompts in batches]
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_stock_call_in_the_middle_of_our_pass_is_right_or_raises(kind, either_path):
+    model, outcomes, main = zoo.tiny_model(kind), [], threading.current_thread()
+    expected = model.generate(**pad(PROMPTS), max_new_tokens=3)
+
+    def intrude(*_):
+        if threading.current_thread() is main:
+            with ThreadPoolExecutor(1) as pool:
+                call = pool.submit(model.generate, **pad(PROMPTS), max_new_tokens=3)
+            outcomes.append("another thread" in str(call.exception()) or call.result().equal(expected))
+
+    model.model.layers[1].register_forward_hook(intrude)
+    assert continuous(model, PROMPTS, max_new_tokens=3).sequences.equal(expected)
+    assert outcomes and all(outcomes)

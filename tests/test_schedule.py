@@ -1,0 +1,165 @@
+"""The schedule, the cache behind it, and equality with each prompt alone."""
+
+import random
+
+import pytest
+import torch
+from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model
+from transformers import DynamicCache
+
+import hf_cb
+from hf_cb.job import Job
+from hf_cb.prefixes import Sharing
+from hf_cb.scheduler import Scheduler
+
+pytestmark = pytest.mark.core
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+def test_random_batches_equal_each_prompt_alone(kind, seed, either_path):
+    draw = random.Random(seed)
+    prompts = make_prompts(*(draw.randint(1, 30) for _ in range(draw.randint(1, 7))), seed=seed)
+    prompts += [draw.choice(prompts)[: draw.randint(1, 30)] + tail for tail in ([], [5], [6, 7])]
+    budgets = [draw.randint(1, 12) for _ in prompts]
+    options = {"eos_token_id": draw.sample(range(3, 128), draw.randint(1, 12))}
+    output = assert_as_alone(shared_model(kind), prompts, budgets, draw.randint(1, 5), **options)
+    stats = output.stats
+    assert stats.fallback_reason is None
+    assert stats.peak_cache_length <= stats.cache_capacity <= max(map(len, prompts)) + max(budgets)
+    assert stats.computed_tokens == stats.generated_tokens == sum(output.lengths)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_plans_keep_their_invariants(seed):
+    draw = random.Random(seed)
+    jobs = [Job(i, (1,) * draw.randint(1, 20), draw.randint(1, 9), None) for i in range(draw.randint(1, 20))]
+    scheduler, rows, started, spans = Scheduler(Sharing(), dense=seed % 2), draw.randint(1, 5), [], {}
+    scheduler.add(jobs)
+    while scheduler:
+        waiting = len(scheduler)
+        plan = scheduler.plan(rows)
+        started += plan.admitted
+        assert len({job.row for job in plan.jobs}) == min(rows, waiting)
+        assert min(plan.span(job).start for job in plan.jobs) == 0  # no dead zone is left
+        for job in plan.decoding:  # its old columns moved by exactly the trim
+            assert plan.span(job).start == spans[job].start - plan.shift
+        if scheduler.dense:
+            assert [job.row for job in plan.jobs] == list(range(len(plan.jobs)))
+        spans = {job: plan.span(job) for job in plan.jobs}
+        for job in plan.jobs:
+            job.tokens.append(1)
+            if len(job.tokens) == job.budget:
+                scheduler.retire(job)
+    assert started == sorted(jobs, key=lambda job: (-job.width, -job.budget))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "lfm2"])
+def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
+    model = shared_model(kind)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=3)
+    draw = random.Random(1)
+    for step in range(70):  # long enough to spend the slack, with late prompts that are longer than the front
+        if step % 3 == 0:
+            prompt = make_prompts(draw.randint(1, 14), seed=step)[0]
+            generator.submit(hf_cb.Request(prompt, max_new_tokens=draw.randint(2, 9)))
+        generator.step()
+        engine = generator._started[0]
+        for job, (row, start, end) in engine.scheduler._spans.items():
+            fresh = DynamicCache(config=model.config)
+            with torch.no_grad():
+                model(torch.tensor([job.history()[:-1]]), past_key_values=fresh)
+            for index, layer in engine.runner.cache.layers.items():
+                expected = fresh.layers[index].keys, fresh.layers[index].values
+                for stripes, states in zip(layer.stripes, expected, strict=True):
+                    torch.testing.assert_close(stripes.view[row, :, start:end], states[0], atol=1e-3, rtol=1e-3)
+                    assert not stripes.view[row, :, :start].any() and not stripes.view[row, :, end:].any()
+    assert generator.stats.trim_count > 3
+
+
+def record_inputs(model):
+    calls = []
+    handle = model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    continuous(model, [[3]], max_new_tokens=1)  # the probe sees the hook too
+    calls.clear()
+    return calls, handle
+
+
+def test_packed_positions_and_logits():
+    model = shared_model.__wrapped__("llama")
+    calls, _ = record_inputs(model)
+    continuous(model, make_prompts(2, 4, 3), max_new_tokens=[2, 1, 3])
+    assert [call["position_ids"].tolist() for call in calls] == [[[0, 1, 2, 3, 0, 1, 2]], [[3, 0, 1]], [[2, 4]]]
+    assert [call["logits_to_keep"].tolist() for call in calls] == [[3, 6], [0, 2], [0, 1]]
+
+
+def test_padded_masks_and_positions():
+    model = shared_model.__wrapped__("gpt_neo")
+    calls, _ = record_inputs(model)
+    continuous(model, make_prompts(5, 3, 2), max_new_tokens=[2, 4, 3])
+    decodes = [call for call in calls if call["input_ids"].shape[1] == 1]
+    masks = [[[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]], [[1, 1, 1, 1, 1]], [[1] * 6, [0, 0, 0, 1, 1, 1]], [[1] * 4]]
+    assert [call["attention_mask"].tolist() for call in decodes] == masks
+    assert [call["position_ids"].flatten().tolist() for call in decodes] == [[5, 3], [4], [5, 2], [3]]
+
+
+def test_prefill_is_chunked(either_path):
+    model = shared_model.__wrapped__("llama")
+    calls, _ = record_inputs(model)
+    prompts = make_prompts(700, 500)
+    output = continuous(model, prompts, max_new_tokens=2)
+    assert [call["input_ids"].shape[1] for call in calls] == [512, 512, 176, 2]
+    assert completions(output) == alone(model, prompts, 2)
+    calls.clear()
+    continuous(model, make_prompts(9), max_new_tokens=1, prefill_chunk_size=4)
+    assert [call["input_ids"].shape[1] for call in calls] == [4, 4, 1]
+
+
+def test_trim_after_the_long_row(model):
+    stats = assert_as_alone(model, make_prompts(12, 3, 3), [1, 9, 9]).stats
+    assert (stats.trim_count, stats.peak_cache_length, stats.prefill_tokens) == (2, 12, 18)
+
+
+def test_refill_computes_no_wasted_token(model):
+    stats = assert_as_alone(model, make_prompts(64, 64, 64, 64), [8, 16, 24, 32]).stats
+    assert (stats.computed_tokens, stats.decode_steps) == (80, 40)
+
+
+def test_first_token_is_eos_and_second_eos_id(model):
+    prompts = make_prompts(6, 5, 4, 3)
+    plain = alone(model, prompts, 6)
+    output = assert_as_alone(model, prompts, [6, 6, 6, 1], eos_token_id=[plain[0][0], plain[1][2]])
+    assert output.lengths[:2] == [1, 3]
+    assert output.finish_reasons[:2] == ["eos", "eos"] and output.finish_reasons[3] == "length"
+
+
+def test_repeated_and_shuffled_rows_come_back_in_place(model):
+    a, b, c = make_prompts(4, 9, 6)
+    assert_as_alone(model, [a, b, a, c, b, a], [3, 5, 7, 2, 1, 3])
+
+
+def test_memory_follows_use_not_budget(model):
+    prompts = make_prompts(9, 7, 5)
+    eos = [row[3] for row in alone(model, prompts, 4)]
+    assert continuous(model, prompts, max_new_tokens=4096, eos_token_id=eos).stats.cache_capacity < 64
+
+
+def test_cache_grows_with_a_large_budget(model, either_path):
+    prompts = make_prompts(9, 7)
+    eos = list(range(3, 40))
+    output = assert_as_alone(model, prompts, [2000, 90], eos_token_id=eos, min_new_tokens=90)
+    assert output.stats.trim_bytes_moved > 0 and 99 <= output.stats.cache_capacity < 1000
+
+
+def test_automatic_batch_size_follows_free_memory(model, monkeypatch):
+    prompts = make_prompts(*[10] * 9)
+    assert continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size == 9
+    monkeypatch.setattr("hf_cb.limits.free_bytes", lambda device: 100_000)
+    assert 1 < continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size < 9
+
+
+def test_progress_bar(model, capsys):
+    model.generate(**pad(make_prompts(3, 4)), strategy="continuous", max_new_tokens=2)
+    assert "2/2" not in capsys.readouterr().err
+    model.generate(**pad(make_prompts(3, 4)), strategy="continuous", max_new_tokens=2, progress_bar=True)
+    assert "2/2" in capsys.readouterr().err

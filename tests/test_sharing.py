@@ -1,0 +1,72 @@
+"""Repeated prompts and common prefixes are prefilled once."""
+
+import random
+
+import pytest
+from helpers import alone, assert_as_alone, continuous, make_prompts, shared_model
+
+import hf_cb
+from hf_cb.job import Job
+from hf_cb.prefixes import PrefixTree, Sharing
+
+pytestmark = pytest.mark.core
+
+
+def with_tails(prefix, count, first):
+    return [[*prefix, first + i, *make_prompts(i % 3, seed=i)[0]] for i in range(count)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_repeated_prompts_in_any_order(kind, rows):
+    a, b = make_prompts(9, 5)
+    assert assert_as_alone(shared_model(kind), [a, b, a, b, b, a], 5, rows).stats.prefill_tokens == 14
+
+
+def test_num_return_sequences(model):
+    output = continuous(model, make_prompts(9, 5), num_return_sequences=4, do_sample=True, max_new_tokens=3)
+    assert output.stats.prefill_tokens == 14
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "lfm2"])
+@pytest.mark.parametrize("length", [20, 135])
+def test_groups_with_different_prefixes_under_one_system_prompt(kind, length, either_path):
+    system, a, b = make_prompts(length, 17, 30)
+    groups = with_tails(system + a, 3, 10) + with_tails(system + b, 4, 20)
+    prompts = [*groups, system, groups[0], [4, 5]]
+    random.Random(0).shuffle(prompts)
+    stats = assert_as_alone(shared_model(kind), prompts, 10, 4).stats
+    assert stats.prefill_tokens == length + 17 + 30 + (1 + 2 + 3) + (1 + 2 + 3 + 1) + 2
+
+
+def test_a_long_prefix_is_stored_once(model, either_path):
+    prompts = with_tails(make_prompts(200)[0], 8, 10)
+    shared = assert_as_alone(model, prompts, 5, 8).stats
+    apart = continuous(model, make_prompts(*map(len, prompts)), max_new_tokens=5, max_batch_size=8).stats
+    assert shared.peak_cache_length < 10 and shared.cache_memory_bytes < apart.cache_memory_bytes / 3
+
+
+def test_a_late_request_finds_a_live_prefix(model):
+    prompts = with_tails(make_prompts(40)[0], 3, 10)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    for prompt in prompts[:2]:
+        generator.submit(hf_cb.Request(prompt))
+    generator.step()
+    done = generator.run([hf_cb.Request(prompts[2])], ordered=True)
+    assert [completion.tokens for completion in done] == alone(model, prompts, 6)
+    assert generator.stats.prefill_tokens == 40 + 1 + 2 + 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tree_properties(seed):
+    draw = random.Random(seed)
+    pieces = [tuple(make_prompts(draw.randint(1, 12), seed=i)[0]) for i in range(3)]
+    jobs = [Job(i, sum(draw.choices(pieces, k=draw.randint(1, 4)), ()), 1, None) for i in range(30)]
+    tree = PrefixTree(Sharing(prompts=True, prefixes=bool(seed % 2)))
+    order = tree.arrange(jobs)
+    assert sorted(job.id for job in order) == list(range(30)) and order[0].width == max(job.width for job in jobs)
+    for prefix in tree.live.values():
+        users = [i for i, job in enumerate(order) if job.prefix and prefix in job.prefix.chain()]
+        assert len(users) > 1 and users == list(range(users[0], users[-1] + 1))
+        assert all(order[i].prompt[: prefix.end] == prefix.tokens for i in users)
+        assert seed % 2 or all(order[i].prompt == prefix.tokens for i in users)

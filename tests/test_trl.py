@@ -1,0 +1,139 @@
+"""TRL's real trainers, for a few steps on a tiny model."""
+
+import gc
+from importlib import import_module
+
+import pytest
+import torch
+from datasets import Dataset
+from helpers import teacher_forced
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+from hf_cb.cache.stripes import Stripes
+from hf_cb.integration import call
+from hf_cb.trl import rollout_func
+
+TEXTS = ["one", "a longer prompt", "two", "and another"]
+FLAG = {"strategy": "continuous"}
+TEMPLATE = "{% for m in messages %}{{ m.content }}:{% endfor %}"
+
+
+def reward(completions, **_):
+    return [float(len(str(completion)) % 5) for completion in completions]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The jobs and stats of every call that the strategy has served."""
+    seen, build = [], call.build_output
+    monkeypatch.setattr(call, "build_output", lambda *given: seen.append((given[1], given[3])) or build(*given))
+    return seen
+
+
+@pytest.fixture
+def parts(saved_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(saved_model, padding_side="left", chat_template=TEMPLATE)
+    common = {"output_dir": str(tmp_path), "max_steps": 2, "per_device_train_batch_size": 4, "report_to": "none"}
+    common |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "learning_rate": 1e-2}
+    return AutoModelForCausalLM.from_pretrained(saved_model), tokenizer, common
+
+
+def grpo(parts, texts=TEXTS, trainer=None, **config):
+    model, tokenizer, common = parts
+    arguments = GRPOConfig(**common | {"num_generations": 2, "max_completion_length": 8} | config)
+    return GRPOTrainer(
+        model, reward, arguments, Dataset.from_dict({"prompt": texts}), processing_class=tokenizer, **trainer or {}
+    )
+
+
+def assert_served(calls):
+    assert len(calls) >= 2 and all(stats.runner == "packed" and not stats.fallback_reason for _, stats in calls)
+
+
+@pytest.mark.parametrize(
+    ("config", "trainer"),
+    [
+        ({}, {}),
+        ({"bf16": True, "gradient_checkpointing": True, "cast_lm_head_to_fp32": True}, {}),
+        ({"bf16": True}, {"peft_config": LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5)}),
+    ],
+)
+def test_grpo(parts, calls, config, trainer, either_path):
+    trainer = grpo(parts, trainer=trainer, generation_kwargs=FLAG, **config)
+    before = [weight.clone() for weight in trainer.model.parameters()]
+    trainer.train()
+    assert_served(calls)
+    assert all(stats.prefill_tokens == sum(job.width for job in jobs) // 2 for jobs, stats in calls)
+    assert not all(map(torch.equal, before, trainer.model.parameters()))
+    gc.collect()
+    assert not any(type(thing) is Stripes for thing in gc.get_objects())
+
+
+def test_a_seed_in_the_config_is_not_replayed(parts, calls):
+    def samples():
+        calls.clear()
+        grpo(parts, ["same"] * 4, generation_kwargs=FLAG | {"seed": 1}, learning_rate=0.0).train()
+        return [[job.tokens for job in jobs] for jobs, _ in calls]
+
+    first = samples()
+    assert first[0] != first[1] and samples() == first
+
+
+def test_a_seed_in_the_config_of_a_loop_of_ones_own_warns(parts):
+    model = parts[0].train()
+    vars(model.generation_config).update(FLAG, seed=1, do_sample=True)
+    with pytest.warns(UserWarning, match="same noise"):
+        model.generate(torch.tensor([[5]]), max_new_tokens=1)
+
+
+def test_rollout_func(parts, calls):
+    checked = []
+
+    def checking(prompts, trainer):
+        result = rollout_func(prompts, trainer)
+        for prompt, tokens, logprobs in zip(
+            *map(result.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True
+        ):
+            expected = teacher_forced(trainer.model, prompt, tokens, 0.7)
+            checked.append(torch.allclose(torch.tensor(logprobs), expected, atol=1e-3) and 2 not in tokens[:-1])
+        return result
+
+    conversations = [[{"role": "user", "content": text}] for text in TEXTS]
+    grpo(parts, conversations, {"rollout_func": checking}, temperature=0.7, gradient_checkpointing=True).train()
+    assert_served(calls)
+    assert checked == [True] * 8
+
+
+def chats(role):
+    return [[{"role": role, "content": text}] for text in TEXTS]
+
+
+TRAINERS = {
+    "RLOO": ("trl", {"num_generations": 2, "max_completion_length": 6}, "reward_funcs"),
+    "OnlineDPO": ("trl.experimental.online_dpo", {"max_new_tokens": 6}, "reward_funcs"),
+    "Distillation": ("trl", {"max_completion_length": 6}, "teacher_model"),
+    "SDPO": ("trl.experimental.sdpo", {"num_generations": 2, "max_completion_length": 6}, "reward_funcs"),
+    "SDFT": ("trl.experimental.sdft", {"num_generations": 1, "max_completion_length": 6}, None),
+    "GKD": ("trl.experimental.gkd", {"lmbda": 1.0, "max_new_tokens": 6}, "teacher_model"),
+    "GOLD": ("trl.experimental.gold", {"lmbda": 1.0, "max_completion_length": 6}, "teacher_model"),
+}
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_other_trainers(parts, calls, saved_model, name):
+    (model, tokenizer, common), (module, config, needs) = parts, TRAINERS[name]
+    config_class, trainer_class = (getattr(import_module(module), name + kind) for kind in ("Config", "Trainer"))
+    if "generation_kwargs" in config_class.__dataclass_fields__:
+        config, data = config | {"generation_kwargs": FLAG}, {"prompt": chats("user"), "privileged_context": TEXTS}
+    else:
+        model.generation_config.strategy = "continuous"
+        data = {"messages": [a + b for a, b in zip(chats("user"), chats("assistant"), strict=True)]}
+    available = {"reward_funcs": reward, "teacher_model": AutoModelForCausalLM.from_pretrained(saved_model)}
+    given = {needs: available[needs]} if needs else {}
+    arguments = config_class(**common, **config)
+    trainer_class(
+        model=model, args=arguments, train_dataset=Dataset.from_dict(data), processing_class=tokenizer, **given
+    ).train()
+    assert_served(calls)
