@@ -20,7 +20,7 @@ RUNNERS = {
 INTRODUCTION = """# Supported models
 
 `make models` writes this page. It builds a tiny random model of each causal architecture in transformers {version},
-runs seven mixed prompts three rows at a time, and compares tokens and scores with stock `generate` on each prompt alone.
+runs seven mixed prompts three rows at a time, and compares tokens and scores with stock on each prompt alone.
 **{refills} of {built} refill rows, {falls_back} fall back exactly, and {wrong} are wrong or crash.**
 
 The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass. Encoder-decoder

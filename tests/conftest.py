@@ -1,17 +1,16 @@
 import os
 import string
 
-os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
 import pytest
-import torch
 import zoo
 from helpers import shared_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):

@@ -24,7 +24,8 @@ def launch_two(script, *arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    launcher += " --main_process_ip 127.0.0.1"
     command = [
         "env",
         "GLOO_SOCKET_IFNAME=lo",

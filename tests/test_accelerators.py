@@ -76,7 +76,7 @@ def test_attention_against_its_definition(kernel, seed):
     kernel.block(call, keys[0], values[0], Reach(tokens[4:], first[4:], last[4:]), merge=False)
     kernel.block(call, keys[6], values[6], Reach(tokens[::2], first[::2], last[::2]), merge=True)
     assert keys[rows, :, end - 1].equal(key[0, :, :4].transpose(0, 1))
-    for token in tokens:
+    for token in range(count):
         read = [rows[token] if token < 4 else 0] + [6] * (token % 2 == 0)
         seen = (torch.cat([s[row, :, first[token] : last[token]] for row in read], 1).double() for s in (keys, values))
         expected = F.scaled_dot_product_attention(query[0, :, token, None].double(), *seen, scale=0.4, enable_gqa=True)

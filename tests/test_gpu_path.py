@@ -15,7 +15,7 @@ from hf_cb.accelerators.checks import attention_agrees
 from hf_cb.kernels.attention import Call
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
-PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 8, 3, 6]
+PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="the tests marked gpu cover this")
@@ -89,7 +89,7 @@ def test_one_read_from_the_device_in_each_step(model):
     assert many - few == many_steps - few_steps > 10
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_neo"])
 def test_no_tensor_is_made_on_the_default_device(kind, either_path):
     model, batch = zoo.tiny_model(kind), pad(PROMPTS + PROMPTS[:1])
     settings = {"strategy": "continuous", "max_new_tokens": 5, "max_batch_size": 2, "do_sample": True, "seed": 1}

@@ -1,12 +1,13 @@
 """TRL's real trainers, for a few steps on a tiny model."""
 
+import copy
 import gc
 from importlib import import_module
 
 import pytest
 import torch
 from datasets import Dataset
-from helpers import teacher_forced
+from helpers import real_tokenizer, teacher_forced
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
@@ -131,6 +132,10 @@ def test_other_trainers(parts, calls, saved_model, name):
         model.generation_config.strategy = "continuous"
         data = {"messages": [a + b for a, b in zip(chats("user"), chats("assistant"), strict=True)]}
     available = {"reward_funcs": reward, "teacher_model": AutoModelForCausalLM.from_pretrained(saved_model)}
+    if name == "GOLD":  # it needs a byte-level tokenizer
+        tokenizer = copy.deepcopy(real_tokenizer())
+        for one in (model, available["teacher_model"]):
+            one.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     given = {needs: available[needs]} if needs else {}
     arguments = config_class(**common, **config)
     trainer_class(

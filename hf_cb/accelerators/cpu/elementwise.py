@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from .simd import LANES, advance, exp, floats, fma, helper, kernel, load, maximum, splat, store, total
+from .simd import LANES, advance, exp, floats, fma, helper, kernel, load, splat, store, total, unless_negative
 
 
 @helper
@@ -90,7 +90,8 @@ def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch
 def _gate_row(gate: Any, up: Any, width: int, out: Any) -> None:
     for at in range(0, width, LANES):
         x = load(gate, at, LANES)
-        store(out, at, x / (exp(maximum(x, -88.0) * -1.0) + 1.0) * load(up, at, LANES))
+        silu = unless_negative(x / (exp(x * -1.0) + 1.0), x + 88.0, 0.0)  # below that, exp overflows
+        store(out, at, silu * load(up, at, LANES))
 
 
 @kernel

@@ -35,7 +35,7 @@ def _decode(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
         k = tl.load(keys + columns[:, None] * KEY_DIM + key_at[None, :], mask=live[:, None] & is_key, other=0.0)
         v = tl.load(values + columns[:, None] * VALUE_DIM + value_at[None, :], mask=live[:, None] & is_value, other=0.0)
         scores = (tl.dot(q, tl.trans(k), input_precision="ieee") * scale).to(tl.float32)
-        if SOFTCAP:
+        if SOFTCAP != 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
         scores = tl.where(live[None, :], scores, -float("inf"))
         peak = tl.maximum(best, tl.max(scores, 1))
