@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-OLDEST := $(VENV)/oldest
+OLDEST := $(VENV)-oldest
 
 .PHONY: demo test test-oldest test-all test-install lint models openvino gpu
 
@@ -13,8 +13,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q
 
 # The core tests, on the oldest transformers that setup.cfg declares.
-test-oldest: $(VENV)/.dev $(OLDEST)/.done
-	PYTHONPATH=$(OLDEST) $(BIN)/python -m pytest -q -m core
+test-oldest: $(OLDEST)/.done
+	$(OLDEST)/bin/python -m pytest -q -m core $$(grep -l pytest.mark.core tests/*.py)
 
 # Every architecture, and every test with the accelerators forced on.
 test-all: $(VENV)/.dev
@@ -53,7 +53,8 @@ $(VENV)/.dev: $(VENV)/.package
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
 	touch $@
 
-$(OLDEST)/.done: $(VENV)/.package
-	rm -rf $(OLDEST)
-	$(BIN)/pip install -q --target $(OLDEST) "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
+$(OLDEST)/.done: setup.cfg
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q $(TORCH)
+	$(OLDEST)/bin/pip install -q -e . pytest scipy "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
 	touch $@

@@ -22,11 +22,11 @@ def test_in_stock_generate(kind, mode):
     assert any(isinstance(value, TrimmableStaticCache) for value in output.values())
 
 
-@pytest.mark.parametrize("speculation", ["prompt_lookup_num_tokens", "assistant_model"])
-def test_in_speculative_decoding(model, speculation):
+def test_in_speculative_decoding(model):
     batch = pad([[5, 6, 7, 8] * 3]) | {"max_new_tokens": 20}
-    how = {speculation: 4 if "lookup" in speculation else shared_model("llama", 1)}
-    assert model.generate(**batch, **how, cache_implementation="trimmable_static").equal(model.generate(**batch))
+    expected, cache = model.generate(**batch), TrimmableStaticCache(model.config, 32)
+    assert model.generate(**batch, prompt_lookup_num_tokens=4, cache_implementation="trimmable_static").equal(expected)
+    assert model.generate(**batch, assistant_model=shared_model("llama", 1), past_key_values=cache).equal(expected)
 
 
 @torch.no_grad()
