@@ -22,7 +22,11 @@ import hf_cb  # noqa: F401  (registers the strategy)
 MODES: dict[str, dict[str, Any]] = {
     "hf-cb": {"generation_kwargs": {"strategy": "continuous"}},
     "stock": {},
-    "trl-continuous": {"use_transformers_continuous_batching": True},
+    "trl-continuous": {
+        "use_transformers_continuous_batching": True,
+        # Left to itself, it spends most of a step on allocating most of the machine's memory.
+        "transformers_continuous_batching_config": {"num_blocks": 128, "max_batch_tokens": 512},
+    },
 }
 
 

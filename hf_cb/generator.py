@@ -191,7 +191,12 @@ class ContinuousBatchGenerator:
         for name in options:
             if name in _OF_THE_RUN:
                 raise ValueError(f"`{name}` belongs to the generator, not to one request")
-        merged = {**self._defaults, **({"max_new_tokens": None} if "max_length" in options else {}), **options}
+        merged = {
+            "output_logprobs": True,
+            **self._defaults,
+            **({"max_new_tokens": None} if "max_length" in options else {}),
+            **options,
+        }
         settings = Settings(self.model, merged)
         unfit = [name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))]
         unfit += ["num_return_sequences"] * (settings.config.num_return_sequences != 1)

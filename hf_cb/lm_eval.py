@@ -28,7 +28,9 @@ class ContinuousLM(HFLM):
         super().__init__(*args, **kwargs)
         if self.backend != "causal":
             raise ValueError("the model 'hf-cb' needs a decoder-only model; use 'hf' for this one")
-        self.generator = ContinuousBatchGenerator(self.model, self.tokenizer, max_batch_size=rows)
+        self.generator = ContinuousBatchGenerator(
+            self.model, self.tokenizer, max_batch_size=rows, output_logprobs=False
+        )
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         with applied([(self.__dict__, "batch_size_per_gpu", PROMPTS_AT_ONCE)]):

@@ -8,6 +8,9 @@ from helpers import alone, assert_as_alone, completions, continuous, make_prompt
 from transformers import LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaAttention
 
+from hf_cb.runners.host import Host
+from hf_cb.runners.probe import choose_runner
+
 FAMILIES = {
     "packed": """llama qwen2 qwen3 mistral gemma2 gemma3_text gemma3 gpt2 opt gpt_oss deepseek_v3 gemma3n_text mixtral
         qwen2_moe phi3 stablelm llama4_text""",
@@ -54,6 +57,11 @@ def test_main_families_pack_in_float32_and_bfloat16(kind, either_path):
 def test_the_probe_is_not_fooled_in_bfloat16(kind):
     output = continuous(zoo.tiny_model(kind).bfloat16(), make_prompts(5, 3), max_new_tokens=1)
     assert output.stats.runner == RUNNER_OF[kind]
+
+
+@pytest.mark.parametrize(("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)])
+def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, resumes):
+    assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).runner.resumes == resumes
 
 
 def test_a_fallback_can_be_forbidden():

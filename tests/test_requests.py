@@ -58,7 +58,7 @@ def test_each_request_has_its_own_settings(model, tokenizer):
             "stopping_criteria": [lambda ids, _: ids.shape[1] > 8],
         },
     ]
-    generator = ContinuousBatchGenerator(model, tokenizer, max_new_tokens=6, output_logprobs=True, allow_fallback=False)
+    generator = ContinuousBatchGenerator(model, tokenizer, max_new_tokens=6, allow_fallback=False)
     done = list(generator.run([Request(p, **options) for p, options in zip(PROMPTS, own, strict=True)], ordered=True))
     for prompt, options, completion in zip(PROMPTS, own, done, strict=True):
         single = continuous(model, [prompt], tokenizer=tokenizer, **{"max_new_tokens": 6} | options)

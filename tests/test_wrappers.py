@@ -1,14 +1,20 @@
 """Models that are wrapped, hooked, offloaded or quantised. No fast kernel may bypass what those do."""
 
+import gc
+
 import pytest
 import torch
 import zoo
 from accelerate import cpu_offload
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, snapshot
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, pipeline
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 import hf_cb
+from hf_cb.accelerators.linears import Linears
+from hf_cb.cache.stripes import Stripes
 
 pytestmark = pytest.mark.usefixtures("either_path")
 PROMPTS = make_prompts(11, 3, 7, 5)
@@ -139,6 +145,31 @@ def test_subclassed_and_parametrized_layers():
         model.model.layers[2].self_attn.v_proj, "weight", torch.nn.Tanh()
     )
     assert_as_alone(model, PROMPTS, 4)
+
+
+def test_a_custom_attention_function_is_not_replaced():
+    def drifting(module, query, key, value, mask, **options):  # differs only on longer texts than the probe's
+        output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
+        return output * (1 + (options["position_ids"] > 9))[:, :, None, None], None
+
+    AttentionInterface.register("drifting", drifting)
+    AttentionMaskInterface.register("drifting", sdpa_mask)
+    model = zoo.tiny_model("llama")
+    model.set_attn_implementation("drifting")
+    assert assert_as_alone(model, PROMPTS, 6).stats.runner == "padded"
+
+
+def test_a_call_frees_its_memory_without_the_garbage_collector():
+    model = zoo.tiny_model("llama")
+    continuous(model, PROMPTS, max_new_tokens=1)
+    gc.collect()
+    gc.disable()
+    try:
+        continuous(model, PROMPTS * 2, max_new_tokens=3)
+        list(hf_cb.ContinuousBatchGenerator(model).run(map(hf_cb.Request, PROMPTS * 2)))
+        assert not [thing for thing in gc.get_objects() if type(thing) in (Stripes, Linears)]
+    finally:
+        gc.enable()
 
 
 def test_a_hook_that_steers_the_last_position():

@@ -121,6 +121,7 @@ def _generate(arguments: argparse.Namespace, prompts: dict[int, str], device: to
         max_new_tokens=arguments.max_new_tokens,
         max_batch_size=arguments.max_batch_size,
         stop_strings=arguments.stop,
+        output_logprobs=False,
         **options,
     )
     chat = bool(tokenizer.chat_template) and not arguments.raw

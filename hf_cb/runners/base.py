@@ -63,6 +63,9 @@ class Runner(ABC):
     @abstractmethod
     def drop_cache(self) -> None: ...
 
+    def check_assumptions(self, text: list[int]) -> None:  # noqa: B027
+        """For the probe: raise `Unsupported` on a flaw that rounding could hide from a comparison of logits."""
+
     def inputs_of(self, job: Job, first: int, last: int) -> dict[str, Any]:
         """Positions `first` to `last` of one job, which are all embeddings or all ids."""
         if job.embeds is not None and first < job.width:

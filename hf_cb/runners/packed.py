@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..cache import RowCache
 from ..job import Job
@@ -31,6 +32,9 @@ class PackedRunner(Runner):
             raise Unsupported("its forward takes no cache")
         if not host.model._can_set_attn_implementation():
             raise Unsupported("it does not use transformers' attention interface")
+        own = ALL_ATTENTION_FUNCTIONS.get(host.text_config._attn_implementation)
+        if own is not None and not getattr(own, "__module__", "").startswith("transformers."):
+            raise Unsupported("it has an attention function of the user's, which ours must not replace")
         layers = DynamicCache(config=host.text_config).layers
         if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
             raise Unsupported("its recurrent state would leak from one row of a pack into the next")

@@ -7,7 +7,7 @@ the model, and a row inherits nothing from the one before it.
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import DynamicCache
@@ -61,6 +61,21 @@ class PaddedRunner(Runner):
             raise Unsupported("its cache holds more than keys, values and recurrent state") from error
         self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.batch.layers)
         self.holders: list[Job] = []  # whose recurrent state each row holds
+
+    def check_assumptions(self, text: list[int]) -> None:
+        """Some layers start from zero whenever they get several tokens. A NaN in their state then goes unnoticed."""
+        if not (self.resumes and any(isinstance(layer, LinearAttentionLayer) for layer in self.batch.layers)):
+            return
+        job = Job(0, tuple(text), 1, cast(Any, None))
+        for name in _STATES:
+            cache, _ = self._extend(job, None, 0, 2)
+            states = [
+                state for layer in cache.layers for state in getattr(layer, name, {}).values() if state is not None
+            ]
+            for state in states:
+                state.fill_(torch.nan)
+            if states and not self._extend(job, cache, 2, 4)[1].isnan().any():
+                raise Unsupported("it forgets its recurrent state when a prompt comes in pieces")
 
     def run(self, plan: Plan) -> torch.Tensor:
         self.cache.follow(plan)

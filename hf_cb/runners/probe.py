@@ -121,6 +121,7 @@ def _problem_with(
     runner: type[Runner], host: Host, stats: Stats, texts: list[list[int]], expected: torch.Tensor, tolerance: float
 ) -> Unsupported | None:
     def attempt(lie: int = 0) -> tuple[torch.Tensor, bool]:
+        _despite_one_shortage(lambda: runner(host, Stats()).check_assumptions(texts[0]))
         return _despite_one_shortage(lambda: _run(runner(host, stats), texts, lie))
 
     try:

@@ -1,0 +1,56 @@
+"""The manual's snippets run, and its links and lists are whole."""
+
+import dataclasses
+import re
+import shlex
+
+import pytest
+from helpers import REAL_MODEL
+from programs import ROOT, run_here
+
+import hf_cb
+from hf_cb import options
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_readme_on_the_real_model(capsys):
+    exec(snippets("README.md", "python")[0], {})
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference"])
+def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    row = '{"instruction": "one", "question": "two", "answer": "#### 3", "document": "four", "summary": "five"}\n'
+    for name in ("prompts.jsonl", "problems.jsonl", "articles.jsonl"):
+        (tmp_path / name).write_text(row * 3)
+    names, blocks = {}, snippets(f"docs/{page}.md", "python")
+    for block in blocks:
+        exec(block.replace(REAL_MODEL, saved_model), names)
+    commands = [line for block in snippets(f"docs/{page}.md", "sh") for line in block.splitlines()]
+    local = [shlex.split(line)[1:] for line in commands if line.startswith("python examples/") and "--data" in line]
+    for command in local:
+        assert run_here(*command, "--model", saved_model, "--max-new-tokens", 4) is None
+    assert blocks or local
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_reference_names_every_option_and_figure():
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    names = [*options.OURS, *options.HONOURED, *options.WITHOUT_EFFECT, *options.REFUSED, *options.REFUSED_ARGUMENTS]
+    names += [*(field.name for field in dataclasses.fields(hf_cb.Stats)), *hf_cb.__all__]
+    assert [name for name in names if f"`{name}" not in text] == []

@@ -1,0 +1,97 @@
+"""The benchmark and the other scripts, on tiny inputs. Nothing here asserts a speed."""
+
+import json
+
+import benchmark
+import pytest
+from bench import judge, report, workloads
+from helpers import alone, make_prompts
+from programs import ROOT, run_here
+
+BENCHMARK = "scripts/benchmark.py"
+
+
+def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
+    synthetic = ["--prompt-length", 16, "--budgets", 2, 4, 6, 8, "--batch-size", 2, "--require-exact-token-match"]
+    assert run_here(BENCHMARK, "--model", saved_model, *synthetic, "--floor", "--json", tmp_path / "run.json") is None
+    result, printed = report.read(tmp_path / "run.json"), capsys.readouterr().out
+    computed = {name: run["computed_tokens"] for name, run in result["contenders"].items()}
+    assert computed == {"alone": 20, "padded": 32, "sorted": 24, "static-cache": 24, "generate-batch": 32, "hf-cb": 20}
+    for name, run in result["contenders"].items():  # generate_batch cannot hold back EOS, so it may differ
+        assert run["useful_tokens"] == 20 and (name == "generate-batch" or run["agreement"]["equal_tokens"] == 20)
+    assert result["floor"]["seconds"] > 0 and result["versions"]["torch"] and result["hardware"]["threads"]
+    assert run_here(BENCHMARK, "--show", tmp_path / "run.json") is None and capsys.readouterr().out == printed
+
+    result["contenders"]["hf-cb"]["agreement"]["equal_rows"] = 3
+    assert "not those of each prompt alone" in benchmark.verdict(result, require_match=True)
+    assert benchmark.verdict(result, require_match=False) is None
+
+
+def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenizer, monkeypatch):
+    work = workloads.Workload(make_prompts(4, 5, 6), [9, 2, 9], {"stop_strings": ["ba"]})
+    assert judge.useful_tokens([[9, 2, 9], [9, 9, 9], [4, 3, 9]], work, {2}, tokenizer) == [[9, 2], [9, 9], [4, 3]]
+    right = alone(model, work.prompts, 3)
+    wrong = [right[0], [right[1][0], 127 - right[1][1], 5], right[2]]
+    counts = {"rows": 3, "equal_rows": 2, "near_ties": 0, "tokens": 9, "equal_tokens": 7}
+    assert judge.agreement(wrong, right, work, lambda: model) == counts
+    monkeypatch.setattr(judge, "NEAR_TIE", 100)
+    assert judge.agreement(wrong, right, work, lambda: model) == counts | {"near_ties": 1}
+
+
+def test_workloads_from_a_file(tokenizer, tmp_path):
+    path = tmp_path / "problems.jsonl"
+    path.write_text("".join(json.dumps({"question": f"q{i}", "answer": f"a{i}"}) + "\n" for i in range(40)))
+
+    def load(*arguments):
+        return workloads.load(benchmark.parse(list(arguments)), tokenizer, 128)
+
+    rollout, fewshot = (
+        load("--workload", name, "--prompts", str(path), "--start", "1") for name in ("rollout", "fewshot")
+    )
+    assert [tokenizer.decode(prompt) for prompt in rollout.prompts] == [f"q{1 + row // 8}" for row in range(64)]
+    assert len(fewshot.prompts) == 32 and tokenizer.decode(fewshot.prompts[0]).endswith("a4\n\nQuestion: q5\nAnswer:")
+    assert len(load().prompts) == 32 and load("--workload", "uniform") == load("--prompt-length", "64")
+    assert not set(map(tuple, rollout.prompts)) & set(map(tuple, rollout.for_warming_up(128).prompts))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--batch-size 0",
+        "--budgets 4 0",
+        "--workload chat --prompt-length 4",
+        "--require-exact-token-match --contenders hf-cb",
+    ],
+)
+def test_bad_benchmark_arguments(arguments, capsys):
+    assert run_here(BENCHMARK, *arguments.split()) == 2 and "error: --" in capsys.readouterr().err
+
+
+def test_a_result_of_format_1_opens_and_is_drawn(tmp_path, capsys):
+    stored = ROOT / "tests/stored/benchmark-v1.json"
+    assert run_here(BENCHMARK, "--show", stored) is None
+    printed = capsys.readouterr().out
+    assert all(f"| {name} " in printed for name in json.loads(stored.read_text())["contenders"])
+    assert run_here("scripts/draw_results.py", stored, "--output", tmp_path / "chart.png") is None
+    assert (tmp_path / "chart.png").stat().st_size > 1000
+
+
+def test_why_batching(tmp_path, capsys):
+    files = ["--json", tmp_path / "t.json", "--plot", tmp_path / "t.png"]
+    assert run_here("scripts/why_batching.py", "--hidden-size", 8, "--lengths", 3, 35, *files) is None
+    assert len(json.loads((tmp_path / "t.json").read_text())["timings"]) == 30 and (tmp_path / "t.png").exists()
+    assert "| 15 " in capsys.readouterr().out
+
+
+def test_support_table(tmp_path):
+    assert run_here("scripts/support_table.py", "--only", "llama", "bart", "--output", tmp_path / "page.md") == 0
+    assert "1 of 2 refill rows, 1 fall back exactly, and 0 are wrong" in (tmp_path / "page.md").read_text()
+
+
+def test_demo_picture_and_profile(saved_model, tmp_path, capsys):
+    assert run_here("scripts/demo.py", "--model", saved_model, "--max-new-tokens", 4) is None
+    assert "agreement with each prompt alone: 4 of 4" in capsys.readouterr().out
+    assert run_here("scripts/draw_schedule.py", "--model", saved_model, "--output", tmp_path / "run.png") is None
+    assert (tmp_path / "run.png").stat().st_size > 1000
+    assert run_here("scripts/profile_step.py", "--model", saved_model, "--count", 2, "--budgets", 3) is None
+    assert "| attention " in capsys.readouterr().out
