@@ -41,6 +41,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--count", type=int, help="distinct prompts")
     add("--prompt-length", type=int, help="of synthetic prompts")
     add("--budgets", type=int, nargs="+", help="new tokens for each prompt, repeated as needed")
+    add("--callback", action="store_true", help="pass an idle logits processor, to time the lockstep fallback")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI, with this interpreter (see `make openvino`)")
     add("--floor", action="store_true", help="also measure the least time that the hardware allows")
@@ -67,6 +68,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         and not synthetic,
         "--openvino runs in float32 on the CPU": arguments.openvino
         and (arguments.dtype, arguments.device) != ("float32", "cpu"),
+        "--openvino takes no --callback": arguments.openvino and arguments.callback,
         "--require-exact-token-match needs the contenders alone and hf-cb, and greedy decoding": (
             arguments.require_exact_token_match
             and (
@@ -85,6 +87,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     config, tokenizer = load_config(arguments.model), load_tokenizer(arguments.model)
     vocabulary, eos = config.get_text_config().vocab_size, _eos_tokens(arguments.model, config)
+    if config.is_encoder_decoder and (arguments.floor or arguments.openvino):
+        raise ValueError("--floor and --openvino need a decoder-only model")
     work = workloads.load(arguments, tokenizer, vocabulary)
     settings = {key: value for key, value in vars(arguments).items() if key not in ("json", "show", "openvino")}
     settings["prompts"] = arguments.prompts and Path(arguments.prompts).name

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 import zoo
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_cb  # noqa: F401
 
@@ -74,6 +74,20 @@ def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=
         else:
             assert ours == expected
     return output
+
+
+def assert_cache_is_a_fresh_prefill(generator):
+    """Each span holds its own job's keys and values, and there are only zeros around it."""
+    engine, model = generator._started[0], generator.model
+    for job, (row, start, end) in engine.scheduler._spans.items():
+        fresh = DynamicCache(config=model.config)
+        with torch.no_grad():
+            model(torch.tensor([job.history()[:-1]]), past_key_values=fresh)
+        for index, layer in engine.runner.cache.layers.items():
+            expected = fresh.layers[index].keys, fresh.layers[index].values
+            for stripes, states in zip(layer.stripes, expected, strict=True):
+                torch.testing.assert_close(stripes.view[row, :, start:end], states[0], atol=1e-3, rtol=1e-3)
+                assert not stripes.view[row, :, :start].any() and not stripes.view[row, :, end:].any()
 
 
 def teacher_forced(model, prompt, tokens, temperature=1.0):

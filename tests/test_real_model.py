@@ -2,8 +2,17 @@
 
 import pytest
 import torch
-from helpers import assert_as_alone, completions, continuous, real_model, real_tokenizer, teacher_forced
+from helpers import (
+    assert_as_alone,
+    assert_cache_is_a_fresh_prefill,
+    completions,
+    continuous,
+    real_model,
+    real_tokenizer,
+    teacher_forced,
+)
 
+import hf_cb
 from hf_cb.data.job import encode
 
 QUESTIONS = [
@@ -28,6 +37,16 @@ def test_greedy_with_refills_and_trims(smol, prompts, either_path):
     output = assert_as_alone(smol, prompts, [12, 9, 4, 12], stop_strings=["!"], tokenizer=real_tokenizer())
     assert "Paris" in real_tokenizer().decode(completions(output)[0])
     assert set(output.finish_reasons) == {"eos", "stop", "length"} and output.stats.trim_count > 0
+
+
+def test_cache_after_trims_and_refills(smol, prompts, either_path):
+    generator = hf_cb.ContinuousBatchGenerator(smol, max_batch_size=2)
+    for prompt, budget in zip(prompts, [4, 5, 2, 3], strict=True):
+        generator.submit(hf_cb.Request(prompt, max_new_tokens=budget))
+    for _ in range(6):
+        generator.step()
+        assert_cache_is_a_fresh_prefill(generator)
+    assert generator.stats.trim_count > 0 and generator.step()
 
 
 def test_seeds_and_logprobs(smol, prompts, monkeypatch):

@@ -3,9 +3,16 @@
 import random
 
 import pytest
-import torch
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model
-from transformers import DynamicCache
+from helpers import (
+    alone,
+    assert_as_alone,
+    assert_cache_is_a_fresh_prefill,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    shared_model,
+)
 
 import hf_cb
 from hf_cb.job import Job
@@ -64,16 +71,7 @@ def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
             prompt = make_prompts(draw.randint(1, 14), seed=step)[0]
             generator.submit(hf_cb.Request(prompt, max_new_tokens=draw.randint(2, 9)))
         generator.step()
-        engine = generator._started[0]
-        for job, (row, start, end) in engine.scheduler._spans.items():
-            fresh = DynamicCache(config=model.config)
-            with torch.no_grad():
-                model(torch.tensor([job.history()[:-1]]), past_key_values=fresh)
-            for index, layer in engine.runner.cache.layers.items():
-                expected = fresh.layers[index].keys, fresh.layers[index].values
-                for stripes, states in zip(layer.stripes, expected, strict=True):
-                    torch.testing.assert_close(stripes.view[row, :, start:end], states[0], atol=1e-3, rtol=1e-3)
-                    assert not stripes.view[row, :, :start].any() and not stripes.view[row, :, end:].any()
+        assert_cache_is_a_fresh_prefill(generator)
     assert generator.stats.trim_count > 3
 
 

@@ -4,9 +4,11 @@ import json
 
 import benchmark
 import pytest
-from bench import judge, report, workloads
+import torch
+from bench import contenders, judge, report, workloads
 from helpers import alone, make_prompts
 from programs import ROOT, run_here
+from transformers import T5Config, T5ForConditionalGeneration
 
 BENCHMARK = "scripts/benchmark.py"
 
@@ -25,6 +27,19 @@ def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
     result["contenders"]["hf-cb"]["agreement"]["equal_rows"] = 3
     assert "not those of each prompt alone" in benchmark.verdict(result, require_match=True)
     assert benchmark.verdict(result, require_match=False) is None
+
+
+@pytest.mark.parametrize("cause", ["logits_processor", "encoder-decoder"])
+def test_contenders_on_a_fallback(cause, model):
+    if cause == "encoder-decoder":
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        model = T5ForConditionalGeneration(T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)).eval()
+    work = workloads.Workload(make_prompts(4, 6), [3, 3], {"min_new_tokens": 3}, cause == "logits_processor")
+    with pytest.warns(UserWarning, match=cause):
+        tokens, details = contenders.ours(model, None, work, None)
+    assert tokens == contenders.alone(model, None, work, None)[0] and details["computed_tokens"] == 6
+    assert judge._next_logits(model, work.prompts[0], tokens[0][:2]).argmax() == tokens[0][2]
 
 
 def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenizer, monkeypatch):

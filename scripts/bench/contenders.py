@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import ContinuousBatchingConfig, LogitsProcessorList
 
 import hf_cb  # noqa: F401
 
@@ -27,8 +28,10 @@ def _generate(
     options = {"max_new_tokens": max(work.budgets), "pad_token_id": pad, **work.options, **options}
     if "min_new_tokens" in options:
         options["min_new_tokens"] = min(options["min_new_tokens"], max(work.budgets))
+    if work.has_callback:
+        options["logits_processor"] = LogitsProcessorList([lambda ids, scores: scores])
     output = model.generate(input_ids=ids, attention_mask=mask, tokenizer=tokenizer, **options)
-    return getattr(output, "sequences", output)[:, width:].tolist(), output
+    return getattr(output, "sequences", output)[:, 1 if model.config.is_encoder_decoder else width :].tolist(), output
 
 
 def _in_batches(model: Any, tokenizer: Any, work: Workload, order: list[int], size: int, **options: Any) -> Outcome:
@@ -59,8 +62,8 @@ def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
     """It takes one budget and no stop strings, so it generates more than is useful."""
-    from transformers import ContinuousBatchingConfig
-
+    if work.has_callback or model.config.is_encoder_decoder:
+        raise ValueError("it takes neither a callback nor an encoder-decoder model")
     config = copy.deepcopy(model.generation_config)
     config.update(max_new_tokens=max(work.budgets), **work.options | {"stop_strings": None, "min_new_tokens": None})
     if "min_new_tokens" in work.options:

@@ -38,8 +38,15 @@ def agreement(
         if ours == true:
             equal_rows += 1
         elif same < min(len(ours), len(true)) and model().dtype is torch.float32:
-            with torch.no_grad():
-                logits = model()(torch.tensor([prompt + true[:same]], device=model().device)).logits[0, -1]
+            logits = _next_logits(model(), prompt, true[:same])
             near_ties += bool((logits[true[same]] - logits[ours[same]]).abs() < NEAR_TIE)
     counts = {"rows": len(rows), "equal_rows": equal_rows, "near_ties": near_ties}
     return counts | {"tokens": sum(map(len, reference)), "equal_tokens": equal_tokens}
+
+
+@torch.no_grad()
+def _next_logits(model: Any, prompt: list[int], answer: list[int]) -> torch.Tensor:
+    inputs = {"input_ids": prompt + answer}
+    if model.config.is_encoder_decoder:
+        inputs = {"input_ids": prompt, "decoder_input_ids": [model.generation_config.decoder_start_token_id, *answer]}
+    return model(**{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}).logits[0, -1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, OPTConfig, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, OPTConfig, Qwen2Config
 
 # Random weights in the shapes of real models, for machines that cannot download.
 SHAPES = {
@@ -34,7 +34,8 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: str, device: str) -> Any:
     if name not in SHAPES:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        kind = AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
+        return kind.from_pretrained(name, dtype=dtype).to(device)
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(SHAPES[name](), dtype=getattr(torch, dtype)).eval()

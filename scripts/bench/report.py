@@ -68,7 +68,10 @@ def table(report: dict[str, Any]) -> str:
         ])  # fmt: skip
     lines = [markdown(rows), ""]
     lines += [f"{name} failed: {result['error']}" for name, result in report["contenders"].items() if "error" in result]
-    if stats := results.get("hf-cb", {}).get("stats"):
+    stats = results.get("hf-cb", {}).get("stats")
+    if stats and stats["fallback_reason"]:
+        lines.append(f"hf-cb fell back: {stats['fallback_reason']}")
+    if stats:
         lines.append(
             f"hf-cb: cache of {stats['cache_capacity']} columns ({stats['peak_cache_length']} used, "
             f"{stats['cache_memory_bytes'] >> 20} MiB reserved); {stats['trim_count']} trims moved "

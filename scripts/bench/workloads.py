@@ -21,6 +21,7 @@ class Workload:
     prompts: list[list[int]]
     budgets: list[int]
     options: dict[str, Any] = field(default_factory=dict)  # of generate, besides the budget
+    has_callback: bool = False  # a logits processor that does nothing, but makes hf-cb fall back
 
     def take(self, rows: list[int]) -> Workload:
         return replace(self, prompts=[self.prompts[row] for row in rows], budgets=[self.budgets[row] for row in rows])
@@ -29,7 +30,7 @@ class Workload:
         """The same shapes and sharing in other tokens, so that no cache can carry anything into the timed run."""
         prompts = [[(token * 7 + 101) % vocabulary for token in prompt] for prompt in self.prompts]
         options = self.options | {"min_new_tokens": WARM_UP_BUDGET}
-        return Workload(prompts, [min(budget, WARM_UP_BUDGET) for budget in self.budgets], options)
+        return Workload(prompts, [min(budget, WARM_UP_BUDGET) for budget in self.budgets], options, self.has_callback)
 
 
 def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Workload:
@@ -66,4 +67,4 @@ def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Work
     budgets = arguments.budgets or [budget]
     if name == "uniform":
         options["min_new_tokens"] = max(budgets)  # every row runs to its budget
-    return Workload(prompts, [budgets[row % len(budgets)] for row in range(len(prompts))], options)
+    return Workload(prompts, [budgets[row % len(budgets)] for row in range(len(prompts))], options, arguments.callback)
