@@ -5,7 +5,7 @@ import pytest
 import torch
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, snapshot
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from hf_cb.runners.host import Host
@@ -62,6 +62,17 @@ def test_the_probe_is_not_fooled_in_bfloat16(kind):
 @pytest.mark.parametrize(("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)])
 def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, resumes):
     assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).runner.resumes == resumes
+
+
+def test_text_alone_on_a_model_with_three_position_axes(either_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    text = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3, "rope_parameters": rope}
+    text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(Qwen2VLConfig(text_config=text, vision_config=vision)).eval()
+    assert assert_as_alone(model, make_prompts(9, 3, 14, 5, 1), 8).stats.runner == "packed"
 
 
 def test_a_fallback_can_be_forbidden():

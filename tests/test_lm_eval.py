@@ -1,6 +1,8 @@
 """The real harness, on a local task."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from lm_eval import simple_evaluate
@@ -46,3 +48,12 @@ def test_scores_and_answers_are_the_stock_models(evaluate, saved_model):
     stats = ours.generator.stats
     assert stats.peak_batch_size == 3 and stats.fallback_reason is None and stats.prefill_tokens < 120
     assert evaluate("hf-cb", model_args={"pretrained": saved_model}, device="cpu") == expected
+
+
+def test_the_command(evaluate, saved_model, tmp_path):
+    model = ["--model", "hf-cb", "--model_args", f"pretrained={saved_model}", "--device", "cpu"]
+    task = ["--tasks", tmp_path / "local.yaml", "--output_path", tmp_path / "out"]
+    done = subprocess.run([sys.executable, "-m", "hf_cb.lm_eval", *model, *task], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    scores = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())["results"]["local"]
+    assert scores["exact_match,a"] == evaluate(HFLM(saved_model, device="cpu"))[0]["local"]["exact_match,a"]
