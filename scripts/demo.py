@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import time
 from dataclasses import asdict
 from typing import Any
@@ -44,6 +45,8 @@ def main() -> None:
         print(f"{seconds:6.1f} s")
         return seconds, useful_tokens(tokens, work, eos, tokenizer), output
 
+    # Or the short first call would not be worth compiling for, and the timed one would pay.
+    os.environ.setdefault("HF_CB_ACCELERATORS", "always")
     print(f"{len(prompts)} prompts, {arguments.model}, float32, {device}")
     run("first call (a new machine compiles kernels here)", work.for_warming_up(len(tokenizer)), strategy="continuous")
     ours, answers, output = run('strategy="continuous"', work, strategy="continuous")

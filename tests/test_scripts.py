@@ -103,9 +103,12 @@ def test_support_table(tmp_path):
     assert "1 of 2 refill rows, 1 fall back exactly, and 0 are wrong" in (tmp_path / "page.md").read_text()
 
 
-def test_demo_picture_and_profile(saved_model, tmp_path, capsys):
+def test_demo_picture_and_profile(saved_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "")  # so that the demo's own setting is undone afterwards
+    monkeypatch.delenv("HF_CB_ACCELERATORS")
     assert run_here("scripts/demo.py", "--model", saved_model, "--max-new-tokens", 4) is None
-    assert "agreement with each prompt alone: 4 of 4" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "agreement with each prompt alone: 4 of 4" in printed and "'numba'" in printed  # compiled however small
     assert run_here("scripts/draw_schedule.py", "--model", saved_model, "--output", tmp_path / "run.png") is None
     assert (tmp_path / "run.png").stat().st_size > 1000
     assert run_here("scripts/profile_step.py", "--model", saved_model, "--count", 2, "--budgets", 3) is None

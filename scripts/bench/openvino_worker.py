@@ -12,6 +12,7 @@ from typing import Any
 from .timing import serve
 
 LONG_PREFIX = 64
+BLOCK = 32  # tokens in a block of its cache
 
 
 def _export(model: str) -> Path:
@@ -33,7 +34,7 @@ class Contender:
         task, scheduler = self.task, genai.SchedulerConfig()
         work = task["work"]
         columns = [len(prompt) + budget for prompt, budget in zip(work["prompts"], work["budgets"], strict=True)]
-        scheduler.num_kv_blocks = sum(-(-count // 32) + 1 for count in columns) + 16
+        scheduler.num_kv_blocks = sum(-(-count // BLOCK) + 1 for count in columns) + 16
         scheduler.enable_prefix_caching = True
         scheduler.max_num_batched_tokens = 512
         scheduler.max_num_seqs = task["batch_size"] or 256
@@ -53,7 +54,8 @@ class Contender:
             same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*work["prompts"], strict=False))
         ]
         if len(common) >= LONG_PREFIX and len(rows) > 1:
-            self._generate([(common, 1, 1)], {})
+            # Whole blocks only: prompts that go on from a partly filled block get wrong tokens.
+            self._generate([(common[: len(common) // BLOCK * BLOCK], 1, 1)], {})
         if options["do_sample"]:
             requests = [(prompt, budget, len(list(copies))) for (prompt, budget), copies in groupby(rows)]
         else:
