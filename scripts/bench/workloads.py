@@ -30,7 +30,8 @@ class Workload:
         """The same shapes and sharing in other tokens, so that no cache can carry anything into the timed run."""
         prompts = [[(token * 7 + 101) % vocabulary for token in prompt] for prompt in self.prompts]
         options = self.options | {"min_new_tokens": WARM_UP_BUDGET}
-        return Workload(prompts, [min(budget, WARM_UP_BUDGET) for budget in self.budgets], options, self.has_callback)
+        budgets = [min(budget, WARM_UP_BUDGET) for budget in self.budgets]
+        return replace(self, prompts=prompts, budgets=budgets, options=options)
 
 
 def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Workload:
