@@ -49,11 +49,14 @@ class Engine:
         """Queue jobs that `limits.check` has passed."""
         if jobs:
             started = time.perf_counter()
-            self.scheduler.add(jobs)
             self.rows_planned = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
-            with self.host.borrowed():
-                accelerators = self.runner.accelerators
-                accelerators.expect(jobs, self.max_rows, partial(self.limits.choice.holds_with, accelerators))
+            accelerators = self.runner.accelerators
+            try:
+                with self.host.borrowed():
+                    accelerators.expect(jobs, self.max_rows, partial(self.limits.choice.holds_with, accelerators))
+            finally:  # a Ctrl-C during compiling loses no job
+                self.scheduler.tree.sharing = self.runner.sharing()  # a faster kernel makes shorter prefixes pay
+                self.scheduler.add(jobs)
             self.stats.accelerators = accelerators.names
             self.stats.add_time(time.perf_counter() - started)
 

@@ -11,8 +11,6 @@ from .job import Job
 
 # A prefix costs a pass over the weights, which is about the price of this many tokens.
 MIN_TOKENS_SAVED = 16
-# A shorter prefix is copied into each row: attending to it apart costs more than reading it again.
-MIN_TOKENS_IN_PLACE = 128
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,8 @@ class Sharing:
 
     prompts: bool = False  # a whole prompt, between its copies
     prefixes: bool = False  # the start of a prompt
-    in_place_from: int | None = None  # a long prefix is stored once if it has this many users
+    in_place_from: int | None = None  # a prefix is stored once if it has this many users...
+    in_place_tokens: int = 1  # ...and this many tokens; otherwise each row gets a copy
 
 
 @dataclass(eq=False)
@@ -100,8 +99,8 @@ class PrefixTree:
         own = len(tokens) - (parent.end if parent else 0)
         if copies < 2 and not (self.sharing.prefixes and own * (users - 1) >= MIN_TOKENS_SAVED):
             return parent
-        enough = self.sharing.in_place_from
-        prefix = Prefix(tokens, parent, in_place=enough is not None and users >= enough and own >= MIN_TOKENS_IN_PLACE)
+        enough, long_enough = self.sharing.in_place_from, own >= self.sharing.in_place_tokens
+        prefix = Prefix(tokens, parent, in_place=enough is not None and users >= enough and long_enough)
         self.live[tokens] = prefix
         return prefix
 

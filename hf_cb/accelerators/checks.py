@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..kernels.attention import Attention, Call, Reach
+from ..kernels.attention import Attention, Call, Reach, Shared
 from ..memory import is_out_of_memory
 
 _RESHAPING = frozenset(
@@ -77,7 +77,7 @@ def does_the_same(
 
 
 def attention_agrees(kernel: Attention, like: Call) -> bool:
-    """On the shapes of a real layer: a decode with a hole between its rows, a prompt, and a prefix to merge."""
+    """On the shapes of a real layer: a decode with a hole and a prefix, a prompt, and a prefix to merge."""
     heads, shared, key_dim, value_dim = like.query.shape[1], like.key.shape[1], like.key.shape[3], like.value.shape[3]
     tokens, results = np.arange(30), []
 
@@ -91,7 +91,9 @@ def attention_agrees(kernel: Attention, like: Call) -> bool:
         )
         call = Call(*new, key_dim**-0.5, like.softcap, output, log_sum)
         keys, values = sample(4, 4, shared, 150, key_dim), sample(5, 4, shared, 150, value_dim)
-        attention.decode(call, keys, values, Reach(tokens[:2], np.array([3, 139]), np.full(2, 141), np.array([0, 2])))
+        prefix = Shared(keys[3:], values[3:], Reach(tokens[1:2], np.array([5]), np.array([40])))
+        own = Reach(tokens[:2], np.array([3, 139]), np.full(2, 141), np.array([0, 2]))
+        attention.decode(call, keys, values, own, [prefix])
         attention.block(call, keys[1], values[1], Reach(tokens[2:], tokens[2:] // 2, tokens[2:] + 110), merge=False)
         attention.block(call, keys[3], values[3], Reach(tokens[1:9], tokens[1:9], np.full(8, 150)), merge=True)
         results.append((output, log_sum, keys, values))
@@ -105,7 +107,7 @@ class CheckedAttention(Attention):
 
     def __init__(self, name: str, fast: Attention) -> None:
         self.name, self.fast = name, fast
-        self.output_dtype = fast.output_dtype
+        self.output_dtype, self.min_tokens_in_place = fast.output_dtype, fast.min_tokens_in_place
 
     def for_call(self, call: Call) -> Attention:
         query, value = call.query, call.value

@@ -6,8 +6,10 @@ one stretch of keys: a prompt to itself, or the users of a shared prefix to it.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ import torch.nn.functional as F
 
 BAND_COST = 384  # one more call on a CPU costs about as much as reading this many columns
 QUERY_TILE = 128  # bounds the score matrix where SDPA cannot serve
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -41,7 +45,13 @@ class Reach:
     first: np.ndarray
     last: np.ndarray
     rows: np.ndarray | None = None
-    _built: dict[tuple[str, torch.device], object] = field(default_factory=dict)
+    _built: dict[Hashable, Any] = field(default_factory=dict)
+
+    def built(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        kept: T = self._built[key]
+        return kept
 
     @cached_property
     def columns(self) -> slice:
@@ -55,21 +65,22 @@ class Reach:
 
     def on(self, device: torch.device, name: str) -> torch.Tensor:
         """One of the arrays, or the "mask" of `columns`, as a tensor."""
-        if (name, device) not in self._built:
-            if name == "mask":
-                columns = torch.arange(self.columns.start, self.columns.stop, device=device)
-                built = (columns >= self.on(device, "first")[:, None]) & (columns < self.on(device, "last")[:, None])
-            else:
-                built = torch.from_numpy(getattr(self, name)).to(device, non_blocking=True)
-            self._built[name, device] = built
-        return self._built[name, device]  # type: ignore[return-value]
+
+        def build() -> torch.Tensor:
+            if name != "mask":
+                return torch.from_numpy(getattr(self, name)).to(device, non_blocking=True)
+            columns = torch.arange(self.columns.start, self.columns.stop, device=device)
+            return (columns >= self.on(device, "first")[:, None]) & (columns < self.on(device, "last")[:, None])
+
+        return self.built((name, device), build)
 
     def bands(self, device: torch.device) -> list[tuple[slice, Reach]]:
         """Runs of neighbouring rows to attend in one call each, with a reach that has an entry for every row.
 
         A hole between rows sees one column, and its `tokens` entry is -1. Off the CPU, one call beats any split.
         """
-        if ("bands", device) not in self._built:
+
+        def build() -> list[tuple[slice, Reach]]:
             assert self.rows is not None
             rows, widths, cuts, widest = self.rows.tolist(), (self.last - self.first).tolist(), [0], 0
             for i, width in enumerate(widths if device.type == "cpu" else ()):
@@ -80,8 +91,9 @@ class Reach:
                     widest = 0
                 widest = max(widest, width)
             ends = [*cuts[1:], len(rows)]
-            self._built["bands", device] = [self._band(slice(*cut)) for cut in zip(cuts, ends, strict=True)]
-        return self._built["bands", device]  # type: ignore[return-value]
+            return [self._band(slice(*cut)) for cut in zip(cuts, ends, strict=True)]
+
+        return self.built(("bands", device), build)
 
     def _band(self, members: slice) -> tuple[slice, Reach]:
         assert self.rows is not None
@@ -92,15 +104,26 @@ class Reach:
         return slice(int(rows[0]), int(rows[0]) + count), Reach(tokens, first, np.full(count, end), rows - rows[0])
 
 
+class Shared(NamedTuple):
+    """One layer of a prefix that is stored once, and the tokens that see it."""
+
+    keys: torch.Tensor  # [1, heads, columns, dim]
+    values: torch.Tensor
+    reach: Reach
+
+
 class Attention:
     output_dtype: torch.dtype | None = None  # of `Call.output`, if not that of the values
+    min_tokens_in_place = 128  # attending to a shorter prefix apart costs more than reading a copy in each row
 
     def for_call(self, call: Call) -> Attention:
         """The kernel that serves this layer."""
         return self
 
-    def decode(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
-        """Write the first tokens of the pack at the front of their rows, and attend each to its span."""
+    def decode(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, prefixes: Sequence[Shared] = ()
+    ) -> None:
+        """Write the first tokens of the pack at the front of their rows, and attend each to its span and prefixes."""
         write_front(call, keys, values, reach)
         device, queries, done = keys.device, call.query[0].transpose(0, 1), 0
         for band_rows, band in reach.bands(device):
@@ -118,6 +141,11 @@ class Attention:
             call.output[0, members] = output.flatten(1, 2)[real]
             if call.log_sum is not None and log_sum is not None:
                 call.log_sum[members] = log_sum.flatten(1, 2)[real]
+        self.merge(call, prefixes)
+
+    def merge(self, call: Call, prefixes: Sequence[Shared]) -> None:
+        for keys, values, reach in prefixes:
+            self.block(call, keys[0], values[0], reach, merge=True)
 
     def block(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, merge: bool) -> None:
         """Attend to `[heads, columns, dim]` keys and values. With `merge`, add to what the tokens have seen so far."""

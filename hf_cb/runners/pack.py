@@ -10,7 +10,7 @@ import torch
 
 from ..cache import RowCache
 from ..job import Job
-from ..kernels.attention import Attention, Call, Reach
+from ..kernels.attention import Attention, Call, Reach, Shared
 from ..prefixes import Prefix
 
 
@@ -41,6 +41,15 @@ class Segment:
     wants_logits: bool = True
 
 
+class Reaches(NamedTuple):
+    """What the tokens of a pack see, in the layers that have one window."""
+
+    decode: Reach | None
+    decode_prefixes: dict[Prefix, Reach]
+    prompts: list[Reach]
+    prompt_prefixes: dict[Prefix, Reach]
+
+
 class Pack:
     """The first `decoding` segments are one token each, at the front. The rest are prompts, or pieces of them."""
 
@@ -59,7 +68,7 @@ class Pack:
                 self.users.setdefault(prefix, []).extend(range(offset, offset + count))
         self.windows = windows  # of the masks that the model asks for, in order; filled in the first pass
         self.masks = self.calls = 0  # asked for so far
-        self._reaches: dict[Window, tuple[Reach | None, list[Reach], dict[Prefix, Reach]]] = {}
+        self._reaches: dict[Window, Reaches] = {}
 
     def attend(
         self,
@@ -79,9 +88,9 @@ class Pack:
         index, self.calls = self.calls, self.calls + 1
         if window not in self._reaches:
             self._reaches[window] = self.reach(window)
-        decode, prompts, prefixes = self._reaches[window]
+        decode, decode_prefixes, prompts, prompt_prefixes = self._reaches[window]
         _, heads, count, _ = query.shape
-        merges = bool(prefixes) or sinks is not None
+        merges = bool(decode_prefixes or prompt_prefixes) or sinks is not None
         log_sum = query.new_empty((count, heads), dtype=torch.float32) if merges else None
         dtype = torch.float32 if merges else self.kernel.output_dtype
         output = value.new_empty((1, count, heads, value.shape[3]), dtype=dtype)
@@ -90,22 +99,20 @@ class Pack:
 
         if decode is not None:
             keys, values = self.segments[0].cache.layer(index, key, value).stripes
-            kernel.decode(call, keys.view, values.view, decode)
+            kernel.decode(call, keys.view, values.view, decode, _layer_of(decode_prefixes, index))
         for segment, reach in zip(self.segments[self.decoding :], prompts, strict=True):
             stored = [stripes.view[segment.row] for stripes in segment.cache.layer(index, key, value).stripes]
             tokens = slice(reach.tokens[0], reach.tokens[-1] + 1)
             columns = slice(segment.origin + segment.first, segment.origin + segment.last)
             stored[0][:, columns], stored[1][:, columns] = key[0, :, tokens], value[0, :, tokens]
             kernel.block(call, stored[0], stored[1], reach, merge=False)
-        for prefix, reach in prefixes.items():
-            keys, values = prefix.cache.layers[index].stripes
-            kernel.block(call, keys.view[0], values.view[0], reach, merge=True)
+        if prompt_prefixes:
+            kernel.merge(call, _layer_of(prompt_prefixes, index))
         if sinks is not None and log_sum is not None:  # a sink is one more score, with no value
             call.output.mul_(torch.sigmoid(log_sum - sinks.float())[..., None])
         return output if output.dtype is value.dtype else output.to(value.dtype)
 
-    def reach(self, window: Window) -> tuple[Reach | None, list[Reach], dict[Prefix, Reach]]:
-        """Of the decode tokens, of each prompt, and of each prefix's users."""
+    def reach(self, window: Window) -> Reaches:
         counts = np.diff(self.offsets)
         origin, floor = (np.repeat([getattr(s, name) for s in self.segments], counts) for name in ("origin", "floor"))
         seen = window.first_seen(self.positions)
@@ -114,10 +121,19 @@ class Pack:
         n = self.decoding
         decode = Reach(tokens[:n], first[:n], last[:n], np.array([s.row for s in self.segments[:n]])) if n else None
         prompts = [Reach(tokens[a:b], first[a:b], last[a:b]) for a, b in zip(self.offsets[n:], self.offsets[n + 1 :])]  # noqa: B905
-        prefixes = {}
+        reaches = Reaches(decode, {}, prompts, {})
         for prefix, users in self.users.items():
             near = tokens[users][seen[users] < prefix.end]  # the others' windows have left it behind
-            if len(near):
-                length = prefix.end - prefix.start
-                prefixes[prefix] = Reach(near, (seen[near] - prefix.start).clip(0), np.full(len(near), length))
-        return decode, prompts, prefixes
+            for some, found in (near[near < n], reaches.decode_prefixes), (near[near >= n], reaches.prompt_prefixes):
+                if len(some):
+                    length = prefix.end - prefix.start
+                    found[prefix] = Reach(some, (seen[some] - prefix.start).clip(0), np.full(len(some), length))
+        return reaches
+
+
+def _layer_of(prefixes: dict[Prefix, Reach], index: int) -> list[Shared]:
+    shared = []
+    for prefix, reach in prefixes.items():
+        keys, values = prefix.cache.layers[index].stripes
+        shared.append(Shared(keys.view, values.view, reach))
+    return shared

@@ -47,7 +47,8 @@ class PackedRunner(Runner):
         if self.host.rope:  # a prefix's keys would depend on the length of the prompt that it is part of
             return Sharing(prompts=True)
         # Off the CPU each prefix in place costs kernel launches, which few users do not earn back.
-        return Sharing(prompts=True, prefixes=True, in_place_from=2 if self.host.device.type == "cpu" else 32)
+        users, tokens = 2 if self.host.device.type == "cpu" else 32, self.accelerators.attention.min_tokens_in_place
+        return Sharing(prompts=True, prefixes=True, in_place_from=users, in_place_tokens=tokens)
 
     def drop_cache(self) -> None:
         self.cache = RowCache(self.stats)

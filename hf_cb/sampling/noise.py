@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 BLOCK = 256
+CPU_SCORES_AT_ONCE = 1 << 18  # what is computed from them then stays in the cache, and takes no fresh pages
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -41,6 +42,7 @@ def draw(scores: torch.Tensor, keys: list[int], steps: list[int]) -> torch.Tenso
         scores = F.pad(scores, (0, -vocabulary % BLOCK), value=-torch.inf)
     blocks = scores.reshape(rows, -1, BLOCK)
     noise = _gumbel(keys, steps, blocks.shape[1] + BLOCK).to(scores.device, non_blocking=True)
-    best, block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).max(-1)
+    parts = blocks.split(max(CPU_SCORES_AT_ONCE // vocabulary, 1)) if scores.is_cpu else [blocks]
+    best, block = (torch.cat([part.logsumexp(-1) for part in parts]) + noise[:, BLOCK:]).max(-1)
     within = (blocks[torch.arange(rows, device=scores.device), block] + noise[:, :BLOCK]).argmax(-1)
     return torch.where(best.isfinite(), block * BLOCK + within, -1)

@@ -7,7 +7,8 @@ to float32 or bfloat16, and nothing checks bounds: the callers check shapes.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import numba
@@ -18,8 +19,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-# The width of a tile of sums. Six rows of it fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-PANEL = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+# A register's width, and that of a tile of sums: six rows fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+_REGISTER, PANEL = (16, 64) if binding.get_host_cpu_features().get("avx512f") else (8, 16)
+LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -109,6 +111,12 @@ def advance(builder: Any, result: Any, pointer: Any, count: Any) -> Any:
     return builder.gep(pointer, [count])
 
 
+@_operation(lambda counter: types.int64)
+def claim(builder: Any, result: Any, counter: Any) -> Any:
+    """The next number of a counter that threads share. One that is slowed down then takes less of the work."""
+    return builder.zext(builder.atomic_rmw("add", counter, _I32(1), "monotonic"), result)
+
+
 def _widen(builder: Any, loaded: Any, result: Any) -> Any:
     """bfloat16 is the upper half of a float32."""
     if getattr(loaded.type, "element", loaded.type) == _F32:
@@ -138,8 +146,7 @@ def load_panel(builder: Any, result: Any, pointer: Any, index: Any, width: Any) 
     half = result.count // 2
     pairs = builder.load(_at(builder, pointer, index, _I32, half), align=4)
     low, high = builder.shl(pairs, _ints(16, half)), builder.and_(pairs, _ints(-65536, half))
-    lanes = ir.Constant(ir.VectorType(_I32, result.count), list(range(result.count)))
-    return builder.bitcast(builder.shuffle_vector(low, high, lanes), result)
+    return builder.bitcast(_pick(builder, low, high, range(result.count)), result)
 
 
 @_operation(lambda *_: types.none)
@@ -192,6 +199,40 @@ def unless_negative(builder: Any, result: Any, a: Any, test: Any, otherwise: Any
 @_operation(lambda vector: types.float32)
 def total(builder: Any, result: Any, vector: Any) -> Any:
     return _llvm(builder, "vector.reduce.fadd", result, _F32(-0.0), vector)
+
+
+def _pick(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
+    """Lanes of `a`, numbered on into `b`."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(chosen)), chosen))
+
+
+@_operation(lambda *_: Vector(4))
+def four_dots(builder: Any, result: Any, vector: Any, pointer: Any, index: Any) -> Any:
+    """Of `vector` with the four rows that start at `index`. Summing across lanes is slow, so the four share it."""
+    width, zeros = vector.type.count, ir.Constant(vector.type, None)
+
+    def registers(whole: Any) -> list[Any]:
+        lanes = [[min(start + i, width) for i in range(_REGISTER)] for start in range(0, width, _REGISTER)]
+        return [_pick(builder, whole, zeros, some) for some in lanes]
+
+    def add_neighbours(a: Any, b: Any) -> Any:  # within each four lanes, where shuffles are cheap
+        even = [four + i for four in range(0, _REGISTER, 4) for i in (0, 2, _REGISTER, _REGISTER + 2)]
+        return builder.fadd(_pick(builder, a, b, even), _pick(builder, a, b, (i + 1 for i in even)))
+
+    sums = []
+    for row in range(4):
+        address = _at(builder, pointer, builder.add(index, index.type(row * width)), pointer.type.pointee, width)
+        first, *rest = zip(
+            registers(vector), registers(_widen(builder, builder.load(address, align=2), vector.type)), strict=True
+        )
+        sums.append(
+            reduce(
+                lambda so_far, pair: _llvm(builder, "fmuladd", so_far.type, *pair, so_far), rest, builder.fmul(*first)
+            )
+        )
+    mixed = add_neighbours(add_neighbours(*sums[:2]), add_neighbours(*sums[2:]))
+    return reduce(builder.fadd, [_pick(builder, mixed, mixed, range(i, i + 4)) for i in range(0, _REGISTER, 4)])
 
 
 @_operation(lambda vector: types.float32)

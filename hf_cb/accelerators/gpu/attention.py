@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ...kernels.attention import Attention, Call, Reach, write_front
+from ...kernels.attention import Attention, Call, Reach, Shared, write_front
 
 
 @triton.jit
@@ -81,7 +82,9 @@ def attend_spans(
 
 
 class TritonAttention(Attention):
-    def decode(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
+    def decode(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, prefixes: Sequence[Shared] = ()
+    ) -> None:
         write_front(call, keys, values, reach)
         device, count, (_, heads, capacity, _) = keys.device, len(reach.tokens), keys.shape
         stripes = (reach.on(device, "rows")[:, None] * heads + torch.arange(heads, device=device)) * capacity
@@ -91,3 +94,4 @@ class TritonAttention(Attention):
         call.output[0, :count], log_sum = attend_spans(query, *flat, stripes, *span, call.scale, call.softcap)
         if call.log_sum is not None:
             call.log_sum[:count] = log_sum
+        self.merge(call, prefixes)

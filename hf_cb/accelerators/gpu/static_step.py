@@ -33,7 +33,7 @@ class StaticPack:
         layers = [cache.layers[index].stripes for index in range(len(cache.layers))]
         self.buffers = [(keys.buffer, values.buffer) for keys, values in layers]
         order = np.minimum(np.arange(size), pack.decoding - 1)
-        reaches: list[Any] = [pack.reach(window)[0] for window in self.kinds]
+        reaches: list[Any] = [pack.reach(window).decode for window in self.kinds]
         ids = np.array([segment.job.tokens[-1] for segment in pack.segments])
         by_row = [ids, pack.positions, reaches[0].rows * cache.capacity, reaches[0].last, *(r.first for r in reaches)]
         numbers = np.concatenate(
