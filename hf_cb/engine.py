@@ -10,7 +10,7 @@ import torch
 
 from .job import Job
 from .limits import Limits
-from .memory import is_out_of_memory
+from .memory import is_out_of_memory, reuse_freed_pages
 from .notices import fall_back
 from .runners.host import Host
 from .runners.probe import choose_runner
@@ -40,6 +40,7 @@ class Engine:
         self.rows_asked = self.runner.max_rows or settings.max_batch_size  # None: as many as memory allows
         self.rows_planned = self.limits.most_rows
         self._unshrink()
+        reuse_freed_pages()
 
     @property
     def max_rows(self) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import mmap
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -38,6 +39,16 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page would take in the unused columns around it
     return torch.frombuffer(pages, dtype=dtype)
+
+
+def reuse_freed_pages() -> None:
+    """Spare every step the page faults of its large temporaries.
+
+    glibc gives a freed block back to the system unless it has seen a larger one freed, of under 32 MiB. This one is
+    never touched, so it takes no memory.
+    """
+    with contextlib.suppress(MemoryError):
+        np.empty(31 << 20, np.uint8)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,6 +11,8 @@ from .job import Job
 
 # A prefix costs a pass over the weights, which is about the price of this many tokens.
 MIN_TOKENS_SAVED = 16
+# Finding a prefix where it lies, in every layer of every step, is about the price of reading this many tokens.
+MIN_TOKENS_SAVED_IN_PLACE = 128
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,12 @@ class PrefixTree:
     def _split(self, tokens: tuple[int, ...], parent: Prefix | None, users: int, copies: int) -> Prefix | None:
         """A new prefix if it pays, or else `parent`."""
         own = len(tokens) - (parent.end if parent else 0)
-        if copies < 2 and not (self.sharing.prefixes and own * (users - 1) >= MIN_TOKENS_SAVED):
+        saved, sharing = own * (users - 1), self.sharing
+        if copies < 2 and not (sharing.prefixes and saved >= MIN_TOKENS_SAVED):
             return parent
-        enough, long_enough = self.sharing.in_place_from, own >= self.sharing.in_place_tokens
-        prefix = Prefix(tokens, parent, in_place=enough is not None and users >= enough and long_enough)
-        self.live[tokens] = prefix
+        may_stay = sharing.in_place_from is not None and users >= sharing.in_place_from
+        pays = own >= sharing.in_place_tokens and saved >= MIN_TOKENS_SAVED_IN_PLACE
+        prefix = self.live[tokens] = Prefix(tokens, parent, in_place=may_stay and pays)
         return prefix
 
 

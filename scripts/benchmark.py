@@ -7,6 +7,7 @@ import json
 import sys
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from bench import report, workloads
@@ -44,6 +45,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--callback", action="store_true", help="pass an idle logits processor, to time the lockstep fallback")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI, with this interpreter (see `make openvino`)")
+    add("--rounds", type=int, default=1, help="turns that hf-cb and OpenVINO take, so that a busy spell hits both")
     add("--floor", action="store_true", help="also measure the least time that the hardware allows")
     add(
         "--scaling", action="store_true", help="instead: 10x the prompts (uniform), or a loose budget (other workloads)"
@@ -54,7 +56,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     arguments.workload = arguments.workload or ("uniform" if arguments.prompt_length else "chat")
 
-    sizes = {name: [getattr(arguments, name)] for name in ("batch_size", "iterations", "count", "prompt_length")}
+    sizes = {
+        name: [getattr(arguments, name)] for name in ("batch_size", "iterations", "rounds", "count", "prompt_length")
+    }
     for name, values in (sizes | {"budgets": arguments.budgets or []}).items():
         if any(value is not None and value < 1 for value in values):
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
@@ -68,6 +72,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         and not synthetic,
         "--openvino runs in float32 on the CPU": arguments.openvino
         and (arguments.dtype, arguments.device) != ("float32", "cpu"),
+        "--rounds needs --openvino and the contender hf-cb": arguments.rounds > 1
+        and not (arguments.openvino and "hf-cb" in arguments.contenders),
+        "--scaling times hf-cb alone, and takes no --openvino": arguments.scaling and arguments.openvino,
         "--openvino takes no --callback": arguments.openvino and arguments.callback,
         "--require-exact-token-match needs the contenders alone and hf-cb, and greedy decoding": (
             arguments.require_exact_token_match
@@ -97,10 +104,16 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         return result | {"scaling": scaling(work, arguments, vocabulary, eos, tokenizer)}
 
     rows = {}
-    for name in [*arguments.contenders, *["openvino"] * bool(arguments.openvino)]:
+    peer = ["openvino"] * bool(arguments.openvino)
+    for name in [*arguments.contenders, *peer, *["hf-cb", *peer] * (arguments.rounds - 1)]:
+        earlier = result["contenders"].get(name, {"seconds": []})
+        if "error" in earlier:
+            continue
         print(f"running {name} on {len(work.prompts)} prompts", file=sys.stderr, flush=True)
         measured = result["contenders"][name] = measure(name, work, arguments, vocabulary)
         if "error" not in measured:
+            measured["seconds"] = earlier["seconds"] + measured["seconds"]
+            measured["latency_seconds"] = median(measured["seconds"])
             rows[name] = useful_tokens(measured.pop("tokens"), work, eos, tokenizer)
             measured["useful_tokens"] = sum(map(len, rows[name]))
             measured["useful_tokens_per_second"] = measured["useful_tokens"] / measured["latency_seconds"]

@@ -22,9 +22,9 @@ from hf_cb.runners.host import Host
 from hf_cb.runners.pack import Pack
 
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "matrix products": [(Linears, "__call__")],
+    "matrix products": [(Linears, "__call__"), (fusion, "_mlp")],
     "attention": [(Pack, "attend")],
-    "fused norms, RoPE and gates": [(fusion, "rms_norm"), (fusion, "rotate"), (fusion, "silu_gate")],
+    "fused norms and RoPE": [(fusion, "rms_norm"), (fusion, "rotate")],
     "the rest of the model's forward": [(Host, "forward")],
     "sampling and stopping": [(engine, "sample"), (engine, "mark_finished")],
     "packing the weights": [(PanelProduct, "__init__")],

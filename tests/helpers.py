@@ -57,7 +57,7 @@ def alone(model, prompts, max_new_tokens, **options):
     ]
 
 
-def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=None, **options):
+def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=None, equal_nan=False, **options):
     """Tokens and scores, step by step. Rows may part only where the reference's top two scores are a near-tie."""
     options |= {"return_dict_in_generate": True, "output_scores": True}
     output = continuous(model, prompts, max_new_tokens=max_new_tokens, max_batch_size=max_batch_size, **options)
@@ -67,7 +67,7 @@ def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=
         expected = stock.sequences[0, len(prompt) :].tolist()
         for step, (token, true) in enumerate(zip(ours, expected, strict=False)):
             scores = stock.scores[step][0]
-            torch.testing.assert_close(output.scores[step][row], scores, atol=2e-3, rtol=1e-3, equal_nan=True)
+            torch.testing.assert_close(output.scores[step][row], scores, atol=2e-3, rtol=1e-3, equal_nan=equal_nan)
             if token != true:
                 assert scores[true] - scores[token] < 1e-4, f"row {row} parts from the reference at step {step}"
                 break

@@ -8,16 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from helpers import assert_as_alone, continuous, make_prompts
+from helpers import alone, assert_as_alone, continuous, make_prompts
 from transformers.models.cohere.modeling_cohere import apply_rotary_pos_emb as interleaved_rope
 from transformers.models.llama.modeling_llama import LlamaMLP, apply_rotary_pos_emb
 
+import hf_cb
+from hf_cb import accelerators
 from hf_cb.accelerators import checks, fusion, payoff, products
 from hf_cb.accelerators.cpu import elementwise
 from hf_cb.accelerators.cpu.attention import SpanAttention
 from hf_cb.accelerators.cpu.product import PanelProduct
 from hf_cb.job import Job
-from hf_cb.kernels.attention import Attention, Call, Reach
+from hf_cb.kernels.attention import Attention, Call, Reach, Shared
 
 PROMPTS = make_prompts(12, 3, 7)
 
@@ -39,6 +41,19 @@ def test_products(method, seed):
     biases, x = [draw.choice([None, torch.randn(len(w))]) for w in weights], torch.randn(1, rows, depth)
     for ours, weight, bias in zip(method(weights, biases)(x), weights, biases, strict=True):
         torch.testing.assert_close(ours, F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("rows", [1, 12, 13, 96, 97, 301])
+def test_plain_and_gated_products_in_blocks_of_rows(rows, threads):
+    weights = [torch.randn(128, 37).bfloat16().float() if rows % 2 else torch.randn(128, 37) for _ in range(2)]
+    biases, x = [torch.randn(128), torch.randn(128)], torch.randn(rows, 37)
+    product = PanelProduct(weights, biases)
+    product.threads = threads
+    gate, up = products.plain(weights, biases)(x)
+    torch.testing.assert_close(tuple(product(x)), (gate, up), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(product.gated(x), F.silu(gate) * up, atol=1e-3, rtol=1e-5)
+    assert product.can_gate and not PanelProduct([weight[:120] for weight in weights], [None, None]).can_gate
 
 
 def test_weights_are_halved_only_if_no_bit_is_lost():
@@ -83,6 +98,42 @@ def test_attention_against_its_definition(kernel, seed):
         torch.testing.assert_close(call.output[0, token], expected[:, 0].float(), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_decode_behind_prefixes_against_its_definition(seed):
+    draw = random.Random(seed)
+    shared, (group, key_dim, value_dim) = draw.randint(1, 3), draw.choice([(2, 16, 16), (3, 24, 8)])
+    count, end, kernel = draw.choice([1, 3, 40]), draw.randint(1, 90), SpanAttention()
+    kernel.threads = draw.randint(1, 5)
+
+    def cache(rows, columns):
+        return torch.randn(rows, shared, columns, key_dim), torch.randn(rows, shared, columns, value_dim)
+
+    def reach(tokens, end, rows=None):
+        return Reach(np.array(tokens), np.array([draw.randrange(end) for _ in tokens]), np.full(len(tokens), end), rows)
+
+    own = Shared(*cache(count, end), reach(range(count), end, np.arange(count)))
+    prefixes = [
+        Shared(*cache(1, length), reach(sorted(draw.sample(range(count), draw.choice([1, count]))), length))
+        for length in draw.sample([1, 18, 35, 300], 3)
+    ]
+    key, value = (new.transpose(0, 2) for new in cache(count, 1))
+    query, heads = torch.randn(1, shared * group, count, key_dim), shared * group
+    call = Call(query, key, value, 0.4, None, torch.empty(1, count, heads, value_dim), torch.empty(count, heads))
+    kernel.decode(call, *own, prefixes)
+    for token in range(count):
+        seen = [
+            [stripes[token if piece is own else 0, :, first:] for stripes in piece[:2]]
+            for piece in (own, *prefixes)
+            for first in piece.reach.first[piece.reach.tokens == token]
+        ]
+        keys, values = (torch.cat(parts, 1).double().repeat_interleave(group, 0) for parts in zip(*seen, strict=True))
+        scores = query[0, :, token, None].double() @ keys.mT * 0.4
+        torch.testing.assert_close(
+            call.output[0, token], (scores.softmax(-1) @ values)[:, 0].float(), atol=2e-5, rtol=0
+        )
+        torch.testing.assert_close(call.log_sum[token], scores.logsumexp(-1)[:, 0].float(), atol=2e-5, rtol=0)
+
+
 def test_gate_over_the_whole_range():
     gate = torch.cat([torch.linspace(-120, 120, 4092), torch.tensor([0, -1e30, 1e30, torch.nan])])[None]
     torch.testing.assert_close(
@@ -95,11 +146,21 @@ def test_gate_over_the_whole_range():
 def test_fused_kernels_really_run(kind, monkeypatch):
     monkeypatch.setitem(zoo.OVERRIDES, kind, {"head_dim": 32})
     model, ran = zoo.tiny_model(kind), set()
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always,no-products")  # our product would take over the gate
     continuous(model, PROMPTS, max_new_tokens=1)  # the self-checks call them too
     for name in ("rms_norm", "rotate", "silu_gate"):
         monkeypatch.setattr(fusion, name, lambda *a, name=name: ran.add(name) or getattr(elementwise, name)(*a))
     assert_as_alone(model, PROMPTS, 5)
     assert ran == {"rms_norm", "rotate"} | ({"silu_gate"} if "gemma" not in kind else set())
+
+
+@pytest.mark.filterwarnings("error:the accelerator")
+def test_our_product_takes_over_the_gate(monkeypatch):
+    monkeypatch.setitem(zoo.OVERRIDES, "llama", {"intermediate_size": 128, "mlp_bias": True})
+    monkeypatch.setattr(products, "choose", lambda *_, **__: PanelProduct)
+    rows, gated = [], PanelProduct.gated
+    monkeypatch.setattr(PanelProduct, "gated", lambda self, x: rows.append(x.shape[1]) or gated(self, x))
+    assert assert_as_alone(zoo.tiny_model("llama"), PROMPTS, 5).stats.accelerators and 12 + 7 in rows
 
 
 class RarelyClamped(LlamaMLP):
@@ -157,6 +218,18 @@ def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
 def test_switches(model, monkeypatch, words, names):
     monkeypatch.setenv("HF_CB_ACCELERATORS", words)
     assert assert_as_alone(model, PROMPTS, 3).stats.accelerators == tuple(names.split())
+
+
+def test_an_interrupt_while_compiling_loses_no_request(model, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(accelerators, "_start_numba", interrupt)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3)
+    generator.submit(hf_cb.Request(PROMPTS[0]))
+    with pytest.raises(KeyboardInterrupt):
+        generator.step()
+    assert [completion.tokens for completion in generator.run([])] == alone(model, PROMPTS[:1], 3)
 
 
 def test_a_misspelt_switch(model, monkeypatch):

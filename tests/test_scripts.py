@@ -29,6 +29,20 @@ def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
     assert benchmark.verdict(result, require_match=False) is None
 
 
+def test_rounds_take_turns_and_pool_their_seconds(saved_model, monkeypatch):
+    order = []
+
+    def measure(name, work, *_):
+        order.append(name)
+        return {"seconds": [float(len(order))], "tokens": [[5]] * len(work.prompts)}
+
+    monkeypatch.setattr(benchmark, "measure", measure)
+    options = "--prompt-length 4 --contenders padded hf-cb --openvino python --rounds 3".split()
+    results = benchmark.run(benchmark.parse(["--model", saved_model, *options]))["contenders"]
+    assert order == ["padded", *["hf-cb", "openvino"] * 3]
+    assert results["hf-cb"]["seconds"] == [2, 4, 6] and results["openvino"]["latency_seconds"] == 5
+
+
 @pytest.mark.parametrize("cause", ["logits_processor", "encoder-decoder"])
 def test_contenders_on_a_fallback(cause, model):
     if cause == "encoder-decoder":
@@ -74,6 +88,8 @@ def test_workloads_from_a_file(tokenizer, tmp_path):
     [
         "--batch-size 0",
         "--budgets 4 0",
+        "--rounds 3",
+        "--scaling --openvino python",
         "--workload chat --prompt-length 4",
         "--require-exact-token-match --contenders hf-cb",
     ],

@@ -46,6 +46,14 @@ def test_a_long_prefix_is_stored_once(model, either_path):
     assert shared.peak_cache_length < 10 and shared.cache_memory_bytes < apart.cache_memory_bytes / 3
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3", "llama4_text"])
+def test_short_nested_prefixes_stay_in_place_if_the_kernel_reads_them(kind, either_path):
+    system, a, b = make_prompts(17, 33, 34)
+    prompts = [system + a] * 5 + with_tails(system + b, 5, 10)
+    stats = assert_as_alone(shared_model(kind), prompts, [3, 9] * 5, 7).stats
+    assert (stats.peak_cache_length < 17) == (either_path == "always" and kind != "gemma2")  # it soft-caps
+
+
 def test_a_late_request_finds_a_live_prefix(model):
     prompts = with_tails(make_prompts(40)[0], 3, 10)
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)

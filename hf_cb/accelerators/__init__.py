@@ -73,7 +73,8 @@ class Accelerators:
         if has_numba and "attention" in switches:
             from .cpu.attention import SpanAttention
 
-            self.attention = CheckedAttention("attention", SpanAttention())
+            kernel = SpanAttention(host.model.dtype, getattr(config, "attn_logit_softcapping", None))
+            self.attention = CheckedAttention("attention", kernel)
             names.append("attention")
         if host.ranks is None:  # a sharded model's weights come and go
             names += self._patch_layers(has_numba)

@@ -107,7 +107,9 @@ class CheckedAttention(Attention):
 
     def __init__(self, name: str, fast: Attention) -> None:
         self.name, self.fast = name, fast
-        self.output_dtype, self.min_tokens_in_place = fast.output_dtype, fast.min_tokens_in_place
+        self.output_dtype = fast.output_dtype
+        if all(self._verdicts.values()):
+            self.min_tokens_in_place = fast.min_tokens_in_place
 
     def for_call(self, call: Call) -> Attention:
         query, value = call.query, call.value

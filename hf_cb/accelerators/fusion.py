@@ -17,6 +17,7 @@ from torch import nn
 from ..patches import Patch, replace_forward
 from .checks import does_the_same, noise
 from .cpu.elementwise import can_rotate, rms_norm, rotate, silu_gate
+from .cpu.product import PanelProduct
 from .cpu.simd import LANES
 from .linears import Linears, is_plain_linear, is_plain_tensor, is_untouched, siblings, weight_of
 from .products import plain
@@ -100,8 +101,12 @@ def fuse_mlp(module: Any, gate_up: Linears, down: Linears) -> list[Patch]:
 def _mlp(original: Any, gate_up: Linears, down: Linears, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1:
         return original(*args, **kwargs)
-    gate, up = gate_up(args[0])
-    gated = silu_gate(gate, up) if gate.dtype is torch.float32 else nn.functional.silu(gate) * up  # under autocast
+    product, x = gate_up.product_for(args[0])
+    if isinstance(product, PanelProduct) and product.can_gate and x.dtype is torch.float32:
+        gated = product.gated(x)
+    else:
+        gate, up = product(x)
+        gated = silu_gate(gate, up) if gate.dtype is torch.float32 else nn.functional.silu(gate) * up  # under autocast
     return down(gated)[0].contiguous()
 
 

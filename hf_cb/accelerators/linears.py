@@ -52,22 +52,33 @@ class Linears:
         self.layers, self.method_for = layers, method_for
         self.dtype, self.depth = layers[0].weight.dtype, weight_of(layers[0]).shape[1]
         self.products: dict[torch.dtype, Product] = {}
-        self.state = self._state()
-
-    def _state(self) -> list[tuple[int, int]]:
-        tensors = [tensor for layer in self.layers for tensor in layer._parameters.values() if tensor is not None]
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        self.state = [
+            (layer._parameters, name, tensor, None if tensor is None or tensor.is_inference() else tensor._version)
+            for layer in layers
+            for name, tensor in layer._parameters.items()
+        ]
 
     def __call__(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        product, x = self.product_for(x)
+        return product(x)
+
+    def _as_they_are(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [F.linear(x, weight_of(layer), layer.bias) for layer in self.layers]
+
+    def product_for(self, x: torch.Tensor) -> tuple[Product, torch.Tensor]:
+        """The product, and `x` as it takes it. A weight that has changed since is not read from its packed copy."""
+        for parameters, name, tensor, version in self.state:
+            if parameters.get(name) is not tensor or (version is not None and tensor._version != version):
+                return self._as_they_are, x
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         fits = dtype is self.dtype or (dtype in DTYPES and torch.is_autocast_enabled("cpu"))
-        if not (fits and x.is_cpu and x.shape[-1] == self.depth and x.numel() and self._state() == self.state):
-            return [F.linear(x, weight_of(layer), layer.bias) for layer in self.layers]
+        if not (fits and x.is_cpu and x.shape[-1] == self.depth and x.numel()):
+            return self._as_they_are, x
         if dtype not in self.products:
             weights = [weight_of(layer).to(dtype) for layer in self.layers]
             biases = [None if layer.bias is None else layer.bias.detach().to(dtype) for layer in self.layers]
             self.products[dtype] = self.method_for(dtype)(weights, biases)
-        return self.products[dtype]((x if x.dtype is dtype else x.to(dtype)).contiguous())
+        return self.products[dtype], (x if x.dtype is dtype else x.to(dtype)).contiguous()
 
     def patches(self) -> list[Patch]:
         """The first layer to be called computes for all; the others collect their result if given the same tensor."""

@@ -118,8 +118,6 @@ class Pipeline:
 
     def _stage(self, index: int, processor: Any) -> Stage:
         kind = type(processor)
-        if kind is stock.TemperatureLogitsWarper:  # stock's division, without a new table of scores in every step
-            return lambda jobs, scores: scores.div_(processor.temperature)
         if kind in SCORES_ONLY:
             return lambda jobs, scores: processor(None, scores)
         if kind is stock.PrefixConstrainedLogitsProcessor or any(processor is p for p in self.settings.processors):

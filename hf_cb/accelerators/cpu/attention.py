@@ -13,6 +13,7 @@ from .block import block_kernel
 from .decode import decode_kernel
 from .simd import PANEL
 
+DTYPES = (torch.float32, torch.bfloat16)
 MIN_COLUMNS_APART = 128  # a prefix this long, with users enough to fill a panel, is worth a call of its own
 
 
@@ -28,18 +29,18 @@ class SpanAttention(Attention):
     """The cache's stripes are contiguous, and so is `call.output`; the kernels rely on both."""
 
     output_dtype = torch.float32
-    min_tokens_in_place = 16
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float32, softcap: float | None = None) -> None:
+        """Given what a model's layers are expected to ask for."""
         self.threads = torch.get_num_threads()
+        if dtype in DTYPES and softcap is None:
+            self.min_tokens_in_place = 16
 
     @staticmethod
     def serves(call: Call) -> bool:
         query = call.query
         rows_are_dense = query.stride(3) == call.key.stride(3) == call.value.stride(3) == 1
-        return (
-            call.softcap is None and query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and rows_are_dense
-        )
+        return call.softcap is None and query.is_cpu and query.dtype in DTYPES and rows_are_dense
 
     def decode(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, prefixes: Sequence[Shared] = ()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from .simd import LANES, advance, exp, floats, fma, helper, kernel, load, splat, store, total, unless_negative
+from .simd import LANES, advance, floats, fma, helper, kernel, load, silu, splat, store, total
 
 
 @helper
@@ -64,7 +64,7 @@ def can_rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: t
         return False
     rows, _, tokens, dim = query.shape
     return (
-        rows == len(key) == 1
+        rows == key.shape[0] == 1
         and cos.shape == sin.shape == (1, tokens, dim)
         and key.shape[2:] == (tokens, dim)
         and dim % (2 * LANES) == 0
@@ -89,9 +89,7 @@ def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch
 @helper
 def _gate_row(gate: Any, up: Any, width: int, out: Any) -> None:
     for at in range(0, width, LANES):
-        x = load(gate, at, LANES)
-        silu = unless_negative(x / (exp(x * -1.0) + 1.0), x + 88.0, 0.0)  # below that, exp overflows
-        store(out, at, silu * load(up, at, LANES))
+        store(out, at, silu(load(gate, at, LANES)) * load(up, at, LANES))
 
 
 @kernel

@@ -15,44 +15,77 @@ import torch
 import torch.nn.functional as F
 from numba import prange
 
-from .simd import PANEL, advance, floats, helper, kernel, pointer, words
+from .simd import LANES, PANEL, advance, claim, floats, helper, kernel, load, pointer, silu, store, words
 from .tile import TILE_ROWS, times_panel
+
+ROWS_AT_ONCE = 16 * TILE_ROWS  # they stay in the second-level cache while the panels pass
+FEW_ROWS = 2 * TILE_ROWS  # with so few, memory sets the pace, and each thread does best on one unbroken run of panels
 
 
 @helper
 def _multiply_share(
-    x: Any, rows: int, depth: int, panels: Any, count: int, bias: Any, out: Any, thread: int, threads: int
+    x: Any,
+    rows: int,
+    depth: int,
+    panels: Any,
+    count: int,
+    bias: Any,
+    out: Any,
+    is_gated: bool,
+    thread: int,
+    threads: int,
+    counter: Any,
 ) -> None:
-    """Each thread takes an equal run of (panel, tile of rows) pairs."""
-    tiles = -(-rows // TILE_ROWS)
-    unit, end = count * tiles * thread // threads, count * tiles * (thread + 1) // threads
+    """A unit of work is a block of rows times a panel. A thread claims one ahead, to know what to fetch.
+
+    If gated, `count` panels of the gate are followed by as many that it scales.
+    """
+    memory = np.empty(ROWS_AT_ONCE * PANEL, np.float32)
+    gates, size, width = floats(memory.ctypes.data), depth * PANEL, count * PANEL
+    tiles, blocks = -(-rows // TILE_ROWS), -(-rows // ROWS_AT_ONCE)
+    unit, end = thread, blocks * count
+    if rows <= FEW_ROWS:
+        unit, end = end * thread // threads, end * (thread + 1) // threads
     while unit < end:
-        index, tile = unit // tiles, unit % tiles
-        taken = min(tiles - tile, end - unit)
-        first, unit = tile * TILE_ROWS, unit + taken
-        a, height = advance(x, first * depth), min(taken * TILE_ROWS, rows - first)
-        b, target = advance(panels, index * depth * PANEL), advance(out, (first * count + index) * PANEL)
-        times_panel(
-            a,
-            height,
-            depth,
-            1,
-            b,
-            depth,
-            advance(bias, index * PANEL),
-            target,
-            count * PANEL,
-            advance(b, depth * PANEL),
-        )
+        later = unit + 1 if rows <= FEW_ROWS else claim(counter)
+        block, index = divmod(unit, count)
+        first = tiles * block // blocks * TILE_ROWS
+        height = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - first
+        a, target = advance(x, first * depth), advance(out, first * width + index * PANEL)
+        b, start = advance(panels, index * size), advance(bias, index * PANEL)
+        if is_gated:
+            times_panel(a, height, depth, 1, b, depth, start, gates, PANEL, advance(b, count * size))
+            b, start = advance(b, count * size), advance(start, width)
+        times_panel(a, height, depth, 1, b, depth, start, target, width, advance(panels, later % count * size))
+        for row in range(height if is_gated else 0):
+            for lane in range(0, PANEL, LANES):
+                at = row * width + lane
+                store(target, at, silu(load(gates, row * PANEL + lane, LANES)) * load(target, at, LANES))
+        unit = later
+    memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
 
 
 @cache
 def _multiply(is_half: bool) -> Any:
-    def multiply(x: int, rows: int, depth: int, panels: int, count: int, bias: int, out: int, threads: int) -> None:
+    def multiply(
+        x: int, rows: int, depth: int, panels: int, count: int, bias: int, out: int, is_gated: bool, threads: int
+    ) -> None:
+        counter = np.empty(1, np.uint32)
+        counter[0] = threads
         for thread in prange(threads):
-            weights = pointer(panels, is_half)
+            weights, shared = pointer(panels, is_half), words(counter.ctypes.data)
             _multiply_share(
-                floats(x), rows, depth, weights, count, floats(bias), floats(out), np.int64(thread), threads
+                floats(x),
+                rows,
+                depth,
+                weights,
+                count,
+                floats(bias),
+                floats(out),
+                is_gated,
+                np.int64(thread),
+                threads,
+                shared,
             )
 
     return kernel(multiply)
@@ -103,7 +136,8 @@ class PanelProduct:
         if not is_half:
             self._pack(weights, is_half=False)
         self._kernel = _multiply(is_half)
-        self._fixed = self.depth, self.panels.data_ptr(), self.width // PANEL, self.bias.data_ptr()
+        self._addresses = self.panels.data_ptr(), self.bias.data_ptr()
+        self.can_gate = pieces == [self.width // 2, 0] * 2
 
     def _pack(self, weights: list[torch.Tensor], is_half: bool) -> bool:
         dtype = torch.bfloat16 if is_half else torch.float32
@@ -122,6 +156,15 @@ class PanelProduct:
     def __call__(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         if x.dtype is not torch.float32:
             return [result.to(x.dtype) for result in self(x.float())]
-        out = x.new_empty((*x.shape[:-1], self.width))
-        self._kernel(x.data_ptr(), x.numel() // self.depth, *self._fixed, out.data_ptr(), self.threads)
+        out = self._run(x, self.width, False)
         return (out,) if len(self._pieces) == 1 else out.split_with_sizes(self._pieces, -1)[:: self._step]
+
+    def gated(self, x: torch.Tensor) -> torch.Tensor:
+        """`silu(first result) * second result`, if `can_gate` and `x` is float32. Neither is written to memory."""
+        return self._run(x, self.width // 2, True)
+
+    def _run(self, x: torch.Tensor, width: int, is_gated: bool) -> torch.Tensor:
+        out, depth, (panels, bias) = x.new_empty((*x.shape[:-1], width)), self.depth, self._addresses
+        rows, count = x.numel() // depth, width // PANEL
+        self._kernel(x.data_ptr(), rows, depth, panels, count, bias, out.data_ptr(), is_gated, self.threads)
+        return out

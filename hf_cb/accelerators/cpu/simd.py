@@ -272,3 +272,8 @@ def exp(x: Any) -> Any:
     series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
     return unless_negative(series * _low_bits_as_exponent(rounded), x + 87.0, 0.0)
+
+
+@inline
+def silu(x: Any) -> Any:
+    return unless_negative(x / (exp(x * -1.0) + 1.0), x + 88.0, 0.0)  # below that, exp overflows
