@@ -107,7 +107,9 @@ def test_random_combinations(model, seed):
         chosen["no_repeat_ngram_size"] = draw.randint(1, 3)
     prompts = [[draw.randrange(58, 64) for _ in range(draw.randint(1, 9))] for _ in range(5)]
     budgets = [draw.randint(1, 9) for _ in prompts]
-    assert_as_alone(model, prompts, budgets, draw.randint(1, 4), eos_token_id=EOS, **chosen)
+    # In transformers 5.17, a length penalty on a banned EOS makes stock's own score NaN.
+    equal_nan = "exponential_decay_length_penalty" in chosen
+    assert_as_alone(model, prompts, budgets, draw.randint(1, 4), equal_nan=equal_nan, eos_token_id=EOS, **chosen)
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -22,6 +22,12 @@ def test_draws_follow_the_softmax_across_blocks(varying):
     assert chisquare(tokens.bincount(minlength=700)[::20], scores[::20].double().softmax(0) * count).pvalue > 1e-3
 
 
+def test_a_draw_does_not_depend_on_the_other_rows():
+    scores = torch.randn(13, 50_001, generator=torch.Generator().manual_seed(0))
+    each = [int(draw(scores[row, None], [row], [3])) for row in range(13)]
+    assert draw(scores, list(range(13)), [3] * 13).tolist() == each and len(set(each)) > 10
+
+
 def test_pairs_of_tokens_are_distributed_as_stocks(model):
     settings = {"do_sample": True, "temperature": 0.7, "top_k": 4, "top_p": 0.9, "max_new_tokens": 2}
     torch.manual_seed(0)
