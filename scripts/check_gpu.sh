@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3} out=${OUT:-build/gpu} status=0
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "there is no CUDA device")'
-"$python" -m pytest -q tests/test_gpu_path.py || status=1
+"$python" -m pytest -q --device cuda tests/test_gpu_path.py || status=1
 
 bench() {
     local name=$1

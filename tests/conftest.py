@@ -15,12 +15,17 @@ from transformers import PreTrainedTokenizerFast
 
 def pytest_addoption(parser):
     parser.addoption("--all-models", action="store_true", help="test every architecture, not one of each family")
+    parser.addoption("--device", default="cpu", help="where the tiny models run")
+
+
+def pytest_configure(config):
+    zoo.DEVICE = config.getoption("device")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("gpu") and zoo.DEVICE == "cpu":
+            item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,11 @@ def make_prompts(*widths, seed=0):
     return [[draw.randrange(3, zoo.VOCAB) for _ in range(width)] for width in widths]
 
 
-def pad(prompts, side="left", value=zoo.PAD, device=None):
+def tensor(values):
+    return torch.tensor(values, device=zoo.DEVICE)
+
+
+def pad(prompts, side="left", value=zoo.PAD):
     width = max(map(len, prompts))
 
     def fill(row, filler):
@@ -35,7 +39,7 @@ def pad(prompts, side="left", value=zoo.PAD, device=None):
         return padding + row if side == "left" else row + padding
 
     ids, mask = [fill(p, value) for p in prompts], [fill([1] * len(p), 0) for p in prompts]
-    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+    return {"input_ids": tensor(ids), "attention_mask": tensor(mask)}
 
 
 def continuous(model, prompts, **options):
@@ -82,7 +86,7 @@ def assert_cache_is_a_fresh_prefill(generator):
     for job, (row, start, end) in engine.scheduler._spans.items():
         fresh = DynamicCache(config=model.config)
         with torch.no_grad():
-            model(torch.tensor([job.history()[:-1]]), past_key_values=fresh)
+            model(tensor([job.history()[:-1]]), past_key_values=fresh)
         for index, layer in engine.runner.cache.layers.items():
             expected = fresh.layers[index].keys, fresh.layers[index].values
             for stripes, states in zip(layer.stripes, expected, strict=True):
@@ -92,8 +96,8 @@ def assert_cache_is_a_fresh_prefill(generator):
 
 def teacher_forced(model, prompt, tokens, temperature=1.0):
     with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float()
-    return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(tokens)[:, None])[:, 0]
+        logits = model(tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1).gather(1, tensor(tokens)[:, None])[:, 0]
 
 
 def snapshot(model):

@@ -4,7 +4,7 @@ import architectures
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, snapshot
+from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, snapshot, tensor
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
@@ -47,7 +47,7 @@ def test_main_families_pack_in_float32_and_bfloat16(kind, either_path):
     assert output.stats.runner == "packed"
     for row, (prompt, tokens) in enumerate(zip(architectures.PROMPTS, completions(output), strict=True)):
         with torch.no_grad():  # our error against float32 is no larger than stock's own
-            ids = torch.tensor([prompt + tokens[:-1]])
+            ids = tensor([prompt + tokens[:-1]])
             true, stock = (m(ids).logits[0, len(prompt) - 1 :].float() for m in (shared_model(kind), model))
         assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 2 * (stock - true).abs().mean()
 
@@ -72,7 +72,7 @@ def test_text_alone_on_a_model_with_three_position_axes(either_path):
     vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(Qwen2VLConfig(text_config=text, vision_config=vision)).eval()
-    assert assert_as_alone(model, make_prompts(9, 3, 14, 5, 1), 8).stats.runner == "packed"
+    assert assert_as_alone(model.to(zoo.DEVICE), make_prompts(9, 3, 14, 5, 1), 8).stats.runner == "packed"
 
 
 def test_a_fallback_can_be_forbidden():
@@ -87,7 +87,7 @@ def with_rope(kind, **rope):
         config.max_position_embeddings = 16 if rope["rope_type"] == "dynamic" else 64
         if "original_max_position_embeddings" in rope and kind != "llama":
             config.original_max_position_embeddings = 16
-        model = zoo.model_class(kind)(config).eval()
+        model = zoo.model_class(kind)(config).eval().to(zoo.DEVICE)
         model.load_state_dict(shared_model(kind).state_dict())
         model.generation_config = shared_model(kind).generation_config
         return model

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import make_prompts, pad, shared_model
+from helpers import make_prompts, pad, shared_model, tensor
 
 from hf_cb import TrimmableStaticCache
 
@@ -32,12 +32,12 @@ def test_in_speculative_decoding(model):
 @torch.no_grad()
 def test_trimming_padding_changes_no_logit(model):
     (prompt,) = make_prompts(6)
-    cache, mask = TrimmableStaticCache(model.config, 10), torch.tensor([[0] * 4 + [1] * 6])
+    cache, mask = TrimmableStaticCache(model.config, 10), tensor([[0] * 4 + [1] * 6])
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    model(torch.tensor([[0] * 4 + prompt]), attention_mask=mask, position_ids=positions, past_key_values=cache)
+    model(tensor([[0] * 4 + prompt]), attention_mask=mask, position_ids=positions, past_key_values=cache)
     assert cache.trim_left(4) == 0 and cache.get_seq_length() == 6
-    logits = model(torch.tensor([[9]]), position_ids=torch.tensor([[6]]), past_key_values=cache).logits
-    torch.testing.assert_close(logits[0, -1], model(torch.tensor([[*prompt, 9]])).logits[0, -1], atol=1e-4, rtol=0)
+    logits = model(tensor([[9]]), position_ids=tensor([[6]]), past_key_values=cache).logits
+    torch.testing.assert_close(logits[0, -1], model(tensor([[*prompt, 9]])).logits[0, -1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import zoo
 from helpers import alone, completions, continuous, make_prompts, pad, shared_model
 from transformers import (
     CLIPVisionConfig,
@@ -32,7 +33,7 @@ class ByRow:
 
     def stop(self, ids, scores, **_):
         self.seen.append((ids.tolist(), None if scores is None else len(scores)))
-        return torch.arange(len(ids)) + 2 <= ids[:, 9:].shape[1]
+        return torch.arange(len(ids), device=ids.device) + 2 <= ids[:, 9:].shape[1]
 
     def allowed(self, row, ids):
         self.seen.append((row, ids.tolist()))
@@ -87,7 +88,8 @@ def test_no_fallback_where_none_is_needed(model):
 def t5():
     torch.manual_seed(0)
     sizes = {"vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
-    return T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, initializer_factor=5.0)).eval()
+    config = T5Config(**sizes, decoder_start_token_id=0, initializer_factor=5.0)
+    return T5ForConditionalGeneration(config).eval().to(zoo.DEVICE)
 
 
 def test_encoder_decoder_goes_to_stock(t5):
@@ -108,13 +110,13 @@ def test_multimodal_checkpoint_refills_on_text_and_falls_back_on_images():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     vision = CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
     config = LlavaConfig(vision_config=vision, text_config=shared_model("llama").config.to_dict(), image_token_index=1)
-    model = LlavaForConditionalGeneration(config).eval()
+    model = LlavaForConditionalGeneration(config).eval().to(zoo.DEVICE)
     text = continuous(model, PROMPTS, max_new_tokens=5, allow_fallback=False)
     assert completions(text) == alone(model, PROMPTS, 5)
 
     prompts, images = (
         [[1] * 4 + prompt for prompt in PROMPTS],
-        {"pixel_values": torch.randn(4, 3, 8, 8), "max_new_tokens": 4},
+        {"pixel_values": torch.randn(4, 3, 8, 8).to(zoo.DEVICE), "max_new_tokens": 4},
     )
     with pytest.warns(UserWarning, match="pixel_values"):
         output = continuous(model, prompts, max_batch_size=None, **images)

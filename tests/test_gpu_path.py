@@ -111,4 +111,4 @@ def test_on_a_gpu(kind, words, monkeypatch):
         "max_batch_size": 3,
         "return_dict_in_generate": True,
     }
-    assert completions(model.generate(**pad(PROMPTS, device="cuda"), **settings)) == expected
+    assert completions(model.generate(**pad(PROMPTS), **settings)) == expected

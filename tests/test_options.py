@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model
+from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, tensor
 from transformers import (
     DynamicCache,
     GenerationConfig,
@@ -156,7 +156,7 @@ def test_negative_prompts(model):
     padded = pad(negatives)
     given = {"negative_prompt_ids": padded["input_ids"], "negative_prompt_attention_mask": padded["attention_mask"]}
     expected = [
-        alone(model, [prompt], negative_prompt_ids=torch.tensor([negative]), **settings)[0]
+        alone(model, [prompt], negative_prompt_ids=tensor([negative]), **settings)[0]
         for prompt, negative in zip(PROMPTS, negatives, strict=False)
     ]
     assert completions(continuous(model, PROMPTS[:3], **given, **settings)) == expected

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import zoo
-from helpers import alone, completions, continuous, make_prompts, shared_model, snapshot, teacher_forced
+from helpers import alone, completions, continuous, make_prompts, shared_model, snapshot, teacher_forced, tensor
 from transformers import GenerationConfig
 
 from hf_cb import ContinuousBatchGenerator, Request
@@ -64,7 +64,7 @@ def test_each_request_has_its_own_settings(model, tokenizer):
         single = continuous(model, [prompt], tokenizer=tokenizer, **{"max_new_tokens": 6} | options)
         assert [completion.tokens] == completions(single)
         expected = teacher_forced(model, prompt, completion.tokens, options.get("temperature", 1.0))
-        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(tensor(completion.logprobs), expected, atol=1e-3, rtol=0)
     assert [c.finish_reason for c in done] == ["length"] * 3 + ["stop"] * 2 and generator.stats.peak_batch_size == 5
 
 

@@ -34,7 +34,7 @@ def test_pairs_of_tokens_are_distributed_as_stocks(model):
     stock = model.generate(**pad(PROMPTS[1:2]), num_return_sequences=3000, **settings)
     ours = continuous(model, PROMPTS[1:2], num_return_sequences=3000, max_batch_size=500, **settings).sequences
     table = torch.stack([(ids[:, -2] * 128 + ids[:, -1]).bincount(minlength=128**2) for ids in (ours, stock)])
-    assert chi2_contingency(table[:, table.any(0)]).pvalue > 1e-3
+    assert chi2_contingency(table[:, table.any(0)].cpu()).pvalue > 1e-3
 
 
 def test_manual_seed_makes_a_call_repeatable(model):

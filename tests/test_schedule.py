@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import zoo
 from helpers import (
     alone,
     assert_as_alone,
@@ -104,9 +105,9 @@ def test_padded_masks_and_positions():
 def test_prefill_is_chunked(either_path):
     model = shared_model.__wrapped__("llama")
     calls, _ = record_inputs(model)
-    prompts = make_prompts(700, 500)
+    prompts, chunk = (make_prompts(700, 500), 512) if zoo.DEVICE == "cpu" else (make_prompts(5000, 3368), 4096)
     output = continuous(model, prompts, max_new_tokens=2)
-    assert [call["input_ids"].shape[1] for call in calls] == [512, 512, 176, 2]
+    assert [call["input_ids"].shape[1] for call in calls] == [chunk, chunk, 176, 2]
     assert completions(output) == alone(model, prompts, 2)
     calls.clear()
     continuous(model, make_prompts(9), max_new_tokens=1, prefill_chunk_size=4)

@@ -92,7 +92,7 @@ def test_device_map_with_disk_offload(saved_model, tmp_path):
 
 
 def test_fully_offloaded(model):
-    offloaded = cpu_offload(zoo.tiny_model("llama"), execution_device=torch.device("cpu"))
+    offloaded = cpu_offload(zoo.tiny_model("llama"), execution_device=torch.device(zoo.DEVICE))
     assert completions(continuous(offloaded, PROMPTS, max_new_tokens=5)) == alone(model, PROMPTS, 5)
 
 
@@ -192,12 +192,12 @@ def test_the_next_call_uses_the_current_weights():
 
 def test_as_a_trainer_calls_it():
     model = zoo.tiny_model("gpt2")  # it has dropout
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(zoo.DEVICE, torch.bfloat16):
         expected = continuous(model, PROMPTS, max_new_tokens=6).sequences
     model.train().gradient_checkpointing_enable()
     model.config.use_cache = False
     before = snapshot(model)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(zoo.DEVICE, torch.bfloat16):
         output = continuous(model, PROMPTS, max_new_tokens=6, use_cache=False)
     assert output.sequences.equal(expected) and output.stats.runner == "packed" and output.stats.prefill_tokens == 26
     assert snapshot(model) == before and model.is_gradient_checkpointing
