@@ -3,11 +3,11 @@
 Only the names below, and the modules that docs/reference.md lists, are public.
 """
 
+from .api.generator import ContinuousBatchGenerator
+from .api.registry import register, unregister
 from .cache import TrimmableStaticCache
-from .generator import ContinuousBatchGenerator
-from .integration.registry import register, unregister
-from .request import Completion, Request, Update
-from .stats import Stats
+from .core.request import Completion, Request, Update
+from .core.stats import Stats
 
 __version__ = "0.1.0"
 __all__ = [

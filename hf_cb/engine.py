@@ -8,17 +8,17 @@ from functools import partial
 
 import torch
 
-from .job import Job
-from .limits import Limits
-from .memory import is_out_of_memory, reuse_freed_pages
-from .notices import fall_back
-from .runners.host import Host
+from .api.notices import fall_back
+from .api.settings import Settings
+from .cache.memory import is_out_of_memory, reuse_freed_pages
+from .core.job import Job
+from .core.stats import Stats
+from .decoding import Draw, sample
+from .decoding.stopping import mark_finished
+from .model.host import Host
+from .runners.limits import Limits
 from .runners.probe import choose_runner
-from .sampling import Draw, sample
-from .scheduler import Plan, Scheduler
-from .settings import Settings
-from .stats import Stats
-from .stopping import mark_finished
+from .scheduling.scheduler import Plan, Scheduler
 
 MIN_CHUNK_SIZE = 8
 

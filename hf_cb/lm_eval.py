@@ -9,9 +9,9 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import stop_sequences_criteria
 
-from .generator import ContinuousBatchGenerator
-from .patches import applied
-from .request import Request
+from .api.generator import ContinuousBatchGenerator
+from .core.request import Request
+from .model.patches import applied
 
 __all__ = ["ContinuousLM"]
 PROMPTS_AT_ONCE = 2048  # that the harness hands over; its progress bar and its cache advance by this many

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_cb
 from hf_cb.data import read_rows
 from hf_cb.data.job import encode
-from hf_cb.scheduler import Plan, Scheduler
+from hf_cb.scheduling.scheduler import Plan, Scheduler
 
 
 def record(model_name: str) -> list[tuple[Plan, dict[Any, int]]]:

@@ -14,11 +14,11 @@ from bench.models import load_model, load_tokenizer
 from benchmark import parse
 
 from hf_cb import engine
-from hf_cb.accelerators import fusion
-from hf_cb.accelerators.cpu.product import PanelProduct
-from hf_cb.accelerators.linears import Linears
+from hf_cb.backends.cpu import fusion
+from hf_cb.backends.cpu.linears import Linears
+from hf_cb.backends.cpu.product import PanelProduct
 from hf_cb.cache import RowCache
-from hf_cb.runners.host import Host
+from hf_cb.model.host import Host
 from hf_cb.runners.pack import Pack
 
 PARTS: dict[str, list[tuple[Any, str]]] = {

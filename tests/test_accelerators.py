@@ -13,13 +13,12 @@ from transformers.models.cohere.modeling_cohere import apply_rotary_pos_emb as i
 from transformers.models.llama.modeling_llama import LlamaMLP, apply_rotary_pos_emb
 
 import hf_cb
-from hf_cb import accelerators
-from hf_cb.accelerators import checks, fusion, payoff, products
-from hf_cb.accelerators.cpu import elementwise
-from hf_cb.accelerators.cpu.attention import SpanAttention
-from hf_cb.accelerators.cpu.product import PanelProduct
-from hf_cb.job import Job
-from hf_cb.kernels.attention import Attention, Call, Reach, Shared
+from hf_cb.backends import accelerators, checks, payoff
+from hf_cb.backends.cpu import elementwise, fusion, products
+from hf_cb.backends.cpu.attention import SpanAttention
+from hf_cb.backends.cpu.product import PanelProduct
+from hf_cb.backends.portable import Attention, Call, Reach, Shared
+from hf_cb.core.job import Job
 
 PROMPTS = make_prompts(12, 3, 7)
 

@@ -8,7 +8,7 @@ from helpers import alone, assert_as_alone, completions, continuous, make_prompt
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from hf_cb.runners.host import Host
+from hf_cb.model.host import Host
 from hf_cb.runners.probe import choose_runner
 
 FAMILIES = {

@@ -9,7 +9,7 @@ from helpers import REAL_MODEL
 from programs import ROOT, run_here
 
 import hf_cb
-from hf_cb import options
+from hf_cb.api import options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

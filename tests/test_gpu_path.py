@@ -11,8 +11,8 @@ from helpers import alone, assert_as_alone, completions, continuous, make_prompt
 from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 
-from hf_cb.accelerators.checks import attention_agrees
-from hf_cb.kernels.attention import Call
+from hf_cb.backends.checks import attention_agrees
+from hf_cb.backends.portable import Call
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -25,7 +25,7 @@ on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="the tests marked gpu c
 @pytest.mark.parametrize(("heads", "shared", "dims", "softcap"), [(4, 4, (16, 16), None), (6, 2, (24, 40), 2.0)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_triton_kernel(heads, shared, dims, softcap, dtype):
-    from hf_cb.accelerators.gpu.attention import TritonAttention
+    from hf_cb.backends.cuda.attention import TritonAttention
 
     shapes = (heads, dims[0]), (shared, dims[0]), (shared, dims[1])
     like = [torch.empty(1, count, 1, dim, dtype=dtype, device=DEVICE) for count, dim in shapes]
@@ -44,7 +44,7 @@ def test_triton_kernel_compiles_for_a_real_gpu(tmp_path):
     program = """
 import triton
 from triton.backends.compiler import GPUTarget
-from hf_cb.accelerators.gpu.attention import _decode
+from hf_cb.backends.cuda.attention import _decode
 types = ["*fp16"] * 3 + ["*i64"] * 3 + ["*fp16", "*fp32", "fp32"] + ["constexpr"] * 9
 constants = dict(zip(_decode.arg_names[9:], [2, 6, 128, 128, 50.0, 16, 128, 128, 64]))
 source = triton.compiler.ASTSource(_decode, dict(zip(_decode.arg_names, types)), constants)

@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.generation import logits_process
 
-from hf_cb import options
+from hf_cb.api import options
 
 pytestmark = pytest.mark.core
 PROMPTS = make_prompts(12, 1, 7, 3, 2, 7)

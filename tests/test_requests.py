@@ -10,7 +10,7 @@ from helpers import alone, completions, continuous, make_prompts, shared_model, 
 from transformers import GenerationConfig
 
 from hf_cb import ContinuousBatchGenerator, Request
-from hf_cb.job import Job
+from hf_cb.core.job import Job
 
 pytestmark = pytest.mark.core
 PROMPTS = make_prompts(4, 9, 2, 7, 5)

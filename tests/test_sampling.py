@@ -5,7 +5,7 @@ import torch
 from helpers import completions, continuous, make_prompts, pad, shared_model, teacher_forced
 from scipy.stats import chi2_contingency, chisquare
 
-from hf_cb.sampling.noise import draw, noise_key
+from hf_cb.decoding.noise import draw, noise_key
 
 pytestmark = pytest.mark.core
 PROMPTS = make_prompts(9, 3, 6, 4, 6)

@@ -16,9 +16,9 @@ from helpers import (
 )
 
 import hf_cb
-from hf_cb.job import Job
-from hf_cb.prefixes import Sharing
-from hf_cb.scheduler import Scheduler
+from hf_cb.core.job import Job
+from hf_cb.scheduling.prefixes import Sharing
+from hf_cb.scheduling.scheduler import Scheduler
 
 pytestmark = pytest.mark.core
 
@@ -153,7 +153,7 @@ def test_cache_grows_with_a_large_budget(model, either_path):
 def test_automatic_batch_size_follows_free_memory(model, monkeypatch):
     prompts = make_prompts(*[10] * 9)
     assert continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size == 9
-    monkeypatch.setattr("hf_cb.limits.free_bytes", lambda device: 100_000)
+    monkeypatch.setattr("hf_cb.runners.limits.free_bytes", lambda device: 100_000)
     assert 1 < continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size < 9
 
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import alone, assert_as_alone, continuous, make_prompts, shared_model
 
 import hf_cb
-from hf_cb.job import Job
-from hf_cb.prefixes import PrefixTree, Sharing
+from hf_cb.core.job import Job
+from hf_cb.scheduling.prefixes import PrefixTree, Sharing
 
 pytestmark = pytest.mark.core
 

@@ -12,8 +12,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
+from hf_cb.api import call
 from hf_cb.cache.stripes import Stripes
-from hf_cb.integration import call
 from hf_cb.trl import rollout_func
 
 TEXTS = ["one", "a longer prompt", "two", "and another"]

@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_cb
-from hf_cb.accelerators.linears import Linears
+from hf_cb.backends.cpu.linears import Linears
 from hf_cb.cache.stripes import Stripes
 
 pytestmark = pytest.mark.usefixtures("either_path")

@@ -9,9 +9,9 @@ import time
 
 import torch
 
-from ..memory import free_bytes
-from ..scheduler import Plan, Span
-from ..stats import Stats
+from ..core.stats import Stats
+from ..scheduling.scheduler import Plan, Span
+from .memory import free_bytes
 from .trimmable import TrimmableLayer
 
 # Budgets up to this are allocated at once. Larger ones are seldom used up, so there the cache grows with the front.

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 import torch
 
-from ..memory import zeros
-from ..scheduler import Span
+from ..scheduling.scheduler import Span
+from .memory import zeros
 
 SLACK = 1 / 16  # of the buffer; a real shift then happens once in very many trims
 

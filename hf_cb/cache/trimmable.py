@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, LinearAttentionLayer
 
-from ..scheduler import Span
+from ..scheduling.scheduler import Span
 from .stripes import Stripes
 
 

@@ -17,9 +17,9 @@ import torch
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..generator import ContinuousBatchGenerator
-from ..request import Request
-from ..sampling import noise_key
+from ..api.generator import ContinuousBatchGenerator
+from ..core.request import Request
+from ..decoding import noise_key
 from .results import Results
 
 _DECIDE_THE_ANSWERS = ("model", "dtype", "max_new_tokens", "temperature", "top_p", "seed", "stop", "raw")

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..accelerators import Accelerators
-from ..job import Job
-from ..prefixes import Sharing
-from ..scheduler import Plan
-from ..stats import Stats
-from .host import Host
+from ..backends.accelerators import Accelerators
+from ..core.job import Job
+from ..core.stats import Stats
+from ..model.host import Host
+from ..scheduling.prefixes import Sharing
+from ..scheduling.scheduler import Plan
 
 
 class Unsupported(ValueError):

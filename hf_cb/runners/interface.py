@@ -9,9 +9,9 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.cache_utils import Cache
 
-from ..patches import Patch, owner
+from ..model.host import Host
+from ..model.patches import Patch, owner
 from .base import Unsupported
-from .host import Host
 from .pack import Window
 
 NAME = "hf_cb_packed"

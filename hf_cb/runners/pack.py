@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..backends.portable import Attention, Call, Reach, Shared
 from ..cache import RowCache
-from ..job import Job
-from ..kernels.attention import Attention, Call, Reach, Shared
-from ..prefixes import Prefix
+from ..core.job import Job
+from ..scheduling.prefixes import Prefix
 
 
 class Window(NamedTuple):

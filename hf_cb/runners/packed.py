@@ -11,14 +11,14 @@ from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixi
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..cache import RowCache
-from ..job import Job
-from ..patches import owner
-from ..prefixes import Prefix, Sharing
-from ..scheduler import Plan
-from ..stats import Stats
+from ..core.job import Job
+from ..core.stats import Stats
+from ..model.host import Host
+from ..model.patches import owner
+from ..scheduling.prefixes import Prefix, Sharing
+from ..scheduling.scheduler import Plan
 from . import interface
 from .base import Runner, Unsupported, WindowOnlyInCache
-from .host import Host
 from .pack import Pack, Segment, Window
 
 

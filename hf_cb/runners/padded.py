@@ -14,12 +14,12 @@ from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..cache import RowCache, TrimmableLayer, TrimmableStaticCache
-from ..job import Job
-from ..prefixes import Sharing
-from ..scheduler import Plan
-from ..stats import Stats
+from ..core.job import Job
+from ..core.stats import Stats
+from ..model.host import Host
+from ..scheduling.prefixes import Sharing
+from ..scheduling.scheduler import Plan
 from .base import LengthWatch, Runner, Unsupported
-from .host import Host
 
 _STATES = ("conv_states", "recurrent_states")
 _STATE_FLAGS = "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size".split()

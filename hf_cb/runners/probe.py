@@ -13,17 +13,17 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..accelerators import Accelerators
-from ..job import Job
-from ..memory import is_out_of_memory
-from ..prefixes import Sharing
-from ..scheduler import Scheduler
-from ..stats import Stats
+from ..backends.accelerators import Accelerators
+from ..cache.memory import is_out_of_memory
+from ..core.job import Job
+from ..core.stats import Stats
+from ..model.host import Host
+from ..scheduling.prefixes import Sharing
+from ..scheduling.scheduler import Scheduler
 from .base import Runner, Unsupported, WindowOnlyInCache
-from .host import Host
+from .cohorts import AloneRunner, Cohort, CohortRunner
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
-from .stock import AloneRunner, Cohort, CohortRunner
 
 LADDER: tuple[type[Runner], ...] = (PackedRunner, CountingPackedRunner, PaddedRunner, WholePromptRunner, CohortRunner)
 SHAPES = ((5, 2), (2, 3), (2, 2))  # width and steps of each prompt

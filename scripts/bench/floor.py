@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_cb.accelerators.products import onednn, plain
+from hf_cb.backends.cpu.products import onednn, plain
 
 from .worker import synchronize
 
@@ -28,7 +28,7 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
     size, methods = (1024 if device.type == "cpu" else 8192), [plain]
     x, weight = (torch.randn(size, size, device=device).to(dtype) for _ in range(2))
     if device.type == "cpu" and dtype is torch.float32 and torch.backends.mkldnn.is_available():
-        from hf_cb.accelerators.cpu.product import PanelProduct
+        from hf_cb.backends.cpu.product import PanelProduct
 
         methods += [onednn, PanelProduct]
     products = [method([weight], [None]) for method in methods]

@@ -1,0 +1,91 @@
+"""Reads the prompts out of a padded batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .settings import Settings
+
+PROMPT_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+
+
+@dataclass
+class Batch:
+    ids: torch.Tensor  # as they came; no columns if there are only embeddings
+    embeds: torch.Tensor | None
+    spans: list[slice]  # where each prompt lies between its padding
+
+    @property
+    def width(self) -> int:
+        return (self.ids if self.embeds is None else self.embeds).shape[1]
+
+
+def read_batch(inputs: Any, settings: Settings) -> Batch:
+    ids, embeds, mask, positions = (settings.model_inputs.get(name) for name in PROMPT_INPUTS)
+    if inputs is not None and ids is not None:
+        raise ValueError("`inputs` and `input_ids` are the same thing; pass one of them")
+    ids = inputs if ids is None else ids
+    if embeds is not None:
+        _check_tensor("inputs_embeds", embeds, 3, "[prompts, tokens, hidden size]")
+        if ids is None:
+            ids = torch.zeros((len(embeds), 0), dtype=torch.long, device=embeds.device)
+        elif ids.shape != embeds.shape[:2]:
+            raise ValueError(f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}; pass one")
+    elif ids is None:
+        if settings.config.bos_token_id is None:
+            raise ValueError("there is no prompt; pass `input_ids`, `inputs_embeds` or a `bos_token_id` to start from")
+        ids = torch.tensor([[settings.config.bos_token_id]], device=settings.pipeline.device)
+    _check_tensor("input_ids", ids, 2, "[prompts, tokens]")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"`input_ids` must hold int64 or int32 token ids, not {ids.dtype}")
+
+    shape = (ids if embeds is None else embeds).shape[:2]
+    if mask is None:
+        mask = _infer_mask(ids, settings) if ids.shape == shape else torch.ones(shape, device="cpu")
+    spans = read_mask("attention_mask", mask, shape)
+    if positions is not None:
+        _check_positions(positions, spans, shape)
+    return Batch(ids, embeds, spans)
+
+
+def read_mask(name: str, mask: Any, shape: torch.Size) -> list[slice]:
+    _check_tensor(name, mask, 2, "[prompts, tokens]")
+    if mask.shape != shape:
+        raise ValueError(f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}")
+    spans = []
+    for row, flags in enumerate(mask.cpu()):
+        columns = flags.nonzero()[:, 0].tolist()
+        if not columns:
+            raise ValueError(f"row {row} is empty; a prompt needs at least one token whose `{name}` is 1")
+        if flags.eq(1).sum() != len(columns):
+            raise ValueError(f"`{name}` of row {row} must hold only 0 and 1")
+        if columns[-1] - columns[0] >= len(columns):
+            raise ValueError(
+                f"`{name}` of row {row} has a hole; padding may be left or right of a prompt, not inside it. "
+                "If you passed no mask, it was inferred from the pad token: pass one"
+            )
+        spans.append(slice(columns[0], columns[-1] + 1))
+    return spans
+
+
+def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """As stock does: the pad token marks padding, unless it also is an EOS token."""
+    pad = settings.config._pad_token_tensor
+    return torch.ones_like(ids) if pad is None or int(pad) in settings.eos else ids.ne(int(pad))
+
+
+def _check_tensor(name: str, value: Any, dimensions: int, layout: str) -> None:
+    if not torch.is_tensor(value) or value.ndim != dimensions:
+        found = f"one of shape {list(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
+        raise ValueError(f"`{name}` must be a tensor of shape {layout}, not {found}")
+
+
+def _check_positions(positions: Any, spans: list[slice], shape: torch.Size) -> None:
+    if positions.ndim != 2 or positions.shape[1] != shape[1] or len(positions) not in (1, shape[0]):
+        raise ValueError(f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}")
+    for row, (span, given) in enumerate(zip(spans, positions.expand(shape).tolist(), strict=True)):
+        if given[span] != list(range(span.stop - span.start)):
+            raise ValueError(f"`position_ids` of row {row} must count from 0 at its first token; leave them out")

@@ -1,0 +1,244 @@
+"""The request interface."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..core.job import Job
+from ..core.request import Completion, Request, Update
+from ..core.stats import Stats
+from ..decoding import noise_key
+from ..decoding.processors import needs_whole_batch
+from ..engine import Engine
+from ..model.host import Host, unwrap
+from ..model.ranks import needs_sync
+from .call import generate
+from .fallback import reason_for_stock
+from .options import is_list, whole_number
+from .seeds import fresh_seed
+from .settings import Settings
+
+LOOK_AHEAD = 8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
+MAX_SETTINGS = 256  # distinct sets of options that are remembered
+_OF_THE_RUN = ("max_batch_size", "allow_fallback", "progress_bar", "prefill_chunk_size", "synced_gpus")
+_OF_A_BATCH = ("streamer", "output_scores", "output_logits", "negative_prompt_ids", "negative_prompt_attention_mask")
+
+
+class ContinuousBatchGenerator:
+    """Continuous batching on a model that you hold. `default_options` are any options of `generate`.
+
+    Use one generator from one thread; several generators may share a model.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, **default_options: Any) -> None:
+        self.model = unwrap(model)
+        self._defaults = {"tokenizer": tokenizer, **default_options}
+        Settings(self.model, self._defaults)
+        self._stats = Stats()
+        self._order: deque[Job] | None  # of arrival, during an ordered run
+        self._run: object | None  # stands for the open run
+        self.reset()
+
+    @property
+    def stats(self) -> Stats:
+        """Of the current or last `run`, or of the steps since `reset`."""
+        return self._stats
+
+    def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
+        """The same as `model.generate(..., strategy="continuous")`."""
+        return generate(self.model, {**self._defaults, "inputs": inputs, **options})
+
+    def run(self, requests: Iterable[Request], ordered: bool = False) -> Iterator[Completion]:
+        """Yield completions as they end, or in input order. `requests` is read lazily, and may be endless.
+
+        A bad request yields a completion whose reason is "error". The loop that reads this may `submit` and `cancel`.
+        """
+        if self._run is not None:
+            raise ValueError("another `run` of this generator is still open; finish it, close it, or call reset()")
+        if not self._unreported:
+            self.reset()
+        self._run = this_run = object()
+        source, order = iter(requests), deque(self._unreported)
+        self._order = order if ordered else None
+        held: dict[Job, Completion] = {}
+        total = len(requests) if isinstance(requests, Sized) else None
+        try:
+            engine, defaults = self._start()
+            with tqdm(total=total, unit="request", disable=not defaults.progress_bar) as progress:
+                while self._run is this_run:  # or it was reset
+                    look_ahead = LOOK_AHEAD * max(engine.max_rows, 8)
+                    if len(self._unreported) <= engine.max_rows and len(held) < 4 * look_ahead:
+                        for _, request in zip(range(look_ahead), source, strict=False):
+                            self._accept(request, strict=False)
+                    if not self._unreported:
+                        break
+                    for job in self._step():
+                        if job.finish_reason:
+                            progress.update()
+                            held[job] = _completion(job)
+                    while held and (not ordered or order[0] in held):
+                        yield held.pop(order.popleft() if ordered else next(iter(held)))
+            engine.host.wait_for_ranks()
+        finally:
+            if self._run is this_run:
+                self.reset()
+
+    def submit(self, request: Request) -> Hashable:
+        """Queue a request for the next `step`, and return its id. A bad one raises, and disturbs no other."""
+        return self._accept(request, strict=True).id
+
+    def step(self) -> list[Update]:
+        """Give every running request one more token. The list is empty once there is nothing left to do."""
+        known = {job: len(job.tokens) for job in self._unreported if job.tokens}
+        return [
+            Update(
+                job.id,
+                job.tokens[-1] if len(job.tokens) > known.get(job, 0) else None,
+                _completion(job) if job.finish_reason else None,
+            )
+            for job in self._step()
+        ]
+
+    def cancel(self, id: Hashable) -> bool:
+        """End a request; the next `step` reports it, with its tokens so far. False if it had already ended."""
+        job = self._by_id.get(id)
+        if job is None or job.finish_reason:
+            return False
+        job.finish_reason = "cancelled"
+        if job in self._arrived:
+            self._arrived.remove(job)
+        else:
+            self._start()[0].scheduler.retire(job)
+        self._ended_early.append(job)
+        return True
+
+    def reset(self) -> None:
+        """Drop all requests, the cache and everything derived from the weights. Call it after changing them."""
+        self._started: tuple[Engine, Settings] | None = None
+        self._settings: dict[str, Settings] = {}
+        self._unreported: dict[Job, None] = {}  # an ordered set
+        self._by_id: dict[Hashable, Job] = {}
+        self._arrived: list[Job] = []
+        self._ended_early: list[Job] = []
+        self._order = None
+        self._run = None
+        self._count = 0
+
+    def _start(self) -> tuple[Engine, Settings]:
+        if self._started is None:
+            defaults = Settings(self.model, self._defaults)
+            if reason := reason_for_stock(defaults):
+                raise ValueError(f"requests cannot run here, since {reason}; use generate()")
+            if shared := needs_whole_batch(defaults):
+                raise ValueError(f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own")
+            self._started = Engine(Host(self.model, needs_sync(self.model, defaults.synced_gpus)), defaults), defaults
+            self._stats = self._started[0].stats
+        return self._started
+
+    def _accept(self, request: Request, strict: bool) -> Job:
+        engine, defaults = self._start()
+        id = request.id if isinstance(request, Request) and request.id is not None else self._count
+        try:
+            job = self._make_job(request, id)
+            engine.limits.check(job, f"request {id!r}")
+        except (ValueError, TypeError) as error:
+            if strict:
+                raise
+            job = Job(id, (), 0, defaults)
+            job.fail(str(error))
+            self._ended_early.append(job)
+        else:
+            self._by_id[id] = job
+            self._arrived.append(job)
+        self._count += 1
+        self._unreported[job] = None
+        if self._order is not None:
+            self._order.append(job)
+        return job
+
+    def _make_job(self, request: Request, id: Hashable) -> Job:
+        if not isinstance(request, Request):
+            raise ValueError(f"request {id!r} is a {type(request).__name__}; wrap its token ids in hf_cb.Request")
+        if id in self._by_id:
+            raise ValueError(f"request {id!r} is still running; ids must differ")
+        try:
+            ids = request.prompt_ids
+            prompt = tuple(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+        except TypeError:
+            raise ValueError(f"request {id!r} needs a flat list of token ids as its prompt") from None
+        options = {name: value for name, value in request.options.items() if value is not None}
+        budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
+        settings = self._settings_for(options)
+        if budget is None:
+            budget = settings.budget(len(prompt))
+        if seed is not None:
+            key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
+        else:
+            key = noise_key(fresh_seed(settings) if settings.seed is None else settings.seed, self._count, 0)
+        return Job(id, prompt, whole_number("`max_new_tokens`", budget, 1), settings, key)
+
+    def _settings_for(self, options: dict[str, Any]) -> Settings:
+        """Requests with equal options get the same object, and so are sampled together."""
+        key = repr(sorted(options.items())) if all(map(_is_plain, options.values())) else None
+        if key in self._settings:
+            return self._settings[key]
+        for name in options:
+            if name in _OF_THE_RUN:
+                raise ValueError(f"`{name}` belongs to the generator, not to one request")
+        merged = {
+            "output_logprobs": True,
+            **self._defaults,
+            **({"max_new_tokens": None} if "max_length" in options else {}),
+            **options,
+        }
+        settings = Settings(self.model, merged)
+        unfit = [name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))]
+        unfit += ["num_return_sequences"] * (settings.config.num_return_sequences != 1)
+        unfit += [name for name in ("max_new_tokens", "seed") if is_list(merged.get(name))]
+        if unfit:
+            raise ValueError(f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()")
+        settings.fails_alone = True
+        _ = settings.pipeline  # stock's processors check their arguments as they are built
+        if key is not None:
+            if len(self._settings) >= MAX_SETTINGS:
+                self._settings.clear()
+            self._settings[key] = settings
+        return settings
+
+    def _step(self) -> list[Job]:
+        jobs = []
+        if self._started:
+            engine, _ = self._started
+            arrived, self._arrived = self._arrived, []
+            engine.add(arrived)
+            jobs = engine.step() if engine.scheduler else []
+            if not engine.scheduler:
+                engine.drop_cache()
+        jobs, self._ended_early = self._ended_early + jobs, []
+        for job in jobs:
+            if job.finish_reason:
+                del self._unreported[job]
+                if self._by_id.get(job.id) is job:
+                    del self._by_id[job.id]
+        return jobs
+
+
+def _completion(job: Job) -> Completion:
+    assert job.finish_reason
+    logprobs = job.logprobs if job.settings.output_logprobs else None
+    return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error)
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its repr says all there is to say."""
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)

@@ -1,0 +1,62 @@
+"""The seed of a call."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+import weakref
+from typing import Any
+
+import torch
+
+from ..decoding import noise_key
+from .options import is_list, per_prompt
+from .settings import Settings
+
+_calls: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()  # trainer -> step, calls in it
+
+
+def fresh_seed(settings: Settings) -> int:
+    """From torch's global generator, so `torch.manual_seed` makes a call repeatable. Greedy calls leave it alone."""
+    return int(torch.randint(2**62, (), device="cpu")) if settings.config.do_sample else 0
+
+
+def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
+    """A seed in a trainer's config is the same on every step and rank, so there we mix those into it."""
+    if settings.seed is None:
+        return fresh_seed(settings)
+    if is_keyword or not settings.config.do_sample:
+        return settings.seed
+    trainer = _calling_trainer()
+    if trainer is not None:
+        return seed_for_trainer(settings.seed, trainer)
+    if settings.model.training:
+        warnings.warn(
+            "the `seed` in the generation config draws the same noise on every call; "
+            "in a training loop, pass a new `seed=` each step, or none",
+            stacklevel=2,
+        )
+    return settings.seed
+
+
+def seed_for_trainer(seed: Any, trainer: Any) -> Any:
+    step = trainer.state.global_step
+    last_step, calls = _calls.get(trainer, (step, 0))
+    calls = calls + 1 if step == last_step else 1
+    _calls[trainer] = step, calls
+    where = trainer.args.process_index, step, calls
+    if is_list(seed):
+        return [noise_key(one, *where) for one in per_prompt("seed", seed, len(seed), minimum=0)]
+    return noise_key(seed, *where)
+
+
+def _calling_trainer() -> Any:
+    """Trainers pass nothing that tells them from other callers, so look up the stack."""
+    base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    frame = inspect.currentframe() if base else None
+    while base and frame:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(caller := frame.f_locals.get("self"), base):
+            return caller
+        frame = frame.f_back
+    return None

@@ -1,0 +1,1 @@
+"""Attention and matrix products: the portable back end, and its faster twins."""

@@ -1,0 +1,39 @@
+"""Shows a user's callbacks what a stock batch would: all rows, in input order, with padded ids."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import torch
+
+from ..core.job import Job
+
+
+class Lockstep:
+    """All jobs run together, and a job's id is its row. Rows that have ended get pad tokens and scores of zero."""
+
+    def __init__(self, ids: torch.Tensor, pad: int) -> None:
+        self.ids = ids
+        self.pad = pad
+        self.scores: tuple[torch.Tensor, ...] = ()
+
+    def process(self, processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        processed: torch.Tensor = processor(self.ids.to(scores.device), self._spread(jobs, scores, 0))
+        return processed[_rows(jobs)]
+
+    def stops(self, criteria: Any, jobs: list[Job]) -> list[bool]:
+        """Take in the step's tokens, then ask the criteria."""
+        tokens = self.ids.new_tensor([job.tokens[-1] for job in jobs])
+        self.ids = torch.cat([self.ids, self._spread(jobs, tokens, self.pad)[:, None]], dim=1)
+        if jobs[0].scores:
+            self.scores += (self._spread(jobs, torch.stack([job.scores[-1] for job in jobs]), 0),)
+        return cast(list[bool], criteria(self.ids, self.scores or None)[_rows(jobs)].tolist())
+
+    def _spread(self, jobs: list[Job], values: torch.Tensor, filler: int) -> torch.Tensor:
+        spread = values.new_full((len(self.ids), *values.shape[1:]), filler)
+        spread[_rows(jobs)] = values
+        return spread
+
+
+def _rows(jobs: list[Job]) -> list[int]:
+    return [cast(int, job.id) for job in jobs]

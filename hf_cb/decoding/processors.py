@@ -1,0 +1,186 @@
+"""Stock's logits processors, in stock's order, on rows that have different lengths and histories.
+
+We reimplement none of them. Each is shown *stand-in* ids that make it treat a row as it would that row alone, and that
+many rows have in common, so it still runs on a batch.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers.generation import logits_process as stock
+
+from ..core.job import Job
+
+if TYPE_CHECKING:
+    from ..api.settings import Settings
+
+Stage = Callable[[list[Job], torch.Tensor], torch.Tensor]
+TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
+
+# They never look at the ids.
+SCORES_ONLY = (
+    stock.TemperatureLogitsWarper,
+    stock.TopKLogitsWarper,
+    stock.TopPLogitsWarper,
+    stock.TopHLogitsWarper,
+    stock.MinPLogitsWarper,
+    stock.TypicalLogitsWarper,
+    stock.EpsilonLogitsWarper,
+    stock.EtaLogitsWarper,
+    stock.SuppressTokensLogitsProcessor,
+    stock.InfNanRemoveLogitsProcessor,
+    stock.LogitNormalization,
+)
+
+# They read the whole history, in which a token outside the vocabulary can serve as padding.
+WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogitsProcessor)
+
+
+def _first_free_step(job: Job) -> int:
+    return int(len(job.prompt) <= 1 and job.settings.config.forced_bos_token_id is not None)
+
+
+# They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
+LENGTH_ONLY: dict[type, Callable[[Any, Job], int | None]] = {
+    stock.MinLengthLogitsProcessor: lambda p, job: 0 if job.length < p.min_length else None,
+    stock.MinNewTokensLengthLogitsProcessor: (
+        lambda p, job: TEMPLATE_WIDTH if len(job.tokens) < p.min_new_tokens else None
+    ),
+    stock.ForcedBOSTokenLogitsProcessor: lambda p, job: 1 if len(job.prompt) + len(job.tokens) == 1 else None,
+    stock.ForcedEOSTokenLogitsProcessor: lambda p, job: p.max_length - 1 if len(job.tokens) == job.budget - 1 else None,
+    stock.SuppressTokensAtBeginLogitsProcessor: (
+        lambda p, job: p.begin_index if len(job.tokens) == _first_free_step(job) else None
+    ),
+    stock.ExponentialDecayLengthPenalty: (
+        lambda p, job: length if (length := TEMPLATE_WIDTH + len(job.tokens)) > p.regulation_start else None
+    ),
+}
+
+# They read only the last few tokens. Each entry says how many.
+TAIL_ONLY: dict[type, Callable[[Any], int]] = {
+    stock.SequenceBiasLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
+    stock.NoBadWordsLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
+    stock.WatermarkLogitsProcessor: lambda p: p.context_width,
+}
+
+
+def needs_whole_batch(settings: Settings) -> list[str]:
+    """The names of the user's callbacks that may keep state by row."""
+    given = {
+        "logits_processor": any(type(processor) not in SCORES_ONLY for processor in settings.processors),
+        "stopping_criteria": settings.criteria,
+        "prefix_allowed_tokens_fn": settings.prefix_allowed_tokens_fn,
+    }
+    return [name for name, callbacks in given.items() if callbacks]
+
+
+class Pipeline:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        device = settings.model.device
+        self.device = torch.device("cpu") if device.type == "meta" else device
+        self.is_stateless = True  # whether a step can be sampled again after a fault
+        template = self._build([0] * TEMPLATE_WIDTH, budget=1)
+        self.stages = [self._stage(index, processor) for index, processor in enumerate(template)]
+
+    def __call__(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        """May change `scores` in place."""
+        for stage in self.stages:
+            scores = stage(jobs, scores)
+        return scores
+
+    def _build(self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None) -> list[Any]:
+        settings = self.settings
+        config = copy.copy(settings.config)
+        config.max_length = len(prompt) + budget
+        if config.min_new_tokens is not None:
+            config.min_length = 0
+        if config._eos_token_tensor is not None:
+            config._eos_token_tensor = config._eos_token_tensor.to(self.device)
+        processors: list[Any] = settings.model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=len(prompt),
+            encoder_input_ids=torch.tensor([prompt], dtype=torch.long, device=self.device),
+            prefix_allowed_tokens_fn=settings.prefix_allowed_tokens_fn,
+            logits_processor=settings.processors,
+            device=self.device,
+            model_kwargs={},
+            negative_prompt_ids=None if negative is None else torch.tensor([negative], device=self.device),
+        )
+        return processors
+
+    def _stage(self, index: int, processor: Any) -> Stage:
+        kind = type(processor)
+        if kind in SCORES_ONLY:
+            return lambda jobs, scores: processor(None, scores)
+        if kind is stock.PrefixConstrainedLogitsProcessor or any(processor is p for p in self.settings.processors):
+            self.is_stateless = False
+            return lambda jobs, scores: self._users(processor, jobs, scores)
+        if kind in WHOLE_HISTORY:
+            return lambda jobs, scores: _on_padded_history(processor, jobs, scores)
+        if kind in LENGTH_ONLY:
+            return lambda jobs, scores: _on_lengths(processor, [LENGTH_ONLY[kind](processor, j) for j in jobs], scores)
+        if kind in TAIL_ONLY:
+            tail = TAIL_ONLY[kind](processor)
+            return lambda jobs, scores: _on_ids(processor, [job.history(tail) for job in jobs], scores)
+        self.is_stateless = False
+        return lambda jobs, scores: self._one_each(index, jobs, scores)
+
+    def _users(self, processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        if self.settings.lockstep:
+            return self.settings.lockstep.process(processor, jobs, scores)
+        return _on_ids(processor, [job.history() for job in jobs], scores)
+
+    def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        """For processors that hold a row's prompt or state, and for those that we have never seen."""
+        for row, job in enumerate(jobs):
+            if job.own_processors is None:
+                job.own_processors = self._build(list(job.prompt), job.budget, job.negative_prompt)
+            scores[row : row + 1] = _on_ids(job.own_processors[index], [job.history()], scores[row : row + 1])
+        return scores
+
+
+def _on_padded_history(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    vocabulary = scores.shape[1]
+    histories = [job.history() for job in jobs]
+    ids = np.full((len(jobs), max(map(len, histories))), vocabulary)
+    for row, history in zip(ids, histories, strict=True):
+        row[len(row) - len(history) :] = history
+    padded: torch.Tensor = processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), F.pad(scores, (0, 1)))
+    return padded[:, :vocabulary]
+
+
+def _on_lengths(processor: Any, lengths: list[int | None], scores: torch.Tensor) -> torch.Tensor:
+    def ids(rows: list[int], length: int) -> torch.Tensor:
+        return scores.new_zeros((), dtype=torch.long).expand(len(rows), length)
+
+    return _by_length(processor, lengths, ids, scores)
+
+
+def _on_ids(processor: Any, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
+    def ids(rows: list[int], length: int) -> torch.Tensor:
+        chosen = torch.tensor([histories[row] for row in rows], dtype=torch.long, device="cpu")
+        return chosen.to(scores.device, non_blocking=True)
+
+    return _by_length(processor, [len(history) for history in histories], ids, scores)
+
+
+def _by_length(
+    processor: Any, lengths: list[Any], ids: Callable[[list[int], int], torch.Tensor], scores: torch.Tensor
+) -> torch.Tensor:
+    groups = defaultdict(list)
+    for row, length in enumerate(lengths):
+        if length is not None:
+            groups[length].append(row)
+    for length, rows in groups.items():
+        if len(rows) == len(scores):
+            return processor(ids(rows, length), scores)
+        scores[rows] = processor(ids(rows, length), scores[rows])
+    return scores

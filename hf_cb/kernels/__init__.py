@@ -1,1 +1,0 @@
-"""The plain kernels. Faster twins live in `hf_cb.accelerators`."""

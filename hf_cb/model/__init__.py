@@ -1,0 +1,1 @@
+"""Borrowing the user's model, and leaving it as it was."""

@@ -1,0 +1,98 @@
+"""LongRoPE and dynamic RoPE pick their frequencies by the largest position in the batch, so one row changes another.
+
+Here every token gets the frequencies of its *horizon*: the length that its own sequence would have had when stock
+`generate` fed it, alone and on a fresh model.
+"""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from ..core.job import Job
+from .patches import Patch, replace_forward
+from .stock import Model
+
+
+class LengthDependentRope:
+    def __init__(self, model: Model, modules: list[torch.nn.Module]) -> None:
+        self.modules = [module for module in modules if _depends_on_length(module)]
+        self.refill_length = _length_at_which_cache_is_dropped(model) if self.modules else None
+
+    def __bool__(self) -> bool:
+        return bool(self.modules)
+
+    def horizons(self, job: Job, first: int, last: int) -> list[int]:
+        at_once = job.width
+        if self.refill_length is not None and job.length >= self.refill_length:
+            at_once = max(at_once, self.refill_length)
+        return [max(at_once, position + 1) for position in range(first, last)]
+
+    def patches(self, horizons: list[int] | None) -> list[Patch]:
+        """Without `horizons`, all tokens have that of the largest position."""
+        return [
+            # accelerate's hook, which moves the inputs between devices, calls `_old_forward`.
+            replace_forward(m, partial(_embed, m, horizons), "_old_forward" if "_old_forward" in vars(m) else "forward")
+            for m in self.modules
+        ]
+
+
+def _depends_on_length(module: torch.nn.Module) -> bool:
+    kinds = str(vars(module).get("rope_type", ""))
+    if "dynamic" in kinds or "longrope" in kinds:
+        return True
+    return kinds not in ("", "default") and "long_mscale" in str(getattr(module.config, "rope_parameters", ""))
+
+
+def _length_at_which_cache_is_dropped(model: Model) -> int | None:
+    """Phi-3 and its kin compute the whole sequence again when it outgrows the short frequencies."""
+    switch = getattr(model.config, "original_max_position_embeddings", None)
+    if switch is None:
+        return None
+    cache = DynamicCache()
+    cache.update(*[torch.zeros(1, 1, switch, 1)] * 2, layer_idx=0)
+    ids = torch.zeros(1, switch + 1, dtype=torch.long)
+    inputs = model.prepare_inputs_for_generation(ids, past_key_values=cache, next_sequence_length=1)
+    return None if any(value is cache for value in inputs.values()) else int(switch) + 1
+
+
+def _fresh(module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Run a private copy, rewound by a call at position 0, so the module's own state neither counts nor changes."""
+    twin = copy.copy(module)
+    twin._buffers = {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
+    twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    type(module).forward(twin, x, torch.zeros_like(positions[..., :1]), *args, **kwargs)
+    return type(module).forward(twin, x, positions, *args, **kwargs)
+
+
+def _embed(
+    module: Any, horizons: list[int] | None, x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if horizons is None:
+        return _fresh(module, x, position_ids, *args, **kwargs)
+    unscaled = _unscaled_length(module.config)
+    groups: dict[int, list[int]] = {}
+    for token, horizon in enumerate(horizons):
+        groups.setdefault(max(horizon, unscaled), []).append(token)
+    flat = position_ids.flatten(-2)[..., None, :]
+    parts = []
+    for horizon, tokens in groups.items():
+        # One more position, at the horizon, sets the frequencies; its own result is dropped.
+        positions = torch.cat([flat[..., tokens], torch.full_like(flat[..., :1], horizon - 1)], dim=-1)
+        result = _fresh(module, x, positions, *args, **kwargs)
+        parts.append([table[0, :-1] for table in (result if isinstance(result, tuple) else (result,))])
+    order = torch.tensor([token for tokens in groups.values() for token in tokens], device="cpu").argsort()
+    tables = [torch.cat(pieces)[order].unflatten(0, position_ids.shape[-2:]) for pieces in zip(*parts, strict=True)]
+    return tuple(tables) if isinstance(result, tuple) else tables[0]
+
+
+def _unscaled_length(config: Any) -> int:
+    """All horizons up to this one have the same frequencies."""
+    parameters = config.rope_parameters
+    sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    limit = config.max_position_embeddings
+    return int(min(limit, *(one.get("original_max_position_embeddings") or limit for one in sets)))

@@ -1,0 +1,124 @@
+"""The fallback runners: stock's own steps, on stock's own cache, with no padding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..core.job import Job
+from ..model.host import Host
+from ..model.patches import Patch
+from ..model.stock import stock_generate
+from ..scheduling.prefixes import Sharing
+from ..scheduling.scheduler import Plan
+from .base import Runner
+
+# Overrides whatever in the model's generation config would change how stock prepares a batch.
+_PLAIN: dict[str, Any] = {
+    "use_cache": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_length": 0,
+} | dict.fromkeys(
+    "cache_implementation prefill_chunk_size stop_strings token_healing max_length min_new_tokens".split()
+)
+
+
+class Cohort:
+    """Prompts of one width, stepped as stock `generate` steps them."""
+
+    def __init__(self, host: Host, inputs: dict[str, torch.Tensor], budget: int, patches: list[Patch]) -> None:
+        self.host, self.patches = host, patches
+        mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long, device=host.device)
+        # Stock prepares everything, then hands it to the decoding function, which hands it back.
+        self.ids, self.config, self.kwargs = stock_generate(
+            host.model, **inputs, **_PLAIN, attention_mask=mask, max_new_tokens=budget, custom_generate=_hand_back
+        )
+        self._finish(host.call(lambda: host.model._prefill(self.ids, self.config, self.kwargs), patches))
+
+    def feed(self, tokens: list[int]) -> None:
+        model = self.host.model
+        self.ids = torch.cat([self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1)
+        inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=1, **self.kwargs)
+        self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
+
+    def _finish(self, outputs: Any) -> None:
+        self.kwargs = self.host.model._update_model_kwargs_for_generation(outputs, self.kwargs)
+        self.logits: torch.Tensor = outputs.logits[:, -1].clone()
+
+
+def _hand_back(
+    model: Any,
+    input_ids: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    return input_ids, generation_config, model_kwargs
+
+
+class CohortRunner(Runner):
+    """Jobs that are admitted together and have one width form a batch. A row that ends rides along until all have."""
+
+    name = "cohorts"
+    refills = False
+
+    def sharing(self) -> Sharing:
+        return Sharing()
+
+    def drop_cache(self) -> None:
+        self.cohorts: list[tuple[list[Job], Cohort]] = []
+
+    def run(self, plan: Plan) -> torch.Tensor:
+        decoding = set(plan.decoding)
+        self.cohorts = [(jobs, cohort) for jobs, cohort in self.cohorts if decoding.intersection(jobs)]
+        logits: dict[Job, torch.Tensor] = {}
+        for jobs, cohort in self.cohorts:
+            cohort.feed([job.tokens[-1] if job.tokens else 0 for job in jobs])
+            logits.update(zip(jobs, cohort.logits, strict=True))
+            self.stats.computed_tokens += sum(job not in decoding for job in jobs)
+        alike = defaultdict(list)
+        for job in plan.admitted:
+            alike[job.width, job.length, job.embeds is None].append(job)
+        for jobs in alike.values():
+            self.cohorts.append((jobs, cohort := self._start(jobs)))
+            logits.update(zip(jobs, cohort.logits, strict=True))
+        self.stats.cache_capacity = max(self.stats.cache_capacity, plan.front + 1)
+        return torch.stack([logits[job] for job in plan.jobs])
+
+    def _start(self, jobs: list[Job]) -> Cohort:
+        prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
+        inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
+        cohort = Cohort(self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches)
+        self.stats.prefill_tokens += sum(job.width for job in jobs)
+        for tokens in zip(*(job.tokens for job in jobs), strict=True):  # of jobs that were evicted
+            cohort.feed(list(tokens))
+        return cohort
+
+
+class AloneRunner(CohortRunner):
+    """One job at a time, for a model that keeps state outside its cache. This is the reference itself."""
+
+    name = "alone"
+    max_rows = 1
+
+    def _start(self, jobs: list[Job]) -> Cohort:
+        for attributes, name in self._state_attributes:  # or a one-token prompt would pass for a decode step
+            attributes[name] = None
+        return super()._start(jobs)
+
+    @cached_property
+    def _state_attributes(self) -> list[tuple[dict[str, Any], str]]:
+        """The tensors that a prefill leaves on the model's modules."""
+        before = [dict(vars(module)) for module in self.host.modules]
+        Cohort(self.host, {"input_ids": self.host.tensor([[0, 0]])}, 1, [])
+        return [
+            (vars(module), name)
+            for module, old in zip(self.host.modules, before, strict=True)
+            for name, value in vars(module).items()
+            if torch.is_tensor(value) and value is not old.get(name)
+        ]

@@ -1,0 +1,1 @@
+"""Who runs, and where spans and pieces lie. Plain integers, no torch."""
