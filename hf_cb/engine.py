@@ -8,8 +8,6 @@ from functools import partial
 
 import torch
 
-from .api.notices import fall_back
-from .api.settings import Settings
 from .cache.memory import is_out_of_memory, reuse_freed_pages
 from .core.job import Job
 from .core.stats import Stats
@@ -24,20 +22,15 @@ MIN_CHUNK_SIZE = 8
 
 
 class Engine:
-    def __init__(self, host: Host, settings: Settings) -> None:
-        """Takes from `settings` the options that belong to a whole run."""
-        choice = choose_runner(host)
+    def __init__(self, host: Host, max_rows: int | None, chunk_size: int | None) -> None:
+        self.choice = choice = choose_runner(host)
         self.host = host
         self.stats = Stats(runner=choice.runner.name)
-        if not choice.runner.refills:
-            how = "one at a time" if choice.runner.max_rows == 1 else "in batches of equal width"
-            reason = f"{type(host.model).__name__} runs its prompts {how}, since {choice.why_not_faster}"
-            fall_back(self.stats, reason, settings.allow_fallback)
         self.limits = Limits(host, choice)
         self.runner = choice.runner(host, self.stats)
         self.scheduler = Scheduler(self.runner.sharing(), self.runner.dense)
-        self.chunk_size = settings.config.prefill_chunk_size or self.runner.chunk_size
-        self.rows_asked = self.runner.max_rows or settings.max_batch_size  # None: as many as memory allows
+        self.chunk_size = chunk_size or self.runner.chunk_size
+        self.rows_asked = self.runner.max_rows or max_rows  # None: as many as memory allows
         self.rows_planned = self.limits.most_rows
         self._unshrink()
         reuse_freed_pages()
@@ -91,7 +84,9 @@ class Engine:
             can_repeat = self.host.ranks is None  # other processes would be left in the middle of a pass
             try:
                 logits = self.runner.run(plan)
-                can_repeat &= all(job.settings.pipeline.is_stateless for job in plan.jobs)
+                can_repeat &= not any(
+                    job.rules.in_lockstep or job.rules.fails_alone or job.own_processors for job in plan.jobs
+                )
                 draws = sample(plan.jobs, logits)
             except BaseException as error:
                 self.drop_cache()  # it is half written
@@ -108,7 +103,7 @@ class Engine:
         self.stats.out_of_memory_count += 1
         if self.host.device.type == "cuda":
             torch.cuda.empty_cache()
-        rows_are_fixed = len(plan.jobs) == 1 or plan.jobs[0].settings.lockstep is not None
+        rows_are_fixed = len(plan.jobs) == 1 or plan.jobs[0].rules.in_lockstep
         if rows_are_fixed and self.runner.chunk_size <= MIN_CHUNK_SIZE:
             company = (
                 "alone" if len(plan.jobs) == 1 else f"in the lockstep batch of {len(plan.jobs)} that callbacks need"

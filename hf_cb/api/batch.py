@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..model import compat
 from .settings import Settings
 
 PROMPT_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -37,7 +38,7 @@ def read_batch(inputs: Any, settings: Settings) -> Batch:
     elif ids is None:
         if settings.config.bos_token_id is None:
             raise ValueError("there is no prompt; pass `input_ids`, `inputs_embeds` or a `bos_token_id` to start from")
-        ids = torch.tensor([[settings.config.bos_token_id]], device=settings.pipeline.device)
+        ids = torch.tensor([[settings.config.bos_token_id]], device=settings.device)
     _check_tensor("input_ids", ids, 2, "[prompts, tokens]")
     if ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"`input_ids` must hold int64 or int32 token ids, not {ids.dtype}")
@@ -73,8 +74,8 @@ def read_mask(name: str, mask: Any, shape: torch.Size) -> list[slice]:
 
 def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
     """As stock does: the pad token marks padding, unless it also is an EOS token."""
-    pad = settings.config._pad_token_tensor
-    return torch.ones_like(ids) if pad is None or int(pad) in settings.eos else ids.ne(int(pad))
+    pad = compat.pad_token(settings.config)
+    return torch.ones_like(ids) if pad is None or pad in settings.eos else ids.ne(pad)
 
 
 def _check_tensor(name: str, value: Any, dimensions: int, layout: str) -> None:

@@ -10,14 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from ..core.job import Job
+from ..core.rules import Rules
 from ..decoding import NOT_FINITE, noise_key
 from ..decoding.lockstep import Lockstep
-from ..decoding.processors import needs_whole_batch
 from ..decoding.stopping import is_overdue
 from ..engine import Engine
-from ..model.host import Host, lock_of
-from ..model.ranks import needs_sync
-from ..model.stock import Model
+from ..model.compat import Model
+from ..model.host import lock_of
 from .batch import Batch, read_batch, read_mask
 from .fallback import reason_for_stock, run_stock
 from .notices import fall_back
@@ -25,6 +24,7 @@ from .options import is_list, per_prompt, refusal
 from .output import build_output, pad_token
 from .seeds import seed_of_call
 from .settings import Settings
+from .start import start_engine
 
 
 def generate(model: Model, arguments: dict[str, Any]) -> Any:
@@ -37,22 +37,24 @@ def generate(model: Model, arguments: dict[str, Any]) -> Any:
             return run_stock(arguments, settings, reason)
         batch = read_batch(arguments.get("inputs"), settings)
         prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
-        jobs = _make_jobs(batch, settings, seed_of_call(settings, is_keyword="seed" in arguments))
+        lockstep = Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
+        jobs = _make_jobs(
+            batch, settings, settings.rules(lockstep), seed_of_call(settings, is_keyword="seed" in arguments)
+        )
         if settings.streamer is not None and len(jobs) != 1:
             raise refusal("streamer", f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many")
 
-        host = Host(model, needs_sync(model, settings.synced_gpus))
-        engine = Engine(host, settings)
+        engine = start_engine(settings)
         for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
             engine.limits.check(job, f"row {row}")
         _show_callbacks_the_batch(engine, settings, prompts)
         _run(engine, jobs, settings, prompts)
-        host.wait_for_ranks()
+        engine.host.wait_for_ranks()
         engine.stats.add_time(time.perf_counter() - started - engine.stats.seconds)
         return build_output(prompts, jobs, settings, engine.stats)
 
 
-def _make_jobs(batch: Batch, settings: Settings, seed: Any) -> list[Job]:
+def _make_jobs(batch: Batch, settings: Settings, rules: Rules, seed: Any) -> list[Job]:
     """One job for each row of the result, which is also its id."""
     count, copies = len(batch.spans), settings.config.num_return_sequences
     if settings.budgets is None:
@@ -70,7 +72,7 @@ def _make_jobs(batch: Batch, settings: Settings, seed: Any) -> list[Job]:
         embeds = None if batch.embeds is None else batch.embeds[row, span].detach()
         for copy in range(copies):
             key = noise_key(*seeds[row], copy)
-            jobs.append(Job(len(jobs), prompt, budgets[row], settings, key, embeds, negatives[row]))
+            jobs.append(Job(len(jobs), prompt, budgets[row], rules, key, embeds, negatives[row]))
     return jobs
 
 
@@ -87,11 +89,8 @@ def _negative_prompts(settings: Settings, count: int) -> list[Any]:
 
 
 def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch.Tensor) -> None:
-    callbacks = " and ".join(f"`{name}`" for name in needs_whole_batch(settings))
-    if not callbacks:
-        return
-    settings.lockstep = Lockstep(prompts, pad_token(settings) or 0)
-    if len(prompts) > 1:
+    callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
+    if callbacks and len(prompts) > 1:
         if engine.runner.max_rows == 1:
             raise ValueError(
                 f"{callbacks} must see all rows at once, but {engine.stats.fallback_reason}; pass one prompt"
@@ -106,7 +105,6 @@ def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch
 
 def _run(engine: Engine, jobs: list[Job], settings: Settings, prompts: torch.Tensor) -> None:
     streamer = settings.streamer
-    _ = settings.pipeline  # stock's processors check their arguments as they are built
     if streamer is not None:
         streamer.put(prompts.cpu())
     engine.add(jobs)

@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 from transformers import StoppingCriteriaList
 
 from ..core.stats import Stats
-from ..decoding.processors import needs_whole_batch
+from ..model import compat
+from ..model.compat import Model
 from ..model.host import Host
 from ..model.ranks import needs_sync
 from ..model.stock import stock_generate
@@ -37,7 +38,7 @@ def reason_for_stock(settings: Settings) -> str | None:
     return f"it has inputs other than text ({', '.join(f'`{name}`' for name in extra)})" if extra else None
 
 
-def _matters(name: str, value: Any, model: Any) -> bool:
+def _matters(name: str, value: Any, model: Model) -> bool:
     if value is None or name in PROMPT_INPUTS or (name == "logits_to_keep" and value == 1):
         return False
     is_multimodal = model.config.get_text_config(decoder=True) is not model.config
@@ -45,9 +46,9 @@ def _matters(name: str, value: Any, model: Any) -> bool:
     return not (is_multimodal and name.endswith("token_type_ids") and not value.any())
 
 
-def _peft_inputs_by_row(model: Any) -> list[str]:
+def _peft_inputs_by_row(model: Model) -> list[str]:
     """PEFT takes these out of the call and hands them to its layers in hooks, which index them by row."""
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    hooks = (hook for module in model.modules() for hook in compat.hooks_of(module).values())
     return sorted(
         {name for hook in hooks for name in getattr(hook, "keywords", ())} & {"adapter_names", "alora_offsets"}
     )
@@ -65,7 +66,7 @@ class _Endings:
     def __call__(self, ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         settings = self.settings
         self.steps += 1
-        stopped = settings.criteria(ids, scores)
+        stopped = settings.callbacks.criteria(ids, scores)
         if settings.stop_strings:
             stopped |= settings.stop_strings(ids.cpu(), scores).to(ids.device)
         late = settings.config.max_time is not None and time.monotonic() - self.started > settings.config.max_time
@@ -125,7 +126,7 @@ def _refuse_what_would_differ(settings: Settings, reason: str, can_split: bool, 
         raise refusal("output_logprobs", where)
     if settings.seed is not None and config.do_sample:
         raise refusal("seed", f"{where}; use torch.manual_seed")
-    whole = needs_whole_batch(settings) or config.output_scores or config.output_logits or settings.streamer
+    whole = settings.callbacks.with_state() or config.output_scores or config.output_logits or settings.streamer
     if split and (whole or not can_split or _peft_inputs_by_row(model) or needs_sync(model, settings.synced_gpus)):
         raise refusal("max_batch_size", f"{where}, and this batch cannot be cut into smaller ones")
     mask = settings.model_inputs.get("attention_mask")

@@ -12,17 +12,17 @@ from tqdm.auto import tqdm
 
 from ..core.job import Job
 from ..core.request import Completion, Request, Update
+from ..core.rules import Rules
 from ..core.stats import Stats
 from ..decoding import noise_key
-from ..decoding.processors import needs_whole_batch
 from ..engine import Engine
-from ..model.host import Host, unwrap
-from ..model.ranks import needs_sync
+from ..model.host import unwrap
 from .call import generate
 from .fallback import reason_for_stock
 from .options import is_list, whole_number
 from .seeds import fresh_seed
 from .settings import Settings
+from .start import start_engine
 
 LOOK_AHEAD = 8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
@@ -121,7 +121,7 @@ class ContinuousBatchGenerator:
     def reset(self) -> None:
         """Drop all requests, the cache and everything derived from the weights. Call it after changing them."""
         self._started: tuple[Engine, Settings] | None = None
-        self._settings: dict[str, Settings] = {}
+        self._settings: dict[str, tuple[Settings, Rules]] = {}
         self._unreported: dict[Job, None] = {}  # an ordered set
         self._by_id: dict[Hashable, Job] = {}
         self._arrived: list[Job] = []
@@ -135,14 +135,14 @@ class ContinuousBatchGenerator:
             defaults = Settings(self.model, self._defaults)
             if reason := reason_for_stock(defaults):
                 raise ValueError(f"requests cannot run here, since {reason}; use generate()")
-            if shared := needs_whole_batch(defaults):
+            if shared := defaults.callbacks.with_state():
                 raise ValueError(f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own")
-            self._started = Engine(Host(self.model, needs_sync(self.model, defaults.synced_gpus)), defaults), defaults
+            self._started = start_engine(defaults), defaults
             self._stats = self._started[0].stats
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
-        engine, defaults = self._start()
+        engine, _ = self._start()
         id = request.id if isinstance(request, Request) and request.id is not None else self._count
         try:
             job = self._make_job(request, id)
@@ -150,7 +150,7 @@ class ContinuousBatchGenerator:
         except (ValueError, TypeError) as error:
             if strict:
                 raise
-            job = Job(id, (), 0, defaults)
+            job = Job(id, (), 0, Rules(keeps_logprobs=self._start()[1].output_logprobs))
             job.fail(str(error))
             self._ended_early.append(job)
         else:
@@ -174,16 +174,16 @@ class ContinuousBatchGenerator:
             raise ValueError(f"request {id!r} needs a flat list of token ids as its prompt") from None
         options = {name: value for name, value in request.options.items() if value is not None}
         budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
-        settings = self._settings_for(options)
+        settings, rules = self._settings_for(options)
         if budget is None:
             budget = settings.budget(len(prompt))
         if seed is not None:
             key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
         else:
             key = noise_key(fresh_seed(settings) if settings.seed is None else settings.seed, self._count, 0)
-        return Job(id, prompt, whole_number("`max_new_tokens`", budget, 1), settings, key)
+        return Job(id, prompt, whole_number("`max_new_tokens`", budget, 1), rules, key)
 
-    def _settings_for(self, options: dict[str, Any]) -> Settings:
+    def _settings_for(self, options: dict[str, Any]) -> tuple[Settings, Rules]:
         """Requests with equal options get the same object, and so are sampled together."""
         key = repr(sorted(options.items())) if all(map(_is_plain, options.values())) else None
         if key in self._settings:
@@ -203,13 +203,12 @@ class ContinuousBatchGenerator:
         unfit += [name for name in ("max_new_tokens", "seed") if is_list(merged.get(name))]
         if unfit:
             raise ValueError(f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()")
-        settings.fails_alone = True
-        _ = settings.pipeline  # stock's processors check their arguments as they are built
+        made = settings, settings.rules(fails_alone=True)
         if key is not None:
             if len(self._settings) >= MAX_SETTINGS:
                 self._settings.clear()
-            self._settings[key] = settings
-        return settings
+            self._settings[key] = made
+        return made
 
     def _step(self) -> list[Job]:
         jobs = []
@@ -231,7 +230,7 @@ class ContinuousBatchGenerator:
 
 def _completion(job: Job) -> Completion:
     assert job.finish_reason
-    logprobs = job.logprobs if job.settings.output_logprobs else None
+    logprobs = job.logprobs if job.rules.keeps_logprobs else None
     return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error)
 
 

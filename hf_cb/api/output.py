@@ -11,6 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ..core.job import Job
 from ..core.stats import Stats
+from ..model import compat
 from .settings import Settings
 
 
@@ -32,8 +33,8 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
 
 def pad_token(settings: Settings) -> int | None:
     """Stock's choice, which falls back on the first EOS token, or else the tokenizer's."""
-    pad = settings.config._pad_token_tensor
-    return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else int(pad)
+    pad = compat.pad_token(settings.config)
+    return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
 
 
 def build_output(prompts: torch.Tensor, jobs: list[Job], settings: Settings, stats: Stats) -> Any:

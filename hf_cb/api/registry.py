@@ -11,8 +11,9 @@ from transformers import GenerationMixin
 from transformers.generation import configuration_utils
 
 from ..cache import TrimmableStaticCache
+from ..model import compat
+from ..model.compat import Model
 from ..model.host import cache_argument
-from ..model.stock import Model
 from .call import generate
 from .settings import read_option
 
@@ -24,10 +25,10 @@ def register() -> None:
     """Make the strategy available on every model, loaded already or later. `import hf_cb` calls this."""
     if _originals:
         return
-    for name, wrap in (("generate", _with_strategy), ("_prepare_cache_for_generation", _with_trimmable_cache)):
+    for name, wrap in (("generate", _with_strategy), (compat.PREPARE_CACHE, _with_trimmable_cache)):
         _originals[name] = getattr(GenerationMixin, name)
         setattr(GenerationMixin, name, wrap(_originals[name]))
-    GenerationMixin._hf_cb_registered = True
+    GenerationMixin.hf_cb_registered = True
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS += (CACHE_NAME,)
 
 
@@ -37,7 +38,7 @@ def unregister() -> None:
         return
     while _originals:
         setattr(GenerationMixin, *_originals.popitem())
-    del GenerationMixin._hf_cb_registered
+    del GenerationMixin.hf_cb_registered
     others = tuple(name for name in configuration_utils.ALL_CACHE_IMPLEMENTATIONS if name != CACHE_NAME)
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS = others
 

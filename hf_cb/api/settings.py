@@ -1,16 +1,18 @@
-"""The options of one call or one request, merged and checked. Jobs with the same `Settings` are sampled as a batch."""
+"""The options of one call or one request, merged and checked."""
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from ..core.rules import Rules, Stopper
 from ..decoding.lockstep import Lockstep
-from ..decoding.processors import Pipeline
-from ..decoding.stopping import stop_string_criteria
-from ..model.stock import Model
+from ..decoding.processors import Callbacks, Processors, scores_device
+from ..decoding.stopping import met_criteria, met_stop_strings, stop_string_criteria
+from ..model import compat
+from ..model.compat import Model
 from .options import OURS, REFUSED_ARGUMENTS, check_config, is_list, refusal, whole_number
 
 STRATEGY = "continuous"
@@ -28,6 +30,7 @@ class Settings:
     def __init__(self, model: Model, options: dict[str, Any]) -> None:
         """`options` are the keyword arguments of `generate`. What is left of them, for the model, is `model_inputs`."""
         self.model = model
+        self.device = scores_device(model)
         self._read_ours({name: read_option(name, model, options) for name in OURS})
         self.has_default_length = read_option("max_length", model, options) is None
         rest = {name: value for name, value in options.items() if name not in OURS}
@@ -37,9 +40,11 @@ class Settings:
         self.tokenizer = rest.pop("tokenizer", None)
         self.streamer = rest.pop("streamer", None)
         self.synced_gpus = rest.pop("synced_gpus", None)
-        self.processors = LogitsProcessorList(_callbacks("logits_processor", rest))
-        self.criteria = StoppingCriteriaList(_callbacks("stopping_criteria", rest))
-        self.prefix_allowed_tokens_fn = rest.pop("prefix_allowed_tokens_fn", None)
+        self.callbacks = Callbacks(
+            LogitsProcessorList(_callables("logits_processor", rest)),
+            StoppingCriteriaList(_callables("stopping_criteria", rest)),
+            rest.pop("prefix_allowed_tokens_fn", None),
+        )
         self.negative_prompts = rest.pop("negative_prompt_ids", None), rest.pop("negative_prompt_attention_mask", None)
         self.budgets = None  # one for each prompt
         if is_list(rest.get("max_new_tokens")):
@@ -47,18 +52,14 @@ class Settings:
         elif rest.get("max_new_tokens") is not None:
             rest["max_new_tokens"] = whole_number("`max_new_tokens`", rest["max_new_tokens"], 1)
 
-        self.config: GenerationConfig
-        self.config, self.model_inputs = model._prepare_generation_config(rest.pop("generation_config", None), **rest)
+        self.config, self.model_inputs = compat.merge_options(model, rest.pop("generation_config", None), rest)
         check_config(self.config)
-        model._validate_model_kwargs(dict(self.model_inputs))
-        model._prepare_special_tokens(self.config, True, device="cpu")
+        compat.check_inputs(model, self.model_inputs)
+        compat.resolve_special_tokens(model, self.config)
         if self.config.prefill_chunk_size is not None:
             whole_number("`prefill_chunk_size`", self.config.prefill_chunk_size, 1)
-        eos = self.config._eos_token_tensor
-        self.eos = frozenset(() if eos is None else eos.tolist())
+        self.eos = compat.eos_tokens(self.config)
         self.stop_strings = stop_string_criteria(self.config.stop_strings, self.tokenizer)
-        self.lockstep: Lockstep | None = None  # set when callbacks must see the whole batch
-        self.fails_alone = False  # whether an error in a callback ends one request, and not the run
 
     def _read_ours(self, ours: dict[str, Any]) -> None:
         if ours["strategy"] not in (None, STRATEGY):
@@ -73,13 +74,29 @@ class Settings:
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
 
-    @cached_property
-    def pipeline(self) -> Pipeline:
-        return Pipeline(self)
-
-    @property
-    def can_end_early(self) -> bool:
-        return bool(self.eos or self.stop_strings or self.criteria or self.config.max_time)
+    def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:
+        """Raises if one of stock's processors refuses its argument."""
+        config, criteria = self.config, self.callbacks.criteria
+        stoppers: list[Stopper] = [partial(met_stop_strings, self.stop_strings)] if self.stop_strings else []
+        if lockstep:
+            stoppers.append(partial(lockstep.stopped, criteria))
+        elif criteria:
+            stoppers.append(partial(met_criteria, criteria))
+        return Rules(
+            device=self.device,
+            stages=Processors(self.model, config, self.callbacks, lockstep).stages(),
+            do_sample=bool(config.do_sample),
+            temperature=config.temperature or 1.0,
+            eos=self.eos,
+            stoppers=stoppers,
+            max_time=config.max_time,
+            can_end_early=bool(self.eos or self.stop_strings or criteria or config.max_time),
+            keeps_logprobs=self.output_logprobs,
+            keeps_scores=bool(config.return_dict_in_generate and config.output_scores),
+            keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
+            in_lockstep=lockstep is not None,
+            fails_alone=fails_alone,
+        )
 
     def budget(self, width: int) -> int:
         """New tokens allowed after a prompt of `width` columns, padding included, as stock counts them."""
@@ -95,7 +112,7 @@ class Settings:
         return int(limit - width)
 
 
-def _callbacks(name: str, options: dict[str, Any]) -> list[Any]:
+def _callables(name: str, options: dict[str, Any]) -> list[Any]:
     given = options.pop(name, None)
     if given is not None and not (isinstance(given, list | tuple) and all(map(callable, given))):
         raise ValueError(f"`{name}` must be a list of callables, not {given!r}")

@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..cache.memory import free_bytes, is_out_of_memory
 from ..core.job import Job
+from ..model.host import Host
 from ..model.patches import Patch
 from .checks import CheckedAttention, passes
 from .cpu import products
@@ -21,9 +22,6 @@ from .cpu.linears import Linears, is_plain_linear, siblings, weight_of
 from .payoff import Work, note_compiled
 from .portable import Attention
 from .switches import read_switches
-
-if TYPE_CHECKING:
-    from ..model.host import Host
 
 
 class Accelerators:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cache.memory import is_out_of_memory
+from ..model.compat import TorchDispatchMode
 from .portable import Attention, Call, Reach, Shared
 
 _RESHAPING = frozenset(

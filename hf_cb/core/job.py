@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .request import FinishReason
+from .rules import Rules
 
 if TYPE_CHECKING:
     import torch
-
-    from ..api.settings import Settings
-    from ..scheduling.prefixes import Prefix
 
 
 @dataclass(eq=False, slots=True)
@@ -21,14 +19,14 @@ class Job:
     id: Hashable
     prompt: tuple[int, ...]
     budget: int
-    settings: Settings
+    rules: Rules = field(default_factory=Rules)
     noise_key: int = 0  # decides its samples
     embeds: torch.Tensor | None = None  # fed in place of `prompt`, which may then be empty
     negative_prompt: tuple[int, ...] | None = None
     arrived: float = field(default_factory=time.monotonic)
 
     row: int | None = None  # None while it waits
-    prefix: Prefix | None = None  # the longest one that it shares with other jobs
+    prefix: Any = None  # the longest one that it shares with other jobs
     own_processors: list[Any] | None = None  # built on demand, for processors that cannot serve several rows
 
     tokens: list[int] = field(default_factory=list)
@@ -69,3 +67,10 @@ class Job:
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error
+
+
+def by_rules(jobs: list[Job]) -> dict[Rules, list[Job]]:
+    groups: dict[Rules, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.rules, []).append(job)
+    return groups

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from itertools import compress
+from typing import cast
 
 import torch
+from transformers import LogitsProcessor, StoppingCriteriaList
 
 from ..core.job import Job
 
@@ -17,17 +19,17 @@ class Lockstep:
         self.pad = pad
         self.scores: tuple[torch.Tensor, ...] = ()
 
-    def process(self, processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    def process(self, processor: LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
         processed: torch.Tensor = processor(self.ids.to(scores.device), self._spread(jobs, scores, 0))
         return processed[_rows(jobs)]
 
-    def stops(self, criteria: Any, jobs: list[Job]) -> list[bool]:
+    def stopped(self, criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
         """Take in the step's tokens, then ask the criteria."""
         tokens = self.ids.new_tensor([job.tokens[-1] for job in jobs])
         self.ids = torch.cat([self.ids, self._spread(jobs, tokens, self.pad)[:, None]], dim=1)
         if jobs[0].scores:
             self.scores += (self._spread(jobs, torch.stack([job.scores[-1] for job in jobs]), 0),)
-        return cast(list[bool], criteria(self.ids, self.scores or None)[_rows(jobs)].tolist())
+        return list(compress(jobs, criteria(self.ids, self.scores or None)[_rows(jobs)].tolist()))
 
     def _spread(self, jobs: list[Job], values: torch.Tensor, filler: int) -> torch.Tensor:
         spread = values.new_full((len(self.ids), *values.shape[1:]), filler)

@@ -9,19 +9,20 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process as stock
 
 from ..core.job import Job
+from ..core.rules import Stage
+from ..model import compat
+from ..model.compat import Model
+from .lockstep import Lockstep
 
-if TYPE_CHECKING:
-    from ..api.settings import Settings
-
-Stage = Callable[[list[Job], torch.Tensor], torch.Tensor]
 TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
 
 # They never look at the ids.
@@ -43,8 +44,9 @@ SCORES_ONLY = (
 WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogitsProcessor)
 
 
-def _first_free_step(job: Job) -> int:
-    return int(len(job.prompt) <= 1 and job.settings.config.forced_bos_token_id is not None)
+def _is_first_free_step(processor: Any, job: Job) -> bool:
+    """After a prompt of one token, a forced BOS takes the first step."""
+    return len(job.tokens) == int(len(job.prompt) <= 1 and processor.follows_forced_bos)
 
 
 # They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
@@ -55,9 +57,7 @@ LENGTH_ONLY: dict[type, Callable[[Any, Job], int | None]] = {
     ),
     stock.ForcedBOSTokenLogitsProcessor: lambda p, job: 1 if len(job.prompt) + len(job.tokens) == 1 else None,
     stock.ForcedEOSTokenLogitsProcessor: lambda p, job: p.max_length - 1 if len(job.tokens) == job.budget - 1 else None,
-    stock.SuppressTokensAtBeginLogitsProcessor: (
-        lambda p, job: p.begin_index if len(job.tokens) == _first_free_step(job) else None
-    ),
+    stock.SuppressTokensAtBeginLogitsProcessor: (lambda p, job: p.begin_index if _is_first_free_step(p, job) else None),
     stock.ExponentialDecayLengthPenalty: (
         lambda p, job: length if (length := TEMPLATE_WIDTH + len(job.tokens)) > p.regulation_start else None
     ),
@@ -71,71 +71,72 @@ TAIL_ONLY: dict[type, Callable[[Any], int]] = {
 }
 
 
-def needs_whole_batch(settings: Settings) -> list[str]:
-    """The names of the user's callbacks that may keep state by row."""
-    given = {
-        "logits_processor": any(type(processor) not in SCORES_ONLY for processor in settings.processors),
-        "stopping_criteria": settings.criteria,
-        "prefix_allowed_tokens_fn": settings.prefix_allowed_tokens_fn,
-    }
-    return [name for name, callbacks in given.items() if callbacks]
+class Callbacks(NamedTuple):
+    """The user's own."""
+
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    allowed_tokens: Callable[[int, torch.Tensor], list[int]] | None
+
+    def with_state(self) -> list[str]:
+        """The names of the options whose callbacks may keep state by row."""
+        given = {
+            "logits_processor": any(type(processor) not in SCORES_ONLY for processor in self.processors),
+            "stopping_criteria": self.criteria,
+            "prefix_allowed_tokens_fn": self.allowed_tokens,
+        }
+        return [name for name, callbacks in given.items() if callbacks]
 
 
-class Pipeline:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        device = settings.model.device
-        self.device = torch.device("cpu") if device.type == "meta" else device
-        self.is_stateless = True  # whether a step can be sampled again after a fault
+def scores_device(model: Model) -> torch.device:
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+class Processors:
+    def __init__(self, model: Model, config: GenerationConfig, callbacks: Callbacks, lockstep: Lockstep | None) -> None:
+        self.model, self.config, self.callbacks, self.lockstep = model, config, callbacks, lockstep
+        self.device = scores_device(model)
+
+    def stages(self) -> list[Stage]:
         template = self._build([0] * TEMPLATE_WIDTH, budget=1)
-        self.stages = [self._stage(index, processor) for index, processor in enumerate(template)]
-
-    def __call__(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        """May change `scores` in place."""
-        for stage in self.stages:
-            scores = stage(jobs, scores)
-        return scores
+        return [self._stage(index, processor) for index, processor in enumerate(template)]
 
     def _build(self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None) -> list[Any]:
-        settings = self.settings
-        config = copy.copy(settings.config)
+        config = copy.copy(self.config)
         config.max_length = len(prompt) + budget
         if config.min_new_tokens is not None:
             config.min_length = 0
-        if config._eos_token_tensor is not None:
-            config._eos_token_tensor = config._eos_token_tensor.to(self.device)
-        processors: list[Any] = settings.model._get_logits_processor(
-            generation_config=config,
+        return compat.logits_processors(
+            self.model,
+            config,
+            self.device,
             input_ids_seq_length=len(prompt),
             encoder_input_ids=torch.tensor([prompt], dtype=torch.long, device=self.device),
-            prefix_allowed_tokens_fn=settings.prefix_allowed_tokens_fn,
-            logits_processor=settings.processors,
-            device=self.device,
-            model_kwargs={},
+            prefix_allowed_tokens_fn=self.callbacks.allowed_tokens,
+            logits_processor=self.callbacks.processors,
             negative_prompt_ids=None if negative is None else torch.tensor([negative], device=self.device),
         )
-        return processors
 
     def _stage(self, index: int, processor: Any) -> Stage:
         kind = type(processor)
         if kind in SCORES_ONLY:
             return lambda jobs, scores: processor(None, scores)
-        if kind is stock.PrefixConstrainedLogitsProcessor or any(processor is p for p in self.settings.processors):
-            self.is_stateless = False
+        if kind is stock.PrefixConstrainedLogitsProcessor or any(processor is p for p in self.callbacks.processors):
             return lambda jobs, scores: self._users(processor, jobs, scores)
         if kind in WHOLE_HISTORY:
             return lambda jobs, scores: _on_padded_history(processor, jobs, scores)
+        if kind is stock.SuppressTokensAtBeginLogitsProcessor:
+            processor.follows_forced_bos = self.config.forced_bos_token_id is not None
         if kind in LENGTH_ONLY:
             return lambda jobs, scores: _on_lengths(processor, [LENGTH_ONLY[kind](processor, j) for j in jobs], scores)
         if kind in TAIL_ONLY:
             tail = TAIL_ONLY[kind](processor)
             return lambda jobs, scores: _on_ids(processor, [job.history(tail) for job in jobs], scores)
-        self.is_stateless = False
         return lambda jobs, scores: self._one_each(index, jobs, scores)
 
     def _users(self, processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        if self.settings.lockstep:
-            return self.settings.lockstep.process(processor, jobs, scores)
+        if self.lockstep:
+            return self.lockstep.process(processor, jobs, scores)
         return _on_ids(processor, [job.history() for job in jobs], scores)
 
     def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:

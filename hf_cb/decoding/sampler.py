@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
+from ..core.rules import Rules
 from .noise import draw
-
-if TYPE_CHECKING:
-    from ..api.settings import Settings
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
 
@@ -45,14 +43,14 @@ def sample(jobs: list[Job], logits: torch.Tensor) -> dict[Job, Draw]:
     """A job that is missing from the result has failed."""
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
-        rows_of[job.settings].append(row)
+        rows_of[job.rules].append(row)
     groups = []
-    for settings, rows in rows_of.items():
+    for rules, rows in rows_of.items():
         members = [jobs[row] for row in rows]
         try:
-            groups.append(_choose(settings, members, logits if len(rows) == len(jobs) else logits[rows]))
+            groups.append(_choose(rules, members, logits if len(rows) == len(jobs) else logits[rows]))
         except Exception as error:
-            if not settings.fails_alone or is_out_of_memory(error):
+            if not rules.fails_alone or is_out_of_memory(error):
                 raise
             for job in members:
                 job.fail(f"a logits processor raised {error!r}")
@@ -67,24 +65,24 @@ def sample(jobs: list[Job], logits: torch.Tensor) -> dict[Job, Draw]:
                 job.fail(NOT_FINITE)
                 continue
             kept = [None if table is None else table[row] for table in (group.scores, group.logits)]
-            draws[job] = Draw(int(token), logprob if job.settings.output_logprobs else None, *kept)
+            draws[job] = Draw(int(token), logprob if job.rules.keeps_logprobs else None, *kept)
     return draws
 
 
-def _choose(settings: Settings, jobs: list[Job], logits: torch.Tensor) -> _Group:
-    config, pipeline = settings.config, settings.pipeline
-    keep_scores = config.return_dict_in_generate and config.output_scores
-    keep_logits = config.return_dict_in_generate and config.output_logits
-    logits = logits.to(pipeline.device, torch.float32)
-    needs_logits = keep_logits or settings.output_logprobs
-    scores = pipeline(jobs, logits.clone() if needs_logits and pipeline.stages else logits)
-    if config.do_sample:
+def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> _Group:
+    logits = logits.to(rules.device, torch.float32)
+    needs_logits = rules.keeps_logits or rules.keeps_logprobs
+    scores = logits.clone() if needs_logits and rules.stages else logits
+    for stage in rules.stages:
+        scores = stage(jobs, scores)
+    if rules.do_sample:
         tokens = draw(scores, [job.noise_key for job in jobs], [len(job.tokens) for job in jobs])
     else:
         # NumPy's is several times faster on a CPU, and treats ties and NaN alike.
         tokens = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
     logprobs = logits.new_zeros(len(jobs))
-    if settings.output_logprobs:
-        scaled = logits if config.temperature in (None, 0, 1) else logits / config.temperature
+    if rules.keeps_logprobs:
+        scaled = logits if rules.temperature == 1 else logits / rules.temperature
         logprobs = scaled.log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-    return _Group(jobs, tokens, logprobs, scores if keep_scores else None, logits if keep_logits else None)
+    kept = scores if rules.keeps_scores else None, logits if rules.keeps_logits else None
+    return _Group(jobs, tokens, logprobs, *kept)

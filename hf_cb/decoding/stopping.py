@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from itertools import compress
 
 import torch
-from transformers import StopStringCriteria
+from transformers import PreTrainedTokenizerBase, StoppingCriteriaList, StopStringCriteria
 
-from ..core.job import Job
+from ..core.job import Job, by_rules
 
 
-def stop_string_criteria(stop_strings: Any, tokenizer: Any) -> StopStringCriteria | None:
+def stop_string_criteria(
+    stop_strings: str | Iterable[str] | None, tokenizer: PreTrainedTokenizerBase
+) -> StopStringCriteria | None:
     if stop_strings is None:
         return None
     strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
@@ -25,18 +28,20 @@ def stop_string_criteria(stop_strings: Any, tokenizer: Any) -> StopStringCriteri
 
 
 @lru_cache(maxsize=8)
-def _build_criteria(strings: tuple[str, ...], tokenizer: Any, vocabulary: int) -> StopStringCriteria:
+def _build_criteria(
+    strings: tuple[str, ...], tokenizer: PreTrainedTokenizerBase, vocabulary: int
+) -> StopStringCriteria:
     """Building one reads the whole vocabulary, whose size is in the key since tokens can be added."""
     return StopStringCriteria(tokenizer, list(strings))
 
 
 def mark_finished(jobs: list[Job]) -> None:
     """Set `finish_reason` on those jobs that end with the token they just got."""
-    stopped = _met_stop_strings(jobs) | _met_criteria(jobs)
+    stopped = {job for rules, alike in by_rules(jobs).items() for stopper in rules.stoppers for job in stopper(alike)}
     for job in jobs:
         if job.finish_reason:
             continue
-        if job.tokens[-1] in job.settings.eos:
+        if job.tokens[-1] in job.rules.eos:
             job.finish_reason = "eos"
         elif job in stopped:
             job.finish_reason = "stop"
@@ -47,35 +52,31 @@ def mark_finished(jobs: list[Job]) -> None:
 
 
 def is_overdue(job: Job) -> bool:
-    limit = job.settings.config.max_time
+    limit = job.rules.max_time
     return limit is not None and time.monotonic() - job.arrived > limit
 
 
-def _met_stop_strings(jobs: list[Job]) -> set[Job]:
+def met_stop_strings(criteria: StopStringCriteria, jobs: list[Job]) -> list[Job]:
     """Stock's criteria reads only a short tail, so all rows that are at least that long make one batch."""
-    batches: dict[tuple[StopStringCriteria, int], dict[Job, list[int]]] = defaultdict(dict)
+    batches: dict[int, dict[Job, list[int]]] = defaultdict(dict)
     for job in jobs:
-        if criteria := job.settings.stop_strings:
-            tail = job.history(criteria.maximum_token_len)
-            batches[criteria, len(tail)][job] = tail
-    stopped = set()
-    for (criteria, _), tails in batches.items():
-        met = criteria(torch.tensor(list(tails.values()), device="cpu"), None)
-        stopped |= {job for job, done in zip(tails, met.tolist(), strict=True) if done}
+        tail = job.history(criteria.maximum_token_len)
+        batches[len(tail)][job] = tail
+    stopped: list[Job] = []
+    for tails in batches.values():
+        stopped += compress(tails, criteria(torch.tensor(list(tails.values()), device="cpu"), None).tolist())
     return stopped
 
 
-def _met_criteria(jobs: list[Job]) -> set[Job]:
-    if jobs and (lockstep := jobs[0].settings.lockstep):
-        return {job for job, done in zip(jobs, lockstep.stops(jobs[0].settings.criteria, jobs), strict=True) if done}
-    stopped = set()
+def met_criteria(criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
+    """The user's criteria see each job alone."""
+    stopped = []
     for job in jobs:
-        if job.settings.criteria:
-            try:
-                if job.settings.criteria(torch.tensor([job.history()], device=job.settings.pipeline.device), None):
-                    stopped.add(job)
-            except Exception as error:
-                if not job.settings.fails_alone:
-                    raise
-                job.fail(f"its stopping criterion raised {error!r}")
+        try:
+            if criteria(torch.tensor([job.history()], device=job.rules.device), None):
+                stopped.append(job)
+        except Exception as error:
+            if not job.rules.fails_alone:
+                raise
+            job.fail(f"its stopping criterion raised {error!r}")
     return stopped

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from . import compat
+from .compat import Model
 from .patches import Patch, applied, owner
 from .ranks import Ranks
 from .rope import LengthDependentRope
-from .stock import Model
 
 # By config, not by model: the attention implementation is set there, and two models may share one.
 _locks: dict[int, Any] = {}
@@ -48,7 +49,7 @@ class Host:
         self.ranks = Ranks(self.device) if synced else None
         with self.lock:
             self.rope = LengthDependentRope(model, self.modules)
-            self._is_compiled = any(map(_is_compiled, self.modules))
+            self._is_compiled = any(map(compat.is_compiled, self.modules))
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -85,17 +86,9 @@ class Host:
 def _input_device(model: Model) -> torch.device:
     """With offloading, weights are on "meta" or the CPU, and accelerate's hooks know where the work is done."""
     for module in (model, model.get_input_embeddings()):
-        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        if device is not None:
-            return torch.device(device)
+        if device := compat.execution_device(module):
+            return device
     return torch.device("cpu") if model.device.type == "meta" and hasattr(model, "hf_device_map") else model.device
-
-
-def _is_compiled(module: torch.nn.Module) -> bool:
-    attributes = vars(module)
-    return attributes.get("_compiled_call_impl") is not None or hasattr(
-        attributes.get("forward"), "_torchdynamo_orig_callable"
-    )
 
 
 @contextmanager
@@ -108,8 +101,8 @@ def _uncompiled() -> Iterator[None]:
 def unwrap(model: Any) -> Model:
     """The transformers model inside torch.compile, DDP or PEFT. Adapters stay active: they live in its layers."""
     while not isinstance(model, GenerationMixin):
-        if hasattr(model, "_orig_mod"):
-            model = model._orig_mod
+        if (inner := compat.inside_compiled(model)) is not None:
+            model = inner
         elif isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             model = model.module
         elif hasattr(model, "get_base_model"):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from .stock import Model
+from .compat import Model
 
 
 def needs_sync(model: Model, synced_gpus: bool | None) -> bool:

@@ -6,7 +6,6 @@ Here every token gets the frequencies of its *horizon*: the length that its own 
 
 from __future__ import annotations
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,9 @@ import torch
 from transformers import DynamicCache
 
 from ..core.job import Job
+from . import compat
+from .compat import Model
 from .patches import Patch, replace_forward
-from .stock import Model
 
 
 class LengthDependentRope:
@@ -34,11 +34,7 @@ class LengthDependentRope:
 
     def patches(self, horizons: list[int] | None) -> list[Patch]:
         """Without `horizons`, all tokens have that of the largest position."""
-        return [
-            # accelerate's hook, which moves the inputs between devices, calls `_old_forward`.
-            replace_forward(m, partial(_embed, m, horizons), "_old_forward" if "_old_forward" in vars(m) else "forward")
-            for m in self.modules
-        ]
+        return [replace_forward(m, partial(_embed, m, horizons), compat.forward_name(m)) for m in self.modules]
 
 
 def _depends_on_length(module: torch.nn.Module) -> bool:
@@ -62,9 +58,7 @@ def _length_at_which_cache_is_dropped(model: Model) -> int | None:
 
 def _fresh(module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Run a private copy, rewound by a call at position 0, so the module's own state neither counts nor changes."""
-    twin = copy.copy(module)
-    twin._buffers = {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
-    twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    twin = compat.twin_of(module)
     type(module).forward(twin, x, torch.zeros_like(positions[..., :1]), *args, **kwargs)
     return type(module).forward(twin, x, positions, *args, **kwargs)
 

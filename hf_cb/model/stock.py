@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-Model = Any  # a PreTrainedModel that can generate; its interface differs too much between versions to type
+from .compat import Model
 
 
 def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
     # An explicit None outranks a strategy in the model's generation config, but stock knows no such keyword.
-    registered = getattr(GenerationMixin, "_hf_cb_registered", False)
+    registered = getattr(GenerationMixin, "hf_cb_registered", False)
     return GenerationMixin.generate(model, *args, **kwargs, **({"strategy": None} if registered else {}))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..core.job import Job
+from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch
 from ..model.stock import stock_generate
@@ -37,7 +38,7 @@ class Cohort:
         self.ids, self.config, self.kwargs = stock_generate(
             host.model, **inputs, **_PLAIN, attention_mask=mask, max_new_tokens=budget, custom_generate=_hand_back
         )
-        self._finish(host.call(lambda: host.model._prefill(self.ids, self.config, self.kwargs), patches))
+        self._finish(host.call(lambda: compat.prefill(host.model, self.ids, self.config, self.kwargs), patches))
 
     def feed(self, tokens: list[int]) -> None:
         model = self.host.model
@@ -46,7 +47,7 @@ class Cohort:
         self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
 
     def _finish(self, outputs: Any) -> None:
-        self.kwargs = self.host.model._update_model_kwargs_for_generation(outputs, self.kwargs)
+        self.kwargs = compat.next_inputs(self.host.model, outputs, self.kwargs)
         self.logits: torch.Tensor = outputs.logits[:, -1].clone()
 
 

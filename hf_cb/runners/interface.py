@@ -9,6 +9,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.cache_utils import Cache
 
+from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, owner
 from .base import Unsupported
@@ -30,9 +31,9 @@ def register() -> None:
 
 def config_patches(host: Host) -> list[Patch]:
     configs = {id(c): c for module in host.modules if isinstance(c := vars(module).get("config"), PreTrainedConfig)}
-    patches: list[Patch] = [(vars(config), "_attn_implementation_internal", NAME) for config in configs.values()]
+    patches: list[Patch] = [(vars(config), compat.ATTENTION_FIELD, NAME) for config in configs.values()]
     # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
-    return [*patches, (vars(owner), "skips_softcap", host.text_config._attn_implementation == "sdpa")]
+    return [*patches, (vars(owner), "skips_softcap", compat.attention_name(host.text_config) == "sdpa")]
 
 
 class PassThroughCache(Cache):

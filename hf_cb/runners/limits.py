@@ -39,7 +39,7 @@ class Limits:
                 f"{name} does not fit in memory: its {job.width} tokens need a cache of "
                 f"{job.width * self.choice.bytes_per_token >> 20} MiB, and {self.free >> 20} MiB are free"
             )
-        surely_needed = job.width if job.settings.can_end_early else job.width + job.budget - 1
+        surely_needed = job.width if job.rules.can_end_early else job.width + job.budget - 1
         if self.positions is not None and surely_needed > self.positions:
             raise ValueError(
                 f"{name} has {job.width} tokens and a budget of {job.budget}, but the model has only "

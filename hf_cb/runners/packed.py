@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ..cache import RowCache
 from ..core.job import Job
 from ..core.stats import Stats
+from ..model import compat
 from ..model.host import Host
 from ..model.patches import owner
 from ..scheduling.prefixes import Prefix, Sharing
@@ -30,9 +31,9 @@ class PackedRunner(Runner):
         super().__init__(host, stats)
         if not host.cache_argument:
             raise Unsupported("its forward takes no cache")
-        if not host.model._can_set_attn_implementation():
+        if not compat.has_attention_interface(host.model):
             raise Unsupported("it does not use transformers' attention interface")
-        own = ALL_ATTENTION_FUNCTIONS.get(host.text_config._attn_implementation)
+        own = ALL_ATTENTION_FUNCTIONS.get(compat.attention_name(host.text_config))
         if own is not None and not getattr(own, "__module__", "").startswith("transformers."):
             raise Unsupported("it has an attention function of the user's, which ours must not replace")
         layers = DynamicCache(config=host.text_config).layers

@@ -7,7 +7,7 @@ the model, and a row inherits nothing from the one before it.
 from __future__ import annotations
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -16,6 +16,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from ..cache import RowCache, TrimmableLayer, TrimmableStaticCache
 from ..core.job import Job
 from ..core.stats import Stats
+from ..model import compat
 from ..model.host import Host
 from ..scheduling.prefixes import Sharing
 from ..scheduling.scheduler import Plan
@@ -46,7 +47,7 @@ class PaddedRunner(Runner):
     resumes = True  # whether the model can take several tokens on top of a cache that is not empty
 
     def __init__(self, host: Host, stats: Stats) -> None:
-        if not host.cache_argument or not host.model._supports_default_dynamic_cache():
+        if not host.cache_argument or not compat.takes_default_cache(host.model):
             raise Unsupported("it has a cache of its own")
         super().__init__(host, stats)
 
@@ -66,7 +67,7 @@ class PaddedRunner(Runner):
         """Some layers start from zero whenever they get several tokens. A NaN in their state then goes unnoticed."""
         if not (self.resumes and any(isinstance(layer, LinearAttentionLayer) for layer in self.batch.layers)):
             return
-        job = Job(0, tuple(text), 1, cast(Any, None))
+        job = Job(0, tuple(text), 1)
         for name in _STATES:
             cache, _ = self._extend(job, None, 0, 2)
             states = [

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from ..backends.accelerators import Accelerators
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
+from ..model import compat
 from ..model.host import Host
 from ..scheduling.prefixes import Sharing
 from ..scheduling.scheduler import Scheduler
@@ -74,20 +75,20 @@ def choose_runner(host: Host) -> Choice:
 
 def _fingerprint(host: Host) -> int:
     """Hooks count too: one that edits "the last position" means something else in a pack."""
-    model, base = host.model, torch.nn.modules.module
+    model = host.model
     parts: list[Any] = [
         model.dtype,
         host.device,
-        host.text_config._attn_implementation,
+        compat.attention_name(host.text_config),
         torch.is_autocast_enabled("cpu"),
     ]
-    parts += [*base._global_forward_hooks, *base._global_forward_pre_hooks]
+    parts += compat.global_hooks()
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
     parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
     for module in host.modules:
         forward = getattr(module.forward, "__func__", module.forward)
         parts += [type(module), id(forward), getattr(forward, "__code__", None)]
-        parts += [*module._forward_hooks, *module._forward_pre_hooks]
+        parts += compat.hooks_of(module)
     return hash(tuple(parts))
 
 
@@ -159,7 +160,7 @@ def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, Any]:
 
 def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, bool]:
     runner.chunk_size, runner.length_watch.lie = 3, lie
-    jobs = [Job(i, tuple(texts[i][:width]), steps, cast(Any, None)) for i, (width, steps) in enumerate(SHAPES)]
+    jobs = [Job(i, tuple(texts[i][:width]), steps) for i, (width, steps) in enumerate(SHAPES)]
     scheduler = Scheduler(Sharing(), runner.dense)
     scheduler.add(jobs)
     logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}

@@ -5,7 +5,6 @@ Names only suggest where to look. What decides is `does_the_same`, run once for 
 
 from __future__ import annotations
 
-import copy
 import types
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...model import compat
 from ...model.patches import Patch, replace_forward
 from ..checks import does_the_same, noise
 from .elementwise import can_rotate, rms_norm, rotate, silu_gate
@@ -50,16 +50,17 @@ def _is_float32(x: Any, width: int) -> bool:
 
 
 def fuse_norm(module: Any) -> list[Patch]:
-    weight, epsilon = module._parameters.get("weight"), vars(module).get("variance_epsilon", vars(module).get("eps"))
+    parameters = compat.parameters_of(module)
+    weight, epsilon = parameters.get("weight"), vars(module).get("variance_epsilon", vars(module).get("eps"))
     if not (isinstance(epsilon, float) and is_plain_tensor(weight) and weight.ndim == 1 and is_untouched(module)):
         return []
     width = len(weight)
-    if module._modules or module._buffers or len(module._parameters) > 1 or not _is_float32(weight.data, width):
+    holds_more = compat.children_of(module) or compat.buffers_of(module) or len(parameters) > 1
+    if holds_more or not _is_float32(weight.data, width):
         return []
 
     def scales_by_weight_plus(offset: int) -> bool:
-        twin = copy.copy(module)
-        twin._parameters = {"weight": noise(width, seed=1)}
+        twin = compat.twin_of(module, weight=noise(width, seed=1))
         ours = partial(rms_norm, scale=twin.weight + offset, epsilon=epsilon)
         return does_the_same(twin.forward, ours, [_rows_of_many_sizes(width)], "pow mean add rsqrt mul")
 
@@ -70,7 +71,7 @@ def fuse_norm(module: Any) -> list[Patch]:
 
 
 def _norm(module: Any, original: Any, offset: int, epsilon: float, *args: Any, **kwargs: Any) -> Any:
-    weight = module._parameters["weight"]
+    weight = compat.parameters_of(module)["weight"]
     if kwargs or len(args) != 1 or not _is_float32(args[0], weight.shape[0]) or weight.dtype is not torch.float32:
         return original(*args, **kwargs)
     return rms_norm(args[0], weight + offset if offset else weight.contiguous(), epsilon)
@@ -78,7 +79,7 @@ def _norm(module: Any, original: Any, offset: int, epsilon: float, *args: Any, *
 
 def gated_mlp_layers(module: Any) -> list[Any]:
     """Its gate, up and down layers, if it is `down(silu(gate(x)) * up(x))` in float32."""
-    pair, down = siblings(module, "gate_proj up_proj"), module._modules.get("down_proj")
+    pair, down = siblings(module, "gate_proj up_proj"), compat.children_of(module).get("down_proj")
     if not (pair and is_plain_linear(down) and all(map(is_untouched, module.modules()))):
         return []
     (inner, width), dtype = weight_of(pair[0]).shape, down.weight.dtype

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ...model import compat
 from ...model.patches import Patch, replace_forward
 from .products import Method, Product
 
@@ -19,8 +20,7 @@ _TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling it runs its class's forward and nothing else."""
-    hooks = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
-    return not (hooks or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return not (compat.global_hooks() or compat.hooks_of(module) or "forward" in vars(module))
 
 
 def is_plain_tensor(tensor: Any) -> bool:
@@ -35,7 +35,7 @@ def is_plain_linear(module: Any) -> bool:
         return False
     if kind.forward.__module__ != _TRUSTED[kind] or not is_untouched(module):
         return False
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    weight, bias = map(compat.parameters_of(module).get, ("weight", "bias"))
     return is_plain_tensor(weight) and weight.numel() > 0 and (bias is None or is_plain_tensor(bias))
 
 
@@ -53,9 +53,9 @@ class Linears:
         self.dtype, self.depth = layers[0].weight.dtype, weight_of(layers[0]).shape[1]
         self.products: dict[torch.dtype, Product] = {}
         self.state = [
-            (layer._parameters, name, tensor, None if tensor is None or tensor.is_inference() else tensor._version)
-            for layer in layers
-            for name, tensor in layer._parameters.items()
+            (parameters, name, tensor, None if tensor is None else compat.version_of(tensor))
+            for parameters in map(compat.parameters_of, layers)
+            for name, tensor in parameters.items()
         ]
 
     def __call__(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -68,7 +68,7 @@ class Linears:
     def product_for(self, x: torch.Tensor) -> tuple[Product, torch.Tensor]:
         """The product, and `x` as it takes it. A weight that has changed since is not read from its packed copy."""
         for parameters, name, tensor, version in self.state:
-            if parameters.get(name) is not tensor or (version is not None and tensor._version != version):
+            if parameters.get(name) is not tensor or (version is not None and compat.version_of(tensor) != version):
                 return self._as_they_are, x
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         fits = dtype is self.dtype or (dtype in DTYPES and torch.is_autocast_enabled("cpu"))
@@ -88,7 +88,7 @@ class Linears:
 
         def forward_of(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
             def forward(input: torch.Tensor) -> torch.Tensor:
-                version = 0 if input.is_inference() else input._version
+                version = compat.version_of(input)
                 if index not in waiting or waiting[index][0] is not input or waiting[index][1] != version:
                     waiting.update((i, (input, version, result)) for i, result in enumerate(self(input)))
                 return waiting.pop(index)[2]
@@ -100,7 +100,7 @@ class Linears:
 
 def siblings(parent: nn.Module, names: str) -> list[Any]:
     """The named children, if all are plain and can take the same input."""
-    layers = [parent._modules.get(name) for name in names.split()]
+    layers = [compat.children_of(parent).get(name) for name in names.split()]
     if all(map(is_plain_linear, layers)) and len({(w.shape[1], w.dtype) for w in map(weight_of, layers)}) == 1:
         return layers
     return []

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ...model import compat
 from ..checks import is_close, noise, passes
 
 Product = Callable[[torch.Tensor], Sequence[torch.Tensor]]  # one contiguous input -> a result for each weight
@@ -38,9 +39,8 @@ def swapped(weights: Weights, biases: Biases) -> Product:
 
 
 def onednn(weights: Weights, biases: Biases) -> Product:
-    packed = [torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32) for weight in weights]
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: [multiply(x, weight, bias, "none", [], "") for weight, bias in zip(packed, biases, strict=True)]
+    products = list(map(compat.onednn_product, weights, biases))
+    return lambda x: [product(x) for product in products]
 
 
 class Choice(NamedTuple):
@@ -116,4 +116,4 @@ def _works(method: Method, like: torch.Tensor) -> bool:
 def _has_onednn(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
-    return dtype is torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype is torch.float32 or compat.onednn_has_bfloat16()

@@ -1,0 +1,152 @@
+"""Every private name of transformers, torch and accelerate that we rely on. A new version can break only these."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+__all__ = ["TorchDispatchMode"]
+
+Model = PreTrainedModel  # one that can generate
+ModelInputs = dict[str, Any]
+
+ATTENTION_FIELD = "_attn_implementation_internal"  # of a config; setting it skips the property's checks
+PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
+
+
+# The steps of stock `generate`
+
+
+def merge_options(
+    model: Model, config: GenerationConfig | None, options: dict[str, Any]
+) -> tuple[GenerationConfig, ModelInputs]:
+    return model._prepare_generation_config(config, **options)
+
+
+def check_inputs(model: Model, inputs: ModelInputs) -> None:
+    model._validate_model_kwargs(dict(inputs))
+
+
+def resolve_special_tokens(model: Model, config: GenerationConfig) -> None:
+    """The three functions below need this first."""
+    model._prepare_special_tokens(config, True, device="cpu")
+
+
+def eos_tokens(config: GenerationConfig) -> frozenset[int]:
+    tokens = config._eos_token_tensor
+    return frozenset(() if tokens is None else tokens.tolist())
+
+
+def pad_token(config: GenerationConfig) -> int | None:
+    """It falls back on the first EOS token."""
+    token = config._pad_token_tensor
+    return None if token is None else int(token)
+
+
+def logits_processors(model: Model, config: GenerationConfig, device: torch.device, **given: Any) -> list[Any]:
+    config = copy.copy(config)
+    if config._eos_token_tensor is not None:
+        config._eos_token_tensor = config._eos_token_tensor.to(device)
+    return model._get_logits_processor(generation_config=config, device=device, model_kwargs={}, **given)
+
+
+def prefill(model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs) -> Any:
+    return model._prefill(ids, config, inputs)
+
+
+def next_inputs(model: Model, outputs: Any, inputs: ModelInputs) -> ModelInputs:
+    return model._update_model_kwargs_for_generation(outputs, inputs)
+
+
+# What a model says of itself
+
+
+def attention_name(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def has_attention_interface(model: Model) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def takes_default_cache(model: Model) -> bool:
+    return model._supports_default_dynamic_cache()
+
+
+# Modules and tensors
+
+
+def hooks_of(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Its forward hooks, by the number of their handle."""
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def global_hooks() -> dict[int, Callable[..., Any]]:
+    return {**nn.modules.module._global_forward_pre_hooks, **nn.modules.module._global_forward_hooks}
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which shows later assignments too. So are the next two."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
+    """A shallow copy with buffers of its own, and with these parameters."""
+    twin = copy.copy(module)
+    twin._parameters = module._parameters | parameters
+    twin._buffers = {name: None if held is None else held.clone() for name, held in module._buffers.items()}
+    twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    return twin
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts changes in place, except those through `.data` or in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_compiled(module: nn.Module) -> bool:
+    attributes = vars(module)
+    in_place = attributes.get("_compiled_call_impl") is not None
+    return in_place or hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+
+
+def inside_compiled(wrapper: object) -> nn.Module | None:
+    return getattr(wrapper, "_orig_mod", None)
+
+
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Where accelerate's hook moves the module's inputs."""
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return None if device is None else torch.device(device)
+
+
+def forward_name(module: nn.Module) -> str:
+    """The attribute that does the module's work: accelerate's hook wraps it under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+# oneDNN
+
+
+def onednn_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+
+def onednn_has_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
