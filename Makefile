@@ -3,6 +3,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
+OUT ?= build/gpu
+GPU_TESTS ?= cuda attention sharing sampling
 
 .PHONY: demo test test-oldest test-all test-install lint models openvino gpu
 
@@ -40,9 +42,13 @@ openvino:
 	.venv-openvino/bin/pip install -q $(TORCH) openvino-genai optimum-intel
 	.venv-openvino/bin/pip uninstall -qy torchvision
 
-# Downloads nothing, and uses the environment that PYTHON is in, which needs torch, transformers, triton and pytest.
+# Tokens against stock, then the benchmark. It downloads nothing, and uses the environment that
+# PYTHON is in, which needs torch, transformers, triton, peft, scipy, pytest and pytest-xdist.
+gpu: export PYTHONPATH := $(CURDIR)
 gpu:
-	PYTHON=$(PYTHON) scripts/check_gpu.sh
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda $(GPU_TESTS:%=tests/test_%.py)
+	$(PYTHON) scripts/gpu_benchmark.py --output $(OUT)
 
 $(VENV)/.package: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -1,130 +1,250 @@
-"""The loop: schedule, run, sample, retire."""
+"""The loop: schedule, run, sample, retire.
+
+A step is all or nothing. The jobs, and how much of each has been reported, are the only truth. The
+schedule and the cache follow from them, and are rebuilt if a fault leaves them half changed.
+"""
 
 from __future__ import annotations
 
 import sys
 import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from .cache.memory import is_out_of_memory, reuse_freed_pages
+from .cache.memory import free_bytes, is_out_of_memory, reuse_freed_pages
 from .core.job import Job
 from .core.stats import Stats
 from .decoding import Draw, sample
 from .decoding.stopping import mark_finished
 from .model.host import Host
-from .runners.limits import Limits
 from .runners.probe import choose_runner
-from .scheduling.scheduler import Plan, Scheduler
+from .scheduling.plan import Allowance, Plan
+from .scheduling.scheduler import Scheduler
+from .scheduling.throttle import Throttle
 
-MIN_CHUNK_SIZE = 8
+# More rows than this gain nothing: by then matrix products run at their peak rate.
+MAX_ROWS = {"cpu": 64, "other": 512}
+MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
 
 
 class Engine:
     def __init__(self, host: Host, max_rows: int | None, chunk_size: int | None) -> None:
-        self.choice = choice = choose_runner(host)
         self.host = host
-        self.stats = Stats(runner=choice.runner.name)
-        self.limits = Limits(host, choice)
-        self.runner = choice.runner(host, self.stats)
-        self.scheduler = Scheduler(self.runner.sharing(), self.runner.dense)
-        self.chunk_size = chunk_size or self.runner.chunk_size
-        self.rows_asked = self.runner.max_rows or max_rows  # None: as many as memory allows
-        self.rows_planned = self.limits.most_rows
-        self._unshrink()
+        self.choice = choose_runner(host)
+        self.stats = Stats(runner=self.choice.runner.name)
+        self.runner = self.choice.runner(host, self.stats)
+        self.free = free_bytes(host.device)
+        automatic = MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
+        self.max_rows = self.runner.max_rows or max_rows or automatic
+        self.chunk_size = chunk_size
+        self.throttle = Throttle()
+        self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
+        self._rebuild()
         reuse_freed_pages()
 
-    @property
-    def max_rows(self) -> int:
-        return min(self.rows_asked or self.rows_planned, self.rows_that_fit)
+    def __len__(self) -> int:
+        return len(self.reported)
 
-    def add(self, jobs: list[Job]) -> None:
-        """Queue jobs that `limits.check` has passed."""
-        if jobs:
-            started = time.perf_counter()
-            self.rows_planned = self.limits.rows_for([*jobs, *self.scheduler.running.values()])
-            accelerators = self.runner.accelerators
-            try:
-                with self.host.borrowed():
-                    accelerators.expect(jobs, self.max_rows, partial(self.limits.choice.holds_with, accelerators))
-            finally:  # a Ctrl-C during compiling loses no job
-                self.scheduler.tree.sharing = self.runner.sharing()  # a faster kernel makes shorter prefixes pay
-                self.scheduler.add(jobs)
-            self.stats.accelerators = accelerators.names
-            self.stats.add_time(time.perf_counter() - started)
+    def submit(self, job: Job) -> None:
+        """Queue a job that fits the model, or one that has failed already, to be reported."""
+        self._begin_change()
+        self.reported[job] = 0
+        (self._news if job.finish_reason else self._arrived)[job] = None
+        self._is_torn = False
 
-    def step(self) -> list[Job]:
-        """Give each running job a token. Returns those jobs, and any that ended without one."""
+    def cancel(self, job: Job) -> bool:
+        """False if it had already ended."""
+        self._begin_change()
+        is_open = job.finish_reason is None
+        if is_open:
+            job.finish_reason = "cancelled"
+            self._news[job] = None
+            if job in self._arrived:
+                del self._arrived[job]
+            else:
+                self.scheduler.retire(job)
+        self._is_torn = False
+        return is_open
+
+    def steps(self, feed: Callable[[], None] = lambda: None) -> Iterator[list[Job]]:
+        """Step until no job is left. `feed` may submit more before each."""
+        while True:
+            feed()
+            if not (jobs := self.step()):
+                return
+            self.acknowledge(jobs)
+            yield jobs
+
+    def step(self, is_streamed: bool = False) -> list[Job]:
+        """The jobs that have got a token or have ended. They come again until acknowledged."""
         started = time.perf_counter()
-        with self.host.borrowed():
-            jobs, draws = self._draw()
+        self._begin_change()
+        if all(len(job.tokens) == self.reported[job] for job in self._news):
+            self.host.borrow(partial(self._work, is_streamed))
+        self._is_torn = False
+        self.stats.add_time(time.perf_counter() - started)
+        return list(self._news)
+
+    def acknowledge(self, jobs: list[Job]) -> None:
+        """Safe to repeat."""
+        for job in jobs:
+            self._news.pop(job, None)
+            if job.finish_reason:
+                self.reported.pop(job, None)
+            else:
+                self.reported[job] = len(job.tokens)
+
+    def _work(self, is_streamed: bool) -> None:
+        self._queue_arrivals()
+        while self.scheduler and not self._turn(is_streamed):
+            pass
+        if not self.scheduler:
+            self._drop_cache()
+
+    def _queue_arrivals(self) -> None:
+        if jobs := list(self._arrived):
+            accelerators = self.runner.accelerators
+            accelerators.expect(jobs, self.max_rows, partial(self.choice.holds_with, accelerators))
+            self.stats.accelerators = accelerators.names
+            self.scheduler.adopt(self.runner.traits(self.choice.costs))
+            self.scheduler.add(jobs)
+            self._arrived = {}
+
+    def _turn(self, is_streamed: bool) -> bool:
+        """One plan. Returns whether there is news: it may all have gone into a long prompt."""
+        allowance = self._allowance(is_streamed)
+        plan = self.scheduler.plan(allowance)
+        draws = self._draw(plan, allowance)
+        if draws is None:
+            return self._give_way(plan, allowance)
+        self._count(plan, len(draws))
+        self.throttle.ease()
+        self.scheduler.advance(plan)
         for job, draw in draws.items():
             draw.append_to(job)
-        mark_finished(list(draws))
+        jobs = plan.jobs
+        self._settle(jobs)
         for job in jobs:
-            if not job.finish_reason and self.limits.is_at_last_position(job):
-                job.finish_reason = "length"
+            self._news[job] = None
             if job.finish_reason:
                 self.scheduler.retire(job)
-            elif job.length == self.host.rope.refill_length and self.runner.refills:
-                self.scheduler.evict(job)
-        self.stats.generated_tokens += len(draws)
-        self.stats.add_time(time.perf_counter() - started)
-        return jobs
+            elif self.runner.refills and job.length == self.host.rope.refill_length:
+                self.scheduler.redo(job)
+        return bool(jobs)
 
-    def drop_cache(self) -> None:
-        """Free it. Running jobs keep their tokens, and are prefilled again."""
-        self.runner.drop_cache()
-        self.scheduler.restart()
+    def _allowance(self, is_streamed: bool) -> Allowance:
+        tokens = self.chunk_size or self.runner.accelerators.backend.tokens_per_step
+        allowance = Allowance(
+            rows=self.max_rows,
+            tokens=tokens,
+            memory=int(MEMORY_SHARE * self.free),
+            one_prefill_pass=is_streamed,
+            lockstep=next(iter(self.reported)).rules.in_lockstep,
+        )
+        allowance = self.throttle.applied_to(allowance)
+        return allowance if self.runner.refills else replace(allowance, tokens=sys.maxsize)
 
-    def _draw(self) -> tuple[list[Job], dict[Job, Draw]]:
-        while True:
-            plan = self.scheduler.plan(self.max_rows)
-            can_repeat = self.host.ranks is None  # other processes would be left in the middle of a pass
-            try:
-                logits = self.runner.run(plan)
-                can_repeat &= not any(
-                    job.rules.in_lockstep or job.rules.fails_alone or job.own_processors for job in plan.jobs
-                )
-                draws = sample(plan.jobs, logits)
-            except BaseException as error:
-                self.drop_cache()  # it is half written
-                if not (can_repeat and is_out_of_memory(error)):
-                    raise
-            else:
-                self._count(plan)
-                return plan.jobs, draws
-            if not self._shrink(plan):
-                return plan.jobs, {}
+    def _draw(self, plan: Plan, allowance: Allowance) -> dict[Job, Draw] | None:
+        """None if memory ran out."""
+        is_whole = False  # whether the cache would serve for another try
+        may_repeat = self.host.ranks is None  # other processes would be left inside a pass
+        try:
+            self.runner.follow(plan)
+            is_whole = True
+            logits = self.runner.run(plan)
+            may_repeat &= not allowance.lockstep
+            is_tuned = self.runner.accelerators.tunes_cpu
+            return {} if logits is None else sample(plan.jobs, logits, is_tuned)
+        except BaseException as error:
+            for job in plan.jobs:
+                job.own_processors.clear()  # they may have seen this step
+            if not (may_repeat and is_out_of_memory(error)):
+                self._is_torn = not (is_whole and self.runner.can_repeat)
+                raise
+        if not is_whole:
+            self._is_cache_lost = True
+        return None
 
-    def _shrink(self, plan: Plan) -> bool:
-        """Halve the batch and the prefill chunk. If nothing is left to halve, fail the jobs and return False."""
+    def _give_way(self, plan: Plan, allowance: Allowance) -> bool:
+        """After memory ran out. Returns whether jobs failed, since nothing was left to give."""
         self.stats.out_of_memory_count += 1
+        jobs = list(self.scheduler.running)
+        rows = 1 if allowance.lockstep else len(jobs)
+        can_go_on = self.throttle.tighten(rows, sum(s.last - s.first for s in plan.prompts))
+        if not can_go_on:
+            company = "alone" if len(jobs) == 1 else f"in the lockstep batch of {len(jobs)}"
+            for job in jobs:
+                job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
+            self.throttle = Throttle()  # the others were not to blame
+        elif rows == 1 and self.throttle.failures > 1 and self.host.device.type == "cpu":
+            self.runner.accelerators.switch_off()  # frees their copy of the weights
+
+        if self._is_cache_lost or not can_go_on:
+            self._rebuild()
+            self._is_torn = True  # the step goes on
+            self._queue_arrivals()
+        else:
+            self.scheduler.drop_idle_pieces()
+            if not self.runner.can_repeat:
+                self.runner.forget_rows()
+                for job in reversed(jobs):
+                    self.scheduler.evict(job)
         if self.host.device.type == "cuda":
             torch.cuda.empty_cache()
-        rows_are_fixed = len(plan.jobs) == 1 or plan.jobs[0].rules.in_lockstep
-        if rows_are_fixed and self.runner.chunk_size <= MIN_CHUNK_SIZE:
-            company = (
-                "alone" if len(plan.jobs) == 1 else f"in the lockstep batch of {len(plan.jobs)} that callbacks need"
-            )
-            for job in plan.jobs:
-                job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
-            self._unshrink()  # the others were not to blame
-            return False
-        if not rows_are_fixed:
-            self.rows_that_fit = len(plan.jobs) // 2
-        elif self.host.device.type == "cpu":
-            self.runner.accelerators.switch_off()  # frees their copy of the weights
-        self.runner.chunk_size = min(self.runner.chunk_size, max(self.runner.chunk_size // 2, MIN_CHUNK_SIZE))
-        return True
+        return not can_go_on
 
-    def _unshrink(self) -> None:
-        self.rows_that_fit, self.runner.chunk_size = sys.maxsize, self.chunk_size
+    def _settle(self, jobs: list[Job]) -> None:
+        """Decide which of these end with their newest token. Safe to repeat."""
+        jobs = [job for job in jobs if not job.finish_reason]
+        mark_finished(jobs)
+        limit = self.host.max_positions
+        for job in jobs if limit else ():
+            if not job.finish_reason and job.length > (limit or 0):  # stock would crash next
+                job.finish_reason = "length"
+                notice = f"row {job.id} was cut short: the model has only {limit} positions"
+                warnings.warn(notice, stacklevel=2)
 
-    def _count(self, plan: Plan) -> None:
-        stats = self.stats
-        stats.decode_steps += 1
-        stats.computed_tokens += len(plan.jobs)
-        stats.peak_batch_size = max(stats.peak_batch_size, len(plan.jobs))
-        stats.peak_cache_length = max(stats.peak_cache_length, plan.front + 1)
+    def _begin_change(self) -> None:
+        if self._is_torn:
+            self._rebuild()
+        self._is_torn = True
+
+    def _rebuild(self) -> None:
+        """Start again from the jobs alone. Those that were running are prefilled anew, first."""
+        self._drop_cache()
+        for job in self.reported:
+            job.forget_half_a_token()
+        news = [job for job, told in self.reported.items() if len(job.tokens) > told]
+        self._settle(news)
+        self._news = dict.fromkeys(news + [job for job in self.reported if job.finish_reason])
+        open_jobs = [job for job in self.reported if not job.finish_reason]
+        self._arrived = dict.fromkeys(job for job in open_jobs if not job.tokens)
+        self.scheduler.add([job for job in open_jobs if job.tokens])
+        for job in open_jobs:
+            if job.tokens and job.length >= (self.host.rope.refill_length or sys.maxsize):
+                self.scheduler.redo(job)
+        self._is_torn = self._is_cache_lost = False
+
+    def _drop_cache(self) -> None:
+        self.runner.drop_cache()
+        self.scheduler = Scheduler(self.runner.traits(self.choice.costs))
+
+    def _count(self, plan: Plan, tokens: int) -> None:
+        stats, layout, jobs = self.stats, self.scheduler.layout, plan.jobs
+        stats.decode_steps += bool(jobs)
+        stats.computed_tokens += len(jobs)
+        stats.generated_tokens += tokens
+        stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
+        if self.runner.refills:
+            used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
+            stats.trim_count += layout.trimmed > 0
+            held = self.runner.held_bytes(self.scheduler.pieces() if plan.prompts else None)
+            stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
+        else:
+            used = capacity = max((job.length for job in jobs), default=0)
+        stats.peak_cache_length = max(stats.peak_cache_length, used)
+        stats.cache_capacity = max(stats.cache_capacity, capacity)

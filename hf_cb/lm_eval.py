@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 
 from .api.generator import ContinuousBatchGenerator
 from .core.request import Request
-from .model.patches import applied
+from .model.patches import with_patches
 
 __all__ = ["ContinuousLM"]
 PROMPTS_AT_ONCE = 2048  # that the harness hands over; its progress bar and its cache advance by this many
@@ -33,8 +34,8 @@ class ContinuousLM(HFLM):
         )
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        with applied([(self.__dict__, "batch_size_per_gpu", PROMPTS_AT_ONCE)]):
-            return list(super().generate_until(requests, disable_tqdm))
+        stock = partial(super().generate_until, requests, disable_tqdm)
+        return with_patches([(self.__dict__, "batch_size_per_gpu", PROMPTS_AT_ONCE)], stock)
 
     def _model_generate(
         self, context: torch.Tensor, max_length: int, stop: list[str], attention_mask: torch.Tensor, **options: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -12,13 +12,21 @@ from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_cb
+from hf_cb.backends.portable import Portable
+from hf_cb.core.job import Job
 from hf_cb.data import read_rows
 from hf_cb.data.job import encode
-from hf_cb.scheduling.scheduler import Plan, Scheduler
+from hf_cb.scheduling.plan import Allowance, Plan
+from hf_cb.scheduling.scheduler import Scheduler
 
 
-def record(model_name: str) -> list[tuple[Plan, dict[Any, int]]]:
-    """Each step's plan, and the row of each of its jobs."""
+class Step(NamedTuple):
+    joining: dict[Job, int]  # and the row that each takes
+    front: int
+    trimmed: int
+
+
+def record(model_name: str) -> list[Step]:
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     texts = [row["instruction"] for row in read_rows(OWN_PROMPTS, ["instruction"])][7:25]
@@ -27,33 +35,35 @@ def record(model_name: str) -> list[tuple[Plan, dict[Any, int]]]:
         generator.submit(hf_cb.Request(encode(tokenizer, text, chat=bool(tokenizer.chat_template))))
     steps, make_plan = [], Scheduler.plan
 
-    def recording(scheduler: Scheduler, max_rows: int) -> Plan:
-        plan = make_plan(scheduler, max_rows)
-        if max_rows == 5:  # not an accelerator's self-check
-            steps.append((plan, {job: plan.span(job).row for job in plan.jobs}))
+    def recording(scheduler: Scheduler, allowance: Allowance) -> Plan:
+        plan = make_plan(scheduler, allowance)
+        if allowance.rows == 5 and plan.decoding:  # not an accelerator's self-check
+            rows = {job: scheduler.running[job].row or 0 for job in plan.joining}
+            steps.append(Step(rows, scheduler.layout.front, scheduler.layout.trimmed))
         return plan
 
-    with patch.object(Scheduler, "plan", recording):
+    # The portable back end would move rows to close the gaps, and the bars would cross.
+    with patch.object(Scheduler, "plan", recording), patch.object(Portable, "dense", False):
         while generator.step():
             pass
     return steps
 
 
-def draw(steps: list[tuple[Plan, dict[Any, int]]], path: str) -> None:
+def draw(steps: list[Step], path: str) -> None:
     figure = Figure(figsize=(9, 4.4), layout="constrained")
     rows, front = figure.subplots(2, sharex=True, height_ratios=[3, 2])
-    for step, (plan, row_of) in enumerate(steps):
-        for job in plan.admitted:
+    for step, (row_of, column, trimmed) in enumerate(steps):
+        for job in row_of:
             kind, colour = ("refill", "#d95f02") if step else ("prefill", "#1b7837")
-            rows.barh(row_of[job], len(job.tokens), left=step, color="#a6c8e8", label="decode")
+            rows.barh(row_of[job], len(job.tokens) - 1, left=step, color="#a6c8e8", label="decode")
             rows.barh(row_of[job], 1, left=step, color=colour, label=kind)
             rows.text(step + 1.5, row_of[job], f"{job.width}+{len(job.tokens)}", va="center", fontsize=7)
-        if plan.shift > 0:
-            front.plot(step, plan.front, "v", color="#7b3294", label="trim")
-    front.plot([plan.front for plan, _ in steps], color="#444444", label="front", zorder=1)
+        if trimmed > 0:
+            front.plot(step, column, "v", color="#7b3294", label="trim")
+    front.plot([step.front for step in steps], color="#444444", label="front", zorder=1)
     rows.set(ylabel="row", title="Each bar is one request: prompt + new tokens")
     rows.invert_yaxis()
-    front.set(xlabel="step", ylabel="cache column", ylim=(0, None))
+    front.set(xlabel="step", ylabel="strip column", ylim=(0, None))
     for axes in (rows, front):
         handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
         axes.legend(handles.values(), handles, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -17,7 +17,7 @@ from hf_cb import engine
 from hf_cb.backends.cpu import fusion
 from hf_cb.backends.cpu.linears import Linears
 from hf_cb.backends.cpu.product import PanelProduct
-from hf_cb.cache import RowCache
+from hf_cb.cache import Pools
 from hf_cb.model.host import Host
 from hf_cb.runners.pack import Pack
 
@@ -28,7 +28,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "the rest of the model's forward": [(Host, "forward")],
     "sampling and stopping": [(engine, "sample"), (engine, "mark_finished")],
     "packing the weights": [(PanelProduct, "__init__")],
-    "trimming": [(RowCache, "follow")],
+    "trimming": [(Pools, "follow")],
 }
 
 

@@ -81,17 +81,20 @@ def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=
 
 
 def assert_cache_is_a_fresh_prefill(generator):
-    """Each span holds its own job's keys and values, and there are only zeros around it."""
+    """The pieces and the span of each row hold its own job's keys and values."""
     engine, model = generator._started[0], generator.model
-    for job, (row, start, end) in engine.scheduler._spans.items():
-        fresh = DynamicCache(config=model.config)
+    for job, seat in engine.scheduler.running.items():
+        fresh, known = DynamicCache(config=model.config), job.length - 1
         with torch.no_grad():
-            model(tensor([job.history()[:-1]]), past_key_values=fresh)
-        for index, layer in engine.runner.cache.layers.items():
-            expected = fresh.layers[index].keys, fresh.layers[index].values
-            for stripes, states in zip(layer.stripes, expected, strict=True):
-                torch.testing.assert_close(stripes.view[row, :, start:end], states[0], atol=1e-3, rtol=1e-3)
-                assert not stripes.view[row, :, :start].any() and not stripes.view[row, :, end:].any()
+            model(tensor([job.history()[:known]]), past_key_values=fresh)
+        for index, layer in engine.runner.pools.layers.items():
+            store = engine.scheduler.layout.stores[layer.pool]
+            extents = (
+                [*store.read(seat.pieces, 0, seat.floor), seat.span] if seat.span else store.read(seat.pieces, 0, known)
+            )
+            slots = [slot + i for slot, _, size in extents for i in range(size)]
+            for ours, true in (layer.keys, fresh.layers[index].keys), (layer.values, fresh.layers[index].values):
+                torch.testing.assert_close(ours[:, slots], true[0], atol=1e-3, rtol=1e-3)
 
 
 def teacher_forced(model, prompt, tokens, temperature=1.0):

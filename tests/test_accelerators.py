@@ -3,7 +3,6 @@
 import random
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +14,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP, apply_rotary_pos_
 import hf_cb
 from hf_cb.backends import accelerators, checks, payoff
 from hf_cb.backends.cpu import elementwise, fusion, products
-from hf_cb.backends.cpu.attention import SpanAttention
+from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.cpu.product import PanelProduct
-from hf_cb.backends.portable import Attention, Call, Reach, Shared
 from hf_cb.core.job import Job
 
 PROMPTS = make_prompts(12, 3, 7)
@@ -61,76 +59,6 @@ def test_weights_are_halved_only_if_no_bit_is_lost():
     weight[129, 39] = torch.nextafter(weight[129, 39], torch.tensor(9.0))
     product = PanelProduct([weight], [None])
     assert product.panels.dtype is torch.float32 and product(torch.eye(40))[0].T.equal(weight)
-
-
-@pytest.mark.parametrize("kernel", [SpanAttention(), Attention()])
-@pytest.mark.parametrize("seed", range(8))
-def test_attention_against_its_definition(kernel, seed):
-    draw = random.Random(seed)
-    shared, (group, key_dim, value_dim) = draw.randint(1, 3), draw.choice([(2, 16, 16), (3, 24, 8)])
-    rows, end, count = np.array(sorted(draw.sample(range(7), 4))), draw.randint(1, 900), draw.randint(5, 80)
-    first = np.array([draw.randrange(end) for _ in range(count)])
-    last = np.array([end] * 4 + [draw.randint(start + 1, end) for start in first[4:]])
-    query, key, value = (
-        torch.randn(1, count, h, d).transpose(1, 2)
-        for h, d in [(shared * group, key_dim), (shared, key_dim), (shared, value_dim)]
-    )
-    keys, values = torch.randn(7, shared, end + 3, key_dim), torch.randn(7, shared, end + 3, value_dim)
-    call = Call(
-        query,
-        key,
-        value,
-        0.4,
-        None,
-        torch.empty(1, count, shared * group, value_dim),
-        torch.empty(count, shared * group),
-    )
-    tokens = np.arange(count)
-    kernel.decode(call, keys, values, Reach(tokens[:4], first[:4], last[:4], rows))
-    kernel.block(call, keys[0], values[0], Reach(tokens[4:], first[4:], last[4:]), merge=False)
-    kernel.block(call, keys[6], values[6], Reach(tokens[::2], first[::2], last[::2]), merge=True)
-    assert keys[rows, :, end - 1].equal(key[0, :, :4].transpose(0, 1))
-    for token in range(count):
-        read = [rows[token] if token < 4 else 0] + [6] * (token % 2 == 0)
-        seen = (torch.cat([s[row, :, first[token] : last[token]] for row in read], 1).double() for s in (keys, values))
-        expected = F.scaled_dot_product_attention(query[0, :, token, None].double(), *seen, scale=0.4, enable_gqa=True)
-        torch.testing.assert_close(call.output[0, token], expected[:, 0].float(), atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_decode_behind_prefixes_against_its_definition(seed):
-    draw = random.Random(seed)
-    shared, (group, key_dim, value_dim) = draw.randint(1, 3), draw.choice([(2, 16, 16), (3, 24, 8)])
-    count, end, kernel = draw.choice([1, 3, 40]), draw.randint(1, 90), SpanAttention()
-    kernel.threads = draw.randint(1, 5)
-
-    def cache(rows, columns):
-        return torch.randn(rows, shared, columns, key_dim), torch.randn(rows, shared, columns, value_dim)
-
-    def reach(tokens, end, rows=None):
-        return Reach(np.array(tokens), np.array([draw.randrange(end) for _ in tokens]), np.full(len(tokens), end), rows)
-
-    own = Shared(*cache(count, end), reach(range(count), end, np.arange(count)))
-    prefixes = [
-        Shared(*cache(1, length), reach(sorted(draw.sample(range(count), draw.choice([1, count]))), length))
-        for length in draw.sample([1, 18, 35, 300], 3)
-    ]
-    key, value = (new.transpose(0, 2) for new in cache(count, 1))
-    query, heads = torch.randn(1, shared * group, count, key_dim), shared * group
-    call = Call(query, key, value, 0.4, None, torch.empty(1, count, heads, value_dim), torch.empty(count, heads))
-    kernel.decode(call, *own, prefixes)
-    for token in range(count):
-        seen = [
-            [stripes[token if piece is own else 0, :, first:] for stripes in piece[:2]]
-            for piece in (own, *prefixes)
-            for first in piece.reach.first[piece.reach.tokens == token]
-        ]
-        keys, values = (torch.cat(parts, 1).double().repeat_interleave(group, 0) for parts in zip(*seen, strict=True))
-        scores = query[0, :, token, None].double() @ keys.mT * 0.4
-        torch.testing.assert_close(
-            call.output[0, token], (scores.softmax(-1) @ values)[:, 0].float(), atol=2e-5, rtol=0
-        )
-        torch.testing.assert_close(call.log_sum[token], scores.logsumexp(-1)[:, 0].float(), atol=2e-5, rtol=0)
 
 
 def test_gate_over_the_whole_range():
@@ -188,10 +116,10 @@ def test_lookalikes_are_not_fused(model):
 def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     model = zoo.tiny_model("llama")
     continuous(zoo.tiny_model("llama"), PROMPTS, max_new_tokens=1)
-    monkeypatch.setattr(checks.CheckedAttention, "_verdicts", {})
+    monkeypatch.setattr(checks, "_verdicts", {})
     monkeypatch.setattr(products, "_choices", {})
     if fault == "attention":
-        monkeypatch.setattr(SpanAttention, "block", lambda self, call, *_, **__: call.output.zero_())
+        monkeypatch.setattr(CpuBackend, "attend", lambda self, call, *_: call.query.transpose(1, 2))
     elif fault == "product":
         right = PanelProduct.__call__
         monkeypatch.setattr(PanelProduct, "__call__", lambda self, x: right(self, x * 1.01))
@@ -241,11 +169,11 @@ def test_a_small_call_does_not_compile_but_loads_what_is_compiled(tmp_path, monk
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(payoff.Work, "in_process", 0.0)
     work = payoff.Work(weights=135_000_000)
-    work.add([Job(0, (1,) * 30, 2, None)], rows=64)
+    work.add([Job(0, (1,) * 30, 2)], rows=64)
     assert not work.repays_packing
-    work.add([Job(0, (1,) * 30, 64, None)], rows=64)
+    work.add([Job(0, (1,) * 30, 64)], rows=64)
     assert work.repays_packing and not work.repays_numba("shapes")
     payoff.note_compiled("shapes")
     assert work.repays_numba("shapes") and not work.repays_numba("other shapes")
-    work.add([Job(0, (1,) * 30, 256, None)] * 16, rows=64)
+    work.add([Job(0, (1,) * 30, 256)] * 16, rows=64)
     assert work.repays_numba("other shapes")

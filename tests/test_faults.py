@@ -26,7 +26,7 @@ def test_hard_position_limit(kind):
 
 
 def test_a_prompt_that_cannot_fit(model, monkeypatch):
-    monkeypatch.setattr("hf_cb.runners.limits.free_bytes", lambda device: 50_000)
+    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 50_000)
     with pytest.raises(ValueError, match="row 1 does not fit in memory"):
         continuous(model, make_prompts(3, 200), max_new_tokens=1)
 

@@ -18,7 +18,7 @@ def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
     assert run_here(BENCHMARK, "--model", saved_model, *synthetic, "--floor", "--json", tmp_path / "run.json") is None
     result, printed = report.read(tmp_path / "run.json"), capsys.readouterr().out
     computed = {name: run["computed_tokens"] for name, run in result["contenders"].items()}
-    assert computed == {"alone": 20, "padded": 32, "sorted": 24, "static-cache": 24, "generate-batch": 32, "hf-cb": 20}
+    assert computed == {"alone": 20, "padded": 32, "sorted": 24, "static-cache": 24, "generate-batch": 20, "hf-cb": 20}
     for name, run in result["contenders"].items():  # generate_batch cannot hold back EOS, so it may differ
         assert run["useful_tokens"] == 20 and (name == "generate-batch" or run["agreement"]["equal_tokens"] == 20)
     assert result["floor"]["seconds"] > 0 and result["versions"]["torch"] and result["hardware"]["threads"]
@@ -105,6 +105,16 @@ def test_a_result_of_format_1_opens_and_is_drawn(tmp_path, capsys):
     assert all(f"| {name} " in printed for name in json.loads(stored.read_text())["contenders"])
     assert run_here("scripts/draw_results.py", stored, "--output", tmp_path / "chart.png") is None
     assert (tmp_path / "chart.png").stat().st_size > 1000
+
+
+def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
+    where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
+    names = ["hf-cb off", "padded", "generate-batch", "static-cache"]
+    what = ["--scale", 0.03, "--workloads", "mixed", "rollout", "--contenders", *names]
+    assert run_here("scripts/gpu_benchmark.py", *where, *what) is None
+    for name, count in ("mixed", 4), ("rollout", 3):
+        runs = report.read(tmp_path / f"gpu-{name}.json")["contenders"]
+        assert list(runs) == names[:count] and len({run["useful_tokens"] for run in runs.values()}) == 1
 
 
 def test_why_batching(tmp_path, capsys):

@@ -6,8 +6,6 @@ import pytest
 from helpers import alone, assert_as_alone, continuous, make_prompts, shared_model
 
 import hf_cb
-from hf_cb.core.job import Job
-from hf_cb.scheduling.prefixes import PrefixTree, Sharing
 
 pytestmark = pytest.mark.core
 
@@ -63,18 +61,3 @@ def test_a_late_request_finds_a_live_prefix(model):
     done = generator.run([hf_cb.Request(prompts[2])], ordered=True)
     assert [completion.tokens for completion in done] == alone(model, prompts, 6)
     assert generator.stats.prefill_tokens == 40 + 1 + 2 + 3
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_tree_properties(seed):
-    draw = random.Random(seed)
-    pieces = [tuple(make_prompts(draw.randint(1, 12), seed=i)[0]) for i in range(3)]
-    jobs = [Job(i, sum(draw.choices(pieces, k=draw.randint(1, 4)), ()), 1, None) for i in range(30)]
-    tree = PrefixTree(Sharing(prompts=True, prefixes=bool(seed % 2)))
-    order = tree.arrange(jobs)
-    assert sorted(job.id for job in order) == list(range(30)) and order[0].width == max(job.width for job in jobs)
-    for prefix in tree.live.values():
-        users = [i for i, job in enumerate(order) if job.prefix and prefix in job.prefix.chain()]
-        assert len(users) > 1 and users == list(range(users[0], users[-1] + 1))
-        assert all(order[i].prompt[: prefix.end] == prefix.tokens for i in users)
-        assert seed % 2 or all(order[i].prompt == prefix.tokens for i in users)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from hf_cb.api import call
-from hf_cb.cache.stripes import Stripes
+from hf_cb.cache.pools import Layer
 from hf_cb.trl import rollout_func
 
 TEXTS = ["one", "a longer prompt", "two", "and another"]
@@ -69,7 +69,7 @@ def test_grpo(parts, calls, config, trainer, either_path):
     assert all(stats.prefill_tokens == sum(job.width for job in jobs) // 2 for jobs, stats in calls)
     assert not all(map(torch.equal, before, trainer.model.parameters()))
     gc.collect()
-    assert not any(type(thing) is Stripes for thing in gc.get_objects())
+    assert not any(type(thing) is Layer for thing in gc.get_objects())
 
 
 def test_a_seed_in_the_config_is_not_replayed(parts, calls):

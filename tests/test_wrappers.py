@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 import hf_cb
 from hf_cb.backends.cpu.linears import Linears
-from hf_cb.cache.stripes import Stripes
+from hf_cb.cache.pools import Layer
 
 pytestmark = pytest.mark.usefixtures("either_path")
 PROMPTS = make_prompts(11, 3, 7, 5)
@@ -167,7 +167,7 @@ def test_a_call_frees_its_memory_without_the_garbage_collector():
     try:
         continuous(model, PROMPTS * 2, max_new_tokens=3)
         list(hf_cb.ContinuousBatchGenerator(model).run(map(hf_cb.Request, PROMPTS * 2)))
-        assert not [thing for thing in gc.get_objects() if type(thing) in (Stripes, Linears)]
+        assert not [thing for thing in gc.get_objects() if type(thing) in (Layer, Linears)]
     finally:
         gc.enable()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..model import compat
@@ -24,7 +25,7 @@ class Batch:
         return (self.ids if self.embeds is None else self.embeds).shape[1]
 
 
-def read_batch(inputs: Any, settings: Settings) -> Batch:
+def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
     ids, embeds, mask, positions = (settings.model_inputs.get(name) for name in PROMPT_INPUTS)
     if inputs is not None and ids is not None:
         raise ValueError("`inputs` and `input_ids` are the same thing; pass one of them")
@@ -57,11 +58,11 @@ def read_mask(name: str, mask: Any, shape: torch.Size) -> list[slice]:
     if mask.shape != shape:
         raise ValueError(f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}")
     spans = []
-    for row, flags in enumerate(mask.cpu()):
-        columns = flags.nonzero()[:, 0].tolist()
+    for row, flags in enumerate(mask.cpu().float().numpy()):
+        columns = np.flatnonzero(flags).tolist()
         if not columns:
             raise ValueError(f"row {row} is empty; a prompt needs at least one token whose `{name}` is 1")
-        if flags.eq(1).sum() != len(columns):
+        if (flags == 1).sum() != len(columns):
             raise ValueError(f"`{name}` of row {row} must hold only 0 and 1")
         if columns[-1] - columns[0] >= len(columns):
             raise ValueError(
@@ -84,7 +85,7 @@ def _check_tensor(name: str, value: Any, dimensions: int, layout: str) -> None:
         raise ValueError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 
-def _check_positions(positions: Any, spans: list[slice], shape: torch.Size) -> None:
+def _check_positions(positions: torch.Tensor, spans: list[slice], shape: torch.Size) -> None:
     if positions.ndim != 2 or positions.shape[1] != shape[1] or len(positions) not in (1, shape[0]):
         raise ValueError(f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}")
     for row, (span, given) in enumerate(zip(spans, positions.expand(shape).tolist(), strict=True)):

@@ -18,6 +18,7 @@ from ..engine import Engine
 from ..model.compat import Model
 from ..model.host import lock_of
 from .batch import Batch, read_batch, read_mask
+from .checks import check_job
 from .fallback import reason_for_stock, run_stock
 from .notices import fall_back
 from .options import is_list, per_prompt, refusal
@@ -38,15 +39,14 @@ def generate(model: Model, arguments: dict[str, Any]) -> Any:
         batch = read_batch(arguments.get("inputs"), settings)
         prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
         lockstep = Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
-        jobs = _make_jobs(
-            batch, settings, settings.rules(lockstep), seed_of_call(settings, is_keyword="seed" in arguments)
-        )
+        seed = seed_of_call(settings, is_keyword="seed" in arguments)
+        jobs = _make_jobs(batch, settings, settings.rules(lockstep), seed)
         if settings.streamer is not None and len(jobs) != 1:
             raise refusal("streamer", f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many")
 
         engine = start_engine(settings)
         for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
-            engine.limits.check(job, f"row {row}")
+            check_job(engine, job, f"row {row}")
         _show_callbacks_the_batch(engine, settings, prompts)
         _run(engine, jobs, settings, prompts)
         engine.host.wait_for_ranks()
@@ -67,8 +67,8 @@ def _make_jobs(batch: Batch, settings: Settings, rules: Rules, seed: Any) -> lis
         seeds = [(seed, row) for row in range(count)]
     negatives = _negative_prompts(settings, count)
     jobs: list[Job] = []
-    for row, (ids, span) in enumerate(zip(batch.ids.cpu(), batch.spans, strict=True)):
-        prompt = tuple(ids[span].tolist())
+    for row, (ids, span) in enumerate(zip(batch.ids.tolist(), batch.spans, strict=True)):
+        prompt = tuple(ids[span])
         embeds = None if batch.embeds is None else batch.embeds[row, span].detach()
         for copy in range(copies):
             key = noise_key(*seeds[row], copy)
@@ -100,24 +100,25 @@ def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch
             "(give each hf_cb.Request its own to keep refill)"
         )
         fall_back(engine.stats, reason, settings.allow_fallback)
-        engine.rows_asked = len(prompts)
+        engine.max_rows = len(prompts)
 
 
 def _run(engine: Engine, jobs: list[Job], settings: Settings, prompts: torch.Tensor) -> None:
     streamer = settings.streamer
     if streamer is not None:
         streamer.put(prompts.cpu())
-    engine.add(jobs)
+    for job in jobs:
+        engine.submit(job)
     with tqdm(total=len(jobs), unit="row", disable=not settings.progress_bar) as progress:
-        while engine.scheduler:
-            for job in engine.step():
+        for news in engine.steps():
+            for job in news:
                 if job.error:
                     _report(job)
                 elif streamer is not None:
                     streamer.put(torch.tensor(job.tokens[-1:], device="cpu"))
                 progress.update(job.finish_reason is not None)
             if is_overdue(jobs[0]):
-                for job in [*engine.scheduler.running.values(), *engine.scheduler.waiting]:
+                for job in engine.reported:
                     job.finish_reason = "time"
                 break
     if streamer is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..decoding import noise_key
 from ..engine import Engine
 from ..model.host import unwrap
 from .call import generate
+from .checks import check_job
 from .fallback import reason_for_stock
 from .options import is_list, whole_number
 from .seeds import fresh_seed
@@ -61,29 +63,32 @@ class ContinuousBatchGenerator:
         """
         if self._run is not None:
             raise ValueError("another `run` of this generator is still open; finish it, close it, or call reset()")
-        if not self._unreported:
+        self._acknowledge()
+        if not (self._started and self._started[0]):
             self.reset()
+        engine, defaults = self._start()
         self._run = this_run = object()
-        source, order = iter(requests), deque(self._unreported)
+        source, order = iter(requests), deque(engine.reported)
         self._order = order if ordered else None
         held: dict[Job, Completion] = {}
+        look_ahead = LOOK_AHEAD * max(engine.max_rows, 8)
+
+        def feed() -> None:
+            if len(engine) <= engine.max_rows and len(held) < 4 * look_ahead:
+                for request in islice(source, look_ahead):
+                    self._accept(request, strict=False)
+
         total = len(requests) if isinstance(requests, Sized) else None
         try:
-            engine, defaults = self._start()
             with tqdm(total=total, unit="request", disable=not defaults.progress_bar) as progress:
-                while self._run is this_run:  # or it was reset
-                    look_ahead = LOOK_AHEAD * max(engine.max_rows, 8)
-                    if len(self._unreported) <= engine.max_rows and len(held) < 4 * look_ahead:
-                        for _, request in zip(range(look_ahead), source, strict=False):
-                            self._accept(request, strict=False)
-                    if not self._unreported:
-                        break
-                    for job in self._step():
-                        if job.finish_reason:
-                            progress.update()
-                            held[job] = _completion(job)
+                for jobs in engine.steps(feed):
+                    ended = self._forget_ids(jobs)
+                    held |= {job: _completion(job) for job in ended}
+                    progress.update(len(ended))
                     while held and (not ordered or order[0] in held):
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
+                    if self._run is not this_run:  # it was reset
+                        break
             engine.host.wait_for_ranks()
         finally:
             if self._run is this_run:
@@ -94,38 +99,42 @@ class ContinuousBatchGenerator:
         return self._accept(request, strict=True).id
 
     def step(self) -> list[Update]:
-        """Give every running request one more token. The list is empty once there is nothing left to do."""
-        known = {job: len(job.tokens) for job in self._unreported if job.tokens}
-        return [
+        """Give every running request one more token. The list is empty once no work remains.
+
+        After an exception or Ctrl-C, call it again: nothing is lost, and nothing comes twice.
+        """
+        if self._started is None:
+            return []
+        self._acknowledge()
+        engine, _ = self._started
+        jobs = engine.step(is_streamed=True)
+        updates = [
             Update(
                 job.id,
-                job.tokens[-1] if len(job.tokens) > known.get(job, 0) else None,
+                job.tokens[-1] if len(job.tokens) > engine.reported[job] else None,
                 _completion(job) if job.finish_reason else None,
             )
-            for job in self._step()
+            for job in jobs
         ]
+        try:
+            self._delivered = jobs
+            return updates
+        except BaseException:
+            self._delivered = []
+            raise
 
     def cancel(self, id: Hashable) -> bool:
-        """End a request; the next `step` reports it, with its tokens so far. False if it had already ended."""
+        """End a request; the next `step` reports it, with its tokens so far. False if it had ended."""
+        self._acknowledge()
         job = self._by_id.get(id)
-        if job is None or job.finish_reason:
-            return False
-        job.finish_reason = "cancelled"
-        if job in self._arrived:
-            self._arrived.remove(job)
-        else:
-            self._start()[0].scheduler.retire(job)
-        self._ended_early.append(job)
-        return True
+        return job is not None and self._start()[0].cancel(job)
 
     def reset(self) -> None:
         """Drop all requests, the cache and everything derived from the weights. Call it after changing them."""
         self._started: tuple[Engine, Settings] | None = None
         self._settings: dict[str, tuple[Settings, Rules]] = {}
-        self._unreported: dict[Job, None] = {}  # an ordered set
         self._by_id: dict[Hashable, Job] = {}
-        self._arrived: list[Job] = []
-        self._ended_early: list[Job] = []
+        self._delivered: list[Job] = []  # by the last `step`, and not yet acknowledged
         self._order = None
         self._run = None
         self._count = 0
@@ -142,22 +151,21 @@ class ContinuousBatchGenerator:
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
-        engine, _ = self._start()
+        self._acknowledge()
+        engine, defaults = self._start()
         id = request.id if isinstance(request, Request) and request.id is not None else self._count
         try:
             job = self._make_job(request, id)
-            engine.limits.check(job, f"request {id!r}")
+            check_job(engine, job, f"request {id!r}")
         except (ValueError, TypeError) as error:
             if strict:
                 raise
-            job = Job(id, (), 0, Rules(keeps_logprobs=self._start()[1].output_logprobs))
+            job = Job(id, (), 0, Rules(keeps_logprobs=defaults.output_logprobs))
             job.fail(str(error))
-            self._ended_early.append(job)
         else:
             self._by_id[id] = job
-            self._arrived.append(job)
         self._count += 1
-        self._unreported[job] = None
+        engine.submit(job)
         if self._order is not None:
             self._order.append(job)
         return job
@@ -210,22 +218,20 @@ class ContinuousBatchGenerator:
             self._settings[key] = made
         return made
 
-    def _step(self) -> list[Job]:
-        jobs = []
-        if self._started:
-            engine, _ = self._started
-            arrived, self._arrived = self._arrived, []
-            engine.add(arrived)
-            jobs = engine.step() if engine.scheduler else []
-            if not engine.scheduler:
-                engine.drop_cache()
-        jobs, self._ended_early = self._ended_early + jobs, []
-        for job in jobs:
-            if job.finish_reason:
-                del self._unreported[job]
-                if self._by_id.get(job.id) is job:
-                    del self._by_id[job.id]
-        return jobs
+    def _acknowledge(self) -> None:
+        """Only a later call proves that the last `step` returned."""
+        if self._delivered:
+            self._start()[0].acknowledge(self._delivered)
+            self._forget_ids(self._delivered)
+            self._delivered = []
+
+    def _forget_ids(self, jobs: list[Job]) -> list[Job]:
+        """Free the ids of those that have ended, and return them."""
+        ended = [job for job in jobs if job.finish_reason]
+        for job in ended:
+            if self._by_id.get(job.id) is job:
+                del self._by_id[job.id]
+        return ended
 
 
 def _completion(job: Job) -> Completion:

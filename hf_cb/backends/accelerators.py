@@ -1,6 +1,6 @@
 """Everything that only makes a runner faster. Each part checks itself, has a switch, and can be deleted.
 
-A runner sees three things: `patches` to apply to the model, an `attention` kernel, and perhaps a `static_step`.
+A runner sees two things: `patches` to apply to the model, and a `backend`.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from ..cache.memory import free_bytes, is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
-from .checks import CheckedAttention, passes
+from .base import Backend
+from .checks import Checked, passes
 from .cpu import products
 from .cpu.linears import Linears, is_plain_linear, siblings, weight_of
 from .payoff import Work, note_compiled
-from .portable import Attention
+from .portable import Portable
 from .switches import read_switches
 
 
@@ -34,8 +35,16 @@ class Accelerators:
     def clear(self) -> None:
         self.names: tuple[str, ...] = ()
         self.patches: list[Patch] = []
-        self.attention = Attention()
-        self.static_step: Any = None
+        self.backend: Backend = Portable()
+
+    @property
+    def tunes_cpu(self) -> bool:
+        return bool(self.names) and self.host.device.type == "cpu"
+
+    @property
+    def replays(self) -> bool:
+        """Graphs launch the Triton kernels, so those must serve every layer."""
+        return "graphs" in self.names and isinstance(self.backend, Checked) and not self.backend.has_declined
 
     def expect(self, jobs: list[Job], rows: int, model_agrees: Callable[[tuple[str, ...]], bool]) -> None:
         """Switch on once there is enough work. `model_agrees` has the last word: it runs the whole model with us."""
@@ -45,7 +54,7 @@ class Accelerators:
         self.work.add(jobs, rows)
         if "always" in self.switches or self.work.repays_packing:
             try:
-                self.names = (*self._for_cpu(self.work), *self._opted_in())
+                self.names = (*self._for_cpu(self.work), *self._for_cuda())
                 if not (self.names and passes(", ".join(self.names), lambda: model_agrees(self.names))):
                     self.switch_off()
             except BaseException as error:
@@ -69,11 +78,12 @@ class Accelerators:
             note_compiled(variant)
             names.append("numba")
         if has_numba and "attention" in switches:
-            from .cpu.attention import SpanAttention
+            from .cpu.attention import CpuBackend
 
-            kernel = SpanAttention(host.model.dtype, getattr(config, "attn_logit_softcapping", None))
-            self.attention = CheckedAttention("attention", kernel)
-            names.append("attention")
+            softcap = getattr(config, "attn_logit_softcapping", None)
+            if CpuBackend.serves(host.model.dtype, softcap):
+                self.backend = Checked("attention", CpuBackend())
+                names.append("attention")
         if host.ranks is None:  # a sharded model's weights come and go
             names += self._patch_layers(has_numba)
         return names
@@ -113,20 +123,13 @@ class Accelerators:
                 self.patches += take([layer]).patches()
         return [name for name in ("products", "fusion") if name in self.switches and (fuses or name == "products")]
 
-    def _opted_in(self) -> list[str]:
-        names, kernel = [], None
-        if "triton" in self.switches and passes("triton", lambda: bool(import_module("triton"))):
-            from .cuda.attention import TritonAttention, attend_spans
+    def _for_cuda(self) -> list[str]:
+        if "triton" not in self.switches or not passes("triton", lambda: bool(import_module("triton"))):
+            return []
+        from .cuda.attention import CudaBackend
 
-            self.attention = CheckedAttention("triton", TritonAttention())
-            kernel = attend_spans
-            names.append("triton")
-        if "graphs" in self.switches and self.host.ranks is None:
-            from ..runners.static_step import StaticStep
-
-            self.static_step = StaticStep(self.host, kernel)
-            names.append("graphs")
-        return names
+        self.backend = Checked("triton", CudaBackend())
+        return ["triton", "graphs"] if "graphs" in self.switches and self.host.ranks is None else ["triton"]
 
 
 def _start_numba() -> bool:

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 
 from ..cache.memory import is_out_of_memory
+from ..core.window import FULL, Window
 from ..model.compat import TorchDispatchMode
-from .portable import Attention, Call, Reach, Shared
+from ..scheduling.reach import Reach
+from .base import Backend, Call
+from .portable import Portable
 
 _RESHAPING = frozenset(
     "view _unsafe_view reshape t transpose unsqueeze expand slice alias detach clone _to_copy".split()
@@ -76,44 +79,58 @@ def does_the_same(
     return isinstance(expected, tuple) and len(actual) == len(expected) and all(map(is_close, actual, expected))
 
 
-def attention_agrees(kernel: Attention, like: Call) -> bool:
-    """On the shapes of a real layer: a decode with a hole and a prefix, a prompt, and a prefix to merge."""
-    heads, shared, key_dim, value_dim = like.query.shape[1], like.key.shape[1], like.key.shape[3], like.value.shape[3]
-    tokens, results = np.arange(30), []
+def attention_agrees(backend: Backend, like: Call) -> bool:
+    """On the shapes of a real layer, with and without a window."""
+    _, heads, _, key_dim = like.query.shape
+    _, shared, _, value_dim = like.value.shape
 
     def sample(seed: int, *shape: int) -> torch.Tensor:
         return noise(*shape, seed=seed).to(like.value)
 
-    for attention in (kernel, Attention()):
-        new = sample(1, 1, heads, 30, key_dim), sample(2, 1, shared, 30, key_dim), sample(3, 1, shared, 30, value_dim)
-        output, log_sum = (
-            like.value.new_zeros(s, dtype=torch.float32) for s in ((1, 30, heads, value_dim), (30, heads))
-        )
-        call = Call(*new, key_dim**-0.5, like.softcap, output, log_sum)
-        keys, values = sample(4, 4, shared, 150, key_dim), sample(5, 4, shared, 150, value_dim)
-        prefix = Shared(keys[3:], values[3:], Reach(tokens[1:2], np.array([5]), np.array([40])))
-        own = Reach(tokens[:2], np.array([3, 139]), np.full(2, 141), np.array([0, 2]))
-        attention.decode(call, keys, values, own, [prefix])
-        attention.block(call, keys[1], values[1], Reach(tokens[2:], tokens[2:] // 2, tokens[2:] + 110), merge=False)
-        attention.block(call, keys[3], values[3], Reach(tokens[1:9], tokens[1:9], np.full(8, 150)), merge=True)
-        results.append((output, log_sum, keys, values))
-    return all(is_close(ours, plain, like.value.dtype) for ours, plain in zip(*results, strict=True))
+    def results(some: Backend, reach: Reach) -> tuple[torch.Tensor, ...]:
+        count = len(reach.positions)
+        query, key = sample(1, 1, heads, count, key_dim), sample(2, 1, shared, count, key_dim)
+        value, sinks = sample(3, 1, shared, count, value_dim), like.sinks
+        call = Call(query, key, value, key_dim**-0.5, like.softcap, sinks)
+        keys, values = sample(4, shared, 400, key_dim), sample(5, shared, 400, value_dim)
+        return some.attend(call, keys, values, reach), keys, values
+
+    pairs = (
+        pair
+        for reach in map(_sample_reach, (FULL, Window(150)))
+        for pair in zip(results(backend, reach), results(Portable(), reach), strict=True)
+    )
+    return all(is_close(ours, plain, like.value.dtype) for ours, plain in pairs)
 
 
-class CheckedAttention(Attention):
-    """Uses `fast` for the layer shapes on which it has agreed with the plain kernel."""
+def _sample_reach(window: Window) -> Reach:
+    """A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece."""
+    piece = (200, 0, 140)
+    extents = [(3, 0, 70), piece, (80, 140, 1), piece, (90, 140, 9), (100, 0, 25), piece]
+    tables = [0, 1, 2, 3, 28, 48], [0, 1, 3, 5, 6, 8], [*extents, (360, 140, 20)]
+    token_bounds, extent_bounds, table = map(np.array, tables)
+    return Reach(window, window, 3, token_bounds, extent_bounds, table, rectangle=None)
 
-    _verdicts: dict[tuple[Any, ...], bool] = {}  # noqa: RUF012
 
-    def __init__(self, name: str, fast: Attention) -> None:
+_verdicts: dict[tuple[object, ...], bool] = {}
+
+
+class Checked:
+    """A back end that uses `fast` for the layers on whose shape it agrees with the portable one."""
+
+    def __init__(self, name: str, fast: Backend) -> None:
         self.name, self.fast = name, fast
-        self.output_dtype = fast.output_dtype
-        if all(self._verdicts.values()):
-            self.min_tokens_in_place = fast.min_tokens_in_place
+        self.has_declined = False
+        self.dense, self.tokens_per_step = fast.dense, fast.tokens_per_step
+        self.min_tokens_in_place = fast.min_tokens_in_place
 
-    def for_call(self, call: Call) -> Attention:
+    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
         query, value = call.query, call.value
-        key = (type(self.fast), query.shape[1::2], value.shape[1::2], value.dtype, value.device, call.softcap)
-        if key not in self._verdicts:
-            self._verdicts[key] = passes(self.name, lambda: attention_agrees(self.fast, call))
-        return self.fast if self._verdicts[key] else Attention()
+        shape = query.shape[1::2], value.shape[1::2], value.dtype, value.device
+        key = type(self.fast), *shape, call.softcap, call.sinks is None
+        if key not in _verdicts:
+            _verdicts[key] = passes(self.name, lambda: attention_agrees(self.fast, call))
+        if _verdicts[key]:
+            return self.fast.attend(call, keys, values, reach)
+        self.has_declined = True
+        return Portable().attend(call, keys, values, reach)

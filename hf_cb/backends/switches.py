@@ -17,4 +17,6 @@ def read_switches() -> set[str]:
         raise ValueError(f"{VARIABLE} has the unknown word {min(unknown)!r}; choose from {', '.join(known)}")
     if "off" in words:
         return set()
+    if "graphs" in words:  # they launch its kernels
+        words.add("triton")
     return {name for name in ON_BY_DEFAULT if f"no-{name}" not in words} | words.intersection(("always", *OPT_IN))

@@ -1,6 +1,6 @@
-"""Storage for keys and values, in which a trim moves nothing."""
+"""The tensors that hold keys and values."""
 
-from .rows import RowCache
+from .pools import Pools
 from .trimmable import TrimmableLayer, TrimmableStaticCache
 
-__all__ = ["RowCache", "TrimmableLayer", "TrimmableStaticCache"]
+__all__ = ["Pools", "TrimmableLayer", "TrimmableStaticCache"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 from pathlib import Path
 
@@ -27,18 +28,18 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def zeros(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Like `torch.zeros`, but on the CPU a page takes no memory until it is written."""
-    size = count * dtype.itemsize
-    if device.type != "cpu" or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
-        return torch.zeros(count, dtype=dtype, device=device)
+def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """Like `like.new_zeros`, but on the CPU a page takes no memory until it is written."""
+    size = math.prod(shape) * like.dtype.itemsize
+    if not like.is_cpu or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+        return like.new_zeros(shape)
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page would take in the unused columns around it
-    return torch.frombuffer(pages, dtype=dtype)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 def reuse_freed_pages() -> None:

@@ -1,4 +1,4 @@
-"""A transformers `Cache` on stripes."""
+"""The strip as a transformers `Cache`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, LinearAttentionLayer
 
-from ..scheduling.scheduler import Span
-from .stripes import Stripes
+from ..scheduling.slots import Strip
+from .memory import zeros
 
 
 class TrimmableLayer(CacheLayerMixin):
@@ -22,27 +22,39 @@ class TrimmableLayer(CacheLayerMixin):
         self.max_cache_len = max_cache_len
         self.sliding_window = sliding_window
         self.is_sliding = sliding_window is not None
-        self.stripes: list[Stripes] = []  # keys, then values
         self.length = 0
+        self._strip = Strip()  # with a row for each head of each row of the batch
+        self._buffers: list[torch.Tensor] = []  # keys, then values
+        self._views: list[torch.Tensor] = []  # of those, as [rows, heads, capacity, dim]
 
     @property
     def is_initialized(self) -> bool:
-        return bool(self.stripes)
+        return bool(self._views)
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self.stripes[0].view[:, :, : self.length] if self.stripes else None
+        return self._views[0][:, :, : self.length] if self._views else None
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self.stripes[1].view[:, :, : self.length] if self.stripes else None
+        return self._views[1][:, :, : self.length] if self._views else None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        self.allocate(key_states, value_states, len(key_states), self.max_cache_len)
+        rows, heads = key_states.shape[:2]
+        strip = Strip.fresh(rows * heads, self.max_cache_len)
+        self._buffers = [zeros((strip.size, s.shape[3]), like=s) for s in (key_states, value_states)]
+        self._look_at(strip, heads)
 
-    def allocate(self, keys: torch.Tensor, values: torch.Tensor, rows: int, capacity: int) -> None:
-        self.stripes = [Stripes(like, rows, capacity) for like in (keys, values)]
-        self.max_cache_len = capacity
+    def _look_at(self, strip: Strip, heads: int) -> None:
+        slots = slice(strip.offset, strip.slot(strip.rows, 0))
+        self._strip = strip
+        self._views = [b[slots].unflatten(0, (-1, heads, strip.capacity)) for b in self._buffers]
+
+    def _hold(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """These and nothing else, in new buffers."""
+        self.lazy_initialization(keys, values)
+        self.length = 0
+        self.update(keys, values)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -54,10 +66,10 @@ class TrimmableLayer(CacheLayerMixin):
                 f"the cache needs {end} columns but has max_cache_len={self.max_cache_len}; "
                 "make it larger, or call trim_left()"
             )
-        if not self.stripes:
+        if not self._views:
             self.lazy_initialization(key_states, value_states)
         _, first = self.get_mask_sizes(count)
-        keys, values = (stripes.view[:rows] for stripes in self.stripes)
+        keys, values = (view[:rows] for view in self._views)
         keys[:, :, self.length : end] = key_states
         values[:, :, self.length : end] = value_states
         self.length = end
@@ -74,15 +86,18 @@ class TrimmableLayer(CacheLayerMixin):
         return self.max_cache_len
 
     def trim_left(self, columns: int) -> int:
-        if not self.stripes:
+        if not self._views:
             return 0
-        self.length -= columns
-        rows = len(self.stripes[0].view)
-        live = [Span(row, 0, self.length) for row in range(rows)]
-        return sum(stripes.shift(columns, rows, self.max_cache_len, live) for stripes in self.stripes)
+        if shifted := self._strip.at(self._strip.offset + columns):
+            self.length -= columns
+            self._look_at(shifted, self._views[0].shape[1])
+            return 0
+        keys, values = (view[:, :, columns : self.length] for view in self._views)
+        self._hold(keys, values)
+        return keys.nbytes + values.nbytes
 
     def reset(self) -> None:
-        self.stripes, self.length = [], 0
+        self._buffers, self._views, self.length = [], [], 0
 
     def crop(self, tokens_to_remove: int) -> None:
         """A positive number is the length to keep, as older transformers passes it."""
@@ -90,8 +105,8 @@ class TrimmableLayer(CacheLayerMixin):
         self.length = max(min(keep, self.length), 0)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if self.stripes:
-            used = [stripes.view[:, :, : self.length] for stripes in self.stripes]
+        if self._views:
+            used = [view[:, :, : self.length] for view in self._views]
             keys, values = (states[beam_idx.to(states.device)] for states in used)
             if len(keys) != len(used[0]):
                 self.lazy_initialization(keys, values)
@@ -101,8 +116,8 @@ class TrimmableLayer(CacheLayerMixin):
     batch_select_indices = reorder_cache
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.stripes:
-            self.reorder_cache(torch.arange(len(self.stripes[0].view)).repeat_interleave(repeats))
+        if self._views:
+            self.reorder_cache(torch.arange(len(self._views[0])).repeat_interleave(repeats))
 
 
 class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
@@ -127,7 +142,7 @@ class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
         LinearAttentionLayer.crop(self, tokens_to_remove)
         TrimmableLayer.crop(self, tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: Any) -> None:
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         TrimmableLayer.reorder_cache(self, beam_idx)
         LinearAttentionLayer.reorder_cache(self, beam_idx)
 

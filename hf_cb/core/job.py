@@ -1,40 +1,44 @@
-"""The record of one request while we work on it."""
+"""Our record of one request."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .request import FinishReason
 from .rules import Rules
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """All that must outlast a fault. Rows, pieces and the cache can be rebuilt from it."""
+
     id: Hashable
     prompt: tuple[int, ...]
     budget: int
     rules: Rules = field(default_factory=Rules)
     noise_key: int = 0  # decides its samples
-    embeds: torch.Tensor | None = None  # fed in place of `prompt`, which may then be empty
+    embeds: Tensor | None = None  # fed in place of `prompt`, which may then be empty
     negative_prompt: tuple[int, ...] | None = None
     arrived: float = field(default_factory=time.monotonic)
 
-    row: int | None = None  # None while it waits
-    prefix: Any = None  # the longest one that it shares with other jobs
-    own_processors: list[Any] | None = None  # built on demand, for processors that cannot serve several rows
-
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    scores: list[torch.Tensor] = field(default_factory=list)
-    logits: list[torch.Tensor] = field(default_factory=list)
+    scores: list[Tensor] = field(default_factory=list)
+    logits: list[Tensor] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+
+    # Stock's processors that cannot serve several rows, built on demand.
+    own_processors: dict[int, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
+    # What each of the user's callbacks said last, and at how many tokens. They may keep state, so
+    # a step that is repeated after a fault must not ask them again.
+    answers: dict[Hashable, tuple[int, Tensor]] = field(default_factory=dict)
 
     @property
     def width(self) -> int:
@@ -45,28 +49,32 @@ class Job:
     def length(self) -> int:
         return self.width + len(self.tokens)
 
-    @property
-    def span_floor(self) -> int:
-        """The first position in its row. Earlier ones are read from a shared prefix, in place."""
-        return self.prefix.end_in_place if self.prefix else 0
-
-    @property
-    def span_length(self) -> int:
-        return self.length - self.span_floor
-
     def ids(self, first: int, last: int) -> list[int]:
         """The tokens at positions `first` to `last`, exclusive."""
         width = self.width
-        return [*self.prompt[first:last], *self.tokens[max(first - width, 0) : max(last - width, 0)]]
+        new = self.tokens[max(first - width, 0) : max(last - width, 0)]
+        return [*self.prompt[first:last], *new]
 
     def history(self, last: int | None = None) -> list[int]:
-        """What stock `generate` would show a processor of this prompt alone, or the `last` tokens of that."""
+        """What stock would show a processor of this prompt alone, or the `last` tokens of that."""
         if last is None:
             return [*self.prompt, *self.tokens]
         return [*self.prompt[-last:], *self.tokens[-last:]][-last:]
 
+    def ask_once(self, callback: Hashable, ask: Callable[[], Tensor]) -> Tensor:
+        step = len(self.tokens)
+        if callback not in self.answers or self.answers[callback][0] != step:
+            self.answers[callback] = step, ask()
+        return self.answers[callback][1]
+
+    def forget_half_a_token(self) -> None:
+        """A token is recorded last, so what is there beyond it comes from a step that was cut off."""
+        for kept in (self.logprobs, self.scores, self.logits):
+            del kept[len(self.tokens) :]
+        self.own_processors.clear()
+
     def fail(self, error: str) -> None:
-        self.finish_reason, self.error = "error", error
+        self.error, self.finish_reason = error, "error"
 
 
 def by_rules(jobs: list[Job]) -> dict[Rules, list[Job]]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from ..model import compat
 from ..model.compat import Model
 from .lockstep import Lockstep
 
+Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids and scores to scores
+GAP = -1
 TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
 
 # They never look at the ids.
@@ -58,9 +61,6 @@ LENGTH_ONLY: dict[type, Callable[[Any, Job], int | None]] = {
     stock.ForcedBOSTokenLogitsProcessor: lambda p, job: 1 if len(job.prompt) + len(job.tokens) == 1 else None,
     stock.ForcedEOSTokenLogitsProcessor: lambda p, job: p.max_length - 1 if len(job.tokens) == job.budget - 1 else None,
     stock.SuppressTokensAtBeginLogitsProcessor: (lambda p, job: p.begin_index if _is_first_free_step(p, job) else None),
-    stock.ExponentialDecayLengthPenalty: (
-        lambda p, job: length if (length := TEMPLATE_WIDTH + len(job.tokens)) > p.regulation_start else None
-    ),
 }
 
 # They read only the last few tokens. Each entry says how many.
@@ -121,10 +121,15 @@ class Processors:
         kind = type(processor)
         if kind in SCORES_ONLY:
             return lambda jobs, scores: processor(None, scores)
-        if kind is stock.PrefixConstrainedLogitsProcessor or any(processor is p for p in self.callbacks.processors):
-            return lambda jobs, scores: self._users(processor, jobs, scores)
+        is_users = any(processor is given for given in self.callbacks.processors)
+        if is_users or kind is stock.PrefixConstrainedLogitsProcessor:
+            if self.lockstep:
+                return partial(self.lockstep.process, processor)
+            return partial(_on_each_alone, processor, index)
         if kind in WHOLE_HISTORY:
-            return lambda jobs, scores: _on_padded_history(processor, jobs, scores)
+            return lambda jobs, scores: _on_padded(processor, [job.history() for job in jobs], scores)
+        if kind in BY_ROW:
+            return partial(BY_ROW[kind], processor)
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
             processor.follows_forced_bos = self.config.forced_bos_token_id is not None
         if kind in LENGTH_ONLY:
@@ -132,40 +137,82 @@ class Processors:
         if kind in TAIL_ONLY:
             tail = TAIL_ONLY[kind](processor)
             return lambda jobs, scores: _on_ids(processor, [job.history(tail) for job in jobs], scores)
-        return lambda jobs, scores: self._one_each(index, jobs, scores)
-
-    def _users(self, processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        if self.lockstep:
-            return self.lockstep.process(processor, jobs, scores)
-        return _on_ids(processor, [job.history() for job in jobs], scores)
+        return partial(self._one_each, index)
 
     def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        """For processors that hold a row's prompt or state, and for those that we have never seen."""
+        """For processors that hold a row's state, and for those that we have never seen."""
         for row, job in enumerate(jobs):
-            if job.own_processors is None:
-                job.own_processors = self._build(list(job.prompt), job.budget, job.negative_prompt)
-            scores[row : row + 1] = _on_ids(job.own_processors[index], [job.history()], scores[row : row + 1])
+            own, history = scores[row : row + 1], job.history()
+            if index not in job.own_processors:
+                processor = self._build(list(job.prompt), job.budget, job.negative_prompt)[index]
+                for length in range(len(job.prompt), len(history)):  # catches up after a fault
+                    _on_ids(processor, [history[:length]], own.clone())
+                job.own_processors[index] = processor
+            own[:] = _on_ids(job.own_processors[index], [history], own)
         return scores
 
 
-def _on_padded_history(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    vocabulary = scores.shape[1]
-    histories = [job.history() for job in jobs]
-    ids = np.full((len(jobs), max(map(len, histories))), vocabulary)
+def _on_each_alone(processor: Processor, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    for row, job in enumerate(jobs):
+        own = scores[row : row + 1]
+        ids = torch.tensor([job.history()], device=scores.device)
+        own[:] = job.ask_once(index, partial(processor, ids, own.clone()))
+    return scores
+
+
+def _on_padded(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
+    """Padding, and any GAP, become a token that is neither in the scores nor in a history."""
+    ids = np.full((len(histories), max(map(len, histories))), GAP)
     for row, history in zip(ids, histories, strict=True):
         row[len(row) - len(history) :] = history
-    padded: torch.Tensor = processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), F.pad(scores, (0, 1)))
-    return padded[:, :vocabulary]
+    vocabulary = scores.shape[1]
+    ids[ids == GAP] = pad = max(vocabulary, ids.max(initial=0) + 1)
+    wider = F.pad(scores, (0, int(pad) + 1 - vocabulary))
+    return processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), wider)[:, :vocabulary]
 
 
-def _on_lengths(processor: Any, lengths: list[int | None], scores: torch.Tensor) -> torch.Tensor:
+def _favour_the_prompt(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    def with_prompts(prompts: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        processor.encoder_input_ids = prompts
+        return processor(None, scores)
+
+    return _on_padded(with_prompts, [list(job.prompt) for job in jobs], scores)
+
+
+def _ban_the_prompts_ngrams(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    """The plain ban does the same, if it is shown the prompt, a gap, and the last few tokens."""
+    size = processor.ngram_size
+    histories = [[*job.prompt, GAP, *(job.history(size - 1) if size > 1 else ())] for job in jobs]
+    return _on_padded(stock.NoRepeatNGramLogitsProcessor(size), histories, scores)
+
+
+def _decay(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    """It raises its factor to the steps since its start. So show it one step, and a factor a row."""
+    steps = np.array([[TEMPLATE_WIDTH + len(job.tokens) - processor.regulation_start] for job in jobs])
+    if steps.max() <= 0:
+        return scores
+    twin = copy.copy(processor)
+    factors = torch.from_numpy(float(processor.regulation_factor) ** steps.clip(0)).float()
+    twin.regulation_start, twin.regulation_factor = 0, factors.to(scores.device, non_blocking=True)
+    return twin(scores.new_zeros((len(jobs), 1), dtype=torch.long), scores)
+
+
+# They hold one value for a whole batch, where our rows need one each.
+BY_ROW = {
+    stock.EncoderRepetitionPenaltyLogitsProcessor: _favour_the_prompt,
+    stock.EncoderNoRepeatNGramLogitsProcessor: _ban_the_prompts_ngrams,
+    stock.ExponentialDecayLengthPenalty: _decay,
+}
+
+
+def _on_lengths(processor: Processor, lengths: list[int | None], scores: torch.Tensor) -> torch.Tensor:
     def ids(rows: list[int], length: int) -> torch.Tensor:
         return scores.new_zeros((), dtype=torch.long).expand(len(rows), length)
 
     return _by_length(processor, lengths, ids, scores)
 
 
-def _on_ids(processor: Any, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
+def _on_ids(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
     def ids(rows: list[int], length: int) -> torch.Tensor:
         chosen = torch.tensor([histories[row] for row in rows], dtype=torch.long, device="cpu")
         return chosen.to(scores.device, non_blocking=True)
@@ -174,7 +221,10 @@ def _on_ids(processor: Any, histories: list[list[int]], scores: torch.Tensor) ->
 
 
 def _by_length(
-    processor: Any, lengths: list[Any], ids: Callable[[list[int], int], torch.Tensor], scores: torch.Tensor
+    processor: Processor,
+    lengths: Sequence[int | None],
+    ids: Callable[[list[int], int], torch.Tensor],
+    scores: torch.Tensor,
 ) -> torch.Tensor:
     groups = defaultdict(list)
     for row, length in enumerate(lengths):

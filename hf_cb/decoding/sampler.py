@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,25 +23,28 @@ class Draw(NamedTuple):
     logits: torch.Tensor | None
 
     def append_to(self, job: Job) -> None:
-        job.tokens.append(self.token)
         if self.logprob is not None:
             job.logprobs.append(self.logprob)
         if self.scores is not None:
             job.scores.append(self.scores)
         if self.logits is not None:
             job.logits.append(self.logits)
+        job.tokens.append(self.token)
 
 
 class _Group(NamedTuple):
     jobs: list[Job]
     tokens: torch.Tensor
     logprobs: torch.Tensor
-    scores: torch.Tensor | None
-    logits: torch.Tensor | None
+    scores: Sequence[torch.Tensor] | None
+    logits: Sequence[torch.Tensor] | None
 
 
-def sample(jobs: list[Job], logits: torch.Tensor) -> dict[Job, Draw]:
-    """A job that is missing from the result has failed."""
+def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, Draw]:
+    """A job that is missing from the result has failed.
+
+    `tunes_cpu` takes more operations, or NumPy, where a CPU is faster so. The tokens are the same.
+    """
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
         rows_of[job.rules].append(row)
@@ -48,7 +52,8 @@ def sample(jobs: list[Job], logits: torch.Tensor) -> dict[Job, Draw]:
     for rules, rows in rows_of.items():
         members = [jobs[row] for row in rows]
         try:
-            groups.append(_choose(rules, members, logits if len(rows) == len(jobs) else logits[rows]))
+            own = logits if len(rows) == len(jobs) else logits[rows]
+            groups.append(_choose(rules, members, own, tunes_cpu))
         except Exception as error:
             if not rules.fails_alone or is_out_of_memory(error):
                 raise
@@ -69,20 +74,23 @@ def sample(jobs: list[Job], logits: torch.Tensor) -> dict[Job, Draw]:
     return draws
 
 
-def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> _Group:
+def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> _Group:
     logits = logits.to(rules.device, torch.float32)
     needs_logits = rules.keeps_logits or rules.keeps_logprobs
     scores = logits.clone() if needs_logits and rules.stages else logits
     for stage in rules.stages:
         scores = stage(jobs, scores)
     if rules.do_sample:
-        tokens = draw(scores, [job.noise_key for job in jobs], [len(job.tokens) for job in jobs])
+        keys, steps = [job.noise_key for job in jobs], [len(job.tokens) for job in jobs]
+        tokens = draw(scores, keys, steps, in_parts=tunes_cpu)
+    elif tunes_cpu:  # NumPy's is several times faster, and treats ties and NaN alike
+        tokens = torch.from_numpy(scores.numpy().argmax(-1))
     else:
-        # NumPy's is several times faster on a CPU, and treats ties and NaN alike.
-        tokens = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+        tokens = scores.argmax(-1)
     logprobs = logits.new_zeros(len(jobs))
     if rules.keeps_logprobs:
         scaled = logits if rules.temperature == 1 else logits / rules.temperature
         logprobs = scaled.log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-    kept = scores if rules.keeps_scores else None, logits if rules.keeps_logits else None
-    return _Group(jobs, tokens, logprobs, *kept)
+    kept_scores = scores.unbind() if rules.keeps_scores else None
+    kept_logits = logits.unbind() if rules.keeps_logits else None
+    return _Group(jobs, tokens, logprobs, kept_scores, kept_logits)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress
 
 import torch
@@ -56,12 +56,21 @@ def is_overdue(job: Job) -> bool:
     return limit is not None and time.monotonic() - job.arrived > limit
 
 
+@lru_cache(maxsize=256)
+def _endings(criteria: StopStringCriteria) -> frozenset[int]:
+    """The tokens in which a stop string can end. After any other, there is nothing to ask."""
+    first = criteria.max_valid_positions * criteria.num_stop_strings
+    return frozenset((criteria.embedding_vec[:, first:-1] > 0).any(1).nonzero()[:, 0].tolist())
+
+
 def met_stop_strings(criteria: StopStringCriteria, jobs: list[Job]) -> list[Job]:
     """Stock's criteria reads only a short tail, so all rows that are at least that long make one batch."""
     batches: dict[int, dict[Job, list[int]]] = defaultdict(dict)
+    endings, unknown = _endings(criteria), len(criteria.embedding_vec) - 1
     for job in jobs:
-        tail = job.history(criteria.maximum_token_len)
-        batches[len(tail)][job] = tail
+        if min(job.tokens[-1], unknown) in endings:
+            tail = job.history(criteria.maximum_token_len)
+            batches[len(tail)][job] = tail
     stopped: list[Job] = []
     for tails in batches.values():
         stopped += compress(tails, criteria(torch.tensor(list(tails.values()), device="cpu"), None).tolist())
@@ -73,7 +82,8 @@ def met_criteria(criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
     stopped = []
     for job in jobs:
         try:
-            if criteria(torch.tensor([job.history()], device=job.rules.device), None):
+            ids = torch.tensor([job.history()], device=job.rules.device)
+            if job.ask_once("stopping_criteria", partial(criteria, ids, None)):
                 stopped.append(job)
         except Exception as error:
             if not job.rules.fails_alone:

@@ -5,25 +5,29 @@ from __future__ import annotations
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from transformers import GenerationMixin
 
 from . import compat
 from .compat import Model
-from .patches import Patch, applied, owner
+from .patches import Patch, owner, undoing, with_patches
 from .ranks import Ranks
 from .rope import LengthDependentRope
 
 # By config, not by model: the attention implementation is set there, and two models may share one.
-_locks: dict[int, Any] = {}
+_locks: dict[int, threading.RLock] = {}
 _stance_lock = threading.RLock()  # torch.compile's stance belongs to the whole process
 
 
-def lock_of(model: Model) -> Any:
+T = TypeVar("T")
+
+
+def lock_of(model: Model) -> threading.RLock:
     key = id(model.config)
     if key not in _locks:
         weakref.finalize(model.config, _locks.pop, key, None)
@@ -51,11 +55,37 @@ class Host:
             self.rope = LengthDependentRope(model, self.modules)
             self._is_compiled = any(map(compat.is_compiled, self.modules))
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Ours alone, without gradients, and in eval mode, which also turns gradient checkpointing off."""
-        with self.lock, torch.no_grad(), applied([(vars(m), "training", False) for m in self.modules if m.training]):
-            yield
+    @cached_property
+    def vocabulary(self) -> int:
+        """Of the inputs."""
+        table = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        return int(table or self.text_config.vocab_size)
+
+    @cached_property
+    def max_positions(self) -> int | None:
+        """The limit of a model that looks positions up in a table. Rotary ones have none."""
+        config, model = self.text_config, self.model
+        if hasattr(model.base_model, "build_mpt_alibi_tensor"):  # a table, built anew in each pass
+            return int(config.max_seq_len)
+        limit = getattr(config, "max_position_embeddings", None)
+        limit = limit or getattr(config, "max_target_positions", None)
+        if not isinstance(limit, int) or getattr(config, "rope_parameters", None):
+            return None
+        words = model.get_input_embeddings()
+        tables = [m for m in self.modules if isinstance(m, torch.nn.Embedding) and m is not words]
+        sizes = [table.num_embeddings for table in tables]
+        sizes += [len(buffer) for buffer in model.buffers() if buffer.ndim == 2]
+        return limit if any(0 <= size - limit <= 2 for size in sizes) else None  # some skip two
+
+    def borrow(self, action: Callable[[], T]) -> T:
+        """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
+        with self.lock:
+            evaluating = [(vars(m), "training", False) for m in self.modules if m.training]
+            action = partial(with_patches, evaluating, action)
+            if self.device.type == "cuda":  # cuDNN plans anew for each shape, and ours keep changing
+                cuda = torch.backends.cuda
+                action = partial(_without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
+            return _without(torch.set_grad_enabled, torch.is_grad_enabled(), action)
 
     def forward(self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any) -> Any:
         """One pass, with those of our `inputs` that the model takes. For `horizons`, see `LengthDependentRope`."""
@@ -65,22 +95,24 @@ class Host:
         inputs[self.cache_argument] = inputs.pop("cache")
         return self.call(lambda: self.model(**inputs, use_cache=True, return_dict=True), patches, horizons)
 
-    def call(self, forward: Callable[[], Any], patches: list[Patch], horizons: list[int] | None = None) -> Any:
+    def call(self, forward: Callable[[], T], patches: list[Patch], horizons: list[int] | None = None) -> T:
         if self.ranks:
             self.ranks.announce_pass()
-        eager = _uncompiled() if self._is_compiled else nullcontext()
-        with eager, applied([*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]):
-            return forward()
+        patches = [*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]
+        return with_patches(patches, partial(_eagerly, forward) if self._is_compiled else forward)
 
-    def tensor(self, values: Any) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device="cpu").to(self.device, non_blocking=True)
+    def tensor(self, values: list[int] | list[list[int]] | np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, np.int64)).to(self.device, non_blocking=True)
 
     def wait_for_ranks(self) -> None:
         """Run idle passes until every process is done: a sharded model needs all of them in each pass."""
+
+        def idle() -> None:
+            while self.ranks and self.ranks.others_are_busy():
+                self.model(input_ids=self.tensor([[0]]), use_cache=False)
+
         if self.ranks:
-            with self.borrowed():
-                while self.ranks.others_are_busy():
-                    self.model(input_ids=self.tensor([[0]]), use_cache=False)
+            self.borrow(idle)
 
 
 def _input_device(model: Model) -> torch.device:
@@ -91,11 +123,18 @@ def _input_device(model: Model) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" and hasattr(model, "hf_device_map") else model.device
 
 
-@contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Run the user's compiled modules eagerly: our shapes change with every step, and each would recompile them."""
+def _without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], T]) -> T:
+    def switched_off() -> T:
+        switch(False)
+        return action()
+
+    return undoing(switched_off, lambda: switch(is_on))
+
+
+def _eagerly(forward: Callable[[], T]) -> T:
+    """Our shapes change with every step, and each would recompile the user's compiled modules."""
     with _stance_lock, torch.compiler.set_stance("force_eager"):
-        yield
+        return forward()
 
 
 def unwrap(model: Any) -> Model:

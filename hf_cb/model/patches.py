@@ -3,38 +3,48 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
 
 Patch = tuple[dict[str, Any], str, Any]  # an object's __dict__, a name, and the value to give it
 _ABSENT = object()
+
+T = TypeVar("T")
 
 
 class _Owner(threading.local):
     """What a thread knows while it runs one of our forward passes. A model's layers offer no other way in."""
 
     active = False
-    pack: Any = None
+    pack: object = None
     skips_softcap = False
 
 
 owner = _Owner()
 
 
-@contextmanager
-def applied(patches: list[Patch]) -> Iterator[None]:
-    saved = [(attributes, name, attributes.get(name, _ABSENT)) for attributes, name, _ in patches]
+def undoing(action: Callable[[], T], undo: Callable[[], object]) -> T:
+    """Run both, wherever a Ctrl-C lands. A context manager can be caught between its two halves."""
     try:
+        result = action()
+        undo()
+    except BaseException:
+        undo()
+        raise
+    return result
+
+
+def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:
+    saved = [(attributes, name, attributes.get(name, _ABSENT)) for attributes, name, _ in patches]
+
+    def patched() -> T:
         for attributes, name, value in patches:
             attributes[name] = value
-        yield
-    finally:
-        try:
-            _restore(saved)
-        except BaseException:  # a Ctrl-C that lands in the clean-up itself
-            _restore(saved)
-            raise
+        return action()
+
+    return undoing(patched, lambda: _restore(saved))
 
 
 def _restore(saved: list[Patch]) -> None:
@@ -45,7 +55,7 @@ def _restore(saved: list[Patch]) -> None:
             attributes[name] = value
 
 
-def replace_forward(module: Any, forward: Callable[..., Any], name: str = "forward") -> Patch:
+def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str = "forward") -> Patch:
     """A patch that runs `forward` for us, and the module's own for any other thread."""
     original = getattr(module, name)
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from ..backends.accelerators import Accelerators
+from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
 from ..model.host import Host
-from ..scheduling.prefixes import Sharing
-from ..scheduling.scheduler import Plan
+from ..scheduling.plan import Plan, Traits
+from ..scheduling.tree import Piece
 
 
 class Unsupported(ValueError):
@@ -21,12 +24,12 @@ class Unsupported(ValueError):
 
 
 class WindowOnlyInCache(Unsupported):
-    """No mask has the window: it comes from the cache forgetting, so how a prompt is cut up changes the result."""
+    """No mask has the window: the cache forgets, so how a prompt is cut up changes the result."""
 
 
 @dataclass
 class LengthWatch:
-    """Answers a model that asks its cache for the length, which means nothing for a row that starts elsewhere.
+    """Answers a model that asks its cache for the length, which rows do not have in common.
 
     The probe sees whether the model asks, and if so, whether a false answer changes the logits.
     """
@@ -41,33 +44,71 @@ class LengthWatch:
 
 class Runner(ABC):
     name: ClassVar[str]
-    dense: ClassVar[bool] = False  # see Scheduler
     refills: ClassVar[bool] = True
     max_rows: ClassVar[int | None] = None
+    can_repeat = True  # whether its rows are still whole after a step that failed
 
     def __init__(self, host: Host, stats: Stats) -> None:
         self.host = host
         self.stats = stats
-        self.chunk_size = 512 if host.device.type == "cpu" else 4096  # the most prompt tokens in one pass
         self.length_watch = LengthWatch()
         self.accelerators = Accelerators(host)
         self.drop_cache()
 
     @abstractmethod
-    def sharing(self) -> Sharing: ...
+    def traits(self, costs: Traits) -> Traits:
+        """`costs`, which the probe has measured, with what this runner can do."""
 
     @abstractmethod
-    def run(self, plan: Plan) -> torch.Tensor:
-        """The next token's logits, `[len(plan.jobs), vocabulary]`."""
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        """Fill the plan's pieces, and return the logits of `plan.jobs`, if it has any."""
 
-    @abstractmethod
-    def drop_cache(self) -> None: ...
+    def follow(self, plan: Plan) -> None:
+        started = time.perf_counter()
+        self.stats.trim_bytes_moved += self.pools.follow(plan.upkeep)
+        self.stats.trim_seconds += time.perf_counter() - started
+
+    def drop_cache(self) -> None:
+        self.pools = Pools()
+        self._piece_bytes = 0
+        self.forget_rows()
+
+    def forget_rows(self) -> None:  # noqa: B027
+        """Drop what is held for the running jobs outside the pools."""
+
+    def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
+        """All that lasts from step to step. `pieces` are the live ones, if any was just filled."""
+        if pieces is not None:
+            self._piece_bytes = bytes_in([(piece.logits, piece.state) for piece in pieces])
+        return self.pools.nbytes() + self._piece_bytes
 
     def check_assumptions(self, text: list[int]) -> None:  # noqa: B027
-        """For the probe: raise `Unsupported` on a flaw that rounding could hide from a comparison of logits."""
+        """For the probe: raise `Unsupported` on a flaw that rounding could hide in the logits."""
 
-    def inputs_of(self, job: Job, first: int, last: int) -> dict[str, Any]:
+    def inputs_of(self, job: Job, first: int, last: int) -> dict[str, torch.Tensor]:
         """Positions `first` to `last` of one job, which are all embeddings or all ids."""
         if job.embeds is not None and first < job.width:
             return {"inputs_embeds": job.embeds[None, first:last].to(self.host.device)}
         return {"input_ids": self.host.tensor([job.ids(first, last)])}
+
+
+def step_logits(plan: Plan, decoded: torch.Tensor | None) -> torch.Tensor | None:
+    """Those of the rows, then those that the starting jobs' pieces hold."""
+    if not plan.starting:
+        return decoded
+    first = torch.stack([p.logits for p in plan.starting.values() if p.logits is not None])
+    return first if decoded is None else torch.cat([decoded, first])
+
+
+def bytes_in(things: object) -> int:
+    """The memory behind the tensors in nested containers, counting each allocation once."""
+    storages = (tensor.untyped_storage() for tensor in tensors_in(things))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def tensors_in(thing: object) -> Iterator[torch.Tensor]:
+    if isinstance(thing, torch.Tensor):
+        yield thing
+    elif isinstance(thing, dict | list | tuple):
+        for part in thing.values() if isinstance(thing, dict) else thing:
+            yield from tensors_in(part)

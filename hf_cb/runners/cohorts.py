@@ -7,14 +7,15 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
+from transformers.utils import ModelOutput
 
 from ..core.job import Job
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch
 from ..model.stock import stock_generate
-from ..scheduling.prefixes import Sharing
-from ..scheduling.scheduler import Plan
+from ..scheduling.plan import Plan, Traits
 from .base import Runner
 
 # Overrides whatever in the model's generation config would change how stock prepares a batch.
@@ -46,19 +47,19 @@ class Cohort:
         inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=1, **self.kwargs)
         self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
 
-    def _finish(self, outputs: Any) -> None:
+    def _finish(self, outputs: ModelOutput) -> None:
         self.kwargs = compat.next_inputs(self.host.model, outputs, self.kwargs)
         self.logits: torch.Tensor = outputs.logits[:, -1].clone()
 
 
 def _hand_back(
-    model: Any,
-    input_ids: Any,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
+    model: compat.Model,
+    input_ids: torch.Tensor,
+    logits_processor: object,
+    stopping_criteria: object,
+    generation_config: GenerationConfig,
     **model_kwargs: Any,
-) -> Any:
+) -> tuple[torch.Tensor, GenerationConfig, compat.ModelInputs]:
     return input_ids, generation_config, model_kwargs
 
 
@@ -67,15 +68,20 @@ class CohortRunner(Runner):
 
     name = "cohorts"
     refills = False
+    can_repeat = False
 
-    def sharing(self) -> Sharing:
-        return Sharing()
+    def traits(self, costs: Traits) -> Traits:
+        return costs
 
-    def drop_cache(self) -> None:
+    def forget_rows(self) -> None:
         self.cohorts: list[tuple[list[Job], Cohort]] = []
 
-    def run(self, plan: Plan) -> torch.Tensor:
-        decoding = set(plan.decoding)
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        for segment in plan.prompts:  # a cohort prefills when it starts
+            segment.pieces[-1].filled = segment.last
+        if not plan.jobs:
+            return None
+        decoding = {segment.job for segment in plan.decoding}
         self.cohorts = [(jobs, cohort) for jobs, cohort in self.cohorts if decoding.intersection(jobs)]
         logits: dict[Job, torch.Tensor] = {}
         for jobs, cohort in self.cohorts:
@@ -83,12 +89,11 @@ class CohortRunner(Runner):
             logits.update(zip(jobs, cohort.logits, strict=True))
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
-        for job in plan.admitted:
+        for job in plan.starting:
             alike[job.width, job.length, job.embeds is None].append(job)
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
-        self.stats.cache_capacity = max(self.stats.cache_capacity, plan.front + 1)
         return torch.stack([logits[job] for job in plan.jobs])
 
     def _start(self, jobs: list[Job]) -> Cohort:

@@ -9,11 +9,13 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.cache_utils import Cache
 
+from ..backends.base import Call
+from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, owner
 from .base import Unsupported
-from .pack import Window
+from .pack import Pack
 
 NAME = "hf_cb_packed"
 
@@ -39,14 +41,16 @@ def config_patches(host: Host) -> list[Patch]:
 class PassThroughCache(Cache):
     """Stands where the model expects a cache. The pack stores keys and values when attention receives them."""
 
-    def __init__(self, length: Callable[[], Any]) -> None:
+    def __init__(self, length: Callable[[], int | PastLength]) -> None:
         super().__init__(layers=[])
         self.length = length
 
-    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         return key_states, value_states
 
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
+    def get_seq_length(self, layer_idx: int = 0) -> int | PastLength:
         return self.length()
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
@@ -59,8 +63,8 @@ class PastLength:
     def __init__(self, positions: torch.Tensor) -> None:
         self.positions = positions
 
-    def __add__(self, other: Any) -> torch.Tensor:
-        if not torch.is_tensor(other) or other.tolist() != list(range(len(self.positions))):
+    def __add__(self, other: object) -> torch.Tensor:
+        if not isinstance(other, torch.Tensor) or other.tolist() != list(range(len(self.positions))):
             raise Unsupported("it takes positions from the length of the cache, which rows share")
         return self.positions.to(other)
 
@@ -72,16 +76,18 @@ class PastLength:
     __eq__ = __ne__ = lambda self, other: bool(self)
 
 
-def _current_pack() -> Any:
+def _current_pack() -> Pack:
     pack = owner.pack
-    if pack is None:
+    if not isinstance(pack, Pack):
         raise RuntimeError(
             "another thread is running strategy='continuous' on this model; wait for it, or use the strategy here too"
         )
     return pack
 
 
-def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:
+def _mask(
+    mask_function: Callable[..., torch.Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> Window:
     """Masks are the same in every pass, so only the first looks at them closely."""
     pack = _current_pack()
     if pack.masks == len(pack.windows):
@@ -90,7 +96,7 @@ def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = Fa
     return pack.windows[pack.masks - 1]
 
 
-def _read_mask(mask_function: Any, size: int | None, has_overlay: bool) -> Window:
+def _read_mask(mask_function: Callable[..., torch.Tensor], size: int | None, has_overlay: bool) -> Window:
     def sees(query: int, key: int) -> bool:
         return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
 
@@ -105,22 +111,22 @@ def _attention(
     pack = _current_pack()
     if owner.skips_softcap:
         kw.pop("softcap", None)
-    return pack.attend(*_read_call(query, key, value, attention_mask, **kw)), None
+    return pack.attend(_read_call(query, key, value, attention_mask, **kw), attention_mask), None
 
 
 def _read_call(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    window: Any,
+    window: object,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
-) -> tuple[Any, ...]:
-    """The arguments of `Pack.attend`, from those of transformers' attention interface."""
+) -> Call:
+    """From the arguments of transformers' attention interface."""
     if not isinstance(window, Window):
         raise Unsupported("it builds its own attention mask")
     for name, argument in others.items():
@@ -130,4 +136,5 @@ def _read_call(
         raise Unsupported("its attention is not plain causal self-attention")
     if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, RoPE leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    return query, key, value, window, query.shape[3] ** -0.5 if scaling is None else scaling, softcap, s_aux
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    return Call(query, key, value, scale, softcap, s_aux)

@@ -1,31 +1,33 @@
-"""The tuned path: decode tokens and new prompts go through the model's own `forward` as one unpadded sequence."""
+"""The tuned path: rows and prompts go through the model's `forward` as one unpadded sequence."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import torch
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..cache import RowCache
-from ..core.job import Job
 from ..core.stats import Stats
+from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import owner
-from ..scheduling.prefixes import Prefix, Sharing
-from ..scheduling.scheduler import Plan
+from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
-from .base import Runner, Unsupported, WindowOnlyInCache
-from .pack import Pack, Segment, Window
+from .base import Runner, Unsupported, WindowOnlyInCache, step_logits
+from .pack import Pack
+
+if TYPE_CHECKING:
+    from .replay import Replayer
 
 
 class PackedRunner(Runner):
     name = "packed"
-    has_static_step = True
+    can_replay = True
 
     def __init__(self, host: Host, stats: Stats) -> None:
         super().__init__(host, stats)
@@ -43,102 +45,90 @@ class PackedRunner(Runner):
         interface.register()
         self.config_patches = interface.config_patches(host)
         self.windows: list[Window] = []
+        self.layer_count: int | None = None  # once a pass has been through them all
 
-    def sharing(self) -> Sharing:
-        if self.host.rope:  # a prefix's keys would depend on the length of the prompt that it is part of
-            return Sharing(prompts=True)
-        # Off the CPU each prefix in place costs kernel launches, which few users do not earn back.
-        users, tokens = 2 if self.host.device.type == "cpu" else 32, self.accelerators.attention.min_tokens_in_place
-        return Sharing(prompts=True, prefixes=True, in_place_from=users, in_place_tokens=tokens)
+    def traits(self, costs: Traits) -> Traits:
+        backend = self.accelerators.backend
+        return replace(
+            costs,
+            # With such a RoPE, a prefix's keys depend on the length of the whole prompt.
+            sharing="prompts" if self.host.rope else "prefixes",
+            dense=backend.dense,
+            min_tokens_in_place=backend.min_tokens_in_place,
+        )
 
-    def drop_cache(self) -> None:
-        self.cache = RowCache(self.stats)
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        # A pass takes ids or embeddings, not both.
+        if embedded := [segment for segment in plan.prompts if _is_embedded(segment)]:
+            self._run_pass(plan, [], embedded)
+        prompts = [segment for segment in plan.prompts if not _is_embedded(segment)]
+        decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
+        return step_logits(plan, decoded)
 
-    def run(self, plan: Plan) -> torch.Tensor:
-        self.cache.follow(plan)
-        self._prefill_prefixes(plan.admitted)
-        segments = [self._segment(plan, job, job.length - 1) for job in plan.decoding]
-        ready: dict[Job, torch.Tensor] = {}
-        for job in plan.admitted:
-            if job.prefix:
-                self._copy_prefix(plan, job, job.prefix)
-            if job.prefix and job.prefix.end == job.length:
-                ready[job] = job.prefix.logits
-            else:
-                segments.append(self._segment(plan, job, job.prefix.end if job.prefix else 0))
-        logits = self._forward_all(segments, len(plan.decoding))
-        self._measure(plan)
-        if not ready:
-            return logits[0] if len(logits) == 1 else torch.cat(logits)
-        computed = (row for part in logits for row in part)
-        return torch.stack([ready[job] if job in ready else next(computed) for job in plan.jobs])
+    def _run_pass(self, plan: Plan, rows: list[Segment], prompts: list[Segment]) -> torch.Tensor | None:
+        """Returns the logits of the rows. Those of the prompts stay with their pieces."""
+        ends = accumulate(segment.last - segment.first for segment in prompts)
+        ending = {
+            piece: len(rows) + end - 1
+            for segment, end in zip(prompts, ends, strict=True)
+            if (piece := segment.pieces[-1]).wants_logits and segment.last == piece.end
+        }
+        logits = self._forward(plan, rows + prompts, [*range(len(rows)), *ending.values()])
+        if ending:
+            kept = logits[len(rows) :].clone().unbind()
+            for piece, row in zip(ending, kept, strict=True):
+                piece.logits = row
+        for segment in prompts:
+            segment.pieces[-1].filled = segment.last
+            self.stats.prefill_tokens += segment.last - segment.first
+        return logits[: len(rows)] if rows else None
 
-    def _measure(self, plan: Plan) -> None:
-        prefixes = {prefix for longest in {job.prefix for job in plan.jobs} if longest for prefix in longest.chain()}
-        total = self.cache.nbytes + sum(prefix.cache.nbytes for prefix in prefixes)
-        self.stats.cache_memory_bytes = max(self.stats.cache_memory_bytes, total)
-
-    def _segment(self, plan: Plan, job: Job, first: int) -> Segment:
-        assert job.row is not None
-        floor, length = job.span_floor, job.length
-        in_place = [prefix for prefix in job.prefix.chain() if prefix.end <= floor] if job.prefix and floor else []
-        return Segment(job, first, length, self.cache, job.row, plan.front + 1 - length, floor, in_place)
-
-    def _prefill_prefixes(self, admitted: list[Job]) -> None:
-        """Each gets a cache of its own. A parent comes before its children, so one pass can hold both."""
-        new: dict[Prefix, Segment] = {}
-        for job in admitted:
-            chain = job.prefix.chain() if job.prefix else []
-            for depth, prefix in enumerate(chain):
-                if prefix.cache is None:
-                    start, end = prefix.start, prefix.end
-                    prefix.cache = RowCache(self.stats, rows=1, capacity=end - start)
-                    new[prefix] = Segment(job, start, end, prefix.cache, 0, -start, start, chain[:depth])
-        logits = (row for part in self._forward_all(list(new.values()), 0) for row in part)
-        for prefix, row in zip(new, logits, strict=True):
-            prefix.logits = row.clone()
-
-    def _copy_prefix(self, plan: Plan, job: Job, longest: Prefix) -> None:
-        origin = plan.front + 1 - job.length
-        for prefix in longest.chain():
-            if prefix.end > job.span_floor:
-                for index, layer in prefix.cache.layers.items():
-                    keys, values = (stripes.view for stripes in layer.stripes)
-                    for target, source in zip(
-                        self.cache.layer(index, keys, values).stripes, (keys, values), strict=True
-                    ):
-                        target.view[job.row, :, origin + prefix.start : origin + prefix.end] = source[0]
-
-    def _forward_all(self, segments: list[Segment], decoding: int) -> list[torch.Tensor]:
-        self.stats.prefill_tokens += sum(segment.last - segment.first for segment in segments[decoding:])
-        passes = _chunks(segments, decoding, self.chunk_size)
-        return [self._forward(chunk, 0 if number else decoding) for number, chunk in enumerate(passes)]
-
-    def _forward(self, segments: list[Segment], decoding: int) -> torch.Tensor:
-        pack = Pack(segments, decoding, self.accelerators.attention, self.windows)
-        static_step = self.accelerators.static_step
-        if static_step and self.has_static_step and decoding == len(segments) and not self.host.rope:
-            return static_step(pack, self._run_with, lambda: self._run_pack(pack))
-        return self._run_pack(pack)
-
-    def _run_with(self, pack: Any, forward: Callable[[], Any]) -> Any:
-        return self.host.call(forward, [*self.config_patches, (vars(owner), "pack", pack)])
-
-    def _run_pack(self, pack: Pack) -> torch.Tensor:
-        host, segments = self.host, pack.segments
-        wanted = [int(end) - 1 for segment, end in zip(segments, pack.offsets[1:], strict=True) if segment.wants_logits]
+    def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
+        """The logits of the `wanted` tokens."""
+        host, backend = self.host, self.accelerators.backend
+        pack = Pack(partial(plan.reach, segments), self.pools, backend, self.windows)
+        positions = [position for s in segments for position in range(s.first, s.last)]
+        horizons = None
+        if host.rope:
+            horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)]
         if _is_embedded(segments[0]):
-            inputs = self.inputs_of(segments[0].job, segments[0].first, segments[0].last)
+            parts = [self.inputs_of(s.job, s.first, s.last)["inputs_embeds"] for s in segments]
+            inputs = {"inputs_embeds": torch.cat(parts, dim=1)}
         else:
-            inputs = {"input_ids": host.tensor([[t for s in segments for t in s.job.ids(s.first, s.last)]])}
-        horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)] if host.rope else None
-        positions = host.tensor(pack.positions)
+            ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
+            if self._may_replay():
+                logits = self._replayer(self._model, pack, ids, positions, wanted)
+                if logits is not None:
+                    return logits
+            inputs = {"input_ids": host.tensor([ids])}
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
-        logits = host.forward(
+        logits = self._model(pack, inputs, host.tensor([positions]), keep, horizons)
+        self.layer_count = pack.calls
+        return logits[: len(wanted)]
+
+    def _may_replay(self) -> bool:
+        has_cache = len(self.pools.layers) == self.layer_count  # a live pass allocates it
+        return self.can_replay and has_cache and self.accelerators.replays and not self.host.rope
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        from .replay import Replayer  # it imports Triton
+
+        return Replayer(self.host)
+
+    def _model(
+        self,
+        pack: Pack,
+        inputs: dict[str, torch.Tensor],
+        positions: torch.Tensor,
+        keep: torch.Tensor,
+        horizons: list[int] | None = None,
+    ) -> torch.Tensor:
+        logits = self.host.forward(
             [*self.config_patches, *self.accelerators.patches, (vars(owner), "pack", pack)],
             horizons,
             **inputs,
-            position_ids=positions[None],
+            position_ids=positions,
             cache=interface.PassThroughCache(lambda: self._past_length(positions)),
             logits_to_keep=keep,
         ).logits[0]
@@ -146,37 +136,20 @@ class PackedRunner(Runner):
             raise Unsupported("it does not use transformers' attention interface")
         if not self.cache_windows <= {window.size for window in self.windows}:
             raise WindowOnlyInCache("its sliding window is in its cache alone")
-        return (logits if "logits_to_keep" in host.arguments else logits[keep])[: len(wanted)]
+        return logits if "logits_to_keep" in self.host.arguments else logits[keep]
 
-    def _past_length(self, positions: torch.Tensor) -> Any:
+    def _past_length(self, positions: torch.Tensor) -> int | interface.PastLength:
         return self.length_watch.answer(0)
 
 
 class CountingPackedRunner(PackedRunner):
     """For a model that counts positions on from the length of its cache, as Llama 4 does."""
 
-    has_static_step = False
+    can_replay = False
 
-    def _past_length(self, positions: torch.Tensor) -> Any:
-        return interface.PastLength(positions)
+    def _past_length(self, positions: torch.Tensor) -> interface.PastLength:
+        return interface.PastLength(positions[0])
 
 
 def _is_embedded(segment: Segment) -> bool:
     return segment.job.embeds is not None and segment.first < segment.job.width
-
-
-def _chunks(segments: list[Segment], decoding: int, size: int) -> Iterator[list[Segment]]:
-    """Passes of at most `size` prompt tokens. Decode tokens ride with the first; embeddings travel alone."""
-    chunk, room = segments[:decoding], size
-    for rest in segments[decoding:]:
-        while rest.first < rest.last:
-            embedded = _is_embedded(rest)
-            if chunk and (not room or embedded or _is_embedded(chunk[0])):
-                yield chunk
-                chunk, room = [], size
-            cut = min(rest.job.width if embedded else rest.last, rest.first + room)
-            chunk.append(replace(rest, last=cut, wants_logits=cut == rest.last))
-            room -= cut - rest.first
-            rest = replace(rest, first=cut)
-    if chunk:
-        yield chunk

@@ -1,181 +1,127 @@
-"""The general path: the model's own attention, with a mask and per-row positions. It also carries recurrent state.
+"""The general path: the model's own attention, with a mask and per-row positions.
 
-A prompt is prefilled alone, on a stock cache, whose contents are then laid into a row. So no padding token goes through
-the model, and a row inherits nothing from the one before it.
+It also carries recurrent state. A prompt is prefilled alone, from the snapshot at the end of the
+piece before it. So no padding token goes through the model, and a row inherits nothing.
 """
 
 from __future__ import annotations
 
-import copy
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import LinearAttentionLayer
 
-from ..cache import RowCache, TrimmableLayer, TrimmableStaticCache
 from ..core.job import Job
 from ..core.stats import Stats
 from ..model import compat
 from ..model.host import Host
-from ..scheduling.prefixes import Sharing
-from ..scheduling.scheduler import Plan
-from .base import LengthWatch, Runner, Unsupported
-
-_STATES = ("conv_states", "recurrent_states")
-_STATE_FLAGS = "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size".split()
-
-
-class _BatchCache(TrimmableStaticCache):
-    """Tells masks the truth about its length, and the model whatever the watch says."""
-
-    def __init__(self, config: Any, watch: LengthWatch) -> None:
-        super().__init__(config, max_cache_len=1)
-        self.watch = watch
-        self.front = 0
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.watch.answer(self.front)
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return self.front
+from ..scheduling.plan import Plan, Segment, Traits
+from ..scheduling.tree import Piece
+from .base import Runner, Unsupported, bytes_in, step_logits
+from .padded_cache import TENSORS, PaddedCache, State
 
 
 class PaddedRunner(Runner):
     name = "padded"
-    dense = True
     resumes = True  # whether the model can take several tokens on top of a cache that is not empty
 
     def __init__(self, host: Host, stats: Stats) -> None:
         if not host.cache_argument or not compat.takes_default_cache(host.model):
             raise Unsupported("it has a cache of its own")
         super().__init__(host, stats)
+        self.can_repeat = not self.batch.recurrent  # that state advances in place
 
-    def sharing(self) -> Sharing:
-        return Sharing(prompts=True, prefixes=self.resumes and not self.host.rope)
+    def traits(self, costs: Traits) -> Traits:
+        return replace(
+            costs,
+            sharing="prefixes" if self.resumes and not self.host.rope else "prompts",
+            prefill="chunks" if self.resumes else "whole",
+            dense=True,
+        )
 
-    def drop_cache(self) -> None:
-        self.cache = RowCache(self.stats)
+    def forget_rows(self) -> None:
         try:
-            self.batch = _BatchCache(self.host.text_config, self.length_watch)
+            self.batch = PaddedCache(self.host.text_config, self.pools, self.length_watch)
         except ValueError as error:
             raise Unsupported("its cache holds more than keys, values and recurrent state") from error
-        self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.batch.layers)
-        self.holders: list[Job] = []  # whose recurrent state each row holds
+        self.holders: list[Job] = []  # whose recurrent state each row of the batch holds
+        self.joining: dict[Job, State] = {}
+
+    def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
+        return super().held_bytes(pieces) + bytes_in(self.batch.state())
 
     def check_assumptions(self, text: list[int]) -> None:
-        """Some layers start from zero whenever they get several tokens. A NaN in their state then goes unnoticed."""
-        if not (self.resumes and any(isinstance(layer, LinearAttentionLayer) for layer in self.batch.layers)):
-            return
+        """Some layers start from zero when they get several tokens. A NaN then goes unnoticed."""
         job = Job(0, tuple(text), 1)
-        for name in _STATES:
-            cache, _ = self._extend(job, None, 0, 2)
-            states = [
-                state for layer in cache.layers for state in getattr(layer, name, {}).values() if state is not None
-            ]
+        for name in TENSORS if self.resumes and self.batch.recurrent else ():
+            cache = DynamicCache(config=self.host.text_config)
+            self._extend(job, cache, 0, 2)
+            held = [getattr(layer, name, {}) for layer in cache.layers]
+            states = [state for some in held for state in some.values() if state is not None]
             for state in states:
                 state.fill_(torch.nan)
-            if states and not self._extend(job, cache, 2, 4)[1].isnan().any():
+            if states and not self._extend(job, cache, 2, 4).isnan().any():
                 raise Unsupported("it forgets its recurrent state when a prompt comes in pieces")
 
-    def run(self, plan: Plan) -> torch.Tensor:
-        self.cache.follow(plan)
-        logits, states = [], []
-        if plan.decoding:
-            self._keep_states(plan.decoding)
-            logits.append(self._decode(plan))
-        for job in plan.admitted:
-            cache, last = self._prefill(job)
-            self._lay_into_row(plan, job, cache)
-            logits.append(last)
-            states.append({i: layer for i, layer in enumerate(cache.layers) if isinstance(layer, LinearAttentionLayer)})
-        if states:
-            self._add_states(states, keep_old=bool(plan.decoding))
-        self.holders = plan.jobs
-        held = self.cache.nbytes + sum(slots[key].nbytes for slots, key in self._state_slots())
-        self.stats.cache_memory_bytes = max(self.stats.cache_memory_bytes, held)
-        return torch.cat(logits)
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        if self.batch.recurrent:
+            self.joining |= cast(dict[Job, State], plan.joining)
+        for segment in plan.prompts:
+            self._prefill(plan, segment)
+        return step_logits(plan, self._decode(plan) if plan.decoding else None)
 
-    def _decode(self, plan: Plan) -> torch.Tensor:
-        host, jobs = self.host, plan.decoding
-        self.batch.front = plan.front
-        for layer in self.batch.layers:
-            if isinstance(layer, TrimmableLayer):
-                layer.length = plan.front
-        starts = host.tensor([plan.span(job).start for job in jobs])
-        mask = (torch.arange(plan.front + 1, device=host.device) >= starts[:, None]).long()
+    def _prefill(self, plan: Plan, segment: Segment) -> None:
+        job, first, last, pieces, _ = segment
+        piece = pieces[-1]
+        cache = PaddedCache(self.host.text_config, self.pools, watch=None)
+        cache.prepare(first, partial(plan.reach, [segment]))
+        if first and cache.recurrent:
+            cache.load([cast(State, (piece if first > piece.start else pieces[-2]).state)])
+        logits = self._extend(job, cache, first, last)
+        if piece.wants_logits and last == piece.end:
+            piece.logits = logits.clone()
+        piece.state, piece.filled = cache.state() or None, last
+        self.stats.prefill_tokens += last - first
+
+    def _extend(self, job: Job, cache: object, first: int, last: int) -> torch.Tensor:
+        host = self.host
+        mask = torch.ones((1, last), dtype=torch.long, device=host.device)
         return host.forward(
             self.accelerators.patches,
-            [job.length for job in jobs],
+            host.rope.horizons(job, first, last) if host.rope else None,
+            **self.inputs_of(job, first, last),
+            attention_mask=mask if self.batch.attends else None,
+            position_ids=torch.arange(first, last, device=host.device)[None],
+            cache=cache,
+            logits_to_keep=1,
+        ).logits[0, -1]
+
+    def _decode(self, plan: Plan) -> torch.Tensor:
+        host, jobs = self.host, [segment.job for segment in plan.decoding]
+        if self.batch.recurrent and (self.joining or jobs != self.holders):
+            self._seat_states(jobs)
+        lengths = [job.length for job in jobs]
+        self.batch.prepare(max(lengths) - 1, partial(plan.reach, plan.decoding))
+        positions = host.tensor([[length - 1] for length in lengths])
+        behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
+        return host.forward(
+            self.accelerators.patches,
+            lengths,
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),
-            attention_mask=mask if self.attends else None,
-            position_ids=host.tensor([[job.length - 1] for job in jobs]),
+            attention_mask=(behind <= positions).long() if self.batch.attends else None,
+            position_ids=positions,
             cache=self.batch,
         ).logits[:, -1]
 
-    def _prefill(self, job: Job) -> tuple[DynamicCache, torch.Tensor]:
-        """Start from the longest shared prefix, computing those that nobody has yet."""
-        parent = None
-        for prefix in job.prefix.chain() if job.prefix else ():
-            if prefix.cache is None:
-                prefix.cache, prefix.logits = self._extend(job, parent and parent.cache, prefix.start, prefix.end)
-            parent = prefix
-        if parent and parent.end == job.length:
-            return parent.cache, parent.logits
-        return self._extend(job, parent and parent.cache, parent.end if parent else 0, job.length)
-
-    def _extend(self, job: Job, base: Any, first: int, last: int) -> tuple[DynamicCache, torch.Tensor]:
-        host = self.host
-        cache = DynamicCache(config=host.text_config) if base is None else copy.deepcopy(base)
-        self.stats.prefill_tokens += last - first
-        while first < last:
-            cut = min(last, first + (self.chunk_size if self.resumes else 1 if first else job.width))
-            if job.embeds is not None and first < job.width:
-                cut = min(cut, job.width)
-            logits = host.forward(
-                self.accelerators.patches,
-                host.rope.horizons(job, first, cut) if host.rope else None,
-                **self.inputs_of(job, first, cut),
-                attention_mask=torch.ones((1, cut), dtype=torch.long, device=host.device) if self.attends else None,
-                position_ids=torch.arange(first, cut, device=host.device)[None],
-                cache=cache,
-                logits_to_keep=1,
-            ).logits
-            first = cut
-        return cache, logits[:, -1].clone()
-
-    def _lay_into_row(self, plan: Plan, job: Job, cache: DynamicCache) -> None:
-        """A sliding layer has kept only its window. That is all the row will ever see of it."""
-        for index, (source, layer) in enumerate(zip(cache.layers, self.batch.layers, strict=True)):
-            if isinstance(layer, TrimmableLayer) and source.keys is not None and source.keys.ndim == 4:
-                self.cache.layer(index, source.keys, source.values, layer)
-                for stripes, states in zip(layer.stripes, (source.keys, source.values), strict=True):
-                    stripes.view[job.row, :, plan.front + 1 - states.shape[2] : plan.front + 1] = states[0]
-
-    def _state_slots(self) -> list[tuple[dict[int, Any], int]]:
-        """Where the batch's recurrent tensors are held."""
-        layers = [layer for layer in self.batch.layers if isinstance(layer, LinearAttentionLayer)]
-        held = [getattr(layer, name) for layer in layers for name in _STATES]
-        return [(slots, key) for slots in held for key, state in slots.items() if state is not None]
-
-    def _keep_states(self, jobs: list[Job]) -> None:
-        if jobs != self.holders:
-            rows = {job: row for row, job in enumerate(self.holders)}
-            kept = self.host.tensor([rows[job] for job in jobs])
-            for slots, key in self._state_slots():
-                slots[key] = slots[key][kept.to(slots[key].device)]
-
-    def _add_states(self, admitted: list[dict[int, Any]], keep_old: bool) -> None:
-        for index, first in admitted[0].items():
-            layer = self.batch.layers[index]
-            for name in _STATE_FLAGS:
-                setattr(layer, name, dict(getattr(first, name)))
-            for name in _STATES:
-                slots = getattr(layer, name)
-                for key, state in getattr(first, name).items():
-                    if state is not None:
-                        new = [getattr(layers[index], name)[key] for layers in admitted]
-                        slots[key] = torch.cat([slots[key], *new] if keep_old else new)
+    def _seat_states(self, jobs: list[Job]) -> None:
+        """Bring the batch's recurrent state into the order of the rows."""
+        states = [self.batch.state()] * bool(self.holders) + list(self.joining.values())
+        rows = {job: row for row, job in enumerate([*self.holders, *self.joining])}
+        self.batch.load(states, self.host.tensor([rows[job] for job in jobs]))
+        self.holders, self.joining = jobs, {}
 
 
 class WholePromptRunner(PaddedRunner):

@@ -7,9 +7,9 @@ chunked prefill, a refill and a trim. The first that gives the same logits is th
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
@@ -17,17 +17,19 @@ from ..backends.accelerators import Accelerators
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
+from ..core.window import FULL
 from ..model import compat
 from ..model.host import Host
-from ..scheduling.prefixes import Sharing
+from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
-from .base import Runner, Unsupported, WindowOnlyInCache
+from .base import Runner, Unsupported, WindowOnlyInCache, tensors_in
 from .cohorts import AloneRunner, Cohort, CohortRunner
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
 
 LADDER: tuple[type[Runner], ...] = (PackedRunner, CountingPackedRunner, PaddedRunner, WholePromptRunner, CohortRunner)
-SHAPES = ((5, 2), (2, 3), (2, 2))  # width and steps of each prompt
+SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
+CHUNK = 3
 FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
 # Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
 TOLERANCE = {"full": 5e-4, "reduced": 0.12}
@@ -39,10 +41,7 @@ T = TypeVar("T")
 class Choice:
     runner: type[Runner]
     why_not_faster: str | None
-    vocabulary: int
-    bytes_per_token: int
-    bytes_per_row: int  # recurrent state
-    expected: torch.Tensor  # the reference's logits
+    costs: Traits
     tolerance: float
     accelerated: dict[tuple[str, ...], bool] = field(default_factory=dict)
 
@@ -51,17 +50,19 @@ class Choice:
         if names not in self.accelerated and self.runner.max_rows != 1:
             runner = self.runner(accelerators.host, Stats())
             runner.accelerators = accelerators
-            logits, _ = _run(runner, _texts(runner.host), lie=0)
-            self.accelerated[names] = _distance(logits, self.expected) <= self.tolerance
+            texts = _texts(runner.host)
+            expected, _ = _reference(runner.host, texts)  # anew: the weights may have changed
+            self.accelerated[names] = _distance(_run(runner, texts, lie=0)[0], expected) <= self.tolerance
         return self.accelerated.get(names, True)
 
 
-_choices: weakref.WeakKeyDictionary[Any, dict[int, Choice]] = weakref.WeakKeyDictionary()
+_choices: weakref.WeakKeyDictionary[compat.Model, dict[int, Choice]] = weakref.WeakKeyDictionary()
 
 
 def choose_runner(host: Host) -> Choice:
     """Probes once for each arrangement of the model's layers, hooks and settings."""
-    with host.borrowed():
+
+    def choose() -> Choice:
         known = _choices.setdefault(host.model, {})
         key = _fingerprint(host)
         if key not in known:
@@ -72,15 +73,17 @@ def choose_runner(host: Host) -> Choice:
             known[key] = choice
         return known[key]
 
+    return host.borrow(choose)
+
 
 def _fingerprint(host: Host) -> int:
     """Hooks count too: one that edits "the last position" means something else in a pack."""
     model = host.model
-    parts: list[Any] = [
+    parts: list[object] = [
         model.dtype,
         host.device,
         compat.attention_name(host.text_config),
-        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled(host.device.type),
     ]
     parts += compat.global_hooks()
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
@@ -95,38 +98,44 @@ def _fingerprint(host: Host) -> int:
 def _probe(host: Host) -> Choice:
     texts = _texts(host)
     expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
-    states = list(_tensors(cache))
+    held = tensors_in([vars(layer) for layer in getattr(cache, "layers", ())])
+    states = [state for state in held if state.ndim]
     tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, [expected, *states]) else "full"]
     problem: Unsupported | None = None
     reason = None
     for runner in LADDER:
         if isinstance(problem, WindowOnlyInCache) and runner in (CountingPackedRunner, PaddedRunner):
             continue
-        stats = Stats()
-        problem = _problem_with(runner, host, stats, texts, expected, tolerance)
-        if problem is None:
+        outcome = _try(runner, host, texts, expected, tolerance)
+        if isinstance(outcome, Runner):
+            token_bytes = outcome.pools.token_bytes()
             break
+        problem = outcome
         if runner.refills:
             reason = str(problem)
     else:
-        runner = AloneRunner
+        runner, token_bytes = AloneRunner, {}
     length = sum(SHAPES[-1]) - 1
-    per_token = sum(state.nbytes // length for state in states if state.ndim == 4 and state.shape[2] == length)
-    per_row = sum(state.nbytes for state in states) - per_token * length
-    if issubclass(runner, PackedRunner):  # it stores what attention receives, which can be more than the model caches
-        per_token = max(per_token, stats.cache_memory_bytes // (2 * stats.cache_capacity))
-    return Choice(runner, reason, expected.shape[1], per_token, per_row, expected, tolerance)
+    keys = sum(state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length)
+    recurrent = sum(state.nbytes for state in states) - keys
+    if not runner.refills and keys:
+        token_bytes = {FULL: keys // length}
+    sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
+    costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
+    return Choice(runner, reason, costs, tolerance)
 
 
-def _problem_with(
-    runner: type[Runner], host: Host, stats: Stats, texts: list[list[int]], expected: torch.Tensor, tolerance: float
-) -> Unsupported | None:
-    def attempt(lie: int = 0) -> tuple[torch.Tensor, bool]:
-        _despite_one_shortage(lambda: runner(host, Stats()).check_assumptions(texts[0]))
-        return _despite_one_shortage(lambda: _run(runner(host, stats), texts, lie))
+def _try(
+    kind: type[Runner], host: Host, texts: list[list[int]], expected: torch.Tensor, tolerance: float
+) -> Runner | Unsupported:
+    """The runner as the trial left it, or what is wrong with it."""
+
+    def attempt(lie: int = 0) -> tuple[torch.Tensor, Runner]:
+        _despite_one_shortage(lambda: kind(host, Stats()).check_assumptions(texts[0]))
+        return _despite_one_shortage(lambda: _run(kind(host, Stats()), texts, lie))
 
     try:
-        logits, asked_length = attempt()
+        logits, runner = attempt()
     except Unsupported as error:
         return error
     except Exception as error:
@@ -135,9 +144,11 @@ def _problem_with(
         return Unsupported(f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})")
     if _distance(logits, expected) > tolerance:
         return Unsupported("its logits change when rows of different lengths share a batch")
-    if asked_length and _fails(lambda: torch.testing.assert_close(attempt(FAR)[0], logits, equal_nan=True)):
+    if runner.length_watch.asked and _fails(
+        lambda: torch.testing.assert_close(attempt(FAR)[0], logits, equal_nan=True)
+    ):
         return Unsupported("it takes positions from the length of the cache, which rows share")
-    return None
+    return runner
 
 
 def _texts(host: Host) -> list[list[int]]:
@@ -147,7 +158,7 @@ def _texts(host: Host) -> list[list[int]]:
     return [[next(tokens) for _ in range(width + steps)] for width, steps in SHAPES]
 
 
-def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, Any]:
+def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, object]:
     logits = []
     for text, (width, steps) in zip(texts, SHAPES, strict=True):
         cohort = Cohort(host, {"input_ids": host.tensor([text[:width]])}, steps, [])
@@ -158,20 +169,24 @@ def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, Any]:
     return torch.cat(logits), cohort.kwargs.get(host.cache_argument)
 
 
-def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, bool]:
-    runner.chunk_size, runner.length_watch.lie = 3, lie
+def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, Runner]:
+    runner.length_watch.lie = lie
     jobs = [Job(i, tuple(texts[i][:width]), steps) for i, (width, steps) in enumerate(SHAPES)]
-    scheduler = Scheduler(Sharing(), runner.dense)
+    scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing="nothing"))
     scheduler.add(jobs)
+    allowance = Allowance(rows=2, tokens=CHUNK) if runner.refills else Allowance(rows=3)
     logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
     while scheduler:
-        plan = scheduler.plan(max_rows=2 if runner.refills else 3)
-        for job, row in zip(plan.jobs, runner.run(plan), strict=True):
+        plan = scheduler.plan(allowance)
+        runner.follow(plan)
+        rows = runner.run(plan)
+        scheduler.advance(plan)
+        for job, row in zip(plan.jobs, () if rows is None else rows, strict=True):
             logits[job].append(row)
             job.tokens.append(texts[jobs.index(job)][job.length])
             if len(job.tokens) == job.budget:
                 scheduler.retire(job)
-    return torch.stack([row for job in jobs for row in logits[job]]), runner.length_watch.asked
+    return torch.stack([row for job in jobs for row in logits[job]]), runner
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
@@ -193,15 +208,7 @@ def _is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
     )
 
 
-def _tensors(cache: Any) -> Iterator[torch.Tensor]:
-    for layer in getattr(cache, "layers", ()):
-        for held in vars(layer).values():
-            yield from (
-                t for t in (held.values() if isinstance(held, dict) else [held]) if torch.is_tensor(t) and t.ndim
-            )
-
-
-def _fails(action: Callable[[], Any]) -> bool:
+def _fails(action: Callable[[], object]) -> bool:
     try:
         action()
     except Exception:

@@ -1,118 +1,248 @@
-"""Who runs in which row, where each span lies, and when to trim. Plain integers, no tensors.
-
-Every row writes its newest token in the same cache column, the front. The front is always as far left as the longest
-span allows, so a span's start follows from its length and is never stored.
-"""
+"""Who runs in a step: the running rows first, then as much prefill as its allowance has left."""
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from ..core.job import Job
-from .prefixes import PrefixTree, Sharing
+from . import sizing
+from .layout import Layout
+from .plan import Allowance, Plan, Seat, Segment, Traits
+from .tree import Piece, Tree, in_running_order
 
-
-class Span(NamedTuple):
-    row: int
-    start: int
-    end: int  # exclusive
-
-
-@dataclass
-class Plan:
-    """One step. Runners clear `freed`, do `moves`, trim by `shift`, then run `decoding` and `admitted`."""
-
-    freed: list[Span]
-    moves: list[tuple[Span, int]]  # a span, and the row that it goes to
-    shift: int  # columns to trim; negative to make room for a prompt that is longer than the front
-    front: int
-    decoding: list[Job]  # by row; their newest token goes in at the front
-    admitted: list[Job]  # by row; their prompt ends at the front
-    rows_wanted: int  # the most rows and columns that the jobs known so far can need
-    columns_wanted: int
-
-    @property
-    def jobs(self) -> list[Job]:
-        """In the order of the step's logits."""
-        return self.decoding + self.admitted
-
-    def span(self, job: Job) -> Span:
-        assert job.row is not None
-        return Span(job.row, self.front + 1 - job.span_length, self.front + 1)
+ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
+DEARER_EVERY = 16384  # a prompt token counts once more for each so many keys that it attends to
+MIN_SLIDING_CHUNK = 512
 
 
 class Scheduler:
-    def __init__(self, sharing: Sharing, dense: bool = False) -> None:
-        """With `dense`, decoding rows are moved to fill the holes, and admitted ones come after them."""
-        self.tree = PrefixTree(sharing)
-        self.dense = dense
-        self.waiting: deque[Job] = deque()
-        self.running: dict[int, Job] = {}
-        self.columns_wanted = 0
-        self._spans: dict[Job, Span] = {}  # as of the last plan
-        self._freed: list[Span] = []
-        self._front = -1
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.tree = Tree(traits.sharing)
+        self.layout = Layout(traits)
+        self.waiting: OrderedDict[Job, Seat] = OrderedDict()
+        self.running: dict[Job, Seat] = {}  # oldest first, with those still being prefilled
+        self._filling: list[Piece] = []
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    def pieces(self) -> set[Piece]:
+        own = (seat.pieces[-1] for seat in self.running.values() if seat.pieces)
+        return {*self.tree.shared, *own}
+
+    def adopt(self, traits: Traits) -> None:
+        """Go on with another back end. A strip that was not kept dense never is again."""
+        self.traits = traits
+        self.layout.dense &= traits.dense
+
     def add(self, jobs: list[Job]) -> None:
         """Jobs are sorted among themselves but queue behind earlier ones, so none can starve."""
-        self.waiting += self.tree.arrange(jobs)
-        self.columns_wanted = max([self.columns_wanted, *(job.width + job.budget - job.span_floor for job in jobs)])
+        pieces = self.tree.insert(jobs)
+        for job in in_running_order(pieces):
+            self.waiting[job] = self._seat(job, pieces[job])
 
     def retire(self, job: Job) -> None:
-        if job.row is None:
-            self.waiting.remove(job)
-        else:
-            del self.running[job.row]
-            self._freed.append(self._spans.pop(job))
-        job.row = job.prefix = job.own_processors = None
+        seat = self.running.pop(job, None) or self.waiting.pop(job)
+        self._unseat(seat)
+        for piece in self.tree.release(seat.shared):
+            self.layout.empty(piece)
 
     def evict(self, job: Job) -> None:
-        """Put a running job first in the queue. It keeps its tokens, and is prefilled again."""
-        processors = job.own_processors
+        """Put a running job first in the queue. It keeps its tokens and its shared pieces."""
+        seat = self.running.pop(job)
+        self._unseat(seat)
+        self._put_first(self._seat(job, seat.shared))
+
+    def redo(self, job: Job) -> None:
+        """Prefill a job again, from its first token."""
         self.retire(job)
-        job.own_processors = processors
-        self.waiting.appendleft(job)
-        self.columns_wanted = max(self.columns_wanted, job.width + job.budget)  # it no longer shares a prefix
+        self._put_first(self._seat(job, self.tree.root))
 
-    def restart(self) -> None:
-        """Carry on after the cache was dropped."""
-        for job in sorted(self.running.values(), key=lambda job: job.length):
-            self.evict(job)
-        for prefix in self.tree.live.values():
-            prefix.cache = prefix.logits = None
-        self._freed, self._front = [], -1
+    def drop_idle_pieces(self) -> None:
+        """Those that only waiting jobs will read. They are prefilled again when their turn comes."""
+        read = {piece for seat in self.running.values() for piece in seat.pieces}
+        for piece in self.tree.shared.keys() - read:
+            self.layout.empty(piece)
 
-    def plan(self, max_rows: int) -> Plan:
-        moves = self._fill_holes() if self.dense else []
-        decoding = [self.running[row] for row in sorted(self.running)]
-        admitted = self._admit(max_rows)
-        front = max(1, *(job.span_length for job in self.running.values())) - 1
-        shift = self._front + 1 - front if self._front >= 0 else 0
-        plan = Plan(self._freed, moves, shift, front, decoding, admitted, min(max_rows, len(self)), self.columns_wanted)
-        self._freed, self._front = [], front
-        self._spans = {job: plan.span(job) for job in plan.jobs}
-        return plan
+    def plan(self, allowance: Allowance) -> Plan:
+        """Call `advance` once its jobs have their tokens. If the step fails, plan again."""
+        for piece in self._filling:
+            for store in self.layout.stores.values():
+                store.keep(piece, 0, piece.filled)
+        self._make_room(allowance)
+        self._slide()
+        prompts = self._prefill(allowance)
+        self._filling = [segment.pieces[-1] for segment in prompts]
 
-    def _fill_holes(self) -> list[tuple[Span, int]]:
-        moves = []
-        for hole in range(len(self.running)):
-            if hole not in self.running:
-                job = self.running[hole] = self.running.pop(max(self.running))
-                job.row = hole
-                moves.append((self._spans[job], hole))
-        return moves
+        seats = list(self.running.values())
+        rows = [seat for seat in seats if seat.has_started]
+        joining = {seat.job: seat.pieces[-1].state for seat in rows if seat.row is None}
+        filled = {segment.pieces[-1]: segment.last for segment in prompts}
+        starting = {
+            seat.job: last
+            for seat in seats
+            if not seat.has_started and filled.get(last := seat.pieces[-1], last.filled) == last.end
+        }
+        spare = 0 if allowance.frugal else self._spare(allowance)
+        upkeep = self.layout.arrange(rows, prompts, self._outlook(allowance), allowance, spare)
+        if allowance.lockstep and len(rows) + len(starting) < len(self):
+            rows, starting = [], {}
+        rows.sort(key=lambda seat: seat.row or 0)
+        decoding = [Segment(s.job, s.job.length - 1, s.job.length, s.pieces, s.span) for s in rows]
+        return Plan(decoding, prompts, starting, joining, upkeep, self.layout.reach)
 
-    def _admit(self, max_rows: int) -> list[Job]:
-        admitted, row = [], 0
-        while self.waiting and len(self.running) < max_rows:
-            while row in self.running:
-                row += 1
-            job = self.running[row] = self.waiting.popleft()
-            job.row = row
-            admitted.append(job)
-        return admitted
+    def advance(self, plan: Plan) -> None:
+        self.layout.front += bool(plan.decoding)
+        for job in plan.starting:
+            self.running[job].has_started = True
+
+    def _seat(self, job: Job, shared: Piece) -> Seat:
+        stays = shared.end >= self.traits.min_tokens_in_place
+        return Seat(job, shared, floor=shared.end if stays else 0)
+
+    def _put_first(self, seat: Seat) -> None:
+        self.waiting[seat.job] = seat
+        self.waiting.move_to_end(seat.job, last=False)
+
+    def _unseat(self, seat: Seat) -> None:
+        self.layout.vacate(seat)
+        if seat.pieces and not seat.pieces[-1].tokens:
+            self.layout.empty(seat.pieces[-1])
+
+    def _outlook(self, allowance: Allowance) -> list[Seat]:
+        free_rows = max(allowance.rows - len(self.running), 0)
+        return [*self.running.values(), *islice(self.waiting.values(), free_rows)]
+
+    # Prefill
+
+    def _prefill(self, allowance: Allowance) -> list[Segment]:
+        segments: list[Segment] = []
+        planned: dict[Piece, int] = {}
+        room = allowance.tokens
+        is_packed = self.traits.prefill == "packed"
+        has_rows = any(seat.has_started for seat in self.running.values())
+        one_only = allowance.one_prefill_pass and has_rows and not is_packed
+
+        def has_room() -> bool:
+            return room > 0 and not (one_only and segments)
+
+        for seat in self._to_prefill(allowance, has_room):
+            for depth, piece in enumerate(seat.pieces):
+                if piece not in planned and piece.filled < piece.end:
+                    first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
+                    most = max((room if is_packed else allowance.tokens) // price, 1)
+                    last = self._cut(seat.job, piece, most)
+                    cost = (last - first) * price
+                    if not has_room() or (segments and cost > room and not is_packed):
+                        return segments
+                    segments.append(Segment(seat.job, first, last, seat.pieces[: depth + 1]))
+                    planned[piece], room = last, room - cost
+                if planned.get(piece, piece.filled) < piece.end:
+                    break
+        return segments
+
+    def _cut(self, job: Job, piece: Piece, most: int) -> int:
+        """Where the next segment of a piece ends."""
+        first = piece.filled
+        if self.traits.prefill == "whole":
+            return job.width if first < job.width else first + 1
+        windows = [pool.size or 0 for pool in self.layout.stores]
+        if windows and all(windows):  # the segment itself would be most of such a model's cache
+            most = min(most, max(*windows, MIN_SLIDING_CHUNK))
+        end = job.width if job.embeds is not None and first < job.width else piece.end
+        return min(end, first + most)
+
+    def _to_prefill(self, allowance: Allowance, has_room: Callable[[], bool]) -> Iterator[Seat]:
+        """The jobs that are in the middle of their prompts, then new ones while they fit."""
+        yield from [seat for seat in self.running.values() if not seat.has_started]
+        if not self.waiting or len(self.running) >= allowance.rows:
+            return
+        capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(allowance)))
+        counted: set[Piece] = set()
+        demand = self._demand(capacity, counted)
+        while self.waiting and len(self.running) < allowance.rows:
+            seat = next(iter(self.waiting.values()))
+            job, shared = seat.job, seat.shared
+            pieces = shared.chain()
+            if shared.end < job.length:
+                pieces.append(Piece(shared, shared.end, job.length, shared.end, wants_logits=True))
+            # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
+            if not has_room() and not all(p in counted or p.filled == p.end for p in pieces):
+                return
+            demand += self._price(seat, pieces, capacity, counted)
+            is_too_much = demand > ADMISSION_SHARE * allowance.memory
+            if is_too_much and self.running and not allowance.lockstep:
+                return
+            seat.pieces, self.running[job] = pieces, self.waiting.pop(job)
+            yield seat
+
+    # Memory
+
+    def _price(self, seat: Seat, pieces: list[Piece], capacity: int, counted: set[Piece]) -> int:
+        """The bytes of a job's row, and of what it has yet to put in the store."""
+        tokens = 0
+        if not seat.has_started:
+            tokens = sum(piece.end - piece.filled for piece in pieces if piece not in counted)
+            counted.update(pieces)
+        elif seat.span and seat.span.size >= capacity * 3 // 4:
+            tokens = seat.span.size * (sizing.columns_for(seat, seat.floor) > capacity)
+        return self.traits.row_bytes + sum(
+            size * (capacity * 17 // 16 + min(tokens, 2 * (pool.size or tokens)))
+            for pool, size in self.traits.token_bytes.items()
+        )
+
+    def _demand(self, capacity: int, counted: set[Piece]) -> int:
+        """The bytes that the running jobs cannot do without."""
+        demand = self.layout.stored_bytes()
+        if self.traits.state_bytes:
+            demand += self.traits.state_bytes * sum(p.state is not None for p in self.tree.shared)
+        return demand + sum(self._price(s, s.pieces, capacity, counted) for s in self.running.values())
+
+    def _spare(self, allowance: Allowance) -> int:
+        if self._has_plenty(allowance):
+            return allowance.memory // 2
+        return max(allowance.memory - self._demand(self.layout.strip.capacity, set()), 0)
+
+    def _has_plenty(self, allowance: Allowance) -> bool:
+        """A quick bound that spares most steps the exact sum."""
+        columns = len(self.running) * 2 * sizing.MAX_COLUMNS
+        prompts = sum(s.job.length for s in self.running.values() if not s.has_started)
+        states = len(self.tree.shared) * self.traits.state_bytes
+        most = (columns + prompts) * self.layout.token_bytes + self.layout.allocated_bytes()
+        return most + states + len(self.running) * self.traits.row_bytes < allowance.memory // 2
+
+    def _make_room(self, allowance: Allowance) -> None:
+        """Idle pieces go first, then the youngest rows."""
+
+        def is_short() -> bool:
+            if self._has_plenty(allowance):
+                return False
+            return self._demand(self.layout.strip.capacity, set()) > allowance.memory
+
+        if is_short():
+            self.drop_idle_pieces()
+        while len(self.running) > 1 and not allowance.lockstep:
+            if len(self.running) <= allowance.rows and not is_short():
+                break
+            self.evict(next(reversed(self.running)))
+
+    def _slide(self) -> None:
+        """Sliding layers drop what no running job sees, and no later user of a piece would."""
+        stores = [store for store in self.layout.stores.values() if store.window.size]
+        if not any(store.extents for store in stores):
+            return
+        readers = [(p.filled, p.chain()) for p in self.tree.shared if p.filled > p.start]
+        for seat in self.running.values():
+            unfilled = (piece.filled for piece in seat.pieces if piece.filled < piece.end)
+            position = next(unfilled, seat.job.length - seat.has_started)
+            readers.append((position, seat.pieces))
+        earliest: dict[Piece, int] = {}
+        for position, pieces in readers:
+            for piece in pieces:
+                earliest[piece] = min(earliest.get(piece, position), position)
+        for store in stores:
+            for piece in list(store.extents):
+                store.keep(piece, store.window.first_seen(earliest[piece]), piece.end)

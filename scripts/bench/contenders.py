@@ -61,7 +61,7 @@ def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -
 
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    """It takes one budget and no stop strings, so it generates more than is useful."""
+    """Through its manager, which takes a budget for each request. It knows no stop strings."""
     if work.has_callback or model.config.is_encoder_decoder:
         raise ValueError("it takes neither a callback nor an encoder-decoder model")
     config = copy.deepcopy(model.generation_config)
@@ -70,10 +70,17 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
         config.eos_token_id = -1
     # Left to itself, it takes most of the machine's memory.
     blocks = sum(-(-(len(prompt) + max(work.budgets)) // 256) for prompt in work.prompts) * 5 // 4 + 4
-    limits = ContinuousBatchingConfig(num_blocks=blocks, max_batch_tokens=512, max_requests_per_batch=size)
-    results = model.generate_batch(work.prompts, generation_config=config, continuous_batching_config=limits)
-    tokens = [result.generated_tokens for result in results.values()]
-    if len(tokens) != len(work.prompts) or not all(tokens):
+    most = 512 if model.device.type == "cpu" else 4096
+    limits = ContinuousBatchingConfig(num_blocks=blocks, max_batch_tokens=most, max_requests_per_batch=size)
+    results: dict[str, list[int]] = {}
+    with model.continuous_batching_context_manager(config, continuous_batching_config=limits) as manager:
+        requests = zip(work.prompts, work.budgets, strict=True)
+        ids = [manager.add_request(prompt, max_new_tokens=budget) for prompt, budget in requests]
+        while len(results) < len(ids) and ((result := manager.get_result(timeout=1)) or manager.is_running()):
+            if result and (result.is_finished() or result.error):
+                results[result.request_id] = result.generated_tokens
+    tokens = [results.get(id, []) for id in ids]
+    if not all(tokens):
         raise RuntimeError("generate_batch lost requests")
     return tokens, {"computed_tokens": sum(map(len, tokens))}
 

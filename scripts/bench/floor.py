@@ -1,4 +1,4 @@
-"""The least time that a workload can take here: its FLOPs at the best matrix rate, plus its cache reads."""
+"""The least time that a workload can take here: its matrix products, plus its cache reads."""
 
 from __future__ import annotations
 
@@ -58,4 +58,6 @@ def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) ->
     rate, block = _matrix_rate(model.dtype, model.device), torch.ones(1 << 27, device=model.device)
     bandwidth = block.nbytes / best_seconds(block.sum, model.device)
     rates = {"flops": flops, "flops_per_second": rate, "cache_bytes": cache_bytes, "bytes_per_second": bandwidth}
-    return rates | {"seconds": flops / rate + cache_bytes / bandwidth}
+    weight_bytes = (body + head) * model.dtype.itemsize * max(map(len, completions))  # once in each step
+    products = max(flops / rate, weight_bytes / bandwidth)
+    return rates | {"weight_bytes": weight_bytes, "seconds": products + cache_bytes / bandwidth}

@@ -80,9 +80,10 @@ def table(report: dict[str, Any]) -> str:
             f"accelerators: {', '.join(stats['accelerators']) or 'none'}"
         )
     if floor := report.get("floor"):
+        weights = f" (or {floor['weight_bytes'] / 1e9:.1f} GB of weights)" if "weight_bytes" in floor else ""
         lines.append(
-            f"floor: {floor['seconds']:.1f} s = {floor['flops'] / 1e12:.2f} TFLOP at "
-            f"{floor['flops_per_second'] / 1e9:.0f} GFLOP/s + {floor['cache_bytes'] / 1e9:.1f} GB of cache at "
-            f"{floor['bytes_per_second'] / 1e9:.0f} GB/s"
+            f"floor: {floor['seconds']:.2f} s = {floor['flops'] / 1e12:.2f} TFLOP at "
+            f"{floor['flops_per_second'] / 1e9:.0f} GFLOP/s{weights} + {floor['cache_bytes'] / 1e9:.1f} GB of cache "
+            f"at {floor['bytes_per_second'] / 1e9:.0f} GB/s"
         )
     return "\n".join(lines)

@@ -1,90 +1,89 @@
-"""Attention over each token's exact span: no mask, no padding, and each key read from memory once."""
+"""Attention over each token's exact extents: no mask, no padding, no copy."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..portable import Attention, Call, Reach, Shared
+from ...scheduling.reach import Reach
+from ...scheduling.slots import spread
+from ..base import Call
+from ..portable import Portable
 from .block import block_kernel
 from .decode import decode_kernel
 from .simd import PANEL
 
-DTYPES = (torch.float32, torch.bfloat16)
-MIN_COLUMNS_APART = 128  # a prefix this long, with users enough to fill a panel, is worth a call of its own
+MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a panel, goes as a block
 
 
-class _Pieces(NamedTuple):
-    """What the tokens of a decode read. The same for all layers with one window."""
+class _Tables(NamedTuple):
+    """See the two kernels."""
 
-    table: np.ndarray  # see `decode_kernel`
+    rows: np.ndarray
     longest: int
-    apart: list[int]  # the prefixes that are left out of it
+    panels: np.ndarray
+    tokens: np.ndarray
 
 
-class SpanAttention(Attention):
-    """The cache's stripes are contiguous, and so is `call.output`; the kernels rely on both."""
+class CpuBackend:
+    dense = False
+    min_tokens_in_place = 16
+    tokens_per_step = 512  # more would only push the activations out of the processor's cache
 
-    output_dtype = torch.float32
-
-    def __init__(self, dtype: torch.dtype = torch.float32, softcap: float | None = None) -> None:
-        """Given what a model's layers are expected to ask for."""
+    def __init__(self) -> None:
         self.threads = torch.get_num_threads()
-        if dtype in DTYPES and softcap is None:
-            self.min_tokens_in_place = 16
 
     @staticmethod
-    def serves(call: Call) -> bool:
-        query = call.query
-        rows_are_dense = query.stride(3) == call.key.stride(3) == call.value.stride(3) == 1
-        return call.softcap is None and query.is_cpu and query.dtype in DTYPES and rows_are_dense
+    def serves(dtype: torch.dtype, softcap: float | None) -> bool:
+        return softcap is None and dtype in (torch.float32, torch.bfloat16)
 
-    def decode(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, prefixes: Sequence[Shared] = ()
-    ) -> None:
-        if not self.serves(call):
-            return super().decode(call, keys, values, reach, prefixes)
-        _, heads, capacity, key_dim = keys.shape
-        group, log_sum = call.query.shape[1] // heads, _log_sum(call)
-        pieces = reach.built(("pieces", group), lambda: _pieces(reach, [shared.reach for shared in prefixes], group))
-        stripes = [(keys.data_ptr(), values.data_ptr(), capacity)]
-        stripes += [(shared.keys.data_ptr(), shared.values.data_ptr(), shared.keys.shape[2]) for shared in prefixes]
-        new = [(tensor.data_ptr(), *tensor.stride()[1:3]) for tensor in (call.query, call.key, call.value)]
-        decode_kernel(keys.dtype is torch.bfloat16, group, key_dim, values.shape[3])(
-            *new, np.array(stripes), heads, pieces.table, pieces.longest,
-            float(call.scale), call.output.data_ptr(), log_sum.data_ptr(), self.threads,
+    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+        if not (keys.is_cpu and self.serves(keys.dtype, call.softcap)):
+            return Portable().attend(call, keys, values, reach)
+        new = [t if t.stride(3) == 1 else t.contiguous() for t in (call.query, call.key, call.value)]
+        query, key, value = ((t.data_ptr(), t.stride(1), t.stride(2)) for t in new)
+        (heads, slots, key_dim), value_dim = keys.shape, values.shape[2]
+        _, query_heads, count, _ = call.query.shape
+        group, is_half = query_heads // heads, keys.dtype is torch.bfloat16
+        tables = reach.built(("cpu", group), lambda: _tables(reach, group))
+        output = keys.new_empty((1, count, query_heads, value_dim), dtype=torch.float32)
+        log_sum = output.new_empty((count, query_heads))
+        layer = keys.data_ptr(), values.data_ptr()
+        results = float(call.scale), output.data_ptr(), log_sum.data_ptr(), self.threads
+
+        decode_kernel(is_half, group, key_dim, value_dim)(
+            query, key, value, (*layer, slots), heads,
+            reach.writes, tables.rows, reach.extents, tables.longest, *results,
         )  # fmt: skip
-        self.merge(call, [prefixes[index] for index in pieces.apart])
-
-    def block(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, merge: bool) -> None:
-        if not self.serves(call):
-            return super().block(call, keys, values, reach, merge)
-        heads, capacity, key_dim = keys.shape
-        sizes = heads, call.query.shape[1] // heads, capacity, key_dim, values.shape[2]
-        log_sum = _log_sum(call)
-        block_kernel(keys.dtype is torch.bfloat16)(
-            call.query.data_ptr(), call.query.stride()[1:3], keys.data_ptr(), values.data_ptr(), sizes, reach.tokens,
-            reach.first, reach.last, float(call.scale), call.output.data_ptr(), log_sum.data_ptr(), merge, self.threads,
-        )  # fmt: skip
+        if len(tables.panels):
+            sizes = heads, group, slots, key_dim, value_dim
+            block = tables.panels, tables.tokens, reach.extents
+            block_kernel(is_half)(query, *layer, sizes, *block, *results)
+        if call.sinks is not None:
+            output.mul_(torch.sigmoid(log_sum - call.sinks.float())[..., None])
+        return output.to(values.dtype)
 
 
-def _pieces(own: Reach, prefixes: list[Reach], group: int) -> _Pieces:
-    assert own.rows is not None
-    table = np.zeros((len(own.tokens), 1 + len(prefixes), 4), np.int64)
-    table[:, 0, 1], table[:, 0, 2], table[:, 0, 3] = own.rows, own.first, own.last - own.first
-    used, apart = np.ones(len(table), np.int64), []
-    for index, prefix in enumerate(prefixes):
-        tokens, columns = prefix.tokens, prefix.last - prefix.first
-        if len(tokens) * group >= PANEL and columns.max() >= MIN_COLUMNS_APART:
-            apart.append(index)
-        else:
-            table[tokens, used[tokens]] = np.stack([tokens * 0 + 1 + index, tokens * 0, prefix.first, columns], 1)
-            used[tokens] += 1
-    return _Pieces(np.ascontiguousarray(table[:, : used.max()]), int(table[:, :, 3].sum(1).max()), apart)
+def _tables(reach: Reach, group: int) -> _Tables:
+    n, bounds = reach.decoding, reach.extent_bounds
+    rows = np.stack([bounds[:n], bounds[1 : n + 1]], axis=1)
+    # A block is a run of `tokens` with its extents: each prompt, then each group's common start.
+    tokens = [np.arange(n, len(reach.positions))]
+    blocks = [np.stack([reach.counts[n:], bounds[n:-1], bounds[n + 1 :], bounds[n:-1] * 0], axis=1)]
+    for members, common in reach.common_starts(-(-PANEL // group), MIN_KEYS_APART):
+        start = bounds[members[0]]
+        tokens.append(members)
+        blocks.append(np.array([[len(members), start, start + common, 1]]))
+        rows[members, 0] += common
 
-
-def _log_sum(call: Call) -> torch.Tensor:
-    return call.output.new_empty(call.output.shape[1:3]) if call.log_sum is None else call.log_sum
+    listed, table = np.concatenate(tokens), np.concatenate(blocks)
+    lanes = table[:, 0] * group
+    counts = -(-lanes // PANEL)
+    block, within = np.repeat(np.arange(len(table)), counts), spread(counts * 0, counts) * PANEL
+    starts, widths = (np.cumsum(lanes) - lanes)[block] + within, (lanes[block] - within).clip(0, PANEL)
+    panels = np.column_stack([starts, widths, table[block, 1:]])[::-1]  # last tokens take longest
+    sights = np.column_stack([listed, reach.first[listed], reach.positions[listed]])
+    longest = int(reach.sizes[:n].max(initial=0))
+    return _Tables(rows, longest, np.ascontiguousarray(panels), sights)

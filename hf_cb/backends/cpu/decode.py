@@ -1,14 +1,14 @@
-"""Attention of one new token in each row, to its shared prefixes where they lie and to its own span.
+"""Attention of one new token in each row, to its pieces where they lie and to its span.
 
-A unit of work is one key head of one token. Its keys and values are a list of pieces: (address of the keys, address of
+A unit of work is one key head of one token. Its keys and values are a list of parts: (address of the keys, address of
 the values, columns). Memory sets the pace, so each unit fetches the next one's own span as it goes.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba import prange
@@ -16,6 +16,7 @@ from numba import prange
 from .simd import (
     LANES,
     LOWEST,
+    Pointer,
     advance,
     claim,
     exp,
@@ -36,11 +37,14 @@ from .simd import (
     words,
 )
 
+Source = tuple[int, int, int]  # new tokens: address, step between heads, step between tokens
+Layer = tuple[int, int, int]  # address of the keys, address of the values, slots
+
 COLUMNS_AT_ONCE = 32  # they stay in the first-level cache for all the heads that share them
 
 
 @inline
-def _fetch(ahead: Any, pace: int, group: int, dim: int) -> Any:
+def _fetch(ahead: Pointer, pace: int, group: int, dim: int) -> Pointer:
     """`pace` elements, up to one head's share of four columns. A constant count of instructions is the fastest."""
     lines = -(-4 * dim // (group * LANES))
     pace = min(pace, lines * LANES)
@@ -51,8 +55,16 @@ def _fetch(ahead: Any, pace: int, group: int, dim: int) -> Any:
 
 @helper
 def _score(
-    query: Any, keys: Any, count: int, scores: Any, stride: int, ahead: Any, pace: int, group: int, dim: int
-) -> Any:
+    query: Pointer,
+    keys: Pointer,
+    count: int,
+    scores: Pointer,
+    stride: int,
+    ahead: Pointer,
+    pace: int,
+    group: int,
+    dim: int,
+) -> Pointer:
     """Meanwhile fetches from `ahead`, in steps of `pace`. Returns where it got to."""
     fours = count // 4 * 4
     for start in range(0, fours, COLUMNS_AT_ONCE):
@@ -68,7 +80,7 @@ def _score(
 
 
 @helper
-def _softmax(scores: Any, count: int, stride: int) -> float:
+def _softmax(scores: Pointer, count: int, stride: int) -> float:
     """In place. Returns the log of the denominator."""
     for column in range(count, stride):
         scores[column] = -np.inf
@@ -88,8 +100,16 @@ def _softmax(scores: Any, count: int, stride: int) -> float:
 
 @helper
 def _mix(
-    weights: Any, stride: int, values: Any, count: int, out: Any, ahead: Any, pace: int, group: int, dim: int
-) -> Any:
+    weights: Pointer,
+    stride: int,
+    values: Pointer,
+    count: int,
+    out: Pointer,
+    ahead: Pointer,
+    pace: int,
+    group: int,
+    dim: int,
+) -> Pointer:
     """Adds to `out`. Fetches as `_score` does."""
     for start in range(0, count, COLUMNS_AT_ONCE):
         end = min(start + COLUMNS_AT_ONCE, count)
@@ -107,97 +127,98 @@ def _mix(
 
 @helper
 def _attend(
-    query: Any,
-    pieces: Any,
-    ahead: Any,
-    scores: Any,
-    out: Any,
-    log_sum: Any,
+    query: Pointer,
+    parts: np.ndarray,
+    ahead: tuple[int, int, int],
+    scores: Pointer,
+    out: Pointer,
+    log_sum: Pointer,
     is_half: bool,
     group: int,
     key_dim: int,
     value_dim: int,
 ) -> None:
-    """The `group` query heads of one unit. `ahead` is the piece to fetch meanwhile."""
+    """The `group` query heads of one unit. `ahead` is the part to fetch meanwhile."""
     count = 0
-    for piece in range(len(pieces)):
-        count += pieces[piece, 2]
+    for part in range(len(parts)):
+        count += parts[part, 2]
     stride, fetches = -(-count // LANES) * LANES, -(-count // 4) * group
     done, later, pace = 0, pointer(ahead[0], is_half), ahead[2] * key_dim // fetches
-    for piece in range(len(pieces)):
-        keys, columns = pointer(pieces[piece, 0], is_half), pieces[piece, 2]
+    for part in range(len(parts)):
+        keys, columns = pointer(parts[part, 0], is_half), parts[part, 2]
         later = _score(query, keys, columns, advance(scores, done), stride, later, pace, group, key_dim)
         done += columns
     for head in range(group):
         log_sum[head] = _softmax(advance(scores, head * stride), count, stride)
         store(out, head * value_dim, splat(0.0, value_dim))
     done, later, pace = 0, pointer(ahead[1], is_half), ahead[2] * value_dim // fetches
-    for piece in range(len(pieces)):
-        values, columns = pointer(pieces[piece, 1], is_half), pieces[piece, 2]
+    for part in range(len(parts)):
+        values, columns = pointer(parts[part, 1], is_half), parts[part, 2]
         later = _mix(advance(scores, done), stride, values, columns, out, later, pace, group, value_dim)
         done += columns
 
 
 @helper
-def _piece(stripes: Any, table: Any, heads: int, unit: int, piece: int, key_bytes: int, value_bytes: int) -> Any:
-    head, token = divmod(unit, len(table))  # neighbours then share a prefix, which is still in the processor's cache
-    cache = table[token, piece, 0]
-    column = (table[token, piece, 1] * heads + head) * stripes[cache, 2] + table[token, piece, 2]
-    return stripes[cache, 0] + column * key_bytes, stripes[cache, 1] + column * value_bytes, table[token, piece, 3]
+def _locate(layer: Layer, extent: np.ndarray, head: int, key_bytes: int, value_bytes: int) -> tuple[int, int, int]:
+    slot = head * layer[2] + extent[0]
+    return layer[0] + slot * key_bytes, layer[1] + slot * value_bytes, extent[2]
 
 
 @helper
-def _append(source: Any, at: int, stripe: Any, columns: int, dim: int) -> None:
+def _copy(source: Source, token: int, head: int, target: int, dim: int, is_half: bool) -> None:
+    new = advance(pointer(source[0], is_half), head * source[1] + token * source[2])
+    slot = pointer(target, is_half)
     for element in range(dim):
-        stripe[(columns - 1) * dim + element] = source[at + element]
+        slot[element] = new[element]
 
 
 @cache
-def decode_kernel(is_half: bool, group: int, key_dim: int, value_dim: int) -> Any:
+def decode_kernel(is_half: bool, group: int, key_dim: int, value_dim: int) -> Callable[..., None]:
     key_bytes, value_bytes = (dim * (2 if is_half else 4) for dim in (key_dim, value_dim))
 
     def decode(
-        query: Any,
-        key: Any,
-        value: Any,
-        stripes: Any,
+        query: Source,
+        key: Source,
+        value: Source,
+        layer: Layer,
         heads: int,
-        table: Any,
+        writes: np.ndarray,
+        rows: np.ndarray,
+        extents: np.ndarray,
         longest: int,
         scale: float,
         out: int,
         log_sum: int,
         threads: int,
     ) -> None:
-        """`query`, `key` and `value` are (address, step between heads, step between tokens).
-
-        `stripes[i]` is (address of keys, address of values, capacity) of a `[rows, heads, capacity, dim]` cache.
-        `table[token, piece]` is (i, row, first column, columns). Piece 0 is the token's own, and ends with it.
-        """
-        units, counter = len(table) * heads, np.empty(1, np.uint32)
+        """Writes every token of the pass. Then row i attends to extents `rows[i, 0]` to `rows[i, 1]`."""
+        units, counter = len(rows) * heads, np.empty(1, np.uint32)
         counter[0] = threads
+        for pair in prange(len(writes) * heads):
+            head, token = divmod(np.int64(pair), len(writes))
+            slot = head * layer[2] + writes[token]
+            _copy(key, token, head, layer[0] + slot * key_bytes, key_dim, is_half)
+            _copy(value, token, head, layer[1] + slot * value_bytes, value_dim, is_half)
         for thread in prange(threads):
             memory = np.empty(group * (key_dim + longest + LANES), np.float32)
-            pieces = np.empty((table.shape[1], 3), np.int64)
+            parts = np.empty((len(extents), 3), np.int64)
             scaled, unit = floats(memory.ctypes.data), np.int64(thread)
             while unit < units:
                 later = claim(words(counter.ctypes.data))
-                ahead = _piece(stripes, table, heads, min(later, units - 1), 0, key_bytes, value_bytes)
-                for piece in range(len(pieces)):
-                    found = _piece(stripes, table, heads, unit, piece, key_bytes, value_bytes)
-                    pieces[piece, 0], pieces[piece, 1], pieces[piece, 2] = found
-                head, token = divmod(unit, len(table))
-                own_keys, own_values = pointer(pieces[0, 0], is_half), pointer(pieces[0, 1], is_half)
-                _append(pointer(key[0], is_half), head * key[1] + token * key[2], own_keys, pieces[0, 2], key_dim)
-                _append(
-                    pointer(value[0], is_half), head * value[1] + token * value[2], own_values, pieces[0, 2], value_dim
-                )
+                # Neighbouring units share a piece, which is then still in the processor's cache.
+                head, token = divmod(min(later, units - 1), len(rows))
+                ahead = _locate(layer, extents[rows[token, 1] - 1], head, key_bytes, value_bytes)
+                head, token = divmod(unit, len(rows))
+                own = parts[: rows[token, 1] - rows[token, 0]]
+                for i in range(len(own)):
+                    found = _locate(layer, extents[rows[token, 0] + i], head, key_bytes, value_bytes)
+                    own[i, 0], own[i, 1], own[i, 2] = found
                 for member in range(group):
                     at = (head * group + member) * query[1] + token * query[2]
                     store(scaled, member * key_dim, load(pointer(query[0], is_half), at, key_dim) * scale)
                 scores, first = advance(scaled, group * key_dim), (token * heads + head) * group
                 results = advance(floats(out), first * value_dim), advance(floats(log_sum), first)
-                _attend(scaled, pieces, ahead, scores, results[0], results[1], is_half, group, key_dim, value_dim)
+                _attend(scaled, own, ahead, scores, results[0], results[1], is_half, group, key_dim, value_dim)
                 unit = later
             memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
 

@@ -18,6 +18,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+Pointer = Any  # Numba's, which exists only inside a kernel
+
 LANES = 16
 # A register's width, and that of a tile of sums: six rows fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 _REGISTER, PANEL = (16, 64) if binding.get_host_cpu_features().get("avx512f") else (8, 16)

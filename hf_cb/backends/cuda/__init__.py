@@ -1,1 +1,1 @@
-"""The GPU path, where the cost is kernel launches and host syncs. Opt-in, since it has not been run on a GPU yet."""
+"""The back end for NVIDIA GPUs, where the cost is launches: Triton kernels, and CUDA graphs."""

@@ -1,97 +1,84 @@
-"""Decode attention in Triton, which reads only each row's span. Prompts and shared prefixes stay with SDPA."""
+"""Attention over each token's exact extents, in four launches at most."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from functools import lru_cache
 
+import numpy as np
 import torch
-import triton
-import triton.language as tl
 
-from ..portable import Attention, Call, Reach, Shared, write_front
+from ...scheduling.reach import Reach
+from ..base import Call
+from ..tiles import on
+from . import kernels
+from .tables import TILE_TOKENS, Room, packed, tables_of
+
+PARTS_AT_ONCE = 8
 
 
-@triton.jit
-def _decode(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
-    query, keys, values, stripes, first, last, out, log_sum, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
-    GROUP_TILE: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """One program for each token and key head, with an online softmax over tiles of its span."""
-    token = tl.program_id(0)
-    unit = token * HEADS + tl.program_id(1)
-    members, key_at, value_at = tl.arange(0, GROUP_TILE), tl.arange(0, KEY_TILE), tl.arange(0, VALUE_TILE)
-    heads, is_member = unit * GROUP + members, members < GROUP
-    is_key, is_value = key_at[None, :] < KEY_DIM, value_at[None, :] < VALUE_DIM
-    q = tl.load(query + heads[:, None] * KEY_DIM + key_at[None, :], mask=is_member[:, None] & is_key, other=0.0)
-    start, end = tl.load(stripes + unit) + tl.load(first + token), tl.load(stripes + unit) + tl.load(last + token)
+class CudaBackend:
+    dense = False
+    min_tokens_in_place = 64
+    tokens_per_step = 8192
 
-    best = tl.full((GROUP_TILE,), -1e30, tl.float32)
-    sums = tl.zeros((GROUP_TILE,), tl.float32)
-    mixed = tl.zeros((GROUP_TILE, VALUE_TILE), tl.float32)
-    while start < end:
-        columns = start + tl.arange(0, COLUMNS)
-        live = columns < end
-        k = tl.load(keys + columns[:, None] * KEY_DIM + key_at[None, :], mask=live[:, None] & is_key, other=0.0)
-        v = tl.load(values + columns[:, None] * VALUE_DIM + value_at[None, :], mask=live[:, None] & is_value, other=0.0)
-        scores = (tl.dot(q, tl.trans(k), input_precision="ieee") * scale).to(tl.float32)
-        if SOFTCAP != 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
-        scores = tl.where(live[None, :], scores, -float("inf"))
-        peak = tl.maximum(best, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - peak[:, None]), tl.exp(best - peak)
-        sums = sums * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        best = peak
-        start += COLUMNS
-    tl.store(
-        out + heads[:, None] * VALUE_DIM + value_at[None, :], mixed / sums[:, None], mask=is_member[:, None] & is_value
-    )
-    tl.store(log_sum + heads, best + tl.log(sums), mask=is_member)
+    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+        def upload() -> Sequence[torch.Tensor]:
+            tables = tables_of(reach)
+            room = Room(*map(len, tables))
+            return room.split(on(keys.device, packed(tables, room)))
+
+        tables = reach.built(("cuda", keys.device), upload)
+        return launch(call, _uploaded(place_of(keys, values), keys.device), tables, reach.decoding)
+
+
+def place_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[int, ...]:
+    """See `kernels.py`. The last number only keeps the next place aligned."""
+    return keys.data_ptr(), values.data_ptr(), keys.shape[1], 0
+
+
+@lru_cache(maxsize=1024)
+def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    return on(device, np.array(place, np.int64))
+
+
+def launch(call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+    """What it launches depends on shapes alone. At most the first `rows` tokens have parts."""
+    tokens, parts, tiles, extents = tables
+    query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in call[:3])
+    _, heads, count, key_dim = query.shape
+    _, key_heads, _, value_dim = value.shape
+    group, dims = heads // key_heads, (key_dim, value_dim, _tile(key_dim), _tile(value_dim))
+    output = value.new_zeros((1, count, heads, value_dim))
+    log_sum = value.new_empty((count, heads), dtype=torch.float32)
+    if call.sinks is not None:
+        log_sum.zero_()  # padding has none, and must stay finite
+
+    def attend(items: torch.Tensor, grid: int, *results: torch.Tensor, lanes: int = 0) -> None:
+        is_wide = max(dims) * value.dtype.itemsize > 256  # shared memory bounds the tiles
+        kernels.attend[len(items), grid](
+            query, *query.stride()[1:3], place, tokens, items, extents, *results, float(call.scale),
+            heads, group, *dims, float(call.softcap or 0), lanes > 0, lanes or TILE_TOKENS,
+            32 if is_wide else 64, num_stages=2,
+        )  # fmt: skip
+
+    with torch.cuda.device(value.device) if value.is_cuda else nullcontext():
+        new = key, *key.stride()[1:3], value, *value.stride()[1:3]
+        kernels.write[count, key_heads](*new, place, tokens, *dims, num_warps=1)
+        if len(parts):
+            partial = log_sum.new_empty((len(parts), heads, value_dim))
+            sums = log_sum.new_empty((len(parts), heads))
+            attend(parts, key_heads, partial, sums, lanes=_tile(group))
+            kernels.merge[rows, heads](
+                partial, sums, tokens, output, log_sum, heads, *dims[1::2], PARTS_AT_ONCE, num_warps=2
+            )
+        if len(tiles):
+            attend(tiles, heads, output, log_sum)
+    if call.sinks is not None:
+        output.mul_(torch.sigmoid(log_sum - call.sinks.float())[..., None])
+    return output
 
 
 def _tile(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
-
-
-def attend_spans(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    stripes: torch.Tensor,
-    first: torch.Tensor,
-    last: torch.Tensor,
-    scale: float,
-    softcap: float | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and log-denominator of `query`, `[tokens, heads, dim]`.
-
-    `keys` and `values` are flat, `[columns, dim]`, and `stripes[token, key head]` is where a stripe starts in them.
-    """
-    tokens, heads, key_dim = query.shape
-    shared, value_dim = stripes.shape[1], values.shape[1]
-    out, log_sum = query.new_empty((tokens, heads, value_dim)), query.new_empty((tokens, heads), dtype=torch.float32)
-    launch: Any = _decode[tokens, shared]
-    launch(
-        query.contiguous(), keys, values, stripes, first, last, out, log_sum, scale,
-        shared, heads // shared, key_dim, value_dim, softcap or 0.0,
-        _tile(heads // shared), _tile(key_dim), _tile(value_dim), 64 if key_dim <= 128 else 32,
-    )  # fmt: skip
-    return out, log_sum
-
-
-class TritonAttention(Attention):
-    def decode(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach, prefixes: Sequence[Shared] = ()
-    ) -> None:
-        write_front(call, keys, values, reach)
-        device, count, (_, heads, capacity, _) = keys.device, len(reach.tokens), keys.shape
-        stripes = (reach.on(device, "rows")[:, None] * heads + torch.arange(heads, device=device)) * capacity
-        query = call.query[0, :, :count].transpose(0, 1)
-        span = reach.on(device, "first"), reach.on(device, "last")
-        flat = keys.flatten(0, 2), values.flatten(0, 2)
-        call.output[0, :count], log_sum = attend_spans(query, *flat, stripes, *span, call.scale, call.softcap)
-        if call.log_sum is not None:
-            call.log_sum[:count] = log_sum
-        self.merge(call, prefixes)

@@ -1,0 +1,29 @@
+"""Whether a job fits the model and its device."""
+
+from __future__ import annotations
+
+from ..core.job import Job
+from ..engine import Engine
+
+
+def check_job(engine: Engine, job: Job, name: str) -> None:
+    """Raise if the job, which errors call `name`, cannot run."""
+    vocabulary, positions = engine.host.vocabulary, engine.host.max_positions
+    if not job.width:
+        raise ValueError(f"{name} is empty; a prompt needs at least one token")
+    if job.embeds is None and not 0 <= min(job.prompt) <= max(job.prompt) < vocabulary:
+        token = next(token for token in job.prompt if not 0 <= token < vocabulary)
+        raise ValueError(f"{name} has token id {token}; the model's vocabulary is 0 to {vocabulary - 1}")
+    pools = engine.choice.costs.token_bytes.items()
+    needed = sum(size * min(job.width, pool.size or job.width) for pool, size in pools)
+    if needed > engine.free:
+        raise ValueError(
+            f"{name} does not fit in memory: its {job.width} tokens need a cache of "
+            f"{needed >> 20} MiB, and {engine.free >> 20} MiB are free"
+        )
+    surely_needed = job.width if job.rules.can_end_early else job.width + job.budget - 1
+    if positions is not None and surely_needed > positions:
+        raise ValueError(
+            f"{name} has {job.width} tokens and a budget of {job.budget}, but the model has only "
+            f"{positions} positions; shorten the prompt or lower max_new_tokens"
+        )

@@ -1,0 +1,158 @@
+"""Turns a ragged `Reach` into a few batches of equal tiles, for PyTorch's own operations.
+
+A tile is some queries and the keys that they see. It never mixes the keys of two jobs, and its
+padding repeats its own: a masked NaN is still a NaN, and must spoil no other row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..scheduling.reach import Reach
+from ..scheduling.slots import spread
+
+GATHER_COST = 16  # of a key, in the queries that could have used it meanwhile
+BATCH_COST = 1 << 17  # of one more batch, in pairs of a query and a key
+MAX_SPLITS = 2  # so there are four batches at most, unless they pass the next limits
+MAX_GATHERED = 1 << 27  # elements of keys at once
+MAX_SCORES = 1 << 26  # where they are written out
+MAX_TILES = 1 << 15  # times key heads: the grid of a CUDA kernel is bounded
+
+
+class Shape(NamedTuple):
+    """What the tiling of a layer depends on."""
+
+    heads: int  # of keys
+    group: int  # query heads for each
+    dim: int
+    dtype: torch.dtype
+    device: torch.device
+    writes_scores: bool  # SDPA cannot serve
+
+
+class Sights(NamedTuple):
+    """Sight i is `counts[i]` of `tokens`, which see `sizes[i]` of `slots` from `starts[i]` on."""
+
+    tokens: np.ndarray
+    counts: np.ndarray
+    slots: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+    low: np.ndarray  # of each token: the first and the last of its sight's keys that it sees
+    high: np.ndarray
+
+
+class Batch(NamedTuple):
+    tiles: int
+    queries: torch.Tensor  # tokens, [tiles * queries]
+    keys: torch.Tensor  # slots, [tiles * keys]
+    mask: torch.Tensor | None  # to add, [1, tiles, queries * group or 1, keys]; None if causal
+
+
+class Tiling(NamedTuple):
+    batches: list[Batch]
+    order: torch.Tensor  # where each token is among the queries of all batches
+
+
+def sights_of(reach: Reach, first: int, last: int) -> Sights:
+    """Of segments `first` to `last`, exclusive."""
+    tokens = np.arange(reach.token_bounds[first], reach.token_bounds[last])
+    counts, sizes = reach.counts[first:last], reach.sizes[first:last]
+    starts = (np.cumsum(reach.sizes) - reach.sizes)[first:last]
+    origin = np.repeat(reach.extents[reach.extent_bounds[first:last], 1], counts)
+    low, high = reach.first[tokens] - origin, reach.positions[tokens] - origin
+    return Sights(tokens, counts, reach.slots, starts, sizes, low, high)
+
+
+def split_common(reach: Reach, rows: Sights, groups: list[tuple[np.ndarray, int]]) -> tuple[Sights, Sights]:
+    """What the decoding rows see of their own, and what each group of them sees together."""
+    leaders = np.array([members[0] for members, _ in groups])
+    counts = np.array([len(members) for members, _ in groups])
+    own_from = reach.extent_bounds[leaders] + [extents for _, extents in groups]
+    sizes = reach.extents[own_from, 1]
+    tokens, high = np.concatenate([members for members, _ in groups]), np.repeat(sizes, counts) - 1
+    skip = np.zeros_like(rows.sizes)
+    skip[tokens] = high + 1
+    own = rows._replace(starts=rows.starts + skip, sizes=rows.sizes - skip, high=rows.high - skip)
+    return own, Sights(tokens, counts, rows.slots, rows.starts[leaders], sizes, high * 0, high)
+
+
+def tiling(sights: Sights, shape: Shape) -> Tiling:
+    if shape.writes_scores:
+        most = MAX_SCORES // (shape.heads * shape.group * int(sights.sizes.max()))
+        sights = _in_parts(sights, max(most, 1))
+    firsts = np.cumsum(sights.counts) - sights.counts
+    batches, order, done = [], np.empty_like(sights.tokens), 0
+    for members in _batches(sights, shape):
+        counts, sizes = sights.counts[members], sights.sizes[members]
+        own = spread(firsts[members], counts)
+        queries, keys = int(counts.max()), int(sizes.max())
+        # The causal kernel needs no mask, but a query for every key: worth it for a short past.
+        is_causal = not shape.writes_scores and 1 < keys <= 2 * queries > 2
+        is_causal = is_causal and not sights.low[own].any()
+        queries, skipped = (keys, sizes - counts) if is_causal else (queries, counts * 0)
+        order[own] = spread(done + np.arange(len(members)) * queries + skipped, counts)
+        done += len(members) * queries
+
+        at = (np.arange(queries) - skipped[:, None]).clip(0, counts[:, None] - 1)
+        at += firsts[members, None]
+        seen = sights.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
+        mask = None if is_causal else mask_of(sights.low[at], sights.high[at], keys, shape)
+        indices = (on(shape.device, a.ravel()) for a in (sights.tokens[at], sights.slots[seen]))
+        batches.append(Batch(len(members), next(indices), next(indices), mask))
+    return Tiling(batches, on(shape.device, order))
+
+
+def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch.Tensor:
+    """Heads that share their keys count as more queries, so that the keys are read once."""
+    bounds = np.stack([low, high])[:, None, :, :, None]
+    lowest, highest = on(shape.device, bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds)
+    columns = torch.arange(keys, device=shape.device)
+    hidden = (columns < lowest) | (columns > highest)
+    return torch.zeros_like(hidden, dtype=shape.dtype).masked_fill_(hidden, -torch.inf)
+
+
+def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def _in_parts(sights: Sights, most: int) -> Sights:
+    """The same, with at most `most` tokens in a sight."""
+    parts = -(-sights.counts // most)
+    whole = np.repeat(np.arange(len(parts)), parts)
+    counts = np.minimum(sights.counts[whole] - spread(parts * 0, parts) * most, most)
+    ends = np.cumsum(counts)
+    low, high = sights.low[ends - counts], sights.high[ends - 1]
+    shift = np.repeat(low, counts)
+    keys = sights.starts[whole] + low, high + 1 - low
+    return Sights(sights.tokens, counts, sights.slots, *keys, sights.low - shift, sights.high - shift)
+
+
+def _batches(sights: Sights, shape: Shape) -> Iterator[np.ndarray]:
+    weights = sights.counts + GATHER_COST
+    for members in _split(np.argsort(weights * sights.sizes), weights, sights.sizes, MAX_SPLITS):
+        keys, queries = sights.sizes[members].max(), sights.counts[members].max()
+        most = min(MAX_GATHERED // (shape.heads * shape.dim * keys), MAX_TILES // shape.heads)
+        if shape.writes_scores:
+            most = min(most, MAX_SCORES // (shape.heads * shape.group * queries * keys))
+        yield from np.array_split(members, -(-len(members) // max(most, 1)))
+
+
+def _split(members: np.ndarray, weights: np.ndarray, sizes: np.ndarray, depth: int) -> list[np.ndarray]:
+    """Keep the large tiles apart from the small, where that saves enough padding."""
+
+    def costs(some: np.ndarray) -> np.ndarray:  # of a batch of the first one, the first two...
+        largest = np.maximum.accumulate(weights[some]) * np.maximum.accumulate(sizes[some])
+        return np.arange(1, len(some) + 1) * largest
+
+    if depth and len(members) > 1:
+        heads, tails = costs(members), costs(members[::-1])[::-1]
+        apart = heads[:-1] + tails[1:]
+        if apart.min() + BATCH_COST < 0.75 * heads[-1]:
+            halves = np.split(members, [apart.argmin() + 1])
+            return [part for half in halves for part in _split(half, weights, sizes, depth - 1)]
+    return [members]

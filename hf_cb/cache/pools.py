@@ -1,0 +1,89 @@
+"""The strip and the store of a run, as tensors that follow the scheduler's plans."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from ..core.window import Window
+from ..scheduling.plan import Upkeep
+from ..scheduling.reach import Reach
+from ..scheduling.slots import spread
+from .memory import zeros
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    window: Window
+    pool: Window
+    keys: torch.Tensor  # [heads, slots, dim], contiguous
+    values: torch.Tensor
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.layers: dict[int, Layer] = {}
+        self.sizes: dict[Window, int] = {}  # slots in each pool
+
+    def nbytes(self) -> int:
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
+
+    def token_bytes(self) -> dict[Window, int]:
+        """What a token costs in the layers with each window."""
+        found: dict[Window, int] = {}
+        for layer in self.layers.values():
+            size = layer.keys[:, 0].nbytes + layer.values[:, 0].nbytes
+            found[layer.window] = found.get(layer.window, 0) + size
+        return found
+
+    def layer(self, index: int, reach: Reach, key: torch.Tensor, value: torch.Tensor) -> Layer:
+        """Allocated on first use: only new keys can tell a layer's shape, dtype and device."""
+        layer = self.layers.get(index)
+        if layer is None:
+            size = self.sizes[reach.pool]
+            keys, values = (zeros((new.shape[1], size, new.shape[3]), new) for new in (key, value))
+            layer = self.layers[index] = Layer(reach.window, reach.pool, keys, values)
+        elif layer.values.dtype is not value.dtype:
+            raise ValueError(
+                f"the model now computes in {value.dtype}, but the running requests began in "
+                f"{layer.values.dtype}; keep autocast as it was, or call reset()"
+            )
+        return layer
+
+    def follow(self, upkeep: dict[Window, Upkeep]) -> int:
+        """A few operations for each layer, however many spans move. Returns the bytes moved."""
+        moved = 0
+        for pool, work in upkeep.items():
+            self.sizes[pool] = work.size
+            if work.is_new or work.moves or work.cleared:
+                moved += _follow(work, [layer for layer in self.layers.values() if layer.pool == pool])
+        return moved
+
+
+def _follow(work: Upkeep, layers: list[Layer]) -> int:
+    moves, cleared = (np.array(rows, np.int64).reshape(-1, 3) for rows in (work.moves, work.cleared))
+    slots = [spread(moves[:, 0], moves[:, 2]), spread(moves[:, 1], moves[:, 2])]
+    slots.append(spread(cleared[:, 0], cleared[:, 2]))
+
+    @cache
+    def indices(device: torch.device) -> list[torch.Tensor]:
+        return [torch.from_numpy(some).to(device, non_blocking=True) for some in slots]
+
+    def updated(buffer: torch.Tensor) -> torch.Tensor:
+        sources, targets, dead = indices(buffer.device)
+        moving = buffer.index_select(1, sources) if work.moves else None
+        if work.is_new:
+            buffer = zeros((len(buffer), work.size, buffer.shape[2]), buffer)
+        elif work.cleared:  # a mask alone would not do: a masked NaN is still a NaN
+            buffer.index_fill_(1, dead, 0)
+        return buffer if moving is None else buffer.index_copy_(1, targets, moving)
+
+    moved = 0
+    for layer in layers:  # one tensor at a time, so that a new size needs room for only one more
+        layer.keys = updated(layer.keys)
+        layer.values = updated(layer.values)
+        moved += len(slots[0]) * (layer.keys.nbytes + layer.values.nbytes) // max(work.size, 1)
+    return moved

@@ -1,0 +1,20 @@
+"""How far back a layer looks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Window(NamedTuple):
+    size: int | None = None  # None: all the way
+    chunked: bool = False  # it sees from the start of its chunk, and does not slide
+
+    def first_seen(self, position: int) -> int:
+        if self.size is None:
+            return 0
+        if self.chunked:
+            return position - position % self.size
+        return max(position - self.size + 1, 0)
+
+
+FULL = Window()

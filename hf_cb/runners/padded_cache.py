@@ -1,0 +1,92 @@
+"""Shows a model's own attention the strip and the store as one left-padded cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+from transformers.cache_utils import LinearAttentionLayer
+
+from ..backends.base import Call
+from ..backends.portable import strip_columns, write
+from ..backends.tiles import on
+from ..cache import Pools, TrimmableLayer, TrimmableStaticCache
+from ..core.window import Window
+from ..scheduling.reach import Reach
+from .base import LengthWatch
+
+TENSORS = ("conv_states", "recurrent_states")
+FLAGS = "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size"
+# A model's recurrent state, for one row or for many: layer -> attribute -> key -> value.
+State = dict[int, dict[str, dict[int, Any]]]
+
+
+class PaddedCache(TrimmableStaticCache):
+    """For one pass. Its layers keep the books of masks and recurrent state; the pools have the keys."""
+
+    def __init__(self, config: PreTrainedConfig, pools: Pools, watch: LengthWatch | None) -> None:
+        """With a `watch`, masks learn the true length, and the model whatever the watch says."""
+        super().__init__(config, max_cache_len=1)
+        self.pools, self.watch, self.past = pools, watch, 0
+        self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.layers)
+        self.recurrent = {
+            index: layer for index, layer in enumerate(self.layers) if isinstance(layer, LinearAttentionLayer)
+        }
+
+    def prepare(self, past: int, reach: Callable[[Window], Reach]) -> None:
+        """Before a pass, in which the longest row has `past` tokens behind it."""
+        self.past, self.reach = past, cache(reach)
+        for layer in self.layers:
+            if isinstance(layer, TrimmableLayer):
+                layer.length = past
+
+    def update(
+        self, key: torch.Tensor, value: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        books = self.layers[layer_idx]
+        reach = self.reach(Window(books.sliding_window))
+        books.length += key.shape[2]
+        if reach.decoding:  # the rows become the tokens of a pack
+            key, value = key.transpose(0, 2), value.transpose(0, 2)
+        layer = self.pools.layer(layer_idx, reach, key, value)
+        write(Call(key, key.to(layer.keys.dtype), value, 1.0), layer.keys, layer.values, reach)
+        return _padded(layer.keys, reach), _padded(layer.values, reach)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.watch.answer(self.past) if self.watch else super().get_seq_length(layer_idx)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.past
+
+    def state(self) -> State:
+        names = (*TENSORS, *FLAGS.split())
+        return {index: {name: dict(getattr(layer, name)) for name in names} for index, layer in self.recurrent.items()}
+
+    def load(self, states: list[State], rows: torch.Tensor | None = None) -> None:
+        """Take a copy of these states, end to end, or of those `rows` of that."""
+        for index, layer in self.recurrent.items():
+            for name, values in states[0][index].items():
+                setattr(layer, name, dict(values))
+                for key, tensor in values.items() if name in TENSORS else ():
+                    if tensor is not None:
+                        joined = torch.cat([state[index][name][key] for state in states])
+                        chosen = joined if rows is None else joined[rows.to(joined.device)]
+                        getattr(layer, name)[key] = chosen
+
+
+def _padded(buffer: torch.Tensor, reach: Reach) -> torch.Tensor:
+    """`[rows, heads, columns, dim]`. If a row reads pieces, this is a copy for one layer's use."""
+    if reach.rectangle:
+        return strip_columns(buffer, reach).transpose(0, 1)
+
+    def slots() -> torch.Tensor:  # padding repeats a row's own first key
+        ends, columns = np.cumsum(reach.sizes)[:, None], reach.sizes.max()
+        seen = np.maximum(ends - columns + np.arange(columns), ends - reach.sizes[:, None])
+        return on(buffer.device, reach.slots[seen].ravel())
+
+    gathered = buffer.index_select(1, reach.built(("padded", buffer.device), slots))
+    return gathered.unflatten(1, (len(reach.sizes), -1)).transpose(0, 1)

@@ -1,0 +1,87 @@
+"""What the scheduler is told, what it keeps of a job, and what it decides."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..core.job import Job
+from ..core.window import Window
+from .reach import Reach
+from .slots import Extent, Move
+from .tree import Piece, Sharing
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a runner can do, and what its cache costs."""
+
+    token_bytes: Mapping[Window, int] = field(default_factory=dict)  # in each pool
+    row_bytes: int = 0  # of what a running job needs besides keys and values
+    state_bytes: int = 0  # of one snapshot of the recurrent state
+    sharing: Sharing = "nothing"
+    # Prompts share a pass and may be cut anywhere; or each takes its own, cut in chunks or whole.
+    prefill: Literal["packed", "chunks", "whole"] = "packed"
+    dense: bool = False  # the strip is read as a rectangle: no empty rows, and zeros around spans
+    min_tokens_in_place: int = 128  # a shorter shared start is copied into each row
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The most that one step may use."""
+
+    rows: int
+    tokens: int = sys.maxsize  # of prompts
+    memory: int = sys.maxsize
+    frugal: bool = False  # allocate nothing ahead
+    one_prefill_pass: bool = False  # while a row is running
+    lockstep: bool = False  # no job gets a token unless all do
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """Where a job's tokens lie."""
+
+    job: Job
+    shared: Piece  # its last piece in the tree, or the root
+    floor: int  # the first position of its span; earlier ones are read from the store
+    pieces: list[Piece] = field(default_factory=list)  # that it reads, once it is admitted
+    has_started: bool = False  # it is prefilled and has had a token
+    row: int | None = None
+    span: Extent | None = None  # as of the last plan, with the front
+
+
+class Segment(NamedTuple):
+    """Positions `first` to `last`, exclusive, of one pass: a row's newest token, or some prompt."""
+
+    job: Job  # for a shared piece, any of its users
+    first: int
+    last: int
+    pieces: list[Piece]  # that it reads; a prompt goes into the last
+    span: Extent | None = None  # of a row
+
+
+class Upkeep(NamedTuple):
+    """What a pool must do before the step. Every move reads before any clears or writes."""
+
+    size: int
+    is_new: bool  # the moves go to a new buffer of zeros
+    moves: list[Move]
+    cleared: list[Extent]
+
+
+@dataclass
+class Plan:
+    decoding: list[Segment]  # by row
+    prompts: list[Segment]  # a piece comes after its parent
+    starting: dict[Job, Piece]  # jobs that get their first token, from this piece's logits
+    joining: dict[Job, object]  # jobs that have a row from now on, and their recurrent state
+    upkeep: dict[Window, Upkeep]
+    reach: Callable[[list[Segment], Window], Reach]  # of a pass, in layers with that window
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that get a token, in the order of the step's logits."""
+        return [*(segment.job for segment in self.decoding), *self.starting]

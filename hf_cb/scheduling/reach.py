@@ -1,0 +1,95 @@
+"""What the tokens of one pass see, as tables. This is all that a back end knows of the schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..core.window import Window
+from .slots import Strip, spread
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Reach:
+    """Layers with the same window share one, and with it whatever their back end has built.
+
+    A token sees its segment's extents, from its entry in `first` up to its own position. Those
+    extents follow one another without a gap, and the last ends with the segment's own tokens.
+    """
+
+    window: Window
+    pool: Window  # whose slots these are
+    decoding: int  # so many segments come first that are one token each, at the front of a row
+    token_bounds: np.ndarray  # segment i has the tokens from entry i to entry i + 1
+    extent_bounds: np.ndarray  # likewise
+    extents: np.ndarray  # [extents, 3]: slot, position, size
+    rectangle: Strip | None  # if row i is segment i, has zeros around it, and reads no piece
+    _built: dict[Hashable, Any] = field(default_factory=dict)
+
+    def built(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        kept: T = self._built[key]
+        return kept
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Tokens in each segment."""
+        return np.diff(self.token_bounds)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Keys that each segment sees."""
+        return np.add.reduceat(self.extents[:, 2], self.extent_bounds[:-1])
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """Of each token."""
+        last = self.extents[self.extent_bounds[1:] - 1]
+        return spread(last[:, 1] + last[:, 2] - self.counts, self.counts)
+
+    @cached_property
+    def writes(self) -> np.ndarray:
+        """The slot of each token."""
+        last = self.extents[self.extent_bounds[1:] - 1]
+        return spread(last[:, 0] + last[:, 2] - self.counts, self.counts)
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        """The first position that each token sees."""
+        size, chunked = self.window
+        if size is None:
+            return np.zeros_like(self.positions)
+        return self.positions // size * size if chunked else (self.positions - size + 1).clip(0)
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Of the keys that each segment sees, end to end."""
+        return spread(self.extents[:, 0], self.extents[:, 2])
+
+    def common_starts(self, min_users: int, min_size: int) -> list[tuple[np.ndarray, int]]:
+        """Groups of decoding rows that begin with the same extents, and how many those are.
+
+        A row is in one group at most. Under a window, each row begins at its own place.
+        """
+        bounds = self.extent_bounds[: self.decoding + 1]
+        if self.window.size is not None or bounds[-1] == self.decoding:
+            return []
+        slot, position, size = self.extents[: bounds[-1]].T
+        _, inverse, users = np.unique(slot, return_inverse=True, return_counts=True)
+        pays = (users[inverse] >= min_users) & (position + size >= min_size)
+        deepest = np.maximum.reduceat(np.where(pays, np.arange(len(slot)), -1), bounds[:-1])
+        groups: dict[int, list[int]] = {}
+        for row in np.flatnonzero(deepest >= 0).tolist():
+            groups.setdefault(slot[deepest[row]], []).append(row)
+        return [
+            (np.array(rows), int(deepest[rows[0]] + 1 - bounds[rows[0]]))
+            for rows in groups.values()
+            if len(rows) >= min_users
+        ]

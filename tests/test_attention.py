@@ -1,0 +1,113 @@
+"""Every back end against the definition of attention, on random tables."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import zoo
+
+from hf_cb.backends import portable, tiles
+from hf_cb.backends.base import Call
+from hf_cb.backends.cpu.attention import CpuBackend
+from hf_cb.backends.portable import Portable
+from hf_cb.core.window import FULL, Window
+from hf_cb.scheduling.reach import Reach
+from hf_cb.scheduling.slots import Extent, clipped
+
+pytestmark = pytest.mark.core
+
+
+def random_reach(draw, rows, longest):
+    """Rows and prompts behind nested pieces. Returns it and the number of slots that it uses."""
+    window = draw.choice([FULL, FULL, Window(draw.randint(1, longest)), Window(9, chunked=True)])
+    used = 0
+
+    def extended(extents, size):
+        nonlocal used
+        used += size + draw.randint(0, 3)
+        return [*extents, Extent(used - size, sum(extent.size for extent in extents), size)]
+
+    starts = [[]]
+    for _ in range(3):
+        starts.append(extended(draw.choice(starts), draw.choice([1, 18, longest])))
+    counts = [1] * rows + [draw.choice([1, 7, longest]) for _ in range(draw.randint(not rows, 4))]
+    extents, bounds = [], [0]
+    for index, count in enumerate(counts):
+        own = extended(draw.choice(starts), draw.randint(1, 40) if index < rows else count)
+        end = own[-1].position + own[-1].size
+        extents += clipped(own, window.first_seen(end - count), end)
+        bounds.append(len(extents))
+    return Reach(window, window, rows, np.cumsum([0, *counts]), np.array(bounds), np.array(extents), None), used
+
+
+def definition(call, keys, values, reach):
+    group, outputs = call.query.shape[1] // len(keys), []
+    for segment, count in enumerate(reach.counts):
+        extents = reach.extents[reach.extent_bounds[segment] : reach.extent_bounds[segment + 1]].tolist()
+        slots = [slot + i for slot, _, size in extents for i in range(size)]
+        positions = torch.arange(len(slots)) + extents[0][1]
+        tokens = slice(reach.token_bounds[segment], reach.token_bounds[segment + 1])
+        for buffer, new in (keys, call.key), (values, call.value):
+            buffer[:, slots[-count:]] = new[0, :, tokens]
+        seen = [buffer[:, slots].double().repeat_interleave(group, 0).cpu() for buffer in (keys, values)]
+        scores = call.query[0, :, tokens].double().cpu() @ seen[0].mT * call.scale
+        if call.softcap:
+            scores = torch.tanh(scores / call.softcap) * call.softcap
+        first = torch.tensor([reach.window.first_seen(p) for p in positions[-count:].tolist()])
+        scores[:, (positions < first[:, None]) | (positions > positions[-count:, None])] = -torch.inf
+        if call.sinks is not None:
+            scores = torch.cat([scores, call.sinks.double().cpu()[:, None, None].expand(-1, count, 1)], -1)
+        outputs.append((scores.softmax(-1)[..., : len(slots)] @ seen[1]).transpose(0, 1))
+    return torch.cat(outputs)[None]
+
+
+def assert_is_attention(backend, seed, dtype, device, rows=(0, 1, 5, 70), longest=150, size=1.0, dims=None):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    reach, slots = random_reach(draw, draw.choice(rows), longest)
+    heads, (group, key_dim, value_dim) = draw.randint(1, 2), dims or draw.choice([(2, 16, 16), (3, 24, 8)])
+
+    def sample(*shape, size=1.0):
+        return (torch.randn(shape) * size).to(device, dtype)
+
+    new = [(heads * group, key_dim, size), (heads, key_dim, size), (heads, value_dim, 1.0)]
+    new = [sample(1, len(reach.positions), h, dim, size=scale).transpose(1, 2) for h, dim, scale in new]
+    softcap, sinks = draw.choice([None, None, 2.0]), draw.choice([None, None, sample(heads * group)])
+    call = Call(*new, key_dim**-0.5 / size**2, softcap, sinks)
+    cache = [sample(heads, slots, key_dim, size=size), sample(heads, slots, value_dim)]
+    unseen = np.setdiff1d(np.arange(slots), reach.slots)
+    for buffer in cache:
+        buffer[:, unseen] = torch.nan
+    expected_cache = [buffer.clone() for buffer in cache]
+    expected = definition(call, *expected_cache, reach)
+
+    output = backend.attend(call, *cache, reach)
+    assert output.dtype is dtype and output.is_contiguous()
+    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
+    torch.testing.assert_close(output.double().cpu(), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(cache, expected_cache, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_portable(seed, monkeypatch):
+    if seed % 2:  # what only a large pass would reach
+        monkeypatch.setattr(portable, "MIN_KEYS_SAVED", 0)
+        for name, value in {"BATCH_COST": 0, "MAX_GATHERED": 20_000, "MAX_SCORES": 20_000}.items():
+            monkeypatch.setattr(tiles, name, value)
+    assert_is_attention(Portable(), seed, torch.float32, zoo.DEVICE, longest=300)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_portable_sums_scores_in_float32(seed, monkeypatch):
+    monkeypatch.setattr(portable, "MIN_KEYS_SAVED", 0)
+    with torch.autocast(zoo.DEVICE, torch.float16, enabled=seed % 2 == 1):
+        assert_is_attention(Portable(), seed, torch.float16, zoo.DEVICE, longest=300, size=200.0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_cpu(seed):
+    backend = CpuBackend()
+    backend.threads = 1 + seed % 5
+    dims = (2, 16, 16) if seed % 3 == 0 else None
+    assert_is_attention(backend, seed, torch.float32 if seed % 3 else torch.bfloat16, "cpu", longest=300, dims=dims)
