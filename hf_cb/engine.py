@@ -242,7 +242,8 @@ class Engine:
         if self.runner.refills:
             used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
             stats.trim_count += layout.trimmed > 0
-            held = self.runner.held_bytes(self.scheduler.pieces() if plan.prompts else None)
+            has_changed = plan.prompts or plan.joining
+            held = self.runner.held_bytes(self.scheduler.pieces() if has_changed else None)
             stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
         else:
             used = capacity = max((job.length for job in jobs), default=0)

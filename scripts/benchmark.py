@@ -19,6 +19,8 @@ from bench.processes import measure
 from bench.scaling import scaling, scaling_table
 from transformers import GenerationConfig
 
+PEERS = ("baseline", "openvino")  # contenders that have an option of their own
+
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -45,7 +47,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--callback", action="store_true", help="pass an idle logits processor, to time the lockstep fallback")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI, with this interpreter (see `make openvino`)")
-    add("--rounds", type=int, default=1, help="turns that hf-cb and OpenVINO take, so that a busy spell hits both")
+    add("--baseline", type=Path, metavar="FOLDER", help="also run the hf-cb of this other checkout")
+    add("--rounds", type=int, default=1, help="turns that hf-cb and those two take, so that a busy spell hits all")
     add("--floor", action="store_true", help="also measure the least time that the hardware allows")
     add(
         "--scaling", action="store_true", help="instead: 10x the prompts (uniform), or a loose budget (other workloads)"
@@ -62,7 +65,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     for name, values in (sizes | {"budgets": arguments.budgets or []}).items():
         if any(value is not None and value < 1 for value in values):
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
-    synthetic = arguments.workload == "uniform"
+    synthetic, peers = arguments.workload == "uniform", arguments.openvino or arguments.baseline
     conflicts = {
         "--warmup and --start cannot be negative": min(arguments.warmup, arguments.start) < 0,
         "--prompt-length makes synthetic prompts, so the workload must be uniform": arguments.prompt_length
@@ -72,9 +75,11 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         and not synthetic,
         "--openvino runs in float32 on the CPU": arguments.openvino
         and (arguments.dtype, arguments.device) != ("float32", "cpu"),
-        "--rounds needs --openvino and the contender hf-cb": arguments.rounds > 1
-        and not (arguments.openvino and "hf-cb" in arguments.contenders),
-        "--scaling times hf-cb alone, and takes no --openvino": arguments.scaling and arguments.openvino,
+        "--rounds needs the contender hf-cb, and --openvino or --baseline": arguments.rounds > 1
+        and not (peers and "hf-cb" in arguments.contenders),
+        "--scaling times hf-cb alone, and takes no --openvino or --baseline": arguments.scaling and peers,
+        "--baseline must be a folder that holds hf_cb": arguments.baseline
+        and not (arguments.baseline / "hf_cb").is_dir(),
         "--openvino takes no --callback": arguments.openvino and arguments.callback,
         "--require-exact-token-match needs the contenders alone and hf-cb, and greedy decoding": (
             arguments.require_exact_token_match
@@ -97,14 +102,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if config.is_encoder_decoder and (arguments.floor or arguments.openvino):
         raise ValueError("--floor and --openvino need a decoder-only model")
     work = workloads.load(arguments, tokenizer, vocabulary)
-    settings = {key: value for key, value in vars(arguments).items() if key not in ("json", "show", "openvino")}
+    settings = {key: value for key, value in vars(arguments).items() if key not in ("json", "show", *PEERS)}
     settings["prompts"] = arguments.prompts and Path(arguments.prompts).name
     result = report.header(arguments.device) | {"settings": settings, "contenders": {}}
     if arguments.scaling:
         return result | {"scaling": scaling(work, arguments, vocabulary, eos, tokenizer)}
 
     rows = {}
-    peer = ["openvino"] * bool(arguments.openvino)
+    peer = [name for name in PEERS if getattr(arguments, name)]
     for name in [*arguments.contenders, *peer, *["hf-cb", *peer] * (arguments.rounds - 1)]:
         earlier = result["contenders"].get(name, {"seconds": []})
         if "error" in earlier:

@@ -42,10 +42,10 @@ def main() -> int:
 
     groups, reasons = defaultdict(list), defaultdict(list)
     for kind in arguments.only:
-        model, group = architectures.build(kind), "untested"
-        if model is not None:
+        group = "untested"
+        if kind not in architectures.UNBUILDABLE:
             try:
-                stats = architectures.check(kind, model)
+                stats = architectures.check(kind, zoo.tiny_model(kind))
                 group = stats.runner
                 if stats.fallback_reason:
                     reasons[stats.fallback_reason.partition(", since ")[2].partition(" (")[0]].append(kind)

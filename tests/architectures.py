@@ -1,6 +1,8 @@
 """One check for any architecture, shared by the tests and by the script that writes the support table."""
 
+import re
 import warnings
+from pathlib import Path
 
 import zoo
 from helpers import assert_as_alone, make_prompts
@@ -11,14 +13,16 @@ PROMPTS += [[*PROMPTS[0][:18], 5, 6, 7], PROMPTS[2]]
 BUDGETS = [5, 16, 9, 12, 3, 6, 4]
 
 
-def build(kind):
-    """None if the zoo cannot build it, or if stock cannot run it."""
-    try:
-        model = zoo.tiny_model(kind)
-        zoo.greedy(model, PROMPTS[0], 2)
-    except Exception:
-        return None
-    return model
+# The zoo cannot shrink these, or stock cannot run the result. Any other failure to build is an error.
+UNBUILDABLE = """blt cohere_compass_text dots3_note dots3_note_text gemma3n gemma4_assistant gemma4_unified_assistant
+    musicgen musicgen_melody reformer xlstm xmod""".split()
+
+
+def published_runners():
+    """Model type -> its row of docs/models.md."""
+    page = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (\w+) \|.*\| \d+ \| (.*) \|$", page, re.MULTILINE)
+    return {kind: runner for runner, kinds in rows for kind in kinds.split(", ")}
 
 
 def check(kind, model):

@@ -147,6 +147,43 @@ def test_switches(model, monkeypatch, words, names):
     assert assert_as_alone(model, PROMPTS, 3).stats.accelerators == tuple(names.split())
 
 
+def test_by_default_they_come_on_as_the_work_grows(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_CB_ACCELERATORS")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    model, everything = zoo.tiny_model("llama"), ("numba", "attention", "products", "fusion")
+    model.num_parameters = lambda: 135_000_000  # the work is estimated from this
+
+    def in_a_new_process(rows, budget):
+        monkeypatch.setattr(payoff.Work, "in_process", 0.0)
+        return assert_as_alone(model, make_prompts(*[9] * rows), budget).stats.accelerators
+
+    assert in_a_new_process(1, 2) == () and in_a_new_process(1, 40) == ("products",)
+    assert in_a_new_process(8, 50) == everything
+    assert in_a_new_process(1, 40) == everything and in_a_new_process(1, 2) == ()  # now they are on disk
+
+
+def test_they_come_on_in_the_middle_of_a_run(monkeypatch):
+    monkeypatch.delenv("HF_CB_ACCELERATORS")
+    model, prompts = zoo.tiny_model("llama"), make_prompts(*range(5, 15))
+    model.num_parameters = lambda: 135_000_000
+    monkeypatch.setattr(payoff.Work, "in_process", 100.0)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=5, max_batch_size=4)
+    generator.submit(hf_cb.Request(prompts[0]))
+    assert generator.step() and generator.step() and not generator.stats.accelerators
+    done = generator.run(map(hf_cb.Request, prompts[1:]), ordered=True)
+    assert [c.tokens for c in done] == alone(model, prompts, 5) and "attention" in generator.stats.accelerators
+
+
+@pytest.mark.filterwarnings("error:the accelerator")
+def test_they_are_checked_against_todays_weights(monkeypatch):
+    model = zoo.tiny_model("llama")
+    with monkeypatch.context() as small_call:
+        small_call.setenv("HF_CB_ACCELERATORS", "off")
+        continuous(model, PROMPTS, max_new_tokens=1)
+    model.lm_head.weight.data.neg_()
+    assert assert_as_alone(model, PROMPTS, 3).stats.accelerators
+
+
 def test_an_interrupt_while_compiling_loses_no_request(model, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt

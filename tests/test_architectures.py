@@ -19,23 +19,27 @@ FAMILIES = {
     "alone": "rwkv recurrent_gemma",
 }
 RUNNER_OF = {kind: runner for runner, kinds in FAMILIES.items() for kind in kinds.split()}
+PUBLISHED = architectures.published_runners()
 NAMED = "llama qwen2 qwen3 mistral gemma2 gemma3_text gpt2 opt".split()
 
 
 def pytest_generate_tests(metafunc):
     if "any_kind" in metafunc.fixturenames:
-        metafunc.parametrize("any_kind", zoo.MODEL_TYPES if metafunc.config.getoption("all_models") else RUNNER_OF)
+        every = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
+        metafunc.parametrize("any_kind", every if metafunc.config.getoption("all_models") else RUNNER_OF)
 
 
 @pytest.mark.filterwarnings("error:the accelerator")
 def test_equals_each_prompt_alone(any_kind, either_path):
-    model = architectures.build(any_kind)
-    if model is None:
-        assert any_kind not in RUNNER_OF
-        pytest.skip("the zoo cannot build it")
-    stats = architectures.check(any_kind, model)
-    assert stats.runner == RUNNER_OF.get(any_kind, stats.runner)
+    stats = architectures.check(any_kind, zoo.tiny_model(any_kind))
+    assert stats.runner == PUBLISHED[any_kind] == RUNNER_OF.get(any_kind, PUBLISHED[any_kind])
     assert (stats.fallback_reason is None) == (stats.runner in ("packed", "padded"))
+
+
+def test_the_published_table_is_whole():
+    assert {kind for kind, runner in PUBLISHED.items() if runner == "untested"} == set(architectures.UNBUILDABLE)
+    assert sum(runner in ("packed", "padded") for runner in PUBLISHED.values()) >= 160
+    assert "wrong" not in PUBLISHED.values()
 
 
 @pytest.mark.core

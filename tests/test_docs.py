@@ -53,4 +53,4 @@ def test_the_reference_names_every_option_and_figure():
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     names = [*options.OURS, *options.HONOURED, *options.WITHOUT_EFFECT, *options.REFUSED, *options.REFUSED_ARGUMENTS]
     names += [*(field.name for field in dataclasses.fields(hf_cb.Stats)), *hf_cb.__all__]
-    assert [name for name in names if f"`{name}" not in text] == []
+    assert set(names) - set(re.findall(r"`(\w+)(?:\(\))?`", text)) == set()

@@ -151,6 +151,20 @@ def test_option_set_only_in_the_models_config():
     assert_as_alone(model, PROMPTS, 8)
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_ngrams_of_the_prompt_on_rows_of_any_width(model, size):
+    answers = alone(model, PROMPTS, 4)
+    prompts = [[5], *(answer + prompt for answer, prompt in zip(answers, PROMPTS, strict=True)), [7, 8] * 4]
+    assert_as_alone(model, prompts, 9, 4, encoder_no_repeat_ngram_size=size, encoder_repetition_penalty=4.0)
+
+
+def test_an_id_past_the_logits_is_not_taken_for_padding():
+    model = zoo.tiny_model("llama")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[:120].clone())
+    model.config.vocab_size = 120
+    assert_as_alone(model, [[9, 120], [4, 5, 6, 7, 8]], 3, no_repeat_ngram_size=2)
+
+
 def test_negative_prompts(model):
     negatives, settings = make_prompts(2, 4, 3, seed=5), {"guidance_scale": 2.0, "max_new_tokens": 5}
     padded = pad(negatives)

@@ -25,7 +25,7 @@ def test_draws_follow_the_softmax_across_blocks(varying):
 def test_a_draw_does_not_depend_on_the_other_rows():
     scores = torch.randn(13, 50_001, generator=torch.Generator().manual_seed(0))
     each = [int(draw(scores[row, None], [row], [3])) for row in range(13)]
-    assert draw(scores, list(range(13)), [3] * 13).tolist() == each and len(set(each)) > 10
+    assert draw(scores, list(range(13)), [3] * 13, in_parts=True).tolist() == each and len(set(each)) > 10
 
 
 def test_pairs_of_tokens_are_distributed_as_stocks(model):

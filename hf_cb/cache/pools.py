@@ -72,9 +72,15 @@ def _follow(work: Upkeep, layers: list[Layer]) -> int:
     def indices(device: torch.device) -> list[torch.Tensor]:
         return [torch.from_numpy(some).to(device, non_blocking=True) for some in slots]
 
+    # One for all layers: glibc would find no hole for each new one, and keep them all.
+    scratch: dict[tuple[object, ...], torch.Tensor] = {}
+
     def updated(buffer: torch.Tensor) -> torch.Tensor:
         sources, targets, dead = indices(buffer.device)
-        moving = buffer.index_select(1, sources) if work.moves else None
+        shape = len(buffer), len(sources), buffer.shape[2]
+        if (kind := (shape, buffer.dtype, buffer.device)) not in scratch:
+            scratch[kind] = buffer.new_empty(shape)
+        moving = torch.index_select(buffer, 1, sources, out=scratch[kind]) if work.moves else None
         if work.is_new:
             buffer = zeros((len(buffer), work.size, buffer.shape[2]), buffer)
         elif work.cleared:  # a mask alone would not do: a masked NaN is still a NaN

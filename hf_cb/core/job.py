@@ -26,6 +26,7 @@ class Job:
     embeds: Tensor | None = None  # fed in place of `prompt`, which may then be empty
     negative_prompt: tuple[int, ...] | None = None
     arrived: float = field(default_factory=time.monotonic)
+    width: int = field(init=False)  # positions that the prompt takes
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -40,10 +41,8 @@ class Job:
     # a step that is repeated after a fault must not ask them again.
     answers: dict[Hashable, tuple[int, Tensor]] = field(default_factory=dict)
 
-    @property
-    def width(self) -> int:
-        """Positions that the prompt takes."""
-        return len(self.prompt) if self.embeds is None else len(self.embeds)
+    def __post_init__(self) -> None:
+        self.width = len(self.prompt) if self.embeds is None else len(self.embeds)
 
     @property
     def length(self) -> int:

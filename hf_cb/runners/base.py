@@ -77,7 +77,7 @@ class Runner(ABC):
         """Drop what is held for the running jobs outside the pools."""
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
-        """All that lasts from step to step. `pieces` are the live ones, if any was just filled."""
+        """All that lasts from step to step. `pieces` are the live ones, if they have changed."""
         if pieces is not None:
             self._piece_bytes = bytes_in([(piece.logits, piece.state) for piece in pieces])
         return self.pools.nbytes() + self._piece_bytes

@@ -107,7 +107,7 @@ class PaddedRunner(Runner):
         self.batch.prepare(max(lengths) - 1, partial(plan.reach, plan.decoding))
         positions = host.tensor([[length - 1] for length in lengths])
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
-        return host.forward(
+        logits = host.forward(
             self.accelerators.patches,
             lengths,
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),
@@ -115,6 +115,8 @@ class PaddedRunner(Runner):
             position_ids=positions,
             cache=self.batch,
         ).logits[:, -1]
+        self.batch.reach.cache_clear()
+        return logits
 
     def _seat_states(self, jobs: list[Job]) -> None:
         """Bring the batch's recurrent state into the order of the rows."""

@@ -190,8 +190,7 @@ class Layout:
         most = min(strip.size + 3 * needed, needed + ahead + (needed + strip.size) // 16)
         moves = []
         if slots is None or store.size > most:
-            to_come = sizing.tokens_to_come(outlook, strip.capacity, store.window.size)
-            size = min(sizing.store_size(needed, to_come, strip.size), needed + ahead // 2)
+            size = min(sizing.store_size(needed, outlook, strip, store.window), needed + ahead // 2)
             is_apt = needed * 9 // 8 <= store.size <= max(most, size)
             is_new = is_new or not (is_apt or size == store.size)
             if is_new or slots is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from ..core.window import Window
 from .plan import Seat
+from .slots import Strip
 
 MAX_COLUMNS = 512  # of the strip. Budgets up to this are allocated at once; larger ones as they go
 MIN_COLUMNS = 16  # unless no row can ever need that many
@@ -27,13 +29,16 @@ def capacity_for(seats: list[Seat]) -> int:
     return min(max(needs), max(3 * sum(needs) // (2 * len(needs)), MIN_COLUMNS))
 
 
-def tokens_to_come(seats: list[Seat], capacity: int, window: int | None) -> int:
-    """Of the prompts, not yet admitted, that will stay in the store."""
-    staying = (s for s in seats if not s.pieces and columns_for(s, s.floor) > capacity)
-    sizes = (seat.job.length - seat.shared.end for seat in staying)
-    return sum(min(size, window or size) for size in sizes)
+def store_size(needed: int, outlook: list[Seat], strip: Strip, pool: Window) -> int:
+    """With room for the prompts that will stay: all that are admitted, and some that wait.
 
-
-def store_size(needed: int, to_come: int, strip_size: int) -> int:
-    """It grows by a share of the whole pool, all of which a change of size copies."""
-    return needed + max(needed // 4, min(to_come, 3 * needed), min(strip_size // 8, needed))
+    Beyond that it grows by a share of the whole pool, all of which a change of size copies.
+    """
+    admitted = waiting = 0
+    for seat in outlook:
+        if not seat.has_started and columns_for(seat, seat.floor) > strip.capacity:
+            rest = seat.job.length - (seat.pieces[-1].filled if seat.pieces else seat.shared.end)
+            rest = min(rest, pool.size or rest)
+            admitted, waiting = (admitted + rest, waiting) if seat.pieces else (admitted, waiting + rest)
+    to_come = admitted + min(waiting, 3 * (needed + admitted))
+    return needed + to_come + max(needed // 4, min(strip.size // 8, needed))

@@ -12,7 +12,7 @@ from hf_cb.data import read_rows
 from hf_cb.data.job import encode
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
-NAMES = ("chat", "rollout", "fewshot", "uniform")
+NAMES = ("chat", "rollout", "fewshot", "uniform", "documents")
 WARM_UP_BUDGET = 32
 
 
@@ -60,6 +60,12 @@ def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Work
         shots = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in problems[:4])
         prompts = [tokenizer.encode(f"{shots}Question: {problem['question']}\nAnswer:") for problem in problems[4:]]
         budget, options["stop_strings"] = 128, ["Question:"]
+    elif name == "documents":
+        short = arguments.count or 30
+        problems = rows(gsm8k, short + 47, ["question", "answer"])
+        solved = [f"{problem['question']}\n{problem['answer']}" for problem in problems[short:]]
+        texts = ["\n\n".join([*solved[first : first + 22], "Summarise this."]) for first in (0, 25)]
+        prompts, budget = [*map(chat, [*(problem["question"] for problem in problems[:short]), *texts])], 48
     else:
         draw, count = random.Random(start), arguments.count or len(arguments.budgets or range(32))
         low, high = min(100, vocabulary // 2), min(40000, vocabulary)
