@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -31,6 +32,12 @@ MAX_ROWS = {"cpu": 64, "other": 512}
 MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
 
 
+class Shortage(NamedTuple):
+    """A step ran out of memory."""
+
+    lost_cache: bool
+
+
 class Engine:
     def __init__(self, host: Host, max_rows: int | None, chunk_size: int | None) -> None:
         self.host = host
@@ -43,7 +50,10 @@ class Engine:
         self.chunk_size = chunk_size
         self.throttle = Throttle()
         self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
-        self._rebuild()
+        self._arrived: dict[Job, None] = {}  # an ordered set of those not yet scheduled
+        self._news: dict[Job, None] = {}  # and of those with something to report
+        self._is_torn = False  # a change has begun and not ended
+        self._drop_cache()
         reuse_freed_pages()
 
     def __len__(self) -> int:
@@ -119,8 +129,8 @@ class Engine:
         allowance = self._allowance(is_streamed)
         plan = self.scheduler.plan(allowance)
         draws = self._draw(plan, allowance)
-        if draws is None:
-            return self._give_way(plan, allowance)
+        if isinstance(draws, Shortage):
+            return self._give_way(plan, allowance, draws)
         self._count(plan, len(draws))
         self.throttle.ease()
         self.scheduler.advance(plan)
@@ -148,8 +158,7 @@ class Engine:
         allowance = self.throttle.applied_to(allowance)
         return allowance if self.runner.refills else replace(allowance, tokens=sys.maxsize)
 
-    def _draw(self, plan: Plan, allowance: Allowance) -> dict[Job, Draw] | None:
-        """None if memory ran out."""
+    def _draw(self, plan: Plan, allowance: Allowance) -> dict[Job, Draw] | Shortage:
         is_whole = False  # whether the cache would serve for another try
         may_repeat = self.host.ranks is None  # other processes would be left inside a pass
         try:
@@ -165,11 +174,9 @@ class Engine:
             if not (may_repeat and is_out_of_memory(error)):
                 self._is_torn = not (is_whole and self.runner.can_repeat)
                 raise
-        if not is_whole:
-            self._is_cache_lost = True
-        return None
+        return Shortage(lost_cache=not is_whole)
 
-    def _give_way(self, plan: Plan, allowance: Allowance) -> bool:
+    def _give_way(self, plan: Plan, allowance: Allowance, shortage: Shortage) -> bool:
         """After memory ran out. Returns whether jobs failed, since nothing was left to give."""
         self.stats.out_of_memory_count += 1
         jobs = list(self.scheduler.running)
@@ -183,7 +190,7 @@ class Engine:
         elif rows == 1 and self.throttle.failures > 1 and self.host.device.type == "cpu":
             self.runner.accelerators.switch_off()  # frees their copy of the weights
 
-        if self._is_cache_lost or not can_go_on:
+        if shortage.lost_cache or not can_go_on:
             self._rebuild()
             self._is_torn = True  # the step goes on
             self._queue_arrivals()
@@ -227,7 +234,7 @@ class Engine:
         for job in open_jobs:
             if job.tokens and job.length >= (self.host.rope.refill_length or sys.maxsize):
                 self.scheduler.redo(job)
-        self._is_torn = self._is_cache_lost = False
+        self._is_torn = False
 
     def _drop_cache(self) -> None:
         self.runner.drop_cache()

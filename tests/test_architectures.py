@@ -4,7 +4,17 @@ import architectures
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, snapshot, tensor
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    shared_model,
+    snapshot,
+    tensor,
+)
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 

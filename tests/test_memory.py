@@ -91,6 +91,19 @@ def test_a_long_prompt_takes_only_its_own_memory_from_the_batch(model, monkeypat
     assert stats.peak_batch_size >= 40 and stats.cache_memory_bytes <= free
 
 
+def test_the_padded_runner_leaves_room_to_pad_one_layer(monkeypatch):
+    model, prompts = shared_model("lfm2"), make_prompts(3000, *[20] * 55)
+    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 60_000 * token_bytes(model))
+    output = continuous(model, prompts, max_new_tokens=[30] + [2] * 55, max_batch_size=None)
+    assert 2 < output.stats.peak_batch_size < 20
+
+
+def test_a_window_that_is_changed_between_calls():
+    model = zoo.tiny_model("mistral")
+    for model.config.sliding_window in (8, 5):
+        assert_as_alone(model, make_prompts(20, 3), 9)
+
+
 def test_the_youngest_rows_wait_when_answers_outgrow_the_memory(model, monkeypatch):
     monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 16)
     free = 600 * token_bytes(model)

@@ -6,7 +6,16 @@ import random
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model, tensor
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    shared_model,
+    tensor,
+)
 from transformers import (
     DynamicCache,
     GenerationConfig,

@@ -6,7 +6,16 @@ import itertools
 import pytest
 import torch
 import zoo
-from helpers import alone, completions, continuous, make_prompts, shared_model, snapshot, teacher_forced, tensor
+from helpers import (
+    alone,
+    completions,
+    continuous,
+    make_prompts,
+    shared_model,
+    snapshot,
+    teacher_forced,
+    tensor,
+)
 from transformers import GenerationConfig
 
 from hf_cb import ContinuousBatchGenerator, Request

@@ -37,6 +37,16 @@ def test_pairs_of_tokens_are_distributed_as_stocks(model):
     assert chi2_contingency(table[:, table.any(0)].cpu()).pvalue > 1e-3
 
 
+def test_a_seed_gives_the_samples_of_the_first_release(model, either_path):
+    settings = {"do_sample": True, "max_new_tokens": 6, "temperature": 2.0, "num_return_sequences": 2}
+    assert completions(continuous(model, PROMPTS[:2], seed=7, **settings)) == [
+        [109, 23, 7, 33, 74, 123],
+        [59, 50, 0, 88, 81, 1],
+        [125, 90, 101, 126, 68, 95],
+        [84, 103, 91, 125, 14, 25],
+    ]
+
+
 def test_manual_seed_makes_a_call_repeatable(model):
     def sample(seed):
         torch.manual_seed(seed)

@@ -151,9 +151,9 @@ def test_cancel_and_step_cost_the_same_however_many_wait(has_stepped, monkeypatc
         if has_stepped:
             generator.step()
         work.clear()
-        assert traced(lambda: generator.cancel(ids[-1]), work.append)
+        assert traced(lambda: generator.cancel(ids[-1]), lambda _: work.append(1))
         if has_stepped:
-            traced(generator.step, work.append)
+            traced(generator.step, lambda _: work.append(1))
         return len(work)
 
     monkeypatch.setattr(Job, "__eq__", lambda a, b: work.append(1) or a is b)  # a search would compare

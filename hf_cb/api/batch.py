@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +52,7 @@ def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
     return Batch(ids, embeds, spans)
 
 
-def read_mask(name: str, mask: Any, shape: torch.Size) -> list[slice]:
+def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
     _check_tensor(name, mask, 2, "[prompts, tokens]")
     if mask.shape != shape:
         raise ValueError(f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}")
@@ -79,9 +78,9 @@ def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
     return torch.ones_like(ids) if pad is None or pad in settings.eos else ids.ne(pad)
 
 
-def _check_tensor(name: str, value: Any, dimensions: int, layout: str) -> None:
-    if not torch.is_tensor(value) or value.ndim != dimensions:
-        found = f"one of shape {list(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
+def _check_tensor(name: str, value: object, dimensions: int, layout: str) -> None:
+    if not isinstance(value, torch.Tensor) or value.ndim != dimensions:
+        found = f"one of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
         raise ValueError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def _make_jobs(batch: Batch, settings: Settings, rules: Rules, seed: Any) -> lis
     return jobs
 
 
-def _negative_prompts(settings: Settings, count: int) -> list[Any]:
+def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...] | None]:
     ids, mask = settings.negative_prompts
     if ids is None:
         return [None] * count

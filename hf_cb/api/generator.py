@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from ..core.job import Job
 from ..core.request import Completion, Request, Update
@@ -38,12 +39,15 @@ class ContinuousBatchGenerator:
     Use one generator from one thread; several generators may share a model.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, **default_options: Any) -> None:
+    def __init__(
+        self, model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None = None, **default_options: Any
+    ) -> None:
         self.model = unwrap(model)
         self._defaults = {"tokenizer": tokenizer, **default_options}
         Settings(self.model, self._defaults)
         self._stats = Stats()
         self._order: deque[Job] | None  # of arrival, during an ordered run
+        self._delivered: list[Job]  # by the last `step`, and not yet acknowledged
         self._run: object | None  # stands for the open run
         self.reset()
 
@@ -134,7 +138,7 @@ class ContinuousBatchGenerator:
         self._started: tuple[Engine, Settings] | None = None
         self._settings: dict[str, tuple[Settings, Rules]] = {}
         self._by_id: dict[Hashable, Job] = {}
-        self._delivered: list[Job] = []  # by the last `step`, and not yet acknowledged
+        self._delivered = []
         self._order = None
         self._run = None
         self._count = 0
@@ -240,10 +244,10 @@ def _completion(job: Job) -> Completion:
     return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error)
 
 
-def _is_set(value: Any) -> bool:
+def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """Whether its repr says all there is to say."""
     return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)

@@ -32,7 +32,7 @@ _SPECULATIVE = "speculative decoding cannot refill rows"
 _EXACT_CACHES = ("dynamic", "dynamic_full", "static", "hybrid", "hybrid_chunked", "sliding_window", "trimmable_static")
 
 # Option -> the values that are accepted besides None, and why others are not.
-REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "num_beams": ((1,), "beam search cannot refill rows"),
     "constraints": ((), "it needs beam search"),
     "force_words_ids": ((), "it needs beam search"),
@@ -68,7 +68,7 @@ REFUSED_ARGUMENTS = {
 }
 
 
-def refusal(name: str, why: str, accepted: tuple[Any, ...] = ()) -> ValueError:
+def refusal(name: str, why: str, accepted: tuple[object, ...] = ()) -> ValueError:
     instead = f", or pass {' or '.join(map(repr, accepted))}" if accepted else ""
     return ValueError(f"strategy='continuous' does not support `{name}`: {why}. Leave it out{instead}.")
 
@@ -99,7 +99,7 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 

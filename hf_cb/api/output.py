@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
@@ -37,14 +36,16 @@ def pad_token(settings: Settings) -> int | None:
     return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
 
 
-def build_output(prompts: torch.Tensor, jobs: list[Job], settings: Settings, stats: Stats) -> Any:
+def build_output(
+    prompts: torch.Tensor, jobs: list[Job], settings: Settings, stats: Stats
+) -> torch.Tensor | ContinuousOutput:
     steps = max((len(job.tokens) for job in jobs), default=0)
     pad = pad_token(settings)
     if pad is None and any(len(job.tokens) < steps for job in jobs):
         warnings.warn("there is no `pad_token_id` or `eos_token_id`, so short rows are padded with 0", stacklevel=2)
 
-    def padded(rows: list[list[Any]], filler: Any, dtype: torch.dtype) -> torch.Tensor:
-        filled = [row + [filler] * (steps - len(row)) for row in rows]
+    def padded(rows: list[list[int]] | list[list[float]], filler: float, dtype: torch.dtype) -> torch.Tensor:
+        filled = [[*row, *[filler] * (steps - len(row))] for row in rows]
         return torch.tensor(filled, dtype=dtype, device=prompts.device).reshape(len(jobs), steps)
 
     sequences = torch.cat([prompts, padded([job.tokens for job in jobs], pad or 0, torch.long)], dim=1)
@@ -62,7 +63,7 @@ def build_output(prompts: torch.Tensor, jobs: list[Job], settings: Settings, sta
     )
 
 
-def _by_step(rows: list[list[torch.Tensor]], steps: int, device: torch.device) -> Any:
+def _by_step(rows: list[list[torch.Tensor]], steps: int, device: torch.device) -> tuple[torch.Tensor, ...]:
     """One `[rows, vocabulary]` tensor for each step, with zeros for rows that have ended. Empties `rows` as it goes."""
     tables = []
     for step in reversed(range(steps)):

@@ -6,7 +6,7 @@ import inspect
 import sys
 import warnings
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +14,12 @@ from ..decoding import noise_key
 from .options import is_list, per_prompt
 from .settings import Settings
 
-_calls: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()  # trainer -> step, calls in it
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_calls: weakref.WeakKeyDictionary[Trainer, tuple[int, int]] = (
+    weakref.WeakKeyDictionary()
+)  # trainer -> step, calls in it
 
 
 def fresh_seed(settings: Settings) -> int:
@@ -40,7 +45,7 @@ def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
     return settings.seed
 
 
-def seed_for_trainer(seed: Any, trainer: Any) -> Any:
+def seed_for_trainer(seed: Any, trainer: Trainer) -> Any:
     step = trainer.state.global_step
     last_step, calls = _calls.get(trainer, (step, 0))
     calls = calls + 1 if step == last_step else 1
@@ -51,7 +56,7 @@ def seed_for_trainer(seed: Any, trainer: Any) -> Any:
     return noise_key(seed, *where)
 
 
-def _calling_trainer() -> Any:
+def _calling_trainer() -> Trainer | None:
     """Trainers pass nothing that tells them from other callers, so look up the stack."""
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     frame = inspect.currentframe() if base else None

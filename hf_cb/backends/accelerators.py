@@ -6,7 +6,7 @@ A runner sees two things: `patches` to apply to the model, and a `backend`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..model.patches import Patch
 from .base import Backend
 from .checks import Checked, passes
 from .cpu import products
-from .cpu.linears import Linears, is_plain_linear, siblings, weight_of
+from .cpu.linears import Linear, Linears, is_plain_linear, siblings, weight_of
 from .payoff import Work, note_compiled
 from .portable import Portable
 from .switches import read_switches
@@ -92,6 +92,7 @@ class Accelerators:
         modules = self.host.modules
         linears = {module: None for module in modules if is_plain_linear(module)}
         weights = [weight_of(layer) for layer in linears]
+        chooses = "products" in self.switches
         packing: list[products.Method] = []
         if sum(weight.nbytes for weight in weights) < 0.4 * free_bytes(self.host.device):
             packing = [products.onednn]
@@ -99,10 +100,12 @@ class Accelerators:
                 from .cpu.product import PanelProduct
 
                 packing.insert(0, PanelProduct)
-        choose = cache(partial(products.choose, weights, packing=packing))
-        method_for: Any = choose if "products" in self.switches else lambda dtype: products.plain
 
-        def take(layers: list[Any]) -> Linears:
+        @cache
+        def method_for(dtype: torch.dtype) -> products.Method:
+            return products.choose(weights, dtype, packing) if chooses else products.plain
+
+        def take(layers: list[Linear]) -> Linears:
             for layer in layers:
                 linears.pop(layer, None)
             return Linears(layers, method_for)
@@ -118,7 +121,7 @@ class Accelerators:
                     self.patches += fusion.fuse_mlp(module, take(layers[:2]), take(layers[2:]))
                 elif layers := siblings(module, "q_proj k_proj v_proj") or siblings(module, "gate_proj up_proj"):
                     self.patches += take(layers).patches()
-        if "products" in self.switches:
+        if chooses:
             for layer in list(linears):
                 self.patches += take([layer]).patches()
         return [name for name in ("products", "fusion") if name in self.switches and (fuses or name == "products")]

@@ -10,7 +10,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,13 +47,13 @@ SCORES_ONLY = (
 WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogitsProcessor)
 
 
-def _is_first_free_step(processor: Any, job: Job) -> bool:
+def _is_first_free_step(processor: stock.LogitsProcessor, job: Job) -> bool:
     """After a prompt of one token, a forced BOS takes the first step."""
     return len(job.tokens) == int(len(job.prompt) <= 1 and processor.follows_forced_bos)
 
 
 # They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
-LENGTH_ONLY: dict[type, Callable[[Any, Job], int | None]] = {
+LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
     stock.MinLengthLogitsProcessor: lambda p, job: 0 if job.length < p.min_length else None,
     stock.MinNewTokensLengthLogitsProcessor: (
         lambda p, job: TEMPLATE_WIDTH if len(job.tokens) < p.min_new_tokens else None
@@ -64,7 +64,7 @@ LENGTH_ONLY: dict[type, Callable[[Any, Job], int | None]] = {
 }
 
 # They read only the last few tokens. Each entry says how many.
-TAIL_ONLY: dict[type, Callable[[Any], int]] = {
+TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
     stock.SequenceBiasLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
     stock.NoBadWordsLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
     stock.WatermarkLogitsProcessor: lambda p: p.context_width,
@@ -101,7 +101,9 @@ class Processors:
         template = self._build([0] * TEMPLATE_WIDTH, budget=1)
         return [self._stage(index, processor) for index, processor in enumerate(template)]
 
-    def _build(self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None) -> list[Any]:
+    def _build(
+        self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None
+    ) -> list[stock.LogitsProcessor]:
         config = copy.copy(self.config)
         config.max_length = len(prompt) + budget
         if config.min_new_tokens is not None:
@@ -117,7 +119,7 @@ class Processors:
             negative_prompt_ids=None if negative is None else torch.tensor([negative], device=self.device),
         )
 
-    def _stage(self, index: int, processor: Any) -> Stage:
+    def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
         kind = type(processor)
         if kind in SCORES_ONLY:
             return lambda jobs, scores: processor(None, scores)
@@ -171,7 +173,7 @@ def _on_padded(processor: Processor, histories: list[list[int]], scores: torch.T
     return processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), wider)[:, :vocabulary]
 
 
-def _favour_the_prompt(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _favour_the_prompt(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     def with_prompts(prompts: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         processor.encoder_input_ids = prompts
         return processor(None, scores)
@@ -179,14 +181,14 @@ def _favour_the_prompt(processor: Any, jobs: list[Job], scores: torch.Tensor) ->
     return _on_padded(with_prompts, [list(job.prompt) for job in jobs], scores)
 
 
-def _ban_the_prompts_ngrams(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _ban_the_prompts_ngrams(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     """The plain ban does the same, if it is shown the prompt, a gap, and the last few tokens."""
     size = processor.ngram_size
     histories = [[*job.prompt, GAP, *(job.history(size - 1) if size > 1 else ())] for job in jobs]
     return _on_padded(stock.NoRepeatNGramLogitsProcessor(size), histories, scores)
 
 
-def _decay(processor: Any, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _decay(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     """It raises its factor to the steps since its start. So show it one step, and a factor a row."""
     steps = np.array([[TEMPLATE_WIDTH + len(job.tokens) - processor.regulation_start] for job in jobs])
     if steps.max() <= 0:

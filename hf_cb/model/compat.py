@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 __all__ = ["TorchDispatchMode"]
 
-Model = PreTrainedModel  # one that can generate
+Model: TypeAlias = PreTrainedModel  # one that can generate
 ModelInputs = dict[str, Any]
 
 ATTENTION_FIELD = "_attn_implementation_internal"  # of a config; setting it skips the property's checks
@@ -49,18 +50,20 @@ def pad_token(config: GenerationConfig) -> int | None:
     return None if token is None else int(token)
 
 
-def logits_processors(model: Model, config: GenerationConfig, device: torch.device, **given: Any) -> list[Any]:
+def logits_processors(
+    model: Model, config: GenerationConfig, device: torch.device, **given: Any
+) -> list[LogitsProcessor]:
     config = copy.copy(config)
     if config._eos_token_tensor is not None:
         config._eos_token_tensor = config._eos_token_tensor.to(device)
     return model._get_logits_processor(generation_config=config, device=device, model_kwargs={}, **given)
 
 
-def prefill(model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs) -> Any:
+def prefill(model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs) -> ModelOutput:
     return model._prefill(ids, config, inputs)
 
 
-def next_inputs(model: Model, outputs: Any, inputs: ModelInputs) -> ModelInputs:
+def next_inputs(model: Model, outputs: ModelOutput, inputs: ModelInputs) -> ModelInputs:
     return model._update_model_kwargs_for_generation(outputs, inputs)
 
 
@@ -82,12 +85,12 @@ def takes_default_cache(model: Model) -> bool:
 # Modules and tensors
 
 
-def hooks_of(module: nn.Module) -> dict[int, Callable[..., Any]]:
+def hooks_of(module: nn.Module) -> dict[int, Callable[..., object]]:
     """Its forward hooks, by the number of their handle."""
     return {**module._forward_pre_hooks, **module._forward_hooks}
 
 
-def global_hooks() -> dict[int, Callable[..., Any]]:
+def global_hooks() -> dict[int, Callable[..., object]]:
     return {**nn.modules.module._global_forward_pre_hooks, **nn.modules.module._global_forward_hooks}
 
 

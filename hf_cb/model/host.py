@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from transformers import GenerationMixin
+from transformers.utils import ModelOutput
 
 from . import compat
 from .compat import Model
@@ -87,7 +88,7 @@ class Host:
                 action = partial(_without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
             return _without(torch.set_grad_enabled, torch.is_grad_enabled(), action)
 
-    def forward(self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any) -> Any:
+    def forward(self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any) -> ModelOutput:
         """One pass, with those of our `inputs` that the model takes. For `horizons`, see `LengthDependentRope`."""
         for optional in ("position_ids", "logits_to_keep", "attention_mask"):
             if optional not in self.arguments:

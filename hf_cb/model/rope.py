@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 
 from ..core.job import Job
 from . import compat
@@ -84,7 +84,7 @@ def _embed(
     return tuple(tables) if isinstance(result, tuple) else tables[0]
 
 
-def _unscaled_length(config: Any) -> int:
+def _unscaled_length(config: PreTrainedConfig) -> int:
     """All horizons up to this one have the same frequencies."""
     parameters = config.rope_parameters
     sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]

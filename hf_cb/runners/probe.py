@@ -30,6 +30,7 @@ from .padded import PaddedRunner, WholePromptRunner
 LADDER: tuple[type[Runner], ...] = (PackedRunner, CountingPackedRunner, PaddedRunner, WholePromptRunner, CohortRunner)
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
+WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "layer_types")  # they decide the pools
 FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
 # Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
 TOLERANCE = {"full": 5e-4, "reduced": 0.12}
@@ -85,6 +86,7 @@ def _fingerprint(host: Host) -> int:
         compat.attention_name(host.text_config),
         torch.is_autocast_enabled(host.device.type),
     ]
+    parts += [str(getattr(host.text_config, name, None)) for name in WINDOW_FIELDS]
     parts += compat.global_hooks()
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
     parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
@@ -116,12 +118,15 @@ def _probe(host: Host) -> Choice:
     else:
         runner, token_bytes = AloneRunner, {}
     length = sum(SHAPES[-1]) - 1
-    keys = sum(state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length)
+    sizes = [state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length]
+    keys = sum(sizes)
     recurrent = sum(state.nbytes for state in states) - keys
     if not runner.refills and keys:
         token_bytes = {FULL: keys // length}
     sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
+    if issubclass(runner, PaddedRunner):  # one layer's keys and values, and the model's copy of them
+        costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
     return Choice(runner, reason, costs, tolerance)
 
 

@@ -21,6 +21,7 @@ class Traits:
     token_bytes: Mapping[Window, int] = field(default_factory=dict)  # in each pool
     row_bytes: int = 0  # of what a running job needs besides keys and values
     state_bytes: int = 0  # of one snapshot of the recurrent state
+    padding_bytes: int = 0  # of each token of rows x longest, which a layer may copy for a moment
     sharing: Sharing = "nothing"
     # Prompts share a pass and may be cut anywhere; or each takes its own, cut in chunks or whole.
     prefill: Literal["packed", "chunks", "whole"] = "packed"

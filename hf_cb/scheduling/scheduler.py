@@ -162,7 +162,7 @@ class Scheduler:
             return
         capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(allowance)))
         counted: set[Piece] = set()
-        demand = self._demand(capacity, counted)
+        demand = self._demand(capacity, counted) - self._padding()
         while self.waiting and len(self.running) < allowance.rows:
             seat = next(iter(self.waiting.values()))
             job, shared = seat.job, seat.shared
@@ -173,7 +173,7 @@ class Scheduler:
             if not has_room() and not all(p in counted or p.filled == p.end for p in pieces):
                 return
             demand += self._price(seat, pieces, capacity, counted)
-            is_too_much = demand > ADMISSION_SHARE * allowance.memory
+            is_too_much = demand + self._padding(job) > ADMISSION_SHARE * allowance.memory
             if is_too_much and self.running and not allowance.lockstep:
                 return
             seat.pieces, self.running[job] = pieces, self.waiting.pop(job)
@@ -194,9 +194,13 @@ class Scheduler:
             for pool, size in self.traits.token_bytes.items()
         )
 
+    def _padding(self, *more: Job) -> int:
+        jobs = [*self.running, *more] if self.traits.padding_bytes else []
+        return self.traits.padding_bytes * len(jobs) * max((job.length for job in jobs), default=0)
+
     def _demand(self, capacity: int, counted: set[Piece]) -> int:
         """The bytes that the running jobs cannot do without."""
-        demand = self.layout.stored_bytes()
+        demand = self.layout.stored_bytes() + self._padding()
         if self.traits.state_bytes:
             demand += self.traits.state_bytes * sum(p.state is not None for p in self.tree.shared)
         return demand + sum(self._price(s, s.pieces, capacity, counted) for s in self.running.values())
@@ -212,7 +216,8 @@ class Scheduler:
         prompts = sum(s.job.length for s in self.running.values() if not s.has_started)
         states = len(self.tree.shared) * self.traits.state_bytes
         most = (columns + prompts) * self.layout.token_bytes + self.layout.allocated_bytes()
-        return most + states + len(self.running) * self.traits.row_bytes < allowance.memory // 2
+        most += states + self._padding() + len(self.running) * self.traits.row_bytes
+        return most < allowance.memory // 2
 
     def _make_room(self, allowance: Allowance) -> None:
         """Idle pieces go first, then the youngest rows."""

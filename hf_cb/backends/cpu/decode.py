@@ -195,10 +195,10 @@ def decode_kernel(is_half: bool, group: int, key_dim: int, value_dim: int) -> Ca
         units, counter = len(rows) * heads, np.empty(1, np.uint32)
         counter[0] = threads
         for pair in prange(len(writes) * heads):
-            head, token = divmod(np.int64(pair), len(writes))
-            slot = head * layer[2] + writes[token]
-            _copy(key, token, head, layer[0] + slot * key_bytes, key_dim, is_half)
-            _copy(value, token, head, layer[1] + slot * value_bytes, value_dim, is_half)
+            new_head, new = divmod(int(np.int64(pair)), len(writes))
+            slot = new_head * layer[2] + writes[new]
+            _copy(key, new, new_head, layer[0] + slot * key_bytes, key_dim, is_half)
+            _copy(value, new, new_head, layer[1] + slot * value_bytes, value_dim, is_half)
         for thread in prange(threads):
             memory = np.empty(group * (key_dim + longest + LANES), np.float32)
             parts = np.empty((len(extents), 3), np.int64)

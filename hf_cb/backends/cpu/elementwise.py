@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from numba import prange
 
-from .simd import LANES, advance, floats, fma, helper, kernel, load, silu, splat, store, total
+from .simd import (
+    LANES,
+    Pointer,
+    advance,
+    floats,
+    fma,
+    helper,
+    kernel,
+    load,
+    silu,
+    splat,
+    store,
+    total,
+)
 
 
 @helper
-def _normalize_row(x: Any, width: int, scale: Any, epsilon: float, out: Any) -> None:
+def _normalize_row(x: Pointer, width: int, scale: Pointer, epsilon: float, out: Pointer) -> None:
     squares = splat(0.0, LANES)
     for at in range(0, width, LANES):
         squares = fma(load(x, at, LANES), load(x, at, LANES), squares)
@@ -38,7 +50,7 @@ def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tens
 
 
 @helper
-def _rotate_token(x: Any, heads: int, head_step: int, dim: int, cos: Any, sin: Any, out: Any) -> None:
+def _rotate_token(x: Pointer, heads: int, head_step: int, dim: int, cos: Pointer, sin: Pointer, out: Pointer) -> None:
     half = dim // 2
     for head in range(heads):
         for at in range(0, half, LANES):
@@ -48,7 +60,7 @@ def _rotate_token(x: Any, heads: int, head_step: int, dim: int, cos: Any, sin: A
 
 
 @kernel
-def _rotate(query: Any, key: Any, tokens: int, dim: int, cos: int, sin: int) -> None:
+def _rotate(query: tuple[int, ...], key: tuple[int, ...], tokens: int, dim: int, cos: int, sin: int) -> None:
     """`query` and `key` are (address, heads, step between heads, step between tokens, address of the result)."""
     for index in prange(tokens):
         token = np.int64(index)
@@ -87,7 +99,7 @@ def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch
 
 
 @helper
-def _gate_row(gate: Any, up: Any, width: int, out: Any) -> None:
+def _gate_row(gate: Pointer, up: Pointer, width: int, out: Pointer) -> None:
     for at in range(0, width, LANES):
         store(out, at, silu(load(gate, at, LANES)) * load(up, at, LANES))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from ...model import compat
 from ...model.patches import Patch, replace_forward
 from .products import Method, Product
 
+Linear: TypeAlias = nn.Linear | Conv1D
 DTYPES = (torch.float32, torch.bfloat16)
 _TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}  # where their forward lives
 
@@ -23,12 +24,12 @@ def is_untouched(module: nn.Module) -> bool:
     return not (compat.global_hooks() or compat.hooks_of(module) or "forward" in vars(module))
 
 
-def is_plain_tensor(tensor: Any) -> bool:
+def is_plain_tensor(tensor: Any) -> TypeGuard[torch.Tensor]:
     """Not quantised, sharded or offloaded."""
     return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.is_cpu and tensor.dtype in DTYPES
 
 
-def is_plain_linear(module: Any) -> bool:
+def is_plain_linear(module: Any) -> TypeGuard[Linear]:
     """A subclass, a hook or a replaced forward may read or change the weight, or expect the layer to be called."""
     kind = type(module)
     if kind not in _TRUSTED or kind.forward.__code__.co_name != "forward" or hasattr(kind.forward, "__wrapped__"):
@@ -39,7 +40,7 @@ def is_plain_linear(module: Any) -> bool:
     return is_plain_tensor(weight) and weight.numel() > 0 and (bias is None or is_plain_tensor(bias))
 
 
-def weight_of(layer: Any) -> torch.Tensor:
+def weight_of(layer: Linear) -> torch.Tensor:
     """As `[outputs, inputs]`."""
     weight: torch.Tensor = layer.weight.detach()
     return weight.T if isinstance(layer, Conv1D) else weight
@@ -48,7 +49,7 @@ def weight_of(layer: Any) -> torch.Tensor:
 class Linears:
     """Layers that multiply the same input. Packed at the first call, when autocast has shown the dtype."""
 
-    def __init__(self, layers: list[Any], method_for: Callable[[torch.dtype], Method]) -> None:
+    def __init__(self, layers: list[Linear], method_for: Callable[[torch.dtype], Method]) -> None:
         self.layers, self.method_for = layers, method_for
         self.dtype, self.depth = layers[0].weight.dtype, weight_of(layers[0]).shape[1]
         self.products: dict[torch.dtype, Product] = {}
@@ -68,7 +69,7 @@ class Linears:
     def product_for(self, x: torch.Tensor) -> tuple[Product, torch.Tensor]:
         """The product, and `x` as it takes it. A weight that has changed since is not read from its packed copy."""
         for parameters, name, tensor, version in self.state:
-            if parameters.get(name) is not tensor or (version is not None and compat.version_of(tensor) != version):
+            if parameters.get(name) is not tensor or (tensor is not None and compat.version_of(tensor) != version):
                 return self._as_they_are, x
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         fits = dtype is self.dtype or (dtype in DTYPES and torch.is_autocast_enabled("cpu"))
@@ -98,7 +99,7 @@ class Linears:
         return [replace_forward(layer, forward_of(index)) for index, layer in enumerate(self.layers)]
 
 
-def siblings(parent: nn.Module, names: str) -> list[Any]:
+def siblings(parent: nn.Module, names: str) -> list[Linear]:
     """The named children, if all are plain and can take the same input."""
     layers = [compat.children_of(parent).get(name) for name in names.split()]
     if all(map(is_plain_linear, layers)) and len({(w.shape[1], w.dtype) for w in map(weight_of, layers)}) == 1:

@@ -6,16 +6,29 @@ it: half the memory to copy and to read on every step, and exactly the same numb
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numba import prange
 
-from .simd import LANES, PANEL, advance, claim, floats, helper, kernel, load, pointer, silu, store, words
+from .simd import (
+    LANES,
+    PANEL,
+    Pointer,
+    advance,
+    claim,
+    floats,
+    helper,
+    kernel,
+    load,
+    pointer,
+    silu,
+    store,
+    words,
+)
 from .tile import TILE_ROWS, times_panel
 
 ROWS_AT_ONCE = 16 * TILE_ROWS  # they stay in the second-level cache while the panels pass
@@ -24,17 +37,17 @@ FEW_ROWS = 2 * TILE_ROWS  # with so few, memory sets the pace, and each thread d
 
 @helper
 def _multiply_share(
-    x: Any,
+    x: Pointer,
     rows: int,
     depth: int,
-    panels: Any,
+    panels: Pointer,
     count: int,
-    bias: Any,
-    out: Any,
+    bias: Pointer,
+    out: Pointer,
     is_gated: bool,
     thread: int,
     threads: int,
-    counter: Any,
+    counter: Pointer,
 ) -> None:
     """A unit of work is a block of rows times a panel. A thread claims one ahead, to know what to fetch.
 
@@ -66,7 +79,7 @@ def _multiply_share(
 
 
 @cache
-def _multiply(is_half: bool) -> Any:
+def _multiply(is_half: bool) -> Callable[..., None]:
     def multiply(
         x: int, rows: int, depth: int, panels: int, count: int, bias: int, out: int, is_gated: bool, threads: int
     ) -> None:
@@ -92,7 +105,7 @@ def _multiply(is_half: bool) -> Any:
 
 
 @helper
-def _lay_out_panel(weights: Any, row_step: int, step: int, depth: int, panel: Any, is_half: bool) -> int:
+def _lay_out_panel(weights: Pointer, row_step: int, step: int, depth: int, panel: Pointer, is_half: bool) -> int:
     dropped = 0
     for block in range(0, depth, 16):  # one cache line of each row at a time
         for lane in range(PANEL // 2):

@@ -54,7 +54,7 @@ def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     """Makes an intrinsic of `emit(builder, result type, *values)`. `result` gives its type from the arguments'."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
             value = emit(builder, context.get_value_type(signature.return_type), *values)
             return context.get_dummy_value() if signature.return_type is types.none else value
 
@@ -78,7 +78,7 @@ def _of_width(*arguments: Any) -> Vector:
     return Vector(arguments[-1].literal_value)
 
 
-def _at(builder: Any, pointer: Any, index: Any, element: Any, count: int) -> Any:
+def _at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, element: ir.Type, count: int) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(element, count).as_pointer())
 
 
@@ -86,40 +86,40 @@ def _ints(value: int, count: int) -> Any:
     return ir.Constant(ir.VectorType(_I32, count), [value] * count)
 
 
-def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def _llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{values[-1].type.count}f32")
     return builder.call(function, values, fastmath=("reassoc", "nsz") if "reduce" in name else ())
 
 
 @_operation(lambda address: types.CPointer(types.float32))
-def floats(builder: Any, result: Any, address: Any) -> Any:
+def floats(builder: ir.IRBuilder, result: ir.Type, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, result)
 
 
 @_operation(lambda address, is_half: types.CPointer(types.uint16 if is_half.literal_value else types.float32))
-def pointer(builder: Any, result: Any, address: Any, is_half: Any) -> Any:
+def pointer(builder: ir.IRBuilder, result: ir.Type, address: ir.Value, is_half: ir.Value) -> ir.Value:
     """To bfloat16 or to float32."""
     return builder.inttoptr(address, result)
 
 
 @_operation(lambda address: types.CPointer(types.uint32))
-def words(builder: Any, result: Any, address: Any) -> Any:
+def words(builder: ir.IRBuilder, result: ir.Type, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, result)
 
 
 @_operation(_same)
-def advance(builder: Any, result: Any, pointer: Any, count: Any) -> Any:
+def advance(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, count: ir.Value) -> ir.Value:
     return builder.gep(pointer, [count])
 
 
 @_operation(lambda counter: types.int64)
-def claim(builder: Any, result: Any, counter: Any) -> Any:
+def claim(builder: ir.IRBuilder, result: ir.Type, counter: ir.Value) -> ir.Value:
     """The next number of a counter that threads share. One that is slowed down then takes less of the work."""
     return builder.zext(builder.atomic_rmw("add", counter, _I32(1), "monotonic"), result)
 
 
-def _widen(builder: Any, loaded: Any, result: Any) -> Any:
+def _widen(builder: ir.IRBuilder, loaded: ir.Value, result: ir.Type) -> ir.Value:
     """bfloat16 is the upper half of a float32."""
     if getattr(loaded.type, "element", loaded.type) == _F32:
         return loaded
@@ -130,18 +130,18 @@ def _widen(builder: Any, loaded: Any, result: Any) -> Any:
 
 
 @_operation(_of_width)
-def load(builder: Any, result: Any, pointer: Any, index: Any, width: Any) -> Any:
+def load(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value) -> ir.Value:
     element = pointer.type.pointee
     return _widen(builder, builder.load(_at(builder, pointer, index, element, result.count), align=2), result)
 
 
 @_operation(lambda pointer, index: types.float32)
-def load_one(builder: Any, result: Any, pointer: Any, index: Any) -> Any:
+def load_one(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value) -> ir.Value:
     return _widen(builder, builder.load(builder.gep(pointer, [index])), result)
 
 
 @_operation(_of_width)
-def load_panel(builder: Any, result: Any, pointer: Any, index: Any, width: Any) -> Any:
+def load_panel(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value) -> ir.Value:
     """Like `load`, but bfloat16 lanes `i` and `i + width / 2` lie side by side: they unpack with one instruction."""
     if pointer.type.pointee == _F32:
         return builder.load(_at(builder, pointer, index, _F32, result.count), align=4)
@@ -152,12 +152,12 @@ def load_panel(builder: Any, result: Any, pointer: Any, index: Any, width: Any) 
 
 
 @_operation(lambda *_: types.none)
-def store(builder: Any, result: Any, pointer: Any, index: Any, vector: Any) -> None:
+def store(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, vector: ir.Value) -> None:
     builder.store(vector, _at(builder, pointer, index, _F32, vector.type.count), align=4)
 
 
 @_operation(lambda *_: types.none)
-def prefetch(builder: Any, result: Any, pointer: Any, index: Any) -> None:
+def prefetch(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value) -> None:
     """Into the second-level cache. Any address is safe."""
     address = builder.bitcast(builder.gep(pointer, [index]), ir.IntType(8).as_pointer())
     signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
@@ -165,7 +165,7 @@ def prefetch(builder: Any, result: Any, pointer: Any, index: Any) -> None:
     builder.call(function, [address, _I32(0), _I32(2), _I32(1)])
 
 
-def _spread(builder: Any, number: Any, result: Any) -> Any:
+def _spread(builder: ir.IRBuilder, number: ir.Value, result: ir.Type) -> ir.Value:
     if isinstance(number.type, ir.VectorType):
         return number
     if number.type != _F32:
@@ -175,50 +175,52 @@ def _spread(builder: Any, number: Any, result: Any) -> Any:
 
 
 @_operation(_of_width)
-def splat(builder: Any, result: Any, number: Any, width: Any) -> Any:
+def splat(builder: ir.IRBuilder, result: ir.Type, number: ir.Value, width: ir.Value) -> ir.Value:
     return _spread(builder, number, result)
 
 
 @_operation(_same)
-def fma(builder: Any, result: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(builder: ir.IRBuilder, result: ir.Type, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """`a * b + c`. Here and below, all arguments but the first may be numbers."""
     return _llvm(builder, "fmuladd", result, a, _spread(builder, b, result), _spread(builder, c, result))
 
 
 @_operation(_same)
-def maximum(builder: Any, result: Any, a: Any, b: Any) -> Any:
+def maximum(builder: ir.IRBuilder, result: ir.Type, a: ir.Value, b: ir.Value) -> ir.Value:
     """Keeps a NaN of `a`."""
     b = _spread(builder, b, result)
     return builder.select(builder.fcmp_ordered("<", a, b), b, a)
 
 
 @_operation(_same)
-def unless_negative(builder: Any, result: Any, a: Any, test: Any, otherwise: Any) -> Any:
+def unless_negative(
+    builder: ir.IRBuilder, result: ir.Type, a: ir.Value, test: ir.Value, otherwise: ir.Value
+) -> ir.Value:
     is_negative = builder.fcmp_ordered("<", test, ir.Constant(result, None))
     return builder.select(is_negative, _spread(builder, otherwise, result), a)
 
 
 @_operation(lambda vector: types.float32)
-def total(builder: Any, result: Any, vector: Any) -> Any:
+def total(builder: ir.IRBuilder, result: ir.Type, vector: ir.Value) -> ir.Value:
     return _llvm(builder, "vector.reduce.fadd", result, _F32(-0.0), vector)
 
 
-def _pick(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
+def _pick(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Iterable[int]) -> ir.Value:
     """Lanes of `a`, numbered on into `b`."""
     chosen = list(lanes)
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(chosen)), chosen))
 
 
 @_operation(lambda *_: Vector(4))
-def four_dots(builder: Any, result: Any, vector: Any, pointer: Any, index: Any) -> Any:
+def four_dots(builder: ir.IRBuilder, result: ir.Type, vector: ir.Value, pointer: ir.Value, index: ir.Value) -> ir.Value:
     """Of `vector` with the four rows that start at `index`. Summing across lanes is slow, so the four share it."""
     width, zeros = vector.type.count, ir.Constant(vector.type, None)
 
-    def registers(whole: Any) -> list[Any]:
+    def registers(whole: ir.Value) -> list[ir.Value]:
         lanes = [[min(start + i, width) for i in range(_REGISTER)] for start in range(0, width, _REGISTER)]
         return [_pick(builder, whole, zeros, some) for some in lanes]
 
-    def add_neighbours(a: Any, b: Any) -> Any:  # within each four lanes, where shuffles are cheap
+    def add_neighbours(a: ir.Value, b: ir.Value) -> ir.Value:  # within each four lanes, where shuffles are cheap
         even = [four + i for four in range(0, _REGISTER, 4) for i in (0, 2, _REGISTER, _REGISTER + 2)]
         return builder.fadd(_pick(builder, a, b, even), _pick(builder, a, b, (i + 1 for i in even)))
 
@@ -238,19 +240,19 @@ def four_dots(builder: Any, result: Any, vector: Any, pointer: Any, index: Any) 
 
 
 @_operation(lambda vector: types.float32)
-def largest(builder: Any, result: Any, vector: Any) -> Any:
+def largest(builder: ir.IRBuilder, result: ir.Type, vector: ir.Value) -> ir.Value:
     return _llvm(builder, "vector.reduce.fmax", result, vector)
 
 
 @_operation(_same)
-def _low_bits_as_exponent(builder: Any, result: Any, vector: Any) -> Any:
+def _low_bits_as_exponent(builder: ir.IRBuilder, result: ir.Type, vector: ir.Value) -> ir.Value:
     bits = builder.bitcast(vector, ir.VectorType(_I32, result.count))
     return builder.bitcast(builder.shl(bits, _ints(23, result.count)), result)
 
 
 def _define_arithmetic(symbol: Any, instruction: str) -> None:
     @_operation(_same)
-    def arithmetic(builder: Any, result: Any, a: Any, b: Any) -> Any:
+    def arithmetic(builder: ir.IRBuilder, result: ir.Type, a: ir.Value, b: ir.Value) -> ir.Value:
         return getattr(builder, instruction)(a, _spread(builder, b, result))
 
     overload(symbol, jit_options={"forceinline": True})(

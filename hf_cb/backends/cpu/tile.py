@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
-from .simd import PANEL, advance, fma, helper, load, load_one, load_panel, prefetch, store
+from .simd import PANEL, Pointer, advance, fma, helper, load, load_one, load_panel, prefetch, store
 
 TILE_ROWS = 6
 
 
-def _tile_of(rows: int) -> Any:
+def _tile_of(rows: int) -> Callable[..., None]:
     @helper
     def tile(
-        a: Any,
+        a: Pointer,
         row_step: int,
         step: int,
-        b: Any,
+        b: Pointer,
         depth: int,
-        start: Any,
-        out: Any,
+        start: Pointer,
+        out: Pointer,
         out_step: int,
-        ahead: Any,
+        ahead: Pointer,
         ahead_step: int,
     ) -> None:
         s0 = s1 = s2 = s3 = s4 = s5 = load(start, 0, PANEL)
@@ -56,7 +56,16 @@ _six, _four, _two, _one = map(_tile_of, (6, 4, 2, 1))
 
 @helper
 def times_panel(
-    a: Any, rows: int, row_step: int, step: int, b: Any, depth: int, start: Any, out: Any, out_step: int, ahead: Any
+    a: Pointer,
+    rows: int,
+    row_step: int,
+    step: int,
+    b: Pointer,
+    depth: int,
+    start: Pointer,
+    out: Pointer,
+    out_step: int,
+    ahead: Pointer,
 ) -> None:
     """`out[r] = start + sum(a[r, k] * b[k] for k < depth)`, where `out[r]`, `start` and `b[k]` are PANEL wide.
 

@@ -102,7 +102,7 @@ class _Trace(TorchDispatchMode):
 
     def _describe(self, argument: object) -> Hashable:
         if not isinstance(argument, torch.Tensor):
-            return type(argument) if isinstance(argument, torch.UntypedStorage) else repr(argument)
+            return "storage" if isinstance(argument, torch.UntypedStorage) else repr(argument)
         if argument.is_cpu and not argument.ndim:
             return argument.item()
         if not self._is_plain(argument):
