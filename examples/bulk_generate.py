@@ -10,11 +10,20 @@ from hf_cb.data import job_parser, read_rows, run_job
 
 
 def main() -> None:
-    parser = job_parser(__doc__, data="databricks/databricks-dolly-15k", split="train", output=Path("generated.jsonl"))
+    parser = job_parser(
+        __doc__,
+        data="databricks/databricks-dolly-15k",
+        split="train",
+        output=Path("generated.jsonl"),
+    )
     parser.add_argument("--column", default="instruction", help="the one that holds the prompts")
     arguments = parser.parse_args()
     rows = read_rows(
-        arguments.data, [arguments.column], config=arguments.config, split=arguments.split, limit=arguments.limit
+        arguments.data,
+        [arguments.column],
+        config=arguments.config,
+        split=arguments.split,
+        limit=arguments.limit,
     )
     if results := run_job(arguments, [row[arguments.column] for row in rows]):
         reasons = Counter(result["finish_reason"] for result in results)

@@ -24,16 +24,22 @@ def main() -> None:
     arguments = job_parser(__doc__, data="openai/gsm8k").parse_args()
     config = arguments.config or ("main" if arguments.data == "openai/gsm8k" else None)
     rows = read_rows(
-        arguments.data, ["question", "answer"], config=config, split=arguments.split, limit=arguments.limit
+        arguments.data,
+        ["question", "answer"],
+        config=config,
+        split=arguments.split,
+        limit=arguments.limit,
     )
     for number, row in enumerate(rows):
         if last_number(row["answer"]) is None:
             raise ValueError(f"the answer of row {number} has no number in it: {row['answer']!r}")
     if results := run_job(
-        arguments, [f"{row['question']}\nReason step by step, and end with the answer." for row in rows]
+        arguments,
+        [f"{row['question']}\nReason step by step, and end with the answer." for row in rows],
     ):
         score = mean_metric(is_right).compute(
-            predictions=[result["completion"] for result in results], references=[row["answer"] for row in rows]
+            predictions=[result["completion"] for result in results],
+            references=[row["answer"] for row in rows],
         )
         print(f"accuracy {score['accuracy']:.3f} on {len(rows)} problems")
 

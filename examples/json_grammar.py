@@ -16,7 +16,10 @@ import hf_cb
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMA = {
     "type": "object",
-    "properties": {"capital": {"type": "string", "maxLength": 24}, "landlocked": {"type": "boolean"}},
+    "properties": {
+        "capital": {"type": "string", "maxLength": 24},
+        "landlocked": {"type": "boolean"},
+    },
     "required": ["capital", "landlocked"],
     "additionalProperties": False,
     "x-guidance": {"whitespace_flexible": False},
@@ -27,7 +30,9 @@ class Grammar:
     """A logits processor for one request: it sees that request's own ids, `[1, length]`, once for each new token."""
 
     def __init__(self, vocabulary: Any, schema: dict[str, Any]) -> None:
-        self.matcher = llguidance.LLMatcher(vocabulary, llguidance.LLMatcher.grammar_from_json_schema(schema))
+        self.matcher = llguidance.LLMatcher(
+            vocabulary, llguidance.LLMatcher.grammar_from_json_schema(schema)
+        )
         self.allowed = llguidance.numpy.allocate_token_bitmask(1, vocabulary.vocab_size)
         self.started = False
 
@@ -47,12 +52,21 @@ def main() -> None:
     vocabulary = llguidance.hf.from_tokenizer(tokenizer)
 
     def request(country: str) -> hf_cb.Request:
-        turn = [{"role": "user", "content": f"Give the capital of {country}, and whether it is landlocked, as JSON."}]
+        turn = [
+            {
+                "role": "user",
+                "content": f"Give the capital of {country}, and whether it is landlocked, as JSON.",
+            }
+        ]
         ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
         return hf_cb.Request(ids, id=country, logits_processor=[Grammar(vocabulary, SCHEMA)])
 
-    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=64, max_batch_size=2, allow_fallback=False)
-    for completion in generator.run(map(request, ["France", "Japan", "Bolivia", "Kenya", "Austria"])):
+    generator = hf_cb.ContinuousBatchGenerator(
+        model, max_new_tokens=64, max_batch_size=2, allow_fallback=False
+    )
+    for completion in generator.run(
+        map(request, ["France", "Japan", "Bolivia", "Kenya", "Austria"])
+    ):
         answer = json.loads(tokenizer.decode(completion.tokens, skip_special_tokens=True))
         print(json.dumps({"country": completion.id, **answer}))
 

@@ -35,13 +35,16 @@ def problems(count: int) -> Dataset:
     for _ in range(count):
         boxes, each, eaten = draw.randint(3, 9), draw.randint(4, 12), draw.randint(1, 9)
         question = f"A shop has {boxes} boxes of {each} pears and sells {eaten} pears. How many pears are left?"
-        rows.append({"prompt": [{"role": "user", "content": question}], "answer": str(boxes * each - eaten)})
+        rows.append(
+            {"prompt": [{"role": "user", "content": question}], "answer": str(boxes * each - eaten)}
+        )
     return Dataset.from_list(rows)
 
 
 def ends_on_the_answer(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     return [
-        float(re.findall(r"\d+", c[0]["content"])[-1:] == [true]) for c, true in zip(completions, answer, strict=True)
+        float(re.findall(r"\d+", c[0]["content"])[-1:] == [true])
+        for c, true in zip(completions, answer, strict=True)
     ]
 
 
@@ -102,7 +105,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
-    parser.add_argument("--prompts", type=int, default=4, help="in each step, with 8 completions each")
+    parser.add_argument(
+        "--prompts", type=int, default=4, help="in each step, with 8 completions each"
+    )
     parser.add_argument("--max-new-tokens", type=int, default=192)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     arguments = parser.parse_args()
@@ -113,7 +118,9 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
                 lines.append(
-                    "{:16}{:8.1f}{:12.1f}{:10.0f}".format(mode, *process.submit(train, mode, arguments).result())
+                    "{:16}{:8.1f}{:12.1f}{:10.0f}".format(
+                        mode, *process.submit(train, mode, arguments).result()
+                    )
                 )
             except Exception as error:
                 if mode != "trl-continuous":

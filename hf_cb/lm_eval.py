@@ -15,7 +15,9 @@ from .core.request import Request
 from .model.patches import with_patches
 
 __all__ = ["ContinuousLM"]
-PROMPTS_AT_ONCE = 2048  # that the harness hands over; its progress bar and its cache advance by this many
+PROMPTS_AT_ONCE = (
+    2048  # that the harness hands over; its progress bar and its cache advance by this many
+)
 
 
 @register_model("hf-cb")
@@ -38,16 +40,27 @@ class ContinuousLM(HFLM):
         return with_patches([(self.__dict__, "batch_size_per_gpu", PROMPTS_AT_ONCE)], stock)
 
     def _model_generate(
-        self, context: torch.Tensor, max_length: int, stop: list[str], attention_mask: torch.Tensor, **options: Any
+        self,
+        context: torch.Tensor,
+        max_length: int,
+        stop: list[str],
+        attention_mask: torch.Tensor,
+        **options: Any,
     ) -> torch.Tensor:
-        if not options.get("temperature") and not options.get("do_sample"):  # the harness's way to say "greedy"
+        if not options.get("temperature") and not options.get(
+            "do_sample"
+        ):  # the harness's way to say "greedy"
             options |= {"do_sample": False, "temperature": None}
-        prompts = [row[mask.bool()].tolist() for row, mask in zip(context, attention_mask, strict=True)]
+        prompts = [
+            row[mask.bool()].tolist() for row, mask in zip(context, attention_mask, strict=True)
+        ]
         requests = [
             # The harness's criteria keep state for a whole batch, so each request gets a batch of one.
             Request(
                 prompt,
-                stopping_criteria=stop_sequences_criteria(self.tokenizer, stop, len(prompt), batch_size=1),
+                stopping_criteria=stop_sequences_criteria(
+                    self.tokenizer, stop, len(prompt), batch_size=1
+                ),
                 **options | {"max_new_tokens": max_length - context.shape[1]},
             )
             for prompt in prompts
@@ -55,10 +68,14 @@ class ContinuousLM(HFLM):
         dtype = self.mixed_precision_dtype
         with torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None):
             completions = list(self.generator.run(requests, ordered=True))
-        if error := next((completion.error for completion in completions if completion.error), None):
+        if error := next(
+            (completion.error for completion in completions if completion.error), None
+        ):
             raise ValueError(error)
         width = max(len(completion.tokens) for completion in completions)
-        padded = [c.tokens + [self.tokenizer.pad_token_id] * (width - len(c.tokens)) for c in completions]
+        padded = [
+            c.tokens + [self.tokenizer.pad_token_id] * (width - len(c.tokens)) for c in completions
+        ]
         return torch.cat([context, context.new_tensor(padded)], dim=1)
 
 

@@ -18,14 +18,24 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
 
     prompt_ids, images, others = trainer._tokenize_prompts(prompts)
     if images or any(torch.as_tensor(row).any() for rows in others.values() for row in rows):
-        raise ValueError("hf_cb.trl.rollout_func takes text prompts only; use generation_kwargs={'strategy': ...}")
+        raise ValueError(
+            "hf_cb.trl.rollout_func takes text prompts only; use generation_kwargs={'strategy': ...}"
+        )
     if not hasattr(trainer, "generation_config"):
-        raise ValueError("hf_cb.trl.rollout_func generates with the trained model itself; set use_vllm=False")
+        raise ValueError(
+            "hf_cb.trl.rollout_func generates with the trained model itself; set use_vllm=False"
+        )
     config = copy.deepcopy(trainer.generation_config)
-    config.strategy, config.output_logprobs, config.return_dict_in_generate = "continuous", True, True
+    config.strategy, config.output_logprobs, config.return_dict_in_generate = (
+        "continuous",
+        True,
+        True,
+    )
     rows = [torch.tensor(ids, device=trainer.accelerator.device) for ids in prompt_ids]
     ids = pad_sequence(rows, batch_first=True, padding_side="left")
-    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    mask = pad_sequence(
+        [torch.ones_like(row) for row in rows], batch_first=True, padding_side="left"
+    )
 
     wrapped, backend = trainer.model_wrapped, getattr(trainer, "_dist", None)
     gather = trainer.args.ds3_gather_for_generation
@@ -42,6 +52,8 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     tokens, logprobs = output.sequences[:, ids.shape[1] :].tolist(), output.logprobs.tolist()
     return {
         "prompt_ids": prompt_ids,
-        "completion_ids": [row[:length] for row, length in zip(tokens, output.lengths, strict=True)],
+        "completion_ids": [
+            row[:length] for row, length in zip(tokens, output.lengths, strict=True)
+        ],
         "logprobs": [row[:length] for row, length in zip(logprobs, output.lengths, strict=True)],
     }

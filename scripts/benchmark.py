@@ -25,10 +25,18 @@ PEERS = ("baseline", "openvino")  # contenders that have an option of their own
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a Hub id, a folder, or {' or '.join(SHAPES)}")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help=f"a Hub id, a folder, or {' or '.join(SHAPES)}",
+    )
     add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     add("--device", default="cpu")
-    add("--batch-size", type=int, help="rows at once; by default 16 for stock's bounded batches, automatic for hf-cb")
+    add(
+        "--batch-size",
+        type=int,
+        help="rows at once; by default 16 for stock's bounded batches, automatic for hf-cb",
+    )
     add("--seed", type=int, default=0, help="for sampling")
     add(
         "--warmup",
@@ -37,30 +45,66 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         help="calls on other prompts; the first minus the last is the first call's cost",
     )
     add("--iterations", type=int, default=1, help="timed calls; the median counts")
-    add("--workload", choices=workloads.NAMES, help="by default chat, or uniform if there is a --prompt-length")
-    add("--prompts", help="a JSONL, CSV or Parquet file; by default our own prompts for chat, else the Hub's GSM8K")
-    add("--column", default="instruction", help="of the prompts, for chat; a column `input` is appended")
-    add("--start", type=int, default=0, help="the first row to read, or the seed of synthetic prompts")
+    add(
+        "--workload",
+        choices=workloads.NAMES,
+        help="by default chat, or uniform if there is a --prompt-length",
+    )
+    add(
+        "--prompts",
+        help="a JSONL, CSV or Parquet file; by default our own prompts for chat, else the Hub's GSM8K",
+    )
+    add(
+        "--column",
+        default="instruction",
+        help="of the prompts, for chat; a column `input` is appended",
+    )
+    add(
+        "--start",
+        type=int,
+        default=0,
+        help="the first row to read, or the seed of synthetic prompts",
+    )
     add("--count", type=int, help="distinct prompts")
     add("--prompt-length", type=int, help="of synthetic prompts")
     add("--budgets", type=int, nargs="+", help="new tokens for each prompt, repeated as needed")
-    add("--callback", action="store_true", help="pass an idle logits processor, to time the lockstep fallback")
+    add(
+        "--callback",
+        action="store_true",
+        help="pass an idle logits processor, to time the lockstep fallback",
+    )
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI, with this interpreter (see `make openvino`)")
+    add(
+        "--openvino",
+        metavar="PYTHON",
+        help="also run OpenVINO GenAI, with this interpreter (see `make openvino`)",
+    )
     add("--baseline", type=Path, metavar="FOLDER", help="also run the hf-cb of this other checkout")
-    add("--rounds", type=int, default=1, help="turns that hf-cb and those two take, so that a busy spell hits all")
+    add(
+        "--rounds",
+        type=int,
+        default=1,
+        help="turns that hf-cb and those two take, so that a busy spell hits all",
+    )
     add("--floor", action="store_true", help="also measure the least time that the hardware allows")
     add(
-        "--scaling", action="store_true", help="instead: 10x the prompts (uniform), or a loose budget (other workloads)"
+        "--scaling",
+        action="store_true",
+        help="instead: 10x the prompts (uniform), or a loose budget (other workloads)",
     )
     add("--json", type=Path, help="write the result here")
     add("--show", type=Path, metavar="JSON", help="print a stored result, and run nothing")
-    add("--require-exact-token-match", action="store_true", help="fail unless hf-cb's tokens are those of `alone`")
+    add(
+        "--require-exact-token-match",
+        action="store_true",
+        help="fail unless hf-cb's tokens are those of `alone`",
+    )
     arguments = parser.parse_args(argv)
     arguments.workload = arguments.workload or ("uniform" if arguments.prompt_length else "chat")
 
     sizes = {
-        name: [getattr(arguments, name)] for name in ("batch_size", "iterations", "rounds", "count", "prompt_length")
+        name: [getattr(arguments, name)]
+        for name in ("batch_size", "iterations", "rounds", "count", "prompt_length")
     }
     for name, values in (sizes | {"budgets": arguments.budgets or []}).items():
         if any(value is not None and value < 1 for value in values):
@@ -70,14 +114,17 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         "--warmup and --start cannot be negative": min(arguments.warmup, arguments.start) < 0,
         "--prompt-length makes synthetic prompts, so the workload must be uniform": arguments.prompt_length
         and not synthetic,
-        "the uniform workload is synthetic, and reads no --prompts": arguments.prompts and synthetic,
-        "a model with random weights has no tokenizer; pass --prompt-length": arguments.model in SHAPES
+        "the uniform workload is synthetic, and reads no --prompts": arguments.prompts
+        and synthetic,
+        "a model with random weights has no tokenizer; pass --prompt-length": arguments.model
+        in SHAPES
         and not synthetic,
         "--openvino runs in float32 on the CPU": arguments.openvino
         and (arguments.dtype, arguments.device) != ("float32", "cpu"),
         "--rounds needs the contender hf-cb, and --openvino or --baseline": arguments.rounds > 1
         and not (peers and "hf-cb" in arguments.contenders),
-        "--scaling times hf-cb alone, and takes no --openvino or --baseline": arguments.scaling and peers,
+        "--scaling times hf-cb alone, and takes no --openvino or --baseline": arguments.scaling
+        and peers,
         "--baseline must be a folder that holds hf_cb": arguments.baseline
         and not (arguments.baseline / "hf_cb").is_dir(),
         "--openvino takes no --callback": arguments.openvino and arguments.callback,
@@ -102,7 +149,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if config.is_encoder_decoder and (arguments.floor or arguments.openvino):
         raise ValueError("--floor and --openvino need a decoder-only model")
     work = workloads.load(arguments, tokenizer, vocabulary)
-    settings = {key: value for key, value in vars(arguments).items() if key not in ("json", "show", *PEERS)}
+    settings = {
+        key: value for key, value in vars(arguments).items() if key not in ("json", "show", *PEERS)
+    }
     settings["prompts"] = arguments.prompts and Path(arguments.prompts).name
     result = report.header(arguments.device) | {"settings": settings, "contenders": {}}
     if arguments.scaling:
@@ -121,14 +170,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             measured["latency_seconds"] = median(measured["seconds"])
             rows[name] = useful_tokens(measured.pop("tokens"), work, eos, tokenizer)
             measured["useful_tokens"] = sum(map(len, rows[name]))
-            measured["useful_tokens_per_second"] = measured["useful_tokens"] / measured["latency_seconds"]
+            measured["useful_tokens_per_second"] = (
+                measured["useful_tokens"] / measured["latency_seconds"]
+            )
 
     model = cache(lambda: load_model(arguments.model, arguments.dtype, arguments.device))
     comparable = "alone" in rows and not work.options["do_sample"]
     for name, tokens in rows.items():
-        result["contenders"][name]["agreement"] = agreement(tokens, rows["alone"], work, model) if comparable else None
+        result["contenders"][name]["agreement"] = (
+            agreement(tokens, rows["alone"], work, model) if comparable else None
+        )
     if arguments.floor and rows:
-        result["floor"] = floor(model(), work.prompts, rows.get("hf-cb") or next(iter(rows.values())))
+        result["floor"] = floor(
+            model(), work.prompts, rows.get("hf-cb") or next(iter(rows.values()))
+        )
     return result
 
 

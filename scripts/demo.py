@@ -36,9 +36,16 @@ def main() -> None:
 
     def run(label: str, work: Workload, **flag: Any) -> tuple[float, list[list[int]], Any]:
         print(f"{label:52}", end="", flush=True)
-        batch, started = tokenizer.pad({"input_ids": work.prompts}, return_tensors="pt").to(device), time.perf_counter()
+        batch, started = (
+            tokenizer.pad({"input_ids": work.prompts}, return_tensors="pt").to(device),
+            time.perf_counter(),
+        )
         output = model.generate(
-            **batch, max_new_tokens=work.budgets[0], do_sample=False, return_dict_in_generate=True, **flag
+            **batch,
+            max_new_tokens=work.budgets[0],
+            do_sample=False,
+            return_dict_in_generate=True,
+            **flag,
         )
         tokens = output.sequences[:, batch["input_ids"].shape[1] :].tolist()
         seconds = time.perf_counter() - started
@@ -48,16 +55,26 @@ def main() -> None:
     # Or the short first call would not be worth compiling for, and the timed one would pay.
     os.environ.setdefault("HF_CB_ACCELERATORS", "always")
     print(f"{len(prompts)} prompts, {arguments.model}, float32, {device}")
-    run("first call (a new machine compiles kernels here)", work.for_warming_up(len(tokenizer)), strategy="continuous")
+    run(
+        "first call (a new machine compiles kernels here)",
+        work.for_warming_up(len(tokenizer)),
+        strategy="continuous",
+    )
     ours, answers, output = run('strategy="continuous"', work, strategy="continuous")
     stock, expected, _ = run("stock generate, one padded batch", work)
     few = work.take(list(range(CHECKED_ALONE)))
-    singly = [run(f"stock generate, prompt {row} alone", few.take([row]))[1][0] for row in range(CHECKED_ALONE)]
+    singly = [
+        run(f"stock generate, prompt {row} alone", few.take([row]))[1][0]
+        for row in range(CHECKED_ALONE)
+    ]
 
     for text, answer in list(zip(texts, answers, strict=True))[:6]:
         print(f"\n> {text}\n{tokenizer.decode(answer, skip_special_tokens=True)[:300]}")
     print(f"\nspeed-up over stock: {stock / ours:.1f}x")
-    for name, part, reference in (("the stock batch", work, expected), ("each prompt alone", few, singly)):
+    for name, part, reference in (
+        ("the stock batch", work, expected),
+        ("each prompt alone", few, singly),
+    ):
         same = agreement(answers[: len(reference)], reference, part, lambda: model)
         print(
             f"agreement with {name}: {same['equal_rows']} of {same['rows']} rows equal, {same['near_ties']} near-ties"

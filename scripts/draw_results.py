@@ -27,7 +27,12 @@ def main() -> None:
             parser.error(f"{title} has no result for the contender `padded`")
         ratios = [speed / run["padded"]["useful_tokens_per_second"] for speed in speeds]
         bars = axes.barh(names, ratios, color=[COLOURS.get(name, "#bbbbbb") for name in names])
-        axes.bar_label(bars, [f"{ratio:.1f}x" if ratio else "not run" for ratio in ratios], padding=2, fontsize=8)
+        axes.bar_label(
+            bars,
+            [f"{ratio:.1f}x" if ratio else "not run" for ratio in ratios],
+            padding=2,
+            fontsize=8,
+        )
         axes.set(title=title, xticks=[], xlim=(0, 1.3 * max(ratios)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(arguments.output, dpi=110)

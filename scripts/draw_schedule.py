@@ -57,7 +57,9 @@ def draw(steps: list[Step], path: str) -> None:
             kind, colour = ("refill", "#d95f02") if step else ("prefill", "#1b7837")
             rows.barh(row_of[job], len(job.tokens) - 1, left=step, color="#a6c8e8", label="decode")
             rows.barh(row_of[job], 1, left=step, color=colour, label=kind)
-            rows.text(step + 1.5, row_of[job], f"{job.width}+{len(job.tokens)}", va="center", fontsize=7)
+            rows.text(
+                step + 1.5, row_of[job], f"{job.width}+{len(job.tokens)}", va="center", fontsize=7
+            )
         if trimmed > 0:
             front.plot(step, column, "v", color="#7b3294", label="trim")
     front.plot([step.front for step in steps], color="#444444", label="front", zorder=1)
@@ -66,7 +68,9 @@ def draw(steps: list[Step], path: str) -> None:
     front.set(xlabel="step", ylabel="strip column", ylim=(0, None))
     for axes in (rows, front):
         handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-        axes.legend(handles.values(), handles, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        axes.legend(
+            handles.values(), handles, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
+        )
     figure.savefig(path, dpi=110)
 
 

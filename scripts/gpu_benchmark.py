@@ -54,7 +54,10 @@ def workload(name: str, vocabulary: int, seed: int, scale: float) -> Workload:
         prompts = [system + prompt(around(60, 256)) for _ in range(scaled(32))] * 8
         options = {"do_sample": True, "temperature": 0.8, "top_k": 0}
     else:
-        prompts = [prompt(around(100, 512)) for _ in range(scaled(30))] + [prompt(4000), prompt(4000)]
+        prompts = [prompt(around(100, 512)) for _ in range(scaled(30))] + [
+            prompt(4000),
+            prompt(4000),
+        ]
     most = 64 if name == "documents" else 192
     return Workload(prompts, [scaled(around(64, most)) for _ in prompts], options)
 

@@ -34,7 +34,10 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
 
 def main() -> None:
     arguments = parse()
-    model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device), load_tokenizer(arguments.model)
+    model, tokenizer = (
+        load_model(arguments.model, arguments.dtype, arguments.device),
+        load_tokenizer(arguments.model),
+    )
     vocabulary = model.config.get_text_config().vocab_size
     work = workloads.load(arguments, tokenizer, vocabulary)
     ours(model, tokenizer, work.for_warming_up(vocabulary), arguments.batch_size)
@@ -56,11 +59,18 @@ def main() -> None:
     with ExitStack() as stack:
         for name, places in PARTS.items():
             for owner, attribute in places:
-                stack.enter_context(patch.object(owner, attribute, timed(name, getattr(owner, attribute))))
+                stack.enter_context(
+                    patch.object(owner, attribute, timed(name, getattr(owner, attribute)))
+                )
         stats = ours(model, tokenizer, work, arguments.batch_size)[1]["stats"]
     seconds[open_parts[0]] += stats["seconds"]
     rows = [
-        [name, f"{spent:.2f}", f"{1000 * spent / stats['decode_steps']:.1f}", f"{spent / stats['seconds']:.0%}"]
+        [
+            name,
+            f"{spent:.2f}",
+            f"{1000 * spent / stats['decode_steps']:.1f}",
+            f"{spent / stats['seconds']:.0%}",
+        ]
         for name, spent in seconds.most_common()
     ]
     print(report.markdown([["part", "seconds", "ms per step", "share"], *rows]))

@@ -48,21 +48,30 @@ def main() -> int:
                 stats = architectures.check(kind, zoo.tiny_model(kind))
                 group = stats.runner
                 if stats.fallback_reason:
-                    reasons[stats.fallback_reason.partition(", since ")[2].partition(" (")[0]].append(kind)
+                    reasons[
+                        stats.fallback_reason.partition(", since ")[2].partition(" (")[0]
+                    ].append(kind)
             except Exception as error:
                 group = "wrong"
                 print(f"{kind}: {error!r}", file=sys.stderr)
         groups[group].append(kind)
 
     refills, falls_back = (
-        sum(len(groups[name]) for name in pair) for pair in (("packed", "padded"), ("cohorts", "alone"))
+        sum(len(groups[name]) for name in pair)
+        for pair in (("packed", "padded"), ("cohorts", "alone"))
     )
     counts = {"refills": refills, "falls_back": falls_back, "wrong": len(groups["wrong"])}
-    page = INTRODUCTION.format(version=transformers.__version__, built=sum(counts.values()), **counts)
-    for name, meaning in (RUNNERS | {"wrong": "Wrong, or crashes", "untested": "No tiny model can be built"}).items():
+    page = INTRODUCTION.format(
+        version=transformers.__version__, built=sum(counts.values()), **counts
+    )
+    for name, meaning in (
+        RUNNERS | {"wrong": "Wrong, or crashes", "untested": "No tiny model can be built"}
+    ).items():
         if groups[name]:
             page += f"| {name} | {meaning} | {len(groups[name])} | {', '.join(groups[name])} |\n"
-    page += "\n## Why some fall back\n\n" + "".join(f"- {', '.join(kinds)}: {why}.\n" for why, kinds in reasons.items())
+    page += "\n## Why some fall back\n\n" + "".join(
+        f"- {', '.join(kinds)}: {why}.\n" for why, kinds in reasons.items()
+    )
     arguments.output.write_text(page, encoding="utf-8")
     print(counts)
     return counts["wrong"]

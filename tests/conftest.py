@@ -14,7 +14,9 @@ from transformers import PreTrainedTokenizerFast
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-models", action="store_true", help="test every architecture, not one of each family")
+    parser.addoption(
+        "--all-models", action="store_true", help="test every architecture, not one of each family"
+    )
     parser.addoption("--device", default="cpu", help="where the tiny models run")
 
 
@@ -49,10 +51,14 @@ def model():
 def tokenizer():
     """Fits the tiny models: three special tokens, single characters, and pairs of letters."""
     pairs = [a + b for a in "abcdefg" for b in "abcdefgh"]
-    words = ["<pad>", "<bos>", "<eos>", *string.ascii_letters, *string.digits, *" \n.,:?#", *pairs][: zoo.VOCAB]
+    words = ["<pad>", "<bos>", "<eos>", *string.ascii_letters, *string.digits, *" \n.,:?#", *pairs][
+        : zoo.VOCAB
+    ]
     backend = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, merges=[]))
     backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>"
+    )
 
 
 @pytest.fixture(scope="session")

@@ -49,31 +49,48 @@ def continuous(model, prompts, **options):
 
 def completions(output):
     start = output.sequences.shape[1] - max(output.lengths)
-    return [row[start : start + length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
+    return [
+        row[start : start + length]
+        for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)
+    ]
 
 
 def alone(model, prompts, max_new_tokens, **options):
     """The reference."""
-    budgets = max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    budgets = (
+        max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    )
     return [
         model.generate(**pad([prompt]), max_new_tokens=budget, **options)[0, len(prompt) :].tolist()
         for prompt, budget in zip(prompts, budgets, strict=True)
     ]
 
 
-def assert_as_alone(model, prompts, max_new_tokens, max_batch_size=2, reference=None, equal_nan=False, **options):
+def assert_as_alone(
+    model, prompts, max_new_tokens, max_batch_size=2, reference=None, equal_nan=False, **options
+):
     """Tokens and scores, step by step. Rows may part only where the reference's top two scores are a near-tie."""
     options |= {"return_dict_in_generate": True, "output_scores": True}
-    output = continuous(model, prompts, max_new_tokens=max_new_tokens, max_batch_size=max_batch_size, **options)
-    budgets = max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    output = continuous(
+        model, prompts, max_new_tokens=max_new_tokens, max_batch_size=max_batch_size, **options
+    )
+    budgets = (
+        max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
+    )
     for row, (prompt, ours) in enumerate(zip(prompts, completions(output), strict=True)):
-        stock = (reference() if reference else model).generate(**pad([prompt]), max_new_tokens=budgets[row], **options)
+        stock = (reference() if reference else model).generate(
+            **pad([prompt]), max_new_tokens=budgets[row], **options
+        )
         expected = stock.sequences[0, len(prompt) :].tolist()
         for step, (token, true) in enumerate(zip(ours, expected, strict=False)):
             scores = stock.scores[step][0]
-            torch.testing.assert_close(output.scores[step][row], scores, atol=2e-3, rtol=1e-3, equal_nan=equal_nan)
+            torch.testing.assert_close(
+                output.scores[step][row], scores, atol=2e-3, rtol=1e-3, equal_nan=equal_nan
+            )
             if token != true:
-                assert scores[true] - scores[token] < 1e-4, f"row {row} parts from the reference at step {step}"
+                assert scores[true] - scores[token] < 1e-4, (
+                    f"row {row} parts from the reference at step {step}"
+                )
                 break
         else:
             assert ours == expected
@@ -90,10 +107,15 @@ def assert_cache_is_a_fresh_prefill(generator):
         for index, layer in engine.runner.pools.layers.items():
             store = engine.scheduler.layout.stores[layer.pool]
             extents = (
-                [*store.read(seat.pieces, 0, seat.floor), seat.span] if seat.span else store.read(seat.pieces, 0, known)
+                [*store.read(seat.pieces, 0, seat.floor), seat.span]
+                if seat.span
+                else store.read(seat.pieces, 0, known)
             )
             slots = [slot + i for slot, _, size in extents for i in range(size)]
-            for ours, true in (layer.keys, fresh.layers[index].keys), (layer.values, fresh.layers[index].values):
+            for ours, true in (
+                (layer.keys, fresh.layers[index].keys),
+                (layer.values, fresh.layers[index].values),
+            ):
                 torch.testing.assert_close(ours[:, slots], true[0], atol=1e-3, rtol=1e-3)
 
 
@@ -106,6 +128,17 @@ def teacher_forced(model, prompt, tokens, temperature=1.0):
 def snapshot(model):
     """All that a call could leave changed."""
     return [
-        (name, sorted(vars(m)), m.training, vars(m).get("forward"), len(m._forward_hooks), len(m._forward_pre_hooks))
+        (
+            name,
+            sorted(vars(m)),
+            m.training,
+            vars(m).get("forward"),
+            len(m._forward_hooks),
+            len(m._forward_pre_hooks),
+        )
         for name, m in model.named_modules()
-    ], (model.config._attn_implementation, model.config.to_dict(), model.generation_config.to_dict())
+    ], (
+        model.config._attn_implementation,
+        model.config.to_dict(),
+        model.generation_config.to_dict(),
+    )

@@ -24,7 +24,9 @@ def launch_two(script, *arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    launcher = (
+        f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    )
     launcher += " --main_process_ip 127.0.0.1"
     command = [
         "env",
@@ -34,6 +36,8 @@ def launch_two(script, *arguments):
         *launcher.split(),
         ROOT / script,
     ]
-    result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 0, result.stderr[-5000:]
     return result.stdout

@@ -35,7 +35,10 @@ def test_products(method, seed):
     weights = [torch.randn(draw.randint(1, 200), depth) for _ in range(draw.randint(1, 3))]
     weights = [w.bfloat16().float() if seed % 2 else w for w in weights]
     weights = [w.T.contiguous().T if seed % 3 == 0 else w for w in weights]
-    biases, x = [draw.choice([None, torch.randn(len(w))]) for w in weights], torch.randn(1, rows, depth)
+    biases, x = (
+        [draw.choice([None, torch.randn(len(w))]) for w in weights],
+        torch.randn(1, rows, depth),
+    )
     for ours, weight, bias in zip(method(weights, biases)(x), weights, biases, strict=True):
         torch.testing.assert_close(ours, F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
 
@@ -43,14 +46,20 @@ def test_products(method, seed):
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("rows", [1, 12, 13, 96, 97, 301])
 def test_plain_and_gated_products_in_blocks_of_rows(rows, threads):
-    weights = [torch.randn(128, 37).bfloat16().float() if rows % 2 else torch.randn(128, 37) for _ in range(2)]
+    weights = [
+        torch.randn(128, 37).bfloat16().float() if rows % 2 else torch.randn(128, 37)
+        for _ in range(2)
+    ]
     biases, x = [torch.randn(128), torch.randn(128)], torch.randn(rows, 37)
     product = PanelProduct(weights, biases)
     product.threads = threads
     gate, up = products.plain(weights, biases)(x)
     torch.testing.assert_close(tuple(product(x)), (gate, up), atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(product.gated(x), F.silu(gate) * up, atol=1e-3, rtol=1e-5)
-    assert product.can_gate and not PanelProduct([weight[:120] for weight in weights], [None, None]).can_gate
+    assert (
+        product.can_gate
+        and not PanelProduct([weight[:120] for weight in weights], [None, None]).can_gate
+    )
 
 
 def test_weights_are_halved_only_if_no_bit_is_lost():
@@ -62,9 +71,15 @@ def test_weights_are_halved_only_if_no_bit_is_lost():
 
 
 def test_gate_over_the_whole_range():
-    gate = torch.cat([torch.linspace(-120, 120, 4092), torch.tensor([0, -1e30, 1e30, torch.nan])])[None]
+    gate = torch.cat([torch.linspace(-120, 120, 4092), torch.tensor([0, -1e30, 1e30, torch.nan])])[
+        None
+    ]
     torch.testing.assert_close(
-        elementwise.silu_gate(gate, torch.ones_like(gate)), F.silu(gate), atol=1e-30, rtol=1e-6, equal_nan=True
+        elementwise.silu_gate(gate, torch.ones_like(gate)),
+        F.silu(gate),
+        atol=1e-30,
+        rtol=1e-6,
+        equal_nan=True,
     )
 
 
@@ -73,10 +88,14 @@ def test_gate_over_the_whole_range():
 def test_fused_kernels_really_run(kind, monkeypatch):
     monkeypatch.setitem(zoo.OVERRIDES, kind, {"head_dim": 32})
     model, ran = zoo.tiny_model(kind), set()
-    monkeypatch.setenv("HF_CB_ACCELERATORS", "always,no-products")  # our product would take over the gate
+    monkeypatch.setenv(
+        "HF_CB_ACCELERATORS", "always,no-products"
+    )  # our product would take over the gate
     continuous(model, PROMPTS, max_new_tokens=1)  # the self-checks call them too
     for name in ("rms_norm", "rotate", "silu_gate"):
-        monkeypatch.setattr(fusion, name, lambda *a, name=name: ran.add(name) or getattr(elementwise, name)(*a))
+        monkeypatch.setattr(
+            fusion, name, lambda *a, name=name: ran.add(name) or getattr(elementwise, name)(*a)
+        )
     assert_as_alone(model, PROMPTS, 5)
     assert ran == {"rms_norm", "rotate"} | ({"silu_gate"} if "gemma" not in kind else set())
 
@@ -86,8 +105,12 @@ def test_our_product_takes_over_the_gate(monkeypatch):
     monkeypatch.setitem(zoo.OVERRIDES, "llama", {"intermediate_size": 128, "mlp_bias": True})
     monkeypatch.setattr(products, "choose", lambda *_, **__: PanelProduct)
     rows, gated = [], PanelProduct.gated
-    monkeypatch.setattr(PanelProduct, "gated", lambda self, x: rows.append(x.shape[1]) or gated(self, x))
-    assert assert_as_alone(zoo.tiny_model("llama"), PROMPTS, 5).stats.accelerators and 12 + 7 in rows
+    monkeypatch.setattr(
+        PanelProduct, "gated", lambda self, x: rows.append(x.shape[1]) or gated(self, x)
+    )
+    assert (
+        assert_as_alone(zoo.tiny_model("llama"), PROMPTS, 5).stats.accelerators and 12 + 7 in rows
+    )
 
 
 class RarelyClamped(LlamaMLP):
@@ -107,9 +130,16 @@ def test_lookalikes_are_not_fused(model):
         Scaled(model.config)
     )
     assert not fusion.fuse_norm(torch.nn.LayerNorm(64, bias=False))
-    inputs = torch.randn(1, 2, 3, 32), torch.randn(1, 2, 3, 32), torch.randn(1, 3, 32), torch.randn(1, 3, 32)
+    inputs = (
+        torch.randn(1, 2, 3, 32),
+        torch.randn(1, 2, 3, 32),
+        torch.randn(1, 3, 32),
+        torch.randn(1, 3, 32),
+    )
     assert checks.does_the_same(apply_rotary_pos_emb, elementwise.rotate, inputs, "mul add neg cat")
-    assert not checks.does_the_same(interleaved_rope, elementwise.rotate, inputs, "mul add neg cat stack")
+    assert not checks.does_the_same(
+        interleaved_rope, elementwise.rotate, inputs, "mul add neg cat stack"
+    )
 
 
 @pytest.mark.parametrize("fault", ["attention", "product", "fusion", "missing"])
@@ -159,7 +189,9 @@ def test_by_default_they_come_on_as_the_work_grows(tmp_path, monkeypatch):
 
     assert in_a_new_process(1, 2) == () and in_a_new_process(1, 40) == ("products",)
     assert in_a_new_process(8, 50) == everything
-    assert in_a_new_process(1, 40) == everything and in_a_new_process(1, 2) == ()  # now they are on disk
+    assert (
+        in_a_new_process(1, 40) == everything and in_a_new_process(1, 2) == ()
+    )  # now they are on disk
 
 
 def test_they_come_on_in_the_middle_of_a_run(monkeypatch):
@@ -171,7 +203,9 @@ def test_they_come_on_in_the_middle_of_a_run(monkeypatch):
     generator.submit(hf_cb.Request(prompts[0]))
     assert generator.step() and generator.step() and not generator.stats.accelerators
     done = generator.run(map(hf_cb.Request, prompts[1:]), ordered=True)
-    assert [c.tokens for c in done] == alone(model, prompts, 5) and "attention" in generator.stats.accelerators
+    assert [c.tokens for c in done] == alone(
+        model, prompts, 5
+    ) and "attention" in generator.stats.accelerators
 
 
 @pytest.mark.filterwarnings("error:the accelerator")

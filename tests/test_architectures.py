@@ -36,7 +36,9 @@ NAMED = "llama qwen2 qwen3 mistral gemma2 gemma3_text gpt2 opt".split()
 def pytest_generate_tests(metafunc):
     if "any_kind" in metafunc.fixturenames:
         every = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
-        metafunc.parametrize("any_kind", every if metafunc.config.getoption("all_models") else RUNNER_OF)
+        metafunc.parametrize(
+            "any_kind", every if metafunc.config.getoption("all_models") else RUNNER_OF
+        )
 
 
 @pytest.mark.filterwarnings("error:the accelerator")
@@ -47,7 +49,9 @@ def test_equals_each_prompt_alone(any_kind, either_path):
 
 
 def test_the_published_table_is_whole():
-    assert {kind for kind, runner in PUBLISHED.items() if runner == "untested"} == set(architectures.UNBUILDABLE)
+    assert {kind for kind, runner in PUBLISHED.items() if runner == "untested"} == set(
+        architectures.UNBUILDABLE
+    )
     assert sum(runner in ("packed", "padded") for runner in PUBLISHED.values()) >= 160
     assert "wrong" not in PUBLISHED.values()
 
@@ -59,11 +63,17 @@ def test_main_families_pack_in_float32_and_bfloat16(kind, either_path):
     model = zoo.tiny_model(kind).bfloat16()
     output = continuous(model, architectures.PROMPTS, max_new_tokens=12, output_logits=True)
     assert output.stats.runner == "packed"
-    for row, (prompt, tokens) in enumerate(zip(architectures.PROMPTS, completions(output), strict=True)):
+    for row, (prompt, tokens) in enumerate(
+        zip(architectures.PROMPTS, completions(output), strict=True)
+    ):
         with torch.no_grad():  # our error against float32 is no larger than stock's own
             ids = tensor([prompt + tokens[:-1]])
-            true, stock = (m(ids).logits[0, len(prompt) - 1 :].float() for m in (shared_model(kind), model))
-        assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 2 * (stock - true).abs().mean()
+            true, stock = (
+                m(ids).logits[0, len(prompt) - 1 :].float() for m in (shared_model(kind), model)
+            )
+        assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 2 * (
+            stock - true
+        ).abs().mean()
 
 
 @pytest.mark.parametrize("kind", ["bart", "doge", "jamba", "moshi", "llama4_text", "rwkv"])
@@ -73,7 +83,9 @@ def test_the_probe_is_not_fooled_in_bfloat16(kind):
     assert output.stats.runner == RUNNER_OF[kind]
 
 
-@pytest.mark.parametrize(("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)])
+@pytest.mark.parametrize(
+    ("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)]
+)
 def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, resumes):
     assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).runner.resumes == resumes
 
@@ -81,12 +93,22 @@ def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, res
 def test_text_alone_on_a_model_with_three_position_axes(either_path):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
     text = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3, "rope_parameters": rope}
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.3,
+        "rope_parameters": rope,
+    }
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(Qwen2VLConfig(text_config=text, vision_config=vision)).eval()
-    assert assert_as_alone(model.to(zoo.DEVICE), make_prompts(9, 3, 14, 5, 1), 8).stats.runner == "packed"
+    model = AutoModelForImageTextToText.from_config(
+        Qwen2VLConfig(text_config=text, vision_config=vision)
+    ).eval()
+    assert (
+        assert_as_alone(model.to(zoo.DEVICE), make_prompts(9, 3, 14, 5, 1), 8).stats.runner
+        == "packed"
+    )
 
 
 def test_a_fallback_can_be_forbidden():
@@ -160,4 +182,6 @@ def test_unseen_architectures_get_the_fastest_exact_runner():
 @pytest.mark.parametrize("kind", ["lfm2", "mamba2", "qwen3_next"])
 def test_no_recurrent_state_is_inherited(kind):
     model, prompts = shared_model(kind), make_prompts(20, 9, 2, 1)
-    assert completions(continuous(model, prompts, max_new_tokens=6, max_batch_size=1)) == alone(model, prompts, 6)
+    assert completions(continuous(model, prompts, max_new_tokens=6, max_batch_size=1)) == alone(
+        model, prompts, 6
+    )

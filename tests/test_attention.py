@@ -38,42 +38,62 @@ def random_reach(draw, rows, longest):
         end = own[-1].position + own[-1].size
         extents += clipped(own, window.first_seen(end - count), end)
         bounds.append(len(extents))
-    return Reach(window, window, rows, np.cumsum([0, *counts]), np.array(bounds), np.array(extents), None), used
+    return Reach(
+        window, window, rows, np.cumsum([0, *counts]), np.array(bounds), np.array(extents), None
+    ), used
 
 
 def definition(call, keys, values, reach):
     group, outputs = call.query.shape[1] // len(keys), []
     for segment, count in enumerate(reach.counts):
-        extents = reach.extents[reach.extent_bounds[segment] : reach.extent_bounds[segment + 1]].tolist()
+        extents = reach.extents[
+            reach.extent_bounds[segment] : reach.extent_bounds[segment + 1]
+        ].tolist()
         slots = [slot + i for slot, _, size in extents for i in range(size)]
         positions = torch.arange(len(slots)) + extents[0][1]
         tokens = slice(reach.token_bounds[segment], reach.token_bounds[segment + 1])
         for buffer, new in (keys, call.key), (values, call.value):
             buffer[:, slots[-count:]] = new[0, :, tokens]
-        seen = [buffer[:, slots].double().repeat_interleave(group, 0).cpu() for buffer in (keys, values)]
+        seen = [
+            buffer[:, slots].double().repeat_interleave(group, 0).cpu() for buffer in (keys, values)
+        ]
         scores = call.query[0, :, tokens].double().cpu() @ seen[0].mT * call.scale
         if call.softcap:
             scores = torch.tanh(scores / call.softcap) * call.softcap
         first = torch.tensor([reach.window.first_seen(p) for p in positions[-count:].tolist()])
-        scores[:, (positions < first[:, None]) | (positions > positions[-count:, None])] = -torch.inf
+        scores[
+            :, (positions < first[:, None]) | (positions > positions[-count:, None])
+        ] = -torch.inf
         if call.sinks is not None:
-            scores = torch.cat([scores, call.sinks.double().cpu()[:, None, None].expand(-1, count, 1)], -1)
+            scores = torch.cat(
+                [scores, call.sinks.double().cpu()[:, None, None].expand(-1, count, 1)], -1
+            )
         outputs.append((scores.softmax(-1)[..., : len(slots)] @ seen[1]).transpose(0, 1))
     return torch.cat(outputs)[None]
 
 
-def assert_is_attention(backend, seed, dtype, device, rows=(0, 1, 5, 70), longest=150, size=1.0, dims=None):
+def assert_is_attention(
+    backend, seed, dtype, device, rows=(0, 1, 5, 70), longest=150, size=1.0, dims=None
+):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     reach, slots = random_reach(draw, draw.choice(rows), longest)
-    heads, (group, key_dim, value_dim) = draw.randint(1, 2), dims or draw.choice([(2, 16, 16), (3, 24, 8)])
+    heads, (group, key_dim, value_dim) = (
+        draw.randint(1, 2),
+        dims or draw.choice([(2, 16, 16), (3, 24, 8)]),
+    )
 
     def sample(*shape, size=1.0):
         return (torch.randn(shape) * size).to(device, dtype)
 
     new = [(heads * group, key_dim, size), (heads, key_dim, size), (heads, value_dim, 1.0)]
-    new = [sample(1, len(reach.positions), h, dim, size=scale).transpose(1, 2) for h, dim, scale in new]
-    softcap, sinks = draw.choice([None, None, 2.0]), draw.choice([None, None, sample(heads * group)])
+    new = [
+        sample(1, len(reach.positions), h, dim, size=scale).transpose(1, 2) for h, dim, scale in new
+    ]
+    softcap, sinks = (
+        draw.choice([None, None, 2.0]),
+        draw.choice([None, None, sample(heads * group)]),
+    )
     call = Call(*new, key_dim**-0.5 / size**2, softcap, sinks)
     cache = [sample(heads, slots, key_dim, size=size), sample(heads, slots, value_dim)]
     unseen = np.setdiff1d(np.arange(slots), reach.slots)
@@ -110,4 +130,6 @@ def test_cpu(seed):
     backend = CpuBackend()
     backend.threads = 1 + seed % 5
     dims = (2, 16, 16) if seed % 3 == 0 else None
-    assert_is_attention(backend, seed, torch.float32 if seed % 3 else torch.bfloat16, "cpu", longest=300, dims=dims)
+    assert_is_attention(
+        backend, seed, torch.float32 if seed % 3 else torch.bfloat16, "cpu", longest=300, dims=dims
+    )

@@ -16,8 +16,12 @@ pytestmark = pytest.mark.core
 def test_in_stock_generate(kind, mode):
     model, batch = shared_model(kind), pad(make_prompts(11, 4)) | {"max_new_tokens": 8} | mode
     expected = model.generate(**batch)
-    assert model.generate(**batch, past_key_values=TrimmableStaticCache(model.config, 19)).equal(expected)
-    output = model.generate(**batch, cache_implementation="trimmable_static", return_dict_in_generate=True)
+    assert model.generate(**batch, past_key_values=TrimmableStaticCache(model.config, 19)).equal(
+        expected
+    )
+    output = model.generate(
+        **batch, cache_implementation="trimmable_static", return_dict_in_generate=True
+    )
     assert output.sequences.equal(expected)
     assert any(isinstance(value, TrimmableStaticCache) for value in output.values())
 
@@ -25,8 +29,12 @@ def test_in_stock_generate(kind, mode):
 def test_in_speculative_decoding(model):
     batch = pad([[5, 6, 7, 8] * 3]) | {"max_new_tokens": 20}
     expected, cache = model.generate(**batch), TrimmableStaticCache(model.config, 32)
-    assert model.generate(**batch, prompt_lookup_num_tokens=4, cache_implementation="trimmable_static").equal(expected)
-    assert model.generate(**batch, assistant_model=shared_model("llama", 1), past_key_values=cache).equal(expected)
+    assert model.generate(
+        **batch, prompt_lookup_num_tokens=4, cache_implementation="trimmable_static"
+    ).equal(expected)
+    assert model.generate(
+        **batch, assistant_model=shared_model("llama", 1), past_key_values=cache
+    ).equal(expected)
 
 
 @torch.no_grad()
@@ -34,10 +42,17 @@ def test_trimming_padding_changes_no_logit(model):
     (prompt,) = make_prompts(6)
     cache, mask = TrimmableStaticCache(model.config, 10), tensor([[0] * 4 + [1] * 6])
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    model(tensor([[0] * 4 + prompt]), attention_mask=mask, position_ids=positions, past_key_values=cache)
+    model(
+        tensor([[0] * 4 + prompt]),
+        attention_mask=mask,
+        position_ids=positions,
+        past_key_values=cache,
+    )
     assert cache.trim_left(4) == 0 and cache.get_seq_length() == 6
     logits = model(tensor([[9]]), position_ids=tensor([[6]]), past_key_values=cache).logits
-    torch.testing.assert_close(logits[0, -1], model(tensor([[*prompt, 9]])).logits[0, -1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        logits[0, -1], model(tensor([[*prompt, 9]])).logits[0, -1], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))

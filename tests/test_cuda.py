@@ -56,13 +56,19 @@ def test_kernels_against_the_definition(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dims", [(6, 128, 128), (1, 64, 64), (4, 256, 256), (1, 192, 128), (32, 80, 80)])
+@pytest.mark.parametrize(
+    "dims", [(6, 128, 128), (1, 64, 64), (4, 256, 256), (1, 192, 128), (32, 80, 80)]
+)
 def test_kernels_on_real_shapes_and_long_keys(dims):
-    assert_is_attention(CudaBackend(), 1, torch.bfloat16, zoo.DEVICE, rows=(9,), longest=2500, dims=dims)
+    assert_is_attention(
+        CudaBackend(), 1, torch.bfloat16, zoo.DEVICE, rows=(9,), longest=2500, dims=dims
+    )
 
 
 def test_scores_are_summed_in_float32():
-    assert_is_attention(CudaBackend(), 3, torch.float16, zoo.DEVICE, rows=(2,), longest=40, size=200.0)
+    assert_is_attention(
+        CudaBackend(), 3, torch.float16, zoo.DEVICE, rows=(2,), longest=40, size=200.0
+    )
 
 
 @pytest.mark.parametrize("is_part", [True, False])
@@ -79,7 +85,9 @@ source = triton.compiler.ASTSource(attend, dict(zip(names, types)), dict(zip(nam
 ptx = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={{"num_stages": 2}}).asm["ptx"]
 print("cp.async" in ptx, "ld.global.b16" in ptx)"""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
     assert result.stdout.split() == ["True", "False"], result.stderr[-2000:]
 
 
@@ -99,7 +107,12 @@ def test_calls_of_many_sizes_share_a_few_recordings(passes):
     continuous(model, PROMPTS, max_new_tokens=2)
     recordings = replay._recordings[model]
     for seed in range(12):
-        continuous(model, make_prompts(*[1 + seed % 3] * (1 + seed % 4), seed=seed), max_new_tokens=3, max_batch_size=4)
+        continuous(
+            model,
+            make_prompts(*[1 + seed % 3] * (1 + seed % 4), seed=seed),
+            max_new_tokens=3,
+            max_batch_size=4,
+        )
     assert replay._recordings[model] is recordings and 3 <= len(recordings.packs) <= 4
 
 
@@ -124,12 +137,18 @@ def rescale_the_adapter(model):
 def test_a_recording_never_serves_old_weights_or_adapters(change, is_stale, passes):
     base = one_layer()
     torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64))
+    model = get_peft_model(
+        base, LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    )
     before = completions(continuous(model, PROMPTS[:2], max_new_tokens=6))
     recordings = replay._recordings[base]
     change(model)
     passes.clear()
-    assert completions(continuous(model, PROMPTS[:2], max_new_tokens=6)) == alone(model, PROMPTS[:2], 6) != before
+    assert (
+        completions(continuous(model, PROMPTS[:2], max_new_tokens=6))
+        == alone(model, PROMPTS[:2], 6)
+        != before
+    )
     assert passes[-1] and (replay._recordings[base] is not recordings) == is_stale
 
 
@@ -154,13 +173,21 @@ def test_work_that_depends_on_the_data_or_the_host_is_not_recorded(reads):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3_text", "opt", "gpt2", "gpt_oss", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "gemma3_text", "opt", "gpt2", "gpt_oss", "mixtral", "deepseek_v3"]
+)
 def test_families_on_a_gpu(kind, passes):
     model, (prefix,) = zoo.tiny_model(kind), make_prompts(130)
     prompts = [prefix + prompt for prompt in PROMPTS[:3]] + PROMPTS
     for _ in range(3):
-        assert "triton" in assert_as_alone(model, prompts, BUDGETS + BUDGETS[:3], 4).stats.accelerators
-    assert any(passes) or kind in ("gpt_oss", "mixtral", "deepseek_v3")  # routed experts may run live
+        assert (
+            "triton" in assert_as_alone(model, prompts, BUDGETS + BUDGETS[:3], 4).stats.accelerators
+        )
+    assert any(passes) or kind in (
+        "gpt_oss",
+        "mixtral",
+        "deepseek_v3",
+    )  # routed experts may run live
 
 
 @pytest.mark.gpu
@@ -172,10 +199,14 @@ def test_graphs_outlast_autocast_and_inference_mode(passes):
     results = []
     for _ in range(2):
         with torch.autocast("cuda", torch.bfloat16):
-            results.append(continuous(model, PROMPTS[:1], max_new_tokens=8, output_logits=True).logits)
+            results.append(
+                continuous(model, PROMPTS[:1], max_new_tokens=8, output_logits=True).logits
+            )
         model.lm_head.weight.data.mul_(2)
     assert passes[-1]
-    torch.testing.assert_close(torch.stack(results[1]), 2 * torch.stack(results[0]), atol=0.5, rtol=0.05)
+    torch.testing.assert_close(
+        torch.stack(results[1]), 2 * torch.stack(results[0]), atol=0.5, rtol=0.05
+    )
 
 
 @pytest.mark.gpu
@@ -184,14 +215,23 @@ def test_graphs_outlast_autocast_and_inference_mode(passes):
 def test_layers_of_a_real_size(dtype, words, monkeypatch):
     """Float32 gives stock's tokens. In half precision, our error is no larger than stock's own."""
     monkeypatch.setenv("HF_CB_ACCELERATORS", words)
-    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+    }
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = Qwen2ForCausalLM(Qwen2Config(vocab_size=8192, num_hidden_layers=3, **sizes)).eval()
     (prefix,) = make_prompts(1500)
-    prompts = [prefix + own for own in make_prompts(*range(1, 40))] + make_prompts(5000, 700, 90, 9, 1)
+    prompts = [prefix + own for own in make_prompts(*range(1, 40))] + make_prompts(
+        5000, 700, 90, 9, 1
+    )
     if dtype is torch.float32:
-        assert_as_alone(model, prompts, [8 + row % 9 for row in range(len(prompts) - 1)] + [600], 40)
+        assert_as_alone(
+            model, prompts, [8 + row % 9 for row in range(len(prompts) - 1)] + [600], 40
+        )
         return
     half = Qwen2ForCausalLM(model.config).to("cuda", dtype).eval()
     for ours, true in zip(half.parameters(), model.parameters(), strict=True):
@@ -202,4 +242,6 @@ def test_layers_of_a_real_size(dtype, words, monkeypatch):
         with torch.no_grad():
             ids = pad([prompt + tokens[:-1]])
             true, stock = (m(**ids, logits_to_keep=12).logits[0].float() for m in (model, half))
-        assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 1.5 * (stock - true).abs().mean()
+        assert (torch.stack(output.logits)[:, row] - true).abs().mean() < 1.5 * (
+            stock - true
+        ).abs().mean()

@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
 
 
 def test_readme_on_the_real_model(capsys):
@@ -23,7 +25,9 @@ def test_readme_on_the_real_model(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference"])
+@pytest.mark.parametrize(
+    "page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference"]
+)
 def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     row = '{"instruction": "one", "question": "two", "answer": "#### 3", "document": "four", "summary": "five"}\n'
@@ -33,7 +37,11 @@ def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
     for block in blocks:
         exec(block.replace(REAL_MODEL, saved_model), names)
     commands = [line for block in snippets(f"docs/{page}.md", "sh") for line in block.splitlines()]
-    local = [shlex.split(line)[1:] for line in commands if line.startswith("python examples/") and "--data" in line]
+    local = [
+        shlex.split(line)[1:]
+        for line in commands
+        if line.startswith("python examples/") and "--data" in line
+    ]
     for command in local:
         assert run_here(*command, "--model", saved_model, "--max-new-tokens", 4) is None
     assert blocks or local
@@ -41,16 +49,26 @@ def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+            ]
 
 
 def test_the_reference_names_every_option_and_figure():
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    names = [*options.OURS, *options.HONOURED, *options.WITHOUT_EFFECT, *options.REFUSED, *options.REFUSED_ARGUMENTS]
+    names = [
+        *options.OURS,
+        *options.HONOURED,
+        *options.WITHOUT_EFFECT,
+        *options.REFUSED,
+        *options.REFUSED_ARGUMENTS,
+    ]
     names += [*(field.name for field in dataclasses.fields(hf_cb.Stats)), *hf_cb.__all__]
     assert set(names) - set(re.findall(r"`(\w+)(?:\(\))?`", text)) == set()

@@ -22,7 +22,10 @@ def test_hard_position_limit(kind):
     expected = alone(model, prompts, [8, 3])
     assert completions(continuous(model, prompts, max_new_tokens=[8, 3])) == expected
     with pytest.warns(UserWarning, match="row 1 was cut short"):  # it might have ended in time
-        assert completions(continuous(model, prompts, max_new_tokens=8, eos_token_id=zoo.VOCAB)) == expected
+        assert (
+            completions(continuous(model, prompts, max_new_tokens=8, eos_token_id=zoo.VOCAB))
+            == expected
+        )
 
 
 def test_a_prompt_that_cannot_fit(model, monkeypatch):
@@ -36,7 +39,9 @@ class Fault:
 
     def __init__(self, model):
         self.when, self.passes = None, 0
-        layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+        layers = next(
+            module for module in model.modules() if isinstance(module, torch.nn.ModuleList)
+        )
         layers[2].register_forward_hook(self)
         continuous(model, PROMPTS, max_new_tokens=1)
 
@@ -56,7 +61,13 @@ class Fault:
 @pytest.mark.filterwarnings("ignore:strategy=")
 def test_out_of_memory_shrinks_the_batch_and_loses_nothing(kind, sampled, either_path):
     model = zoo.tiny_model(kind)
-    settings = {"max_new_tokens": 9, "max_batch_size": 6, "do_sample": sampled, "seed": 1, "output_logprobs": True}
+    settings = {
+        "max_new_tokens": 9,
+        "max_batch_size": 6,
+        "do_sample": sampled,
+        "seed": 1,
+        "output_logprobs": True,
+    }
     expected = continuous(model, PROMPTS + PROMPTS[:2], **settings)
     Fault(model).arm(torch.OutOfMemoryError("out of memory"), lambda _, passes: passes in (4, 9))
     output = continuous(model, PROMPTS + PROMPTS[:2], **settings)
@@ -81,7 +92,10 @@ def test_the_real_allocators_error_is_recognised():
 def test_nan_spoils_no_other_row(kind, either_path):
     model = zoo.tiny_model(kind)
     model.get_input_embeddings().weight.data[1] = torch.nan
-    prompts, settings = [[1] * 14, *PROMPTS], {"max_new_tokens": [3, 9, 5, 6, 7, 4, 8], "suppress_tokens": [1]}
+    prompts, settings = (
+        [[1] * 14, *PROMPTS],
+        {"max_new_tokens": [3, 9, 5, 6, 7, 4, 8], "suppress_tokens": [1]},
+    )
     expected = alone(model, prompts, **settings)
     assert completions(continuous(model, prompts, max_batch_size=3, **settings)) == expected
     with pytest.warns(UserWarning, match="row 0 ended after 0 tokens.*NaN"):
@@ -99,7 +113,11 @@ def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path):
     with pytest.raises(error):
         continuous(model, PROMPTS, max_new_tokens=4)
     assert snapshot(model) == before and torch.is_grad_enabled()
-    assert alone(model.eval(), PROMPTS, 4) == completions(continuous(model, PROMPTS, max_new_tokens=4)) == expected
+    assert (
+        alone(model.eval(), PROMPTS, 4)
+        == completions(continuous(model, PROMPTS, max_new_tokens=4))
+        == expected
+    )
 
 
 @pytest.mark.parametrize("at", range(1, 14, 3))
@@ -117,7 +135,11 @@ def test_two_threads(either_path):
     model = zoo.tiny_model("llama")
     batches = [make_prompts(9, 4, 6, seed=seed) for seed in range(6)]
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda prompts: completions(continuous(model, prompts, max_new_tokens=8)), batches))
+        results = list(
+            pool.map(
+                lambda prompts: completions(continuous(model, prompts, max_new_tokens=8)), batches
+            )
+        )
     assert results == [alone(model, prompts, 8) for prompts in batches]
 
 
@@ -130,7 +152,9 @@ def test_a_stock_call_in_the_middle_of_our_pass_is_right_or_raises(kind, either_
         if threading.current_thread() is main:
             with ThreadPoolExecutor(1) as pool:
                 call = pool.submit(model.generate, **pad(PROMPTS), max_new_tokens=3)
-            outcomes.append("another thread" in str(call.exception()) or call.result().equal(expected))
+            outcomes.append(
+                "another thread" in str(call.exception()) or call.result().equal(expected)
+            )
 
     model.model.layers[1].register_forward_hook(intrude)
     assert continuous(model, PROMPTS, max_new_tokens=3).sequences.equal(expected)

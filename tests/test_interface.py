@@ -23,7 +23,9 @@ model = transformers.AutoModelForCausalLM.from_pretrained({saved_model!r})
 import hf_cb
 out = model.generate(torch.tensor([[5, 6]]), strategy="continuous", max_new_tokens=2, return_dict_in_generate=True)
 print(out.stats.runner)"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
     assert result.stdout.split()[0] == "packed"
 
 
@@ -42,7 +44,9 @@ def test_register_is_idempotent_and_unregister_undoes_it(model):
         with pytest.raises(ValueError, match="cache_implementation"):
             model.generate(**batch, cache_implementation="trimmable_static")
         assert (
-            hf_cb.ContinuousBatchGenerator(zoo.tiny_model("llama"), max_batch_size=2).generate(**batch).equal(with_us)
+            hf_cb.ContinuousBatchGenerator(zoo.tiny_model("llama"), max_batch_size=2)
+            .generate(**batch)
+            .equal(with_us)
         )
     finally:
         hf_cb.register()
@@ -50,11 +54,16 @@ def test_register_is_idempotent_and_unregister_undoes_it(model):
 
 def test_precedence_of_keyword_config_and_model_config():
     model, batch = zoo.tiny_model("llama"), pad(PROMPTS)
-    vars(model.generation_config).update(strategy="continuous", max_batch_size=1, return_dict_in_generate=True)
+    vars(model.generation_config).update(
+        strategy="continuous", max_batch_size=1, return_dict_in_generate=True
+    )
     config = GenerationConfig(max_batch_size=2, max_new_tokens=2)
     assert model.generate(**batch, max_new_tokens=2).stats.peak_batch_size == 1
     assert model.generate(batch["input_ids"], config).stats.peak_batch_size == 2
-    assert model.generate(**batch, generation_config=config, max_batch_size=3).stats.peak_batch_size == 3
+    assert (
+        model.generate(**batch, generation_config=config, max_batch_size=3).stats.peak_batch_size
+        == 3
+    )
     assert not hasattr(model.generate(**batch, max_new_tokens=2, strategy=None), "stats")
 
 
@@ -77,27 +86,41 @@ def test_max_length_counts_the_padded_width(model):
 
 
 def test_pad_equal_to_eos_inside_a_prompt(model):
-    prompts, options = [[5, 9, 6, 9, 7], [9, 4]], {"pad_token_id": 9, "eos_token_id": 9, "max_new_tokens": 5}
-    output = model.generate(**pad(prompts, value=9), strategy="continuous", return_dict_in_generate=True, **options)
+    prompts, options = (
+        [[5, 9, 6, 9, 7], [9, 4]],
+        {"pad_token_id": 9, "eos_token_id": 9, "max_new_tokens": 5},
+    )
+    output = model.generate(
+        **pad(prompts, value=9), strategy="continuous", return_dict_in_generate=True, **options
+    )
     assert completions(output) == alone(model, prompts, **options)
 
 
 def test_missing_mask_pad_token_and_prompt(model):
-    ids, options = pad(PROMPTS)["input_ids"], {"strategy": "continuous", "return_dict_in_generate": True}
+    ids, options = (
+        pad(PROMPTS)["input_ids"],
+        {"strategy": "continuous", "return_dict_in_generate": True},
+    )
     assert completions(model.generate(ids, max_new_tokens=4, **options)) == alone(model, PROMPTS, 4)
     with pytest.warns(UserWarning, match="padded with 0"):
         output = continuous(model, PROMPTS, max_new_tokens=[1, 2, 3], pad_token_id=None)
     assert completions(output) == alone(model, PROMPTS, [1, 2, 3])
-    assert completions(model.generate(bos_token_id=7, max_new_tokens=3, **options)) == alone(model, [[7]], 3)
+    assert completions(model.generate(bos_token_id=7, max_new_tokens=3, **options)) == alone(
+        model, [[7]], 3
+    )
 
 
 def test_empty_batch(model):
     ids = torch.zeros((0, 4), dtype=torch.long)
-    assert model.generate(ids, attention_mask=ids, strategy="continuous", max_new_tokens=3).shape == (0, 4)
+    assert model.generate(
+        ids, attention_mask=ids, strategy="continuous", max_new_tokens=3
+    ).shape == (0, 4)
 
 
 def batch_with(**changes):
-    return pad([[3, 4, 5], [6, 7, 8]]) | {name: torch.tensor(value) for name, value in changes.items()}
+    return pad([[3, 4, 5], [6, 7, 8]]) | {
+        name: torch.tensor(value) for name, value in changes.items()
+    }
 
 
 @pytest.mark.parametrize(

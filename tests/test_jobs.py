@@ -25,23 +25,42 @@ def read(path):
 
 
 def bulk(model, folder, rows=12):
-    pd.DataFrame({"instruction": [f"row {i} {'ab' * (i % 7)}" for i in range(rows)]}).to_csv(folder / "in.csv")
-    return ["--model", model, "--data", folder / "in.csv", "--max-new-tokens", 10, "--temperature", 0.9, "--output"]
+    pd.DataFrame({"instruction": [f"row {i} {'ab' * (i % 7)}" for i in range(rows)]}).to_csv(
+        folder / "in.csv"
+    )
+    return [
+        "--model",
+        model,
+        "--data",
+        folder / "in.csv",
+        "--max-new-tokens",
+        10,
+        "--temperature",
+        0.9,
+        "--output",
+    ]
 
 
 def test_bulk_rows_are_each_prompt_alone(saved_model, tokenizer, tmp_path):
-    assert run_here(BULK, *bulk(saved_model, tmp_path), tmp_path / "out.jsonl", "--temperature", 0) is None
+    assert (
+        run_here(BULK, *bulk(saved_model, tmp_path), tmp_path / "out.jsonl", "--temperature", 0)
+        is None
+    )
     rows, model = read(tmp_path / "out.jsonl"), AutoModelForCausalLM.from_pretrained(saved_model)
     expected = alone(model, [tokenizer.encode(row["prompt"]) for row in rows], 10)
     assert [row["row"] for row in rows] == list(range(12))
-    assert [row["completion"] for row in rows] == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    assert [row["completion"] for row in rows] == tokenizer.batch_decode(
+        expected, skip_special_tokens=True
+    )
 
 
 def test_resumes_after_kill_9(saved_model, tmp_path):
     arguments, output = bulk(saved_model, tmp_path, 400), tmp_path / "killed.jsonl"
     command = [sys.executable, ROOT / BULK, *map(str, arguments), output, "--max-batch-size", "1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") > 10):
+        while process.poll() is None and not (
+            output.exists() and output.read_bytes().count(b"\n") > 10
+        ):
             time.sleep(0.01)
         process.kill()
     assert 10 < output.read_bytes().count(b"\n") < 400
@@ -87,7 +106,10 @@ def test_format_1_opens_whole(tmp_path):
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_scored_examples(saved_model, tmp_path, capsys, kind):
     """The references are then set from the model's own answers, so the right scores are known."""
-    path, last_number = tmp_path / f"rows.{kind}", runpy.run_path(str(ROOT / "examples/gsm8k.py"))["last_number"]
+    path, last_number = (
+        tmp_path / f"rows.{kind}",
+        runpy.run_path(str(ROOT / "examples/gsm8k.py"))["last_number"],
+    )
     texts = [f"{'text ' * i}{i}" for i in range(10)]
 
     def score(script, columns, references, *more):
@@ -97,7 +119,18 @@ def test_scored_examples(saved_model, tmp_path, capsys, kind):
         )(path)
         output = tmp_path / f"{columns[0]}.jsonl"
         assert (
-            run_here(script, "--model", saved_model, "--data", path, "--output", output, "--max-new-tokens", 20) is None
+            run_here(
+                script,
+                "--model",
+                saved_model,
+                "--data",
+                path,
+                "--output",
+                output,
+                "--max-new-tokens",
+                20,
+            )
+            is None
         )
         return [row["completion"] for row in read(output)], capsys.readouterr().out
 
@@ -106,19 +139,27 @@ def test_scored_examples(saved_model, tmp_path, capsys, kind):
     right = sum(number is not None for number in numbers)
     assert "accuracy 0.000 on 10" in printed and right
     _, printed = score(
-        "examples/gsm8k.py", ("question", "answer"), [f"#### {-77 if n is None else n}" for n in numbers]
+        "examples/gsm8k.py",
+        ("question", "answer"),
+        [f"#### {-77 if n is None else n}" for n in numbers],
     )
     assert f"accuracy {right / 10:.3f}" in printed
 
     summaries, printed = score("examples/summarize.py", ("document", "summary"), ["unrelated"] * 10)
     assert "rouge1 0.000" in printed
-    _, printed = score("examples/summarize.py", ("document", "summary"), [s if s.strip() else "x" for s in summaries])
+    _, printed = score(
+        "examples/summarize.py",
+        ("document", "summary"),
+        [s if s.strip() else "x" for s in summaries],
+    )
     assert f"rouge1 {sum(any(c.isalnum() for c in s) for s in summaries) / 10:.3f}" in printed
 
 
 def test_last_number():
     last_number = runpy.run_path(str(ROOT / "examples/gsm8k.py"))["last_number"]
-    assert [last_number(text) for text in ("so 3, then $1,200.", "10-3", "it is -4.50", "none")] == [
+    assert [
+        last_number(text) for text in ("so 3, then $1,200.", "10-3", "it is -4.50", "none")
+    ] == [
         1200,
         3,
         -4.5,
@@ -129,4 +170,6 @@ def test_last_number():
 def test_json_grammar(capsys):
     assert run_here("examples/json_grammar.py") is None
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert len(answers) == 5 and all(set(answer) == {"country", "capital", "landlocked"} for answer in answers)
+    assert len(answers) == 5 and all(
+        set(answer) == {"country", "capital", "landlocked"} for answer in answers
+    )

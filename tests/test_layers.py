@@ -19,11 +19,18 @@ def private_names(path):
         elif isinstance(node, ast.Constant):
             yield from filter(is_private, [node.value])
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from filter(is_private, [*node.module.split("."), *(name.name for name in node.names)])
+            yield from filter(
+                is_private, [*node.module.split("."), *(name.name for name in node.names)]
+            )
 
 
 def test_private_names_of_torch_and_transformers_live_in_one_file():
-    found = {path.relative_to(PACKAGE).as_posix(): set(private_names(path)) for path in PACKAGE.rglob("*.py")}
+    found = {
+        path.relative_to(PACKAGE).as_posix(): set(private_names(path))
+        for path in PACKAGE.rglob("*.py")
+    }
     assert "_prefill" in found.pop("model/compat.py")
     del found["trl.py"]  # those are TRL's
-    assert {name: own for name, some in found.items() if (own := some - {"_replace"})} == {}  # a named tuple's
+    assert {
+        name: own for name, some in found.items() if (own := some - {"_replace"})
+    } == {}  # a named tuple's

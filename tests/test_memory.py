@@ -27,7 +27,9 @@ def token_bytes(model):
 def live_bytes():
     """Of all tensors in the process, whoever holds them."""
     gc.collect()
-    storages = [thing.untyped_storage() for thing in gc.get_objects() if type(thing) is torch.Tensor]
+    storages = [
+        thing.untyped_storage() for thing in gc.get_objects() if type(thing) is torch.Tensor
+    ]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -36,7 +38,10 @@ def test_one_long_prompt_among_short_ones(kind):
     model, prompts = shared_model(kind), make_prompts(3000, *[10 + row % 20 for row in range(50)])
     output = continuous(model, prompts, max_new_tokens=8, max_batch_size=None)
     live = (sum(map(len, prompts)) + 8 * len(prompts)) * token_bytes(model)
-    assert output.stats.peak_batch_size == 51 and live / 2 < output.stats.cache_memory_bytes <= 3 * live
+    assert (
+        output.stats.peak_batch_size == 51
+        and live / 2 < output.stats.cache_memory_bytes <= 3 * live
+    )
     assert completions(output)[:4] == alone(model, prompts[:4], 8)
 
 
@@ -61,7 +66,9 @@ def test_sliding_layers_drop_what_has_left_their_window(grows):
     def peak(tokens):
         width, budget = (tokens, 4) if grows == "prompt" else (4, tokens)
         prompts = make_prompts(width, width)
-        return continuous(shared_model("mistral"), prompts, max_new_tokens=budget).stats.cache_memory_bytes
+        return continuous(
+            shared_model("mistral"), prompts, max_new_tokens=budget
+        ).stats.cache_memory_bytes
 
     assert peak(2700) <= 1.25 * peak(900)
 
@@ -79,7 +86,11 @@ def test_the_stats_count_all_that_is_held_and_rows_are_given_back(kind):
     while updates := generator.step():
         if len(updates) in (1, 32) and (len(held) < 2 or generator.stats.decode_steps % 8 == 0):
             held.append(live_bytes() - before)
-    assert 0.8 * generator.stats.cache_memory_bytes <= max(held) <= 1.01 * generator.stats.cache_memory_bytes
+    assert (
+        0.8 * generator.stats.cache_memory_bytes
+        <= max(held)
+        <= 1.01 * generator.stats.cache_memory_bytes
+    )
     assert held[-1] < max(held) / 4 and live_bytes() - before < 1000
 
 
@@ -128,7 +139,9 @@ def fail_in_passes(model, when):
     passes.append(1)
 
 
-@pytest.mark.parametrize(("kind", "at"), [*(("llama", at) for at in (1, 2, 9, 17, 30)), ("lfm2", 3), ("lfm2", 20)])
+@pytest.mark.parametrize(
+    ("kind", "at"), [*(("llama", at) for at in (1, 2, 9, 17, 30)), ("lfm2", 3), ("lfm2", 20)]
+)
 def test_one_out_of_memory_error_costs_little(kind, at):
     model, (prefix,) = zoo.tiny_model(kind), make_prompts(400)
     prompts = [prefix + own for own in make_prompts(*[4] * 32, seed=1)]
@@ -147,14 +160,18 @@ def test_the_batch_and_its_memory_shrink_under_pressure_and_grow_back(monkeypatc
     generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=16, max_new_tokens=24)
 
     def is_short(_):
-        return 5 <= len(sizes) < 20 and generator._started[0].runner.pools.nbytes() > sizes[4][1] / 2
+        return (
+            5 <= len(sizes) < 20 and generator._started[0].runner.pools.nbytes() > sizes[4][1] / 2
+        )
 
     fail_in_passes(model, is_short)
     ids, tokens = [generator.submit(hf_cb.Request(prompt)) for prompt in prompts], {}
     while updates := generator.step():
         sizes.append((len(updates), generator._started[0].runner.pools.nbytes()))
         tokens |= {update.id: update.completion.tokens for update in updates if update.completion}
-    assert [tokens[id] for id in ids] == completions(continuous(model, prompts, max_new_tokens=24, max_batch_size=16))
+    assert [tokens[id] for id in ids] == completions(
+        continuous(model, prompts, max_new_tokens=24, max_batch_size=16)
+    )
     assert all(2 <= rows < 16 and held <= sizes[4][1] / 2 for rows, held in sizes[5:20])
     assert max(rows for rows, _ in sizes[20:]) == 16
 

@@ -54,18 +54,26 @@ def deep_model():
 
 
 def rows_that_share(what, count, width):
-    own, starts = make_prompts(*(4 + row % 9 for row in range(count))), make_prompts(*[width] * (count // 8), seed=1)
+    own, starts = (
+        make_prompts(*(4 + row % 9 for row in range(count))),
+        make_prompts(*[width] * (count // 8), seed=1),
+    )
     if what == "prompts":
         return [prompt for prompt in starts for _ in range(8)]
     return own if what == "nothing" else [starts[0] + prompt for prompt in own]
 
 
 @pytest.mark.parametrize(
-    ("what", "width"), [("nothing", 0), ("a prefix", 40), ("a prefix", 400), ("prompts", 20), ("prompts", 200)]
+    ("what", "width"),
+    [("nothing", 0), ("a prefix", 40), ("a prefix", 400), ("prompts", 20), ("prompts", 200)],
 )
 @pytest.mark.parametrize("budget", [1, 8])
 def test_many_rows_launch_at_most_twice_the_operations_of_stock(what, width, budget):
-    model, short, prompts = deep_model(), pad(rows_that_share("nothing", 128, 0)), rows_that_share(what, 128, width)
+    model, short, prompts = (
+        deep_model(),
+        pad(rows_that_share("nothing", 128, 0)),
+        rows_that_share(what, 128, width),
+    )
     stock = operations(lambda: model.generate(**short, max_new_tokens=budget))
     ours = operations(lambda: continuous(model, prompts, max_new_tokens=budget, max_batch_size=128))
     assert ours.launches <= 2 * stock.launches and ours.all <= 2 * stock.all
@@ -75,7 +83,11 @@ def test_many_rows_launch_at_most_twice_the_operations_of_stock(what, width, bud
 def test_operations_do_not_grow_with_rows(model, what):
     def launches(count):
         prompts, budgets = rows_that_share(what, count, 130), [3 + row % 4 for row in range(count)]
-        settings = PROCESSORS | {"max_new_tokens": budgets, "max_batch_size": count // 2, "output_scores": True}
+        settings = PROCESSORS | {
+            "max_new_tokens": budgets,
+            "max_batch_size": count // 2,
+            "output_scores": True,
+        }
         steps = continuous(model, prompts, **settings).stats.decode_steps
         return operations(lambda: continuous(model, prompts, **settings)).all / steps
 
@@ -85,7 +97,9 @@ def test_operations_do_not_grow_with_rows(model, what):
 class HostReads(TorchFunctionMode):
     """Counts the calls that would wait for a GPU."""
 
-    NAMES = frozenset("item tolist numpy cpu nonzero __bool__ __int__ __float__ __index__ equal".split())
+    NAMES = frozenset(
+        "item tolist numpy cpu nonzero __bool__ __int__ __float__ __index__ equal".split()
+    )
     count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -93,14 +107,21 @@ class HostReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("settings", [{}, PROCESSORS, {"stop_strings": ["no such###"], "suppress_tokens": [71]}])
+@pytest.mark.parametrize(
+    "settings", [{}, PROCESSORS, {"stop_strings": ["no such###"], "suppress_tokens": [71]}]
+)
 def test_one_read_from_the_device_in_each_step(model, tokenizer, settings):
     prompts = PROMPTS + rows_that_share("a prefix", 8, 130)[:3]
 
     def reads(budgets):
         with HostReads() as counter:
             output = continuous(
-                model, prompts, max_new_tokens=budgets, max_batch_size=3, tokenizer=tokenizer, **settings
+                model,
+                prompts,
+                max_new_tokens=budgets,
+                max_batch_size=3,
+                tokenizer=tokenizer,
+                **settings,
             )
         return counter.count, output.stats.decode_steps
 
@@ -111,8 +132,16 @@ def test_one_read_from_the_device_in_each_step(model, tokenizer, settings):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neo"])
 def test_no_tensor_is_made_on_the_default_device(kind, either_path):
-    model, batch = zoo.tiny_model(kind), pad(PROMPTS + PROMPTS[:1] + rows_that_share("a prefix", 8, 130))
-    settings = PROCESSORS | {"strategy": "continuous", "max_new_tokens": 5, "max_batch_size": 2, "seed": 1}
+    model, batch = (
+        zoo.tiny_model(kind),
+        pad(PROMPTS + PROMPTS[:1] + rows_that_share("a prefix", 8, 130)),
+    )
+    settings = PROCESSORS | {
+        "strategy": "continuous",
+        "max_new_tokens": 5,
+        "max_batch_size": 2,
+        "seed": 1,
+    }
     del settings["output_logprobs"]
     with torch.device("meta"):
         output = model.generate(**batch, **settings)

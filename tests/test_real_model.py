@@ -34,7 +34,9 @@ def prompts():
 
 
 def test_greedy_with_refills_and_trims(smol, prompts, either_path):
-    output = assert_as_alone(smol, prompts, [12, 9, 4, 12], stop_strings=["!"], tokenizer=real_tokenizer())
+    output = assert_as_alone(
+        smol, prompts, [12, 9, 4, 12], stop_strings=["!"], tokenizer=real_tokenizer()
+    )
     assert "Paris" in real_tokenizer().decode(completions(output)[0])
     assert set(output.finish_reasons) == {"eos", "stop", "length"} and output.stats.trim_count > 0
 
@@ -50,7 +52,13 @@ def test_cache_after_trims_and_refills(smol, prompts, either_path):
 
 
 def test_seeds_and_logprobs(smol, prompts, monkeypatch):
-    settings = {"do_sample": True, "temperature": 0.8, "top_k": 0, "seed": 3, "num_return_sequences": 3}
+    settings = {
+        "do_sample": True,
+        "temperature": 0.8,
+        "top_k": 0,
+        "seed": 3,
+        "num_return_sequences": 3,
+    }
     settings |= {"max_new_tokens": 16, "output_logprobs": True}
     plain = continuous(smol, prompts, max_batch_size=12, **settings)
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
@@ -63,5 +71,7 @@ def test_seeds_and_logprobs(smol, prompts, monkeypatch):
 
 def test_bfloat16_takes_the_tuned_path(prompts, either_path):
     output = continuous(real_model(torch.bfloat16), prompts, max_new_tokens=8)
-    assert output.stats.runner == "packed" and bool(output.stats.accelerators) == (either_path == "always")
+    assert output.stats.runner == "packed" and bool(output.stats.accelerators) == (
+        either_path == "always"
+    )
     assert "Paris" in real_tokenizer().decode(completions(output)[0])

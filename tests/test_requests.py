@@ -27,7 +27,10 @@ BUDGETS = [7, 6, 1, 2, 4]
 
 
 def requests():
-    return [Request(prompt, max_new_tokens=budget) for prompt, budget in zip(PROMPTS, BUDGETS, strict=True)]
+    return [
+        Request(prompt, max_new_tokens=budget)
+        for prompt, budget in zip(PROMPTS, BUDGETS, strict=True)
+    ]
 
 
 def drain(generator):
@@ -38,8 +41,13 @@ def drain(generator):
 @pytest.mark.filterwarnings("ignore:strategy=")
 def test_run_as_they_finish_and_in_order(kind):
     model = shared_model(kind)
-    generator, expected = ContinuousBatchGenerator(model, max_batch_size=2), alone(model, PROMPTS, BUDGETS)
-    assert [(c.id, c.tokens) for c in generator.run(requests(), ordered=True)] == list(enumerate(expected))
+    generator, expected = (
+        ContinuousBatchGenerator(model, max_batch_size=2),
+        alone(model, PROMPTS, BUDGETS),
+    )
+    assert [(c.id, c.tokens) for c in generator.run(requests(), ordered=True)] == list(
+        enumerate(expected)
+    )
     done = list(generator.run(iter(requests())))
     assert done[0].id == 3 and {c.id: c.tokens for c in done} == dict(enumerate(expected))
     assert generator.stats.generated_tokens == 20 and list(generator.run([])) == []
@@ -48,7 +56,10 @@ def test_run_as_they_finish_and_in_order(kind):
 @pytest.mark.parametrize("ordered", [False, True])
 def test_an_endless_stream_in_bounded_memory(model, ordered):
     read = itertools.count()
-    stream = (Request([3 + next(read) % 100, 4], max_new_tokens=1 + 3 * (i % 9 == 0)) for i in itertools.count())
+    stream = (
+        Request([3 + next(read) % 100, 4], max_new_tokens=1 + 3 * (i % 9 == 0))
+        for i in itertools.count()
+    )
     running = ContinuousBatchGenerator(model, max_batch_size=8).run(stream, ordered)
     assert len({completion.id for completion in itertools.islice(running, 1500)}) == 1500
     gc.collect()
@@ -68,13 +79,19 @@ def test_each_request_has_its_own_settings(model, tokenizer):
         },
     ]
     generator = ContinuousBatchGenerator(model, tokenizer, max_new_tokens=6, allow_fallback=False)
-    done = list(generator.run([Request(p, **options) for p, options in zip(PROMPTS, own, strict=True)], ordered=True))
+    done = list(
+        generator.run(
+            [Request(p, **options) for p, options in zip(PROMPTS, own, strict=True)], ordered=True
+        )
+    )
     for prompt, options, completion in zip(PROMPTS, own, done, strict=True):
         single = continuous(model, [prompt], tokenizer=tokenizer, **{"max_new_tokens": 6} | options)
         assert [completion.tokens] == completions(single)
         expected = teacher_forced(model, prompt, completion.tokens, options.get("temperature", 1.0))
         torch.testing.assert_close(tensor(completion.logprobs), expected, atol=1e-3, rtol=0)
-    assert [c.finish_reason for c in done] == ["length"] * 3 + ["stop"] * 2 and generator.stats.peak_batch_size == 5
+    assert [c.finish_reason for c in done] == ["length"] * 3 + [
+        "stop"
+    ] * 2 and generator.stats.peak_batch_size == 5
 
 
 def test_a_default_seed_gives_the_flags_samples(model):
@@ -105,12 +122,16 @@ def test_a_prompt_longer_than_the_front_does_not_starve(kind):
         updates += generator.step()
         generator.submit(Request(short))
     assert next(u.completion.tokens for u in updates if u.completion) == alone(model, [long], 4)[0]
-    assert [u.token for u in updates + drain(generator) if u.id == "first"] == alone(model, [short], 12)[0]
+    assert [u.token for u in updates + drain(generator) if u.id == "first"] == alone(
+        model, [short], 12
+    )[0]
 
 
 def test_submitting_from_the_loop_of_a_run(model):
     generator, turns = ContinuousBatchGenerator(model, max_new_tokens=3), {}
-    for completion in generator.run([Request(PROMPTS[0], id="ask"), Request(PROMPTS[1], max_new_tokens=9)]):
+    for completion in generator.run(
+        [Request(PROMPTS[0], id="ask"), Request(PROMPTS[1], max_new_tokens=9)]
+    ):
         turns[completion.id] = completion.tokens
         if completion.id == "ask":
             generator.submit(Request([*PROMPTS[0], *completion.tokens, 50], id="after the tool"))
@@ -121,7 +142,10 @@ def test_submitting_from_the_loop_of_a_run(model):
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_cancel(kind):
     model = shared_model(kind)
-    generator, expected = ContinuousBatchGenerator(model, max_batch_size=2), alone(model, PROMPTS, BUDGETS)
+    generator, expected = (
+        ContinuousBatchGenerator(model, max_batch_size=2),
+        alone(model, PROMPTS, BUDGETS),
+    )
     for request in requests():
         generator.submit(request)
     assert generator.cancel(4)  # not yet queued
@@ -129,8 +153,16 @@ def test_cancel(kind):
     assert generator.cancel(1) and generator.cancel(2)  # running, and waiting
     assert not generator.cancel(1) and not generator.cancel("unknown")
     done = {u.id: u for u in updates + drain(generator) if u.completion}
-    assert [done[i].completion.tokens for i in range(5)] == [expected[0], expected[1][:1], [], expected[3], []]
-    assert all(done[i].completion.finish_reason == "cancelled" and done[i].token is None for i in (1, 2, 4))
+    assert [done[i].completion.tokens for i in range(5)] == [
+        expected[0],
+        expected[1][:1],
+        [],
+        expected[3],
+        [],
+    ]
+    assert all(
+        done[i].completion.finish_reason == "cancelled" and done[i].token is None for i in (1, 2, 4)
+    )
 
 
 def broken(*_):
@@ -183,14 +215,19 @@ def test_bad_defaults(model):
 
 
 def test_a_generation_config_as_a_requests_option(model):
-    request = Request(PROMPTS[0], generation_config=GenerationConfig(max_new_tokens=2, suppress_tokens=list(range(99))))
+    request = Request(
+        PROMPTS[0],
+        generation_config=GenerationConfig(max_new_tokens=2, suppress_tokens=list(range(99))),
+    )
     (completion,) = ContinuousBatchGenerator(model).run([request])
     assert len(completion.tokens) == 2 and min(completion.tokens) >= 99
 
 
 def test_stepping_goes_on_after_an_interruption():
     model, faults = zoo.tiny_model("llama"), []
-    model.model.layers[2].register_forward_hook(lambda *_: broken() if faults and faults.pop() else None)
+    model.model.layers[2].register_forward_hook(
+        lambda *_: broken() if faults and faults.pop() else None
+    )
     generator = ContinuousBatchGenerator(model, max_batch_size=2)
     for request in requests():
         generator.submit(request)

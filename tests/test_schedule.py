@@ -39,7 +39,9 @@ def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
     model = shared_model(kind)
     generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=3)
     draw = random.Random(1)
-    for step in range(70):  # long enough to spend the slack, with late prompts that are longer than the front
+    for step in range(
+        70
+    ):  # long enough to spend the slack, with late prompts that are longer than the front
         if step % 3 == 0:
             prompt = make_prompts(draw.randint(1, 14), seed=step)[0]
             generator.submit(hf_cb.Request(prompt, max_new_tokens=draw.randint(2, 9)))
@@ -50,7 +52,9 @@ def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
 
 def record_inputs(model):
     calls = []
-    handle = model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    handle = model.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True
+    )
     continuous(model, [[3]], max_new_tokens=1)  # the probe sees the hook too
     calls.clear()
     return calls, handle
@@ -60,7 +64,11 @@ def test_packed_positions_and_logits():
     model = shared_model.__wrapped__("llama")
     calls, _ = record_inputs(model)
     continuous(model, make_prompts(2, 4, 3), max_new_tokens=[2, 1, 3])
-    assert [call["position_ids"].tolist() for call in calls] == [[[0, 1, 2, 3, 0, 1, 2]], [[3, 0, 1]], [[4, 2]]]
+    assert [call["position_ids"].tolist() for call in calls] == [
+        [[0, 1, 2, 3, 0, 1, 2]],
+        [[3, 0, 1]],
+        [[4, 2]],
+    ]
     assert [call["logits_to_keep"].tolist() for call in calls] == [[3, 6], [0, 2], [0, 1]]
 
 
@@ -69,9 +77,19 @@ def test_padded_masks_and_positions():
     calls, _ = record_inputs(model)
     continuous(model, make_prompts(5, 3, 2), max_new_tokens=[2, 4, 3])
     decodes = [call for call in calls if call["input_ids"].shape[1] == 1]
-    masks = [[[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]], [[1, 1, 1, 1, 1]], [[1] * 6, [0, 0, 0, 1, 1, 1]], [[1] * 4]]
+    masks = [
+        [[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]],
+        [[1, 1, 1, 1, 1]],
+        [[1] * 6, [0, 0, 0, 1, 1, 1]],
+        [[1] * 4],
+    ]
     assert [call["attention_mask"].tolist() for call in decodes] == masks
-    assert [call["position_ids"].flatten().tolist() for call in decodes] == [[5, 3], [4], [5, 2], [3]]
+    assert [call["position_ids"].flatten().tolist() for call in decodes] == [
+        [5, 3],
+        [4],
+        [5, 2],
+        [3],
+    ]
 
 
 def test_prefill_is_chunked(either_path):
@@ -79,7 +97,10 @@ def test_prefill_is_chunked(either_path):
     calls, _ = record_inputs(model)
     prompts = make_prompts(3000, 1500)
     output = continuous(model, prompts, max_new_tokens=2)
-    widths, most = [call["input_ids"].shape[1] for call in calls], 512 if output.stats.accelerators else 4096
+    widths, most = (
+        [call["input_ids"].shape[1] for call in calls],
+        512 if output.stats.accelerators else 4096,
+    )
     assert widths[0] == most and max(widths) <= most + 1 and sum(widths) == 4500 + 2
     assert completions(output) == alone(model, prompts, 2)
     calls.clear()
@@ -113,7 +134,9 @@ def test_repeated_and_shuffled_rows_come_back_in_place(model):
 def test_memory_follows_use_not_budget(model):
     prompts = make_prompts(9, 7, 5)
     eos = [row[3] for row in alone(model, prompts, 4)]
-    assert continuous(model, prompts, max_new_tokens=4096, eos_token_id=eos).stats.cache_capacity < 64
+    assert (
+        continuous(model, prompts, max_new_tokens=4096, eos_token_id=eos).stats.cache_capacity < 64
+    )
 
 
 def test_cache_grows_with_a_large_budget(model, either_path):
@@ -125,13 +148,21 @@ def test_cache_grows_with_a_large_budget(model, either_path):
 
 def test_automatic_batch_size_follows_free_memory(model, monkeypatch):
     prompts = make_prompts(*[10] * 9)
-    assert continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size == 9
+    assert (
+        continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size == 9
+    )
     monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 200_000)
-    assert 1 < continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size < 9
+    assert (
+        1
+        < continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size
+        < 9
+    )
 
 
 def test_progress_bar(model, capsys):
     model.generate(**pad(make_prompts(3, 4)), strategy="continuous", max_new_tokens=2)
     assert "2/2" not in capsys.readouterr().err
-    model.generate(**pad(make_prompts(3, 4)), strategy="continuous", max_new_tokens=2, progress_bar=True)
+    model.generate(
+        **pad(make_prompts(3, 4)), strategy="continuous", max_new_tokens=2, progress_bar=True
+    )
     assert "2/2" in capsys.readouterr().err

@@ -42,7 +42,10 @@ class Simulation:
             return plan
         for segment in plan.prompts:
             piece = segment.pieces[-1]
-            piece.filled, self.prefilled = segment.last, self.prefilled + segment.last - segment.first
+            piece.filled, self.prefilled = (
+                segment.last,
+                self.prefilled + segment.last - segment.first,
+            )
             if piece.wants_logits and piece.filled == piece.end:
                 piece.logits = names(segment.job)[piece.end - 1]
         assert all(piece.logits == names(job)[-1] for job, piece in plan.starting.items())
@@ -57,7 +60,9 @@ class Simulation:
     def follow(self, plan):
         for pool, work in plan.upkeep.items():
             old = self.buffers[pool]
-            moves, cleared = (np.array(rows, int).reshape(-1, 3) for rows in (work.moves, work.cleared))
+            moves, cleared = (
+                np.array(rows, int).reshape(-1, 3) for rows in (work.moves, work.cleared)
+            )
             moving = old[spread(moves[:, 0], moves[:, 2])]
             new = self.buffers[pool] = np.zeros(work.size, np.int64) if work.is_new else old
             new[spread(cleared[:, 0], cleared[:, 2])] = 0
@@ -66,11 +71,16 @@ class Simulation:
 
     def attend(self, plan, segments):
         known = [names(segment.job) for segment in segments]
-        new = np.concatenate([own[s.first : s.last] for own, s in zip(known, segments, strict=True)])
+        new = np.concatenate(
+            [own[s.first : s.last] for own, s in zip(known, segments, strict=True)]
+        )
         for pool, buffer in self.buffers.items():
             reach = plan.reach(segments, pool)
             buffer[reach.writes] = new
-            seen = [own[pool.first_seen(s.first) : s.last] for own, s in zip(known, segments, strict=True)]
+            seen = [
+                own[pool.first_seen(s.first) : s.last]
+                for own, s in zip(known, segments, strict=True)
+            ]
             assert np.array_equal(buffer[reach.slots], np.concatenate(seen))
             assert reach.first.tolist() == [pool.first_seen(p) for p in reach.positions]
             if self.traits.dense and plan.decoding:
@@ -86,7 +96,9 @@ def check_integrity(scheduler):
     users = Counter(piece for seat in everyone for piece in seat.shared.chain())
     assert users == {piece: piece.users for piece in scheduler.tree.shared}
     parents = [scheduler.tree.root, *users]
-    assert Counter(c for p in parents for some in p.children.values() for c in some) == Counter(set(users))
+    assert Counter(c for p in parents for some in p.children.values() for c in some) == Counter(
+        set(users)
+    )
 
     for store in layout.stores.values():
         assert set(store.extents) <= scheduler.pieces()  # nothing leaks
@@ -107,9 +119,16 @@ def check_integrity(scheduler):
 
 
 def random_jobs(draw, count, first_id):
-    parts = [tuple(random.Random(i).choices(range(9), k=size)) for i, size in enumerate([1, 3, 9, 20, 45])]
+    parts = [
+        tuple(random.Random(i).choices(range(9), k=size))
+        for i, size in enumerate([1, 3, 9, 20, 45])
+    ]
     return [
-        Job(first_id + i, sum(draw.choices(parts, k=draw.randint(1, 3)), ()), draw.choice([1, 2, 5, 20, 70]))
+        Job(
+            first_id + i,
+            sum(draw.choices(parts, k=draw.randint(1, 3)), ()),
+            draw.choice([1, 2, 5, 20, 70]),
+        )
         for i in range(count)
     ]
 
@@ -155,7 +174,9 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         plan = simulation.step(throttle.applied_to(allowance), fails=runs_out)
         tokens = sum(segment.last - segment.first for segment in plan.prompts)
         assert plan.jobs or tokens
-        assert len(plan.jobs) <= allowance.rows and (prefill == "whole" or tokens <= allowance.tokens)
+        assert len(plan.jobs) <= allowance.rows and (
+            prefill == "whole" or tokens <= allowance.tokens
+        )
         if allowance.one_prefill_pass and plan.decoding and prefill != "packed":
             assert len(plan.prompts) <= 1
         if runs_out:
@@ -190,7 +211,9 @@ def test_jobs_start_longest_first_and_later_arrivals_queue_behind():
         simulation.scheduler.add(jobs)
     while simulation.scheduler:
         started += simulation.step(Allowance(rows=3)).starting
-    assert started == [job for jobs in (early, late) for job in sorted(jobs, key=lambda j: (-j.width, -j.budget))]
+    assert started == [
+        job for jobs in (early, late) for job in sorted(jobs, key=lambda j: (-j.width, -j.budget))
+    ]
 
 
 def test_idle_pieces_go_before_the_youngest_row():
@@ -210,7 +233,10 @@ def test_idle_pieces_go_before_the_youngest_row():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_users_of_a_piece_run_together(seed):
-    jobs, tree = random_jobs(random.Random(seed), 30, 0), Tree("prefixes" if seed % 2 else "prompts")
+    jobs, tree = (
+        random_jobs(random.Random(seed), 30, 0),
+        Tree("prefixes" if seed % 2 else "prompts"),
+    )
     pieces = tree.insert(jobs)
     order = in_running_order(pieces)
     assert sorted(job.id for job in order) == list(range(30))

@@ -14,15 +14,55 @@ BENCHMARK = "scripts/benchmark.py"
 
 
 def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
-    synthetic = ["--prompt-length", 16, "--budgets", 2, 4, 6, 8, "--batch-size", 2, "--require-exact-token-match"]
-    assert run_here(BENCHMARK, "--model", saved_model, *synthetic, "--floor", "--json", tmp_path / "run.json") is None
+    synthetic = [
+        "--prompt-length",
+        16,
+        "--budgets",
+        2,
+        4,
+        6,
+        8,
+        "--batch-size",
+        2,
+        "--require-exact-token-match",
+    ]
+    assert (
+        run_here(
+            BENCHMARK,
+            "--model",
+            saved_model,
+            *synthetic,
+            "--floor",
+            "--json",
+            tmp_path / "run.json",
+        )
+        is None
+    )
     result, printed = report.read(tmp_path / "run.json"), capsys.readouterr().out
     computed = {name: run["computed_tokens"] for name, run in result["contenders"].items()}
-    assert computed == {"alone": 20, "padded": 32, "sorted": 24, "static-cache": 24, "generate-batch": 20, "hf-cb": 20}
-    for name, run in result["contenders"].items():  # generate_batch cannot hold back EOS, so it may differ
-        assert run["useful_tokens"] == 20 and (name == "generate-batch" or run["agreement"]["equal_tokens"] == 20)
-    assert result["floor"]["seconds"] > 0 and result["versions"]["torch"] and result["hardware"]["threads"]
-    assert run_here(BENCHMARK, "--show", tmp_path / "run.json") is None and capsys.readouterr().out == printed
+    assert computed == {
+        "alone": 20,
+        "padded": 32,
+        "sorted": 24,
+        "static-cache": 24,
+        "generate-batch": 20,
+        "hf-cb": 20,
+    }
+    for name, run in result[
+        "contenders"
+    ].items():  # generate_batch cannot hold back EOS, so it may differ
+        assert run["useful_tokens"] == 20 and (
+            name == "generate-batch" or run["agreement"]["equal_tokens"] == 20
+        )
+    assert (
+        result["floor"]["seconds"] > 0
+        and result["versions"]["torch"]
+        and result["hardware"]["threads"]
+    )
+    assert (
+        run_here(BENCHMARK, "--show", tmp_path / "run.json") is None
+        and capsys.readouterr().out == printed
+    )
 
     result["contenders"]["hf-cb"]["agreement"]["equal_rows"] = 3
     assert "not those of each prompt alone" in benchmark.verdict(result, require_match=True)
@@ -48,17 +88,27 @@ def test_contenders_on_a_fallback(cause, model):
     if cause == "encoder-decoder":
         torch.manual_seed(0)
         sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-        model = T5ForConditionalGeneration(T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)).eval()
-    work = workloads.Workload(make_prompts(4, 6), [3, 3], {"min_new_tokens": 3}, cause == "logits_processor")
+        model = T5ForConditionalGeneration(
+            T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)
+        ).eval()
+    work = workloads.Workload(
+        make_prompts(4, 6), [3, 3], {"min_new_tokens": 3}, cause == "logits_processor"
+    )
     with pytest.warns(UserWarning, match=cause):
         tokens, details = contenders.ours(model, None, work, None)
-    assert tokens == contenders.alone(model, None, work, None)[0] and details["computed_tokens"] == 6
+    assert (
+        tokens == contenders.alone(model, None, work, None)[0] and details["computed_tokens"] == 6
+    )
     assert judge._next_logits(model, work.prompts[0], tokens[0][:2]).argmax() == tokens[0][2]
 
 
 def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenizer, monkeypatch):
     work = workloads.Workload(make_prompts(4, 5, 6), [9, 2, 9], {"stop_strings": ["ba"]})
-    assert judge.useful_tokens([[9, 2, 9], [9, 9, 9], [4, 3, 9]], work, {2}, tokenizer) == [[9, 2], [9, 9], [4, 3]]
+    assert judge.useful_tokens([[9, 2, 9], [9, 9, 9], [4, 3, 9]], work, {2}, tokenizer) == [
+        [9, 2],
+        [9, 9],
+        [4, 3],
+    ]
     right = alone(model, work.prompts, 3)
     wrong = [right[0], [right[1][0], 127 - right[1][1], 5], right[2]]
     counts = {"rows": 3, "equal_rows": 2, "near_ties": 0, "tokens": 9, "equal_tokens": 7}
@@ -69,18 +119,29 @@ def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenize
 
 def test_workloads_from_a_file(tokenizer, tmp_path):
     path = tmp_path / "problems.jsonl"
-    path.write_text("".join(json.dumps({"question": f"q{i}", "answer": f"a{i}"}) + "\n" for i in range(40)))
+    path.write_text(
+        "".join(json.dumps({"question": f"q{i}", "answer": f"a{i}"}) + "\n" for i in range(40))
+    )
 
     def load(*arguments):
         return workloads.load(benchmark.parse(list(arguments)), tokenizer, 128)
 
     rollout, fewshot = (
-        load("--workload", name, "--prompts", str(path), "--start", "1") for name in ("rollout", "fewshot")
+        load("--workload", name, "--prompts", str(path), "--start", "1")
+        for name in ("rollout", "fewshot")
     )
-    assert [tokenizer.decode(prompt) for prompt in rollout.prompts] == [f"q{1 + row // 8}" for row in range(64)]
-    assert len(fewshot.prompts) == 32 and tokenizer.decode(fewshot.prompts[0]).endswith("a4\n\nQuestion: q5\nAnswer:")
-    assert len(load().prompts) == 32 and load("--workload", "uniform") == load("--prompt-length", "64")
-    assert not set(map(tuple, rollout.prompts)) & set(map(tuple, rollout.for_warming_up(128).prompts))
+    assert [tokenizer.decode(prompt) for prompt in rollout.prompts] == [
+        f"q{1 + row // 8}" for row in range(64)
+    ]
+    assert len(fewshot.prompts) == 32 and tokenizer.decode(fewshot.prompts[0]).endswith(
+        "a4\n\nQuestion: q5\nAnswer:"
+    )
+    assert len(load().prompts) == 32 and load("--workload", "uniform") == load(
+        "--prompt-length", "64"
+    )
+    assert not set(map(tuple, rollout.prompts)) & set(
+        map(tuple, rollout.for_warming_up(128).prompts)
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,28 +175,56 @@ def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
     assert run_here("scripts/gpu_benchmark.py", *where, *what) is None
     for name, count in ("mixed", 4), ("rollout", 3):
         runs = report.read(tmp_path / f"gpu-{name}.json")["contenders"]
-        assert list(runs) == names[:count] and len({run["useful_tokens"] for run in runs.values()}) == 1
+        assert (
+            list(runs) == names[:count]
+            and len({run["useful_tokens"] for run in runs.values()}) == 1
+        )
 
 
 def test_why_batching(tmp_path, capsys):
     files = ["--json", tmp_path / "t.json", "--plot", tmp_path / "t.png"]
-    assert run_here("scripts/why_batching.py", "--hidden-size", 8, "--lengths", 3, 35, *files) is None
-    assert len(json.loads((tmp_path / "t.json").read_text())["timings"]) == 30 and (tmp_path / "t.png").exists()
+    assert (
+        run_here("scripts/why_batching.py", "--hidden-size", 8, "--lengths", 3, 35, *files) is None
+    )
+    assert (
+        len(json.loads((tmp_path / "t.json").read_text())["timings"]) == 30
+        and (tmp_path / "t.png").exists()
+    )
     assert "| 15 " in capsys.readouterr().out
 
 
 def test_support_table(tmp_path):
-    assert run_here("scripts/support_table.py", "--only", "llama", "bart", "--output", tmp_path / "page.md") == 0
-    assert "1 of 2 refill rows, 1 fall back exactly, and 0 are wrong" in (tmp_path / "page.md").read_text()
+    assert (
+        run_here(
+            "scripts/support_table.py", "--only", "llama", "bart", "--output", tmp_path / "page.md"
+        )
+        == 0
+    )
+    assert (
+        "1 of 2 refill rows, 1 fall back exactly, and 0 are wrong"
+        in (tmp_path / "page.md").read_text()
+    )
 
 
 def test_demo_picture_and_profile(saved_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("HF_CB_ACCELERATORS", "")  # so that the demo's own setting is undone afterwards
+    monkeypatch.setenv(
+        "HF_CB_ACCELERATORS", ""
+    )  # so that the demo's own setting is undone afterwards
     monkeypatch.delenv("HF_CB_ACCELERATORS")
     assert run_here("scripts/demo.py", "--model", saved_model, "--max-new-tokens", 4) is None
     printed = capsys.readouterr().out
-    assert "agreement with each prompt alone: 4 of 4" in printed and "'numba'" in printed  # compiled however small
-    assert run_here("scripts/draw_schedule.py", "--model", saved_model, "--output", tmp_path / "run.png") is None
+    assert (
+        "agreement with each prompt alone: 4 of 4" in printed and "'numba'" in printed
+    )  # compiled however small
+    assert (
+        run_here(
+            "scripts/draw_schedule.py", "--model", saved_model, "--output", tmp_path / "run.png"
+        )
+        is None
+    )
     assert (tmp_path / "run.png").stat().st_size > 1000
-    assert run_here("scripts/profile_step.py", "--model", saved_model, "--count", 2, "--budgets", 3) is None
+    assert (
+        run_here("scripts/profile_step.py", "--model", saved_model, "--count", 2, "--budgets", 3)
+        is None
+    )
     assert "| attention " in capsys.readouterr().out

@@ -18,15 +18,21 @@ def with_tails(prefix, count, first):
 @pytest.mark.parametrize("rows", [1, 3, 8])
 def test_repeated_prompts_in_any_order(kind, rows):
     a, b = make_prompts(9, 5)
-    assert assert_as_alone(shared_model(kind), [a, b, a, b, b, a], 5, rows).stats.prefill_tokens == 14
+    assert (
+        assert_as_alone(shared_model(kind), [a, b, a, b, b, a], 5, rows).stats.prefill_tokens == 14
+    )
 
 
 def test_num_return_sequences(model):
-    output = continuous(model, make_prompts(9, 5), num_return_sequences=4, do_sample=True, max_new_tokens=3)
+    output = continuous(
+        model, make_prompts(9, 5), num_return_sequences=4, do_sample=True, max_new_tokens=3
+    )
     assert output.stats.prefill_tokens == 14
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "lfm2"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "lfm2"]
+)
 @pytest.mark.parametrize("length", [20, 135])
 def test_groups_with_different_prefixes_under_one_system_prompt(kind, length, either_path):
     system, a, b = make_prompts(length, 17, 30)
@@ -40,16 +46,24 @@ def test_groups_with_different_prefixes_under_one_system_prompt(kind, length, ei
 def test_a_long_prefix_is_stored_once(model, either_path):
     prompts = with_tails(make_prompts(200)[0], 8, 10)
     shared = assert_as_alone(model, prompts, 5, 8).stats
-    apart = continuous(model, make_prompts(*map(len, prompts)), max_new_tokens=5, max_batch_size=8).stats
-    assert shared.peak_cache_length < 10 and shared.cache_memory_bytes < apart.cache_memory_bytes / 3
+    apart = continuous(
+        model, make_prompts(*map(len, prompts)), max_new_tokens=5, max_batch_size=8
+    ).stats
+    assert (
+        shared.peak_cache_length < 10 and shared.cache_memory_bytes < apart.cache_memory_bytes / 3
+    )
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3", "llama4_text"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3", "llama4_text"]
+)
 def test_short_nested_prefixes_stay_in_place_if_the_kernel_reads_them(kind, either_path):
     system, a, b = make_prompts(17, 33, 34)
     prompts = [system + a] * 5 + with_tails(system + b, 5, 10)
     stats = assert_as_alone(shared_model(kind), prompts, [3, 9] * 5, 7).stats
-    assert (stats.peak_cache_length < 17) == (either_path == "always" and kind != "gemma2")  # it soft-caps
+    assert (stats.peak_cache_length < 17) == (
+        either_path == "always" and kind != "gemma2"
+    )  # it soft-caps
 
 
 def test_a_late_request_finds_a_live_prefix(model):

@@ -42,7 +42,9 @@ def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind):
     generator.submit(Request([5, 6], id="running", max_new_tokens=70))
     generator.step()
     (prefix,), done = make_prompts(100), {}
-    prompts = make_prompts(700, *[9] * 12, seed=1) + [prefix + own for own in make_prompts(3, 4, 5, seed=2)]
+    prompts = make_prompts(700, *[9] * 12, seed=1) + [
+        prefix + own for own in make_prompts(3, 4, 5, seed=2)
+    ]
     ids = [generator.submit(Request(prompt)) for prompt in prompts]
     while "running" not in done:
         passes.clear()
@@ -73,7 +75,9 @@ class Counting:
 
 def varied_requests():
     (prefix,), counting = make_prompts(20), Counting()
-    prompts = [prefix + own for own in make_prompts(2, 3, seed=1)] + make_prompts(9, 4, 4, 30, 1, seed=2)
+    prompts = [prefix + own for own in make_prompts(2, 3, seed=1)] + make_prompts(
+        9, 4, 4, 30, 1, seed=2
+    )
     own = [
         {"do_sample": True, "seed": 1},
         {"max_new_tokens": 14},
@@ -146,7 +150,9 @@ def test_cancel_and_step_cost_the_same_however_many_wait(has_stepped, monkeypatc
     work = []
 
     def cost(waiting):
-        generator = ContinuousBatchGenerator(shared_model("llama"), max_batch_size=2, max_new_tokens=9)
+        generator = ContinuousBatchGenerator(
+            shared_model("llama"), max_batch_size=2, max_new_tokens=9
+        )
         ids = [generator.submit(Request([5] * 20 + [6])) for _ in range(waiting)]
         if has_stepped:
             generator.step()
@@ -156,7 +162,9 @@ def test_cancel_and_step_cost_the_same_however_many_wait(has_stepped, monkeypatc
             traced(generator.step, lambda _: work.append(1))
         return len(work)
 
-    monkeypatch.setattr(Job, "__eq__", lambda a, b: work.append(1) or a is b)  # a search would compare
+    monkeypatch.setattr(
+        Job, "__eq__", lambda a, b: work.append(1) or a is b
+    )  # a search would compare
     cost(20)
     assert cost(2000) == cost(20)
 

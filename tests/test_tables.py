@@ -7,7 +7,10 @@ import pytest
 
 from hf_cb.data import read_rows
 
-ROWS = [{"question": 'Café, "two"; lines\nof text', "answer": "12"}, {"question": "plain", "answer": "007"}]
+ROWS = [
+    {"question": 'Café, "two"; lines\nof text', "answer": "12"},
+    {"question": "plain", "answer": "007"},
+]
 CSV = 'question,answer\n"Café, ""two""; lines\nof text",12\nplain,007\n'
 SEMICOLONS = 'question;answer\n"Café, ""two""; lines\nof text";12\nplain;007\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -19,13 +22,18 @@ SAME = {
     "crlf.CSV": CSV.replace("\n", "\r\n").encode(),
     "semicolons.csv": SEMICOLONS.encode(),
     "hint.csv": f"sep=;\n{SEMICOLONS}".encode(),
-    "tabs.tsv": SEMICOLONS.replace("n;a", "n\ta").replace(";12", "\t12").replace(";007", "\t007").encode(),
+    "tabs.tsv": SEMICOLONS.replace("n;a", "n\ta")
+    .replace(";12", "\t12")
+    .replace(";007", "\t007")
+    .encode(),
     "blank.csv": CSV.replace("plain", "\n,\n  \nplain").encode() + b"\n\n",
     "case.csv": CSV.replace("question,answer", " Question ,ANSWER").encode(),
     "title.csv": f"My questions, March\n\n{CSV}".encode(),
     "trailing.csv": CSV.replace("007", "007,,").encode(),
     "clean.jsonl": JSONL.encode(),
-    "messy.jsonl": JSONL.replace("\n", "\r\n\r\n").replace("question", "Question").encode("utf-8-sig"),
+    "messy.jsonl": JSONL.replace("\n", "\r\n\r\n")
+    .replace("question", "Question")
+    .encode("utf-8-sig"),
     "array.json": json.dumps(ROWS, indent=1).encode(),
 }
 AMBIGUOUS = {
@@ -60,6 +68,8 @@ def test_names_the_cause(tmp_path, name):
 def test_parquet_and_a_dataset_repository(tmp_path):
     pd.DataFrame(ROWS).to_parquet(tmp_path / "test.parquet")
     assert read_rows(tmp_path / "test.parquet", ["question", "answer"]) == ROWS
-    assert read_rows(tmp_path, ["answer"], optional=["note"], split="test", limit=1) == [{"answer": "12", "note": ""}]
+    assert read_rows(tmp_path, ["answer"], optional=["note"], split="test", limit=1) == [
+        {"answer": "12", "note": ""}
+    ]
     with pytest.raises(ValueError, match="no file"):
         read_rows(tmp_path / "missing.csv", ["question"])

@@ -29,15 +29,30 @@ def reward(completions, **_):
 def calls(monkeypatch):
     """The jobs and stats of every call that the strategy has served."""
     seen, build = [], call.build_output
-    monkeypatch.setattr(call, "build_output", lambda *given: seen.append((given[1], given[3])) or build(*given))
+    monkeypatch.setattr(
+        call, "build_output", lambda *given: seen.append((given[1], given[3])) or build(*given)
+    )
     return seen
 
 
 @pytest.fixture
 def parts(saved_model, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(saved_model, padding_side="left", chat_template=TEMPLATE)
-    common = {"output_dir": str(tmp_path), "max_steps": 2, "per_device_train_batch_size": 4, "report_to": "none"}
-    common |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "learning_rate": 1e-2}
+    tokenizer = AutoTokenizer.from_pretrained(
+        saved_model, padding_side="left", chat_template=TEMPLATE
+    )
+    common = {
+        "output_dir": str(tmp_path),
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+        "report_to": "none",
+    }
+    common |= {
+        "use_cpu": True,
+        "bf16": False,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "learning_rate": 1e-2,
+    }
     return AutoModelForCausalLM.from_pretrained(saved_model), tokenizer, common
 
 
@@ -45,12 +60,19 @@ def grpo(parts, texts=TEXTS, trainer=None, **config):
     model, tokenizer, common = parts
     arguments = GRPOConfig(**common | {"num_generations": 2, "max_completion_length": 8} | config)
     return GRPOTrainer(
-        model, reward, arguments, Dataset.from_dict({"prompt": texts}), processing_class=tokenizer, **trainer or {}
+        model,
+        reward,
+        arguments,
+        Dataset.from_dict({"prompt": texts}),
+        processing_class=tokenizer,
+        **trainer or {},
     )
 
 
 def assert_served(calls):
-    assert len(calls) >= 2 and all(stats.runner == "packed" and not stats.fallback_reason for _, stats in calls)
+    assert len(calls) >= 2 and all(
+        stats.runner == "packed" and not stats.fallback_reason for _, stats in calls
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,11 +120,19 @@ def test_rollout_func(parts, calls):
             *map(result.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True
         ):
             expected = teacher_forced(trainer.model, prompt, tokens, 0.7)
-            checked.append(torch.allclose(torch.tensor(logprobs), expected, atol=1e-3) and 2 not in tokens[:-1])
+            checked.append(
+                torch.allclose(torch.tensor(logprobs), expected, atol=1e-3) and 2 not in tokens[:-1]
+            )
         return result
 
     conversations = [[{"role": "user", "content": text}] for text in TEXTS]
-    grpo(parts, conversations, {"rollout_func": checking}, temperature=0.7, gradient_checkpointing=True).train()
+    grpo(
+        parts,
+        conversations,
+        {"rollout_func": checking},
+        temperature=0.7,
+        gradient_checkpointing=True,
+    ).train()
     assert_served(calls)
     assert checked == [True] * 8
 
@@ -115,7 +145,11 @@ TRAINERS = {
     "RLOO": ("trl", {"num_generations": 2, "max_completion_length": 6}, "reward_funcs"),
     "OnlineDPO": ("trl.experimental.online_dpo", {"max_new_tokens": 6}, "reward_funcs"),
     "Distillation": ("trl", {"max_completion_length": 6}, "teacher_model"),
-    "SDPO": ("trl.experimental.sdpo", {"num_generations": 2, "max_completion_length": 6}, "reward_funcs"),
+    "SDPO": (
+        "trl.experimental.sdpo",
+        {"num_generations": 2, "max_completion_length": 6},
+        "reward_funcs",
+    ),
     "SDFT": ("trl.experimental.sdft", {"num_generations": 1, "max_completion_length": 6}, None),
     "GKD": ("trl.experimental.gkd", {"lmbda": 1.0, "max_new_tokens": 6}, "teacher_model"),
     "GOLD": ("trl.experimental.gold", {"lmbda": 1.0, "max_completion_length": 6}, "teacher_model"),
@@ -125,13 +159,21 @@ TRAINERS = {
 @pytest.mark.parametrize("name", TRAINERS)
 def test_other_trainers(parts, calls, saved_model, name):
     (model, tokenizer, common), (module, config, needs) = parts, TRAINERS[name]
-    config_class, trainer_class = (getattr(import_module(module), name + kind) for kind in ("Config", "Trainer"))
+    config_class, trainer_class = (
+        getattr(import_module(module), name + kind) for kind in ("Config", "Trainer")
+    )
     if "generation_kwargs" in config_class.__dataclass_fields__:
-        config, data = config | {"generation_kwargs": FLAG}, {"prompt": chats("user"), "privileged_context": TEXTS}
+        config, data = (
+            config | {"generation_kwargs": FLAG},
+            {"prompt": chats("user"), "privileged_context": TEXTS},
+        )
     else:
         model.generation_config.strategy = "continuous"
         data = {"messages": [a + b for a, b in zip(chats("user"), chats("assistant"), strict=True)]}
-    available = {"reward_funcs": reward, "teacher_model": AutoModelForCausalLM.from_pretrained(saved_model)}
+    available = {
+        "reward_funcs": reward,
+        "teacher_model": AutoModelForCausalLM.from_pretrained(saved_model),
+    }
     if name == "GOLD":  # it needs a byte-level tokenizer
         tokenizer = copy.deepcopy(real_tokenizer())
         for one in (model, available["teacher_model"]):
@@ -139,6 +181,10 @@ def test_other_trainers(parts, calls, saved_model, name):
     given = {needs: available[needs]} if needs else {}
     arguments = config_class(**common, **config)
     trainer_class(
-        model=model, args=arguments, train_dataset=Dataset.from_dict(data), processing_class=tokenizer, **given
+        model=model,
+        args=arguments,
+        train_dataset=Dataset.from_dict(data),
+        processing_class=tokenizer,
+        **given,
     ).train()
     assert_served(calls)

@@ -21,17 +21,29 @@ PROMPTS = make_prompts(11, 3, 7, 5)
 
 
 def test_pipeline(model, tokenizer):
-    texts, generate = ["one prompt", "b", "and a longer one"], pipeline("text-generation", model, tokenizer=tokenizer)
+    texts, generate = (
+        ["one prompt", "b", "and a longer one"],
+        pipeline("text-generation", model, tokenizer=tokenizer),
+    )
     settings = {"max_new_tokens": 6, "do_sample": False}
     expected = [generate(text, **settings) for text in texts]
     assert (
-        generate(texts, batch_size=3, strategy="continuous", max_batch_size=2, allow_fallback=False, **settings)
+        generate(
+            texts,
+            batch_size=3,
+            strategy="continuous",
+            max_batch_size=2,
+            allow_fallback=False,
+            **settings,
+        )
         == expected
     )
 
 
 def lora():
-    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    config = LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], init_lora_weights=False
+    )
     model = get_peft_model(zoo.tiny_model("llama"), config)
     model.add_adapter("other", config)
     return model.eval()
@@ -44,13 +56,21 @@ def test_lora_and_a_switch_of_adapter():
     second = assert_as_alone(model, PROMPTS, 6)
     with model.disable_adapter():
         third = assert_as_alone(model, PROMPTS, 6)
-    assert first.stats.runner == "packed" and len({str(completions(output)) for output in (first, second, third)}) == 3
-    done = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6).run(map(hf_cb.Request, PROMPTS), ordered=True)
+    assert (
+        first.stats.runner == "packed"
+        and len({str(completions(output)) for output in (first, second, third)}) == 3
+    )
+    done = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6).run(
+        map(hf_cb.Request, PROMPTS), ordered=True
+    )
     assert [completion.tokens for completion in done] == completions(second)
 
 
 def test_an_adapter_for_each_row():
-    model, given = lora(), {"adapter_names": ["default", "other", "__base__", "other"], "max_new_tokens": 5}
+    model, given = (
+        lora(),
+        {"adapter_names": ["default", "other", "__base__", "other"], "max_new_tokens": 5},
+    )
     with pytest.warns(UserWarning, match="adapter_names"):
         assert model.generate(**pad(PROMPTS), strategy="continuous", **given).equal(
             model.generate(**pad(PROMPTS), **given)
@@ -60,7 +80,9 @@ def test_an_adapter_for_each_row():
 @pytest.mark.parametrize("method", [PromptTuningConfig, PrefixTuningConfig])
 @pytest.mark.filterwarnings("ignore")
 def test_virtual_tokens(method):
-    model = get_peft_model(zoo.tiny_model("llama"), method(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    model = get_peft_model(
+        zoo.tiny_model("llama"), method(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ).eval()
     assert assert_as_alone(model, PROMPTS, 5).stats.fallback_reason
 
 
@@ -79,15 +101,29 @@ def test_compiled(how):
         model.forward = torch.compile(model.forward, backend=backend)
     else:
         model.compile(backend=backend)
-    assert completions(continuous(model, PROMPTS, max_new_tokens=5, allow_fallback=False)) == expected
-    assert hf_cb.ContinuousBatchGenerator(model).generate(**pad(PROMPTS), max_new_tokens=5)[:, 11:].tolist() == expected
+    assert (
+        completions(continuous(model, PROMPTS, max_new_tokens=5, allow_fallback=False)) == expected
+    )
+    assert (
+        hf_cb.ContinuousBatchGenerator(model)
+        .generate(**pad(PROMPTS), max_new_tokens=5)[:, 11:]
+        .tolist()
+        == expected
+    )
     assert not graphs
 
 
 def test_device_map_with_disk_offload(saved_model, tmp_path):
-    places = {"model.embed_tokens": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "disk"}
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.norm": "cpu",
+        "model.rotary_emb": "cpu",
+        "lm_head": "disk",
+    }
     places |= {f"model.layers.{i}": "disk" if i % 2 else "cpu" for i in range(4)}
-    model = AutoModelForCausalLM.from_pretrained(saved_model, device_map=places, offload_folder=tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(
+        saved_model, device_map=places, offload_folder=tmp_path
+    )
     assert assert_as_alone(model, PROMPTS, 5).stats.runner == "packed"
 
 
@@ -121,7 +157,10 @@ CHANGES = {
 }
 PLACES = [
     "lm_head",
-    *(f"model.layers.1.{n}" for n in "self_attn.k_proj mlp mlp.up_proj mlp.act_fn input_layernorm".split()),
+    *(
+        f"model.layers.1.{n}"
+        for n in "self_attn.k_proj mlp mlp.up_proj mlp.act_fn input_layernorm".split()
+    ),
 ]
 
 
@@ -148,7 +187,9 @@ def test_subclassed_and_parametrized_layers():
 
 
 def test_a_custom_attention_function_is_not_replaced():
-    def drifting(module, query, key, value, mask, **options):  # differs only on longer texts than the probe's
+    def drifting(
+        module, query, key, value, mask, **options
+    ):  # differs only on longer texts than the probe's
         output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
         return output * (1 + (options["position_ids"] > 9))[:, :, None, None], None
 
@@ -199,7 +240,11 @@ def test_as_a_trainer_calls_it():
     before = snapshot(model)
     with torch.autocast(zoo.DEVICE, torch.bfloat16):
         output = continuous(model, PROMPTS, max_new_tokens=6, use_cache=False)
-    assert output.sequences.equal(expected) and output.stats.runner == "packed" and output.stats.prefill_tokens == 26
+    assert (
+        output.sequences.equal(expected)
+        and output.stats.runner == "packed"
+        and output.stats.prefill_tokens == 26
+    )
     assert snapshot(model) == before and model.is_gradient_checkpointing
     model(output.sequences, labels=output.sequences).loss.backward()
     assert all(weight.grad is not None for weight in model.parameters())

@@ -26,7 +26,9 @@ def sharded(kind, rank):
     assert completions(output) == expected and output.stats.fallback_reason is None
     assert not {"products", "fusion"} & set(output.stats.accelerators)
 
-    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=budget)  # sharding is noticed, too
+    generator = hf_cb.ContinuousBatchGenerator(
+        model, max_new_tokens=budget
+    )  # sharding is noticed, too
     mine = prompts if rank else []
     assert [c.tokens for c in generator.run(map(hf_cb.Request, mine))] == expected[: len(mine)]
     counts = [None, None]
@@ -53,7 +55,9 @@ def grpo(model, folder):
         save_strategy="no",
         report_to="none",
     )
-    GRPOTrainer(model, reward, config, Dataset.from_dict({"prompt": ["one", "a longer one"]})).train()
+    GRPOTrainer(
+        model, reward, config, Dataset.from_dict({"prompt": ["one", "a longer one"]})
+    ).train()
     both = [None, None]
     dist.all_gather_object(both, seen)
     assert len(seen) == 2 and both[0][0] != both[1][0]

@@ -34,10 +34,14 @@ def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
         if ids is None:
             ids = torch.zeros((len(embeds), 0), dtype=torch.long, device=embeds.device)
         elif ids.shape != embeds.shape[:2]:
-            raise ValueError(f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}; pass one")
+            raise ValueError(
+                f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}; pass one"
+            )
     elif ids is None:
         if settings.config.bos_token_id is None:
-            raise ValueError("there is no prompt; pass `input_ids`, `inputs_embeds` or a `bos_token_id` to start from")
+            raise ValueError(
+                "there is no prompt; pass `input_ids`, `inputs_embeds` or a `bos_token_id` to start from"
+            )
         ids = torch.tensor([[settings.config.bos_token_id]], device=settings.device)
     _check_tensor("input_ids", ids, 2, "[prompts, tokens]")
     if ids.dtype not in (torch.int32, torch.int64):
@@ -55,12 +59,16 @@ def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
 def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
     _check_tensor(name, mask, 2, "[prompts, tokens]")
     if mask.shape != shape:
-        raise ValueError(f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}")
+        raise ValueError(
+            f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}"
+        )
     spans = []
     for row, flags in enumerate(mask.cpu().float().numpy()):
         columns = np.flatnonzero(flags).tolist()
         if not columns:
-            raise ValueError(f"row {row} is empty; a prompt needs at least one token whose `{name}` is 1")
+            raise ValueError(
+                f"row {row} is empty; a prompt needs at least one token whose `{name}` is 1"
+            )
         if (flags == 1).sum() != len(columns):
             raise ValueError(f"`{name}` of row {row} must hold only 0 and 1")
         if columns[-1] - columns[0] >= len(columns):
@@ -80,13 +88,21 @@ def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
 
 def _check_tensor(name: str, value: object, dimensions: int, layout: str) -> None:
     if not isinstance(value, torch.Tensor) or value.ndim != dimensions:
-        found = f"one of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+        found = (
+            f"one of shape {list(value.shape)}"
+            if isinstance(value, torch.Tensor)
+            else f"a {type(value).__name__}"
+        )
         raise ValueError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 
 def _check_positions(positions: torch.Tensor, spans: list[slice], shape: torch.Size) -> None:
     if positions.ndim != 2 or positions.shape[1] != shape[1] or len(positions) not in (1, shape[0]):
-        raise ValueError(f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}")
+        raise ValueError(
+            f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}"
+        )
     for row, (span, given) in enumerate(zip(spans, positions.expand(shape).tolist(), strict=True)):
         if given[span] != list(range(span.stop - span.start)):
-            raise ValueError(f"`position_ids` of row {row} must count from 0 at its first token; leave them out")
+            raise ValueError(
+                f"`position_ids` of row {row} must count from 0 at its first token; leave them out"
+            )

@@ -32,18 +32,27 @@ from .start import start_engine
 def generate(model: Model, arguments: dict[str, Any]) -> Any:
     with lock_of(model):
         started = time.perf_counter()
-        settings = Settings(model, {name: value for name, value in arguments.items() if name != "inputs"})
+        settings = Settings(
+            model, {name: value for name, value in arguments.items() if name != "inputs"}
+        )
         if settings.output_logprobs and not settings.config.return_dict_in_generate:
-            raise ValueError("`output_logprobs` needs `return_dict_in_generate=True`, or there is nowhere to put them")
+            raise ValueError(
+                "`output_logprobs` needs `return_dict_in_generate=True`, or there is nowhere to put them"
+            )
         if reason := reason_for_stock(settings):
             return run_stock(arguments, settings, reason)
         batch = read_batch(arguments.get("inputs"), settings)
         prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
-        lockstep = Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
+        lockstep = (
+            Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
+        )
         seed = seed_of_call(settings, is_keyword="seed" in arguments)
         jobs = _make_jobs(batch, settings, settings.rules(lockstep), seed)
         if settings.streamer is not None and len(jobs) != 1:
-            raise refusal("streamer", f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many")
+            raise refusal(
+                "streamer",
+                f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many",
+            )
 
         engine = start_engine(settings)
         for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
@@ -84,9 +93,15 @@ def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...
     if settings.config.guidance_scale in (None, 1):
         raise ValueError("`negative_prompt_ids` needs a `guidance_scale` other than 1")
     if len(ids) not in (1, count):
-        raise ValueError(f"`negative_prompt_ids` has {len(ids)} rows for {count} prompts; pass one for each")
-    spans = read_mask("negative_prompt_attention_mask", torch.ones_like(ids) if mask is None else mask, ids.shape)
-    return [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)] * (count // len(ids))
+        raise ValueError(
+            f"`negative_prompt_ids` has {len(ids)} rows for {count} prompts; pass one for each"
+        )
+    spans = read_mask(
+        "negative_prompt_attention_mask", torch.ones_like(ids) if mask is None else mask, ids.shape
+    )
+    return [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)] * (
+        count // len(ids)
+    )
 
 
 def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch.Tensor) -> None:

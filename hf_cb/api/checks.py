@@ -13,7 +13,9 @@ def check_job(engine: Engine, job: Job, name: str) -> None:
         raise ValueError(f"{name} is empty; a prompt needs at least one token")
     if job.embeds is None and not 0 <= min(job.prompt) <= max(job.prompt) < vocabulary:
         token = next(token for token in job.prompt if not 0 <= token < vocabulary)
-        raise ValueError(f"{name} has token id {token}; the model's vocabulary is 0 to {vocabulary - 1}")
+        raise ValueError(
+            f"{name} has token id {token}; the model's vocabulary is 0 to {vocabulary - 1}"
+        )
     pools = engine.choice.costs.token_bytes.items()
     needed = sum(size * min(job.width, pool.size or job.width) for pool, size in pools)
     if needed > engine.free:

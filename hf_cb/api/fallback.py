@@ -24,7 +24,14 @@ from .output import ContinuousEncoderDecoderOutput, ContinuousOutput, pad_token
 from .settings import Settings
 
 # They have one entry for each prompt, so a batch can be cut between rows.
-_BY_ROW = {"inputs", *PROMPT_INPUTS, "token_type_ids", "decoder_input_ids", "decoder_attention_mask", "input_features"}
+_BY_ROW = {
+    "inputs",
+    *PROMPT_INPUTS,
+    "token_type_ids",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+    "input_features",
+}
 
 
 def reason_for_stock(settings: Settings) -> str | None:
@@ -35,7 +42,11 @@ def reason_for_stock(settings: Settings) -> str | None:
         return f"{type(model).__name__} reads `{model.main_input_name}`, not text"
     extra = [name for name, value in settings.model_inputs.items() if _matters(name, value, model)]
     extra += _peft_inputs_by_row(model)
-    return f"it has inputs other than text ({', '.join(f'`{name}`' for name in extra)})" if extra else None
+    return (
+        f"it has inputs other than text ({', '.join(f'`{name}`' for name in extra)})"
+        if extra
+        else None
+    )
 
 
 def _matters(name: str, value: Any, model: Model) -> bool:
@@ -50,7 +61,8 @@ def _peft_inputs_by_row(model: Model) -> list[str]:
     """PEFT takes these out of the call and hands them to its layers in hooks, which index them by row."""
     hooks = (hook for module in model.modules() for hook in compat.hooks_of(module).values())
     return sorted(
-        {name for hook in hooks for name in getattr(hook, "keywords", ())} & {"adapter_names", "alora_offsets"}
+        {name for hook in hooks for name in getattr(hook, "keywords", ())}
+        & {"adapter_names", "alora_offsets"}
     )
 
 
@@ -69,11 +81,24 @@ class _Endings:
         stopped = settings.callbacks.criteria(ids, scores)
         if settings.stop_strings:
             stopped |= settings.stop_strings(ids.cpu(), scores).to(ids.device)
-        late = settings.config.max_time is not None and time.monotonic() - self.started > settings.config.max_time
-        for row, (token, stop) in enumerate(zip(ids[:, -1].tolist(), stopped.tolist(), strict=True)):
+        late = (
+            settings.config.max_time is not None
+            and time.monotonic() - self.started > settings.config.max_time
+        )
+        for row, (token, stop) in enumerate(
+            zip(ids[:, -1].tolist(), stopped.tolist(), strict=True)
+        ):
             spent = self.budgets is not None and self.steps >= self.budgets[row]
             reason = (
-                "eos" if token in settings.eos else "stop" if stop else "length" if spent else "time" if late else ""
+                "eos"
+                if token in settings.eos
+                else "stop"
+                if stop
+                else "length"
+                if spent
+                else "time"
+                if late
+                else ""
             )
             if reason:
                 self.ended.setdefault(row, (reason, self.steps))
@@ -82,11 +107,28 @@ class _Endings:
 
 def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any:
     config, stats, started = settings.config, Stats(runner="stock"), time.perf_counter()
-    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.ndim > 1}
-    count = next((len(value) for name, value in tensors.items() if name in _BY_ROW or name == "pixel_values"), 1)
+    tensors = {
+        name: value
+        for name, value in arguments.items()
+        if torch.is_tensor(value) and value.ndim > 1
+    }
+    count = next(
+        (
+            len(value)
+            for name, value in tensors.items()
+            if name in _BY_ROW or name == "pixel_values"
+        ),
+        1,
+    )
     size = min(settings.max_batch_size or count, count)
-    _refuse_what_would_differ(settings, reason, can_split=set(tensors) <= _BY_ROW, split=size < count)
-    budgets = None if settings.budgets is None else per_prompt("max_new_tokens", settings.budgets, count, minimum=1)
+    _refuse_what_would_differ(
+        settings, reason, can_split=set(tensors) <= _BY_ROW, split=size < count
+    )
+    budgets = (
+        None
+        if settings.budgets is None
+        else per_prompt("max_new_tokens", settings.budgets, count, minimum=1)
+    )
     fall_back(stats, f"{reason}, so stock generate runs it", settings.allow_fallback)
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
@@ -94,14 +136,20 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
     pad, parts, reasons, lengths = pad_token(settings) or 0, [], [], []
     for first in tqdm(range(0, count, size), unit="batch", disable=not settings.progress_bar):
         rows = slice(first, first + size)
-        own = budgets and [budget for budget in budgets[rows] for _ in range(config.num_return_sequences)]
+        own = budgets and [
+            budget for budget in budgets[rows] for _ in range(config.num_return_sequences)
+        ]
         endings = _Endings(settings, own)
         passed |= {name: value[rows] for name, value in tensors.items() if size < count}
-        passed |= {"stopping_criteria": StoppingCriteriaList([endings])} | ({"max_new_tokens": max(own)} if own else {})
+        passed |= {"stopping_criteria": StoppingCriteriaList([endings])} | (
+            {"max_new_tokens": max(own)} if own else {}
+        )
         output = stock_generate(settings.model, **passed)
         for row, sequence in enumerate(output.sequences):
             why, steps = endings.ended.get(row, ("length", endings.steps))
-            sequence[len(sequence) - endings.steps + steps :] = pad  # stock pads only if there is an EOS token
+            sequence[len(sequence) - endings.steps + steps :] = (
+                pad  # stock pads only if there is an EOS token
+            )
             reasons.append(why)
             lengths.append(steps)
         parts.append(output.sequences)
@@ -114,27 +162,49 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
     stats.add_time(time.perf_counter() - started)
     if not config.return_dict_in_generate:
         return sequences
-    kind = ContinuousEncoderDecoderOutput if settings.model.config.is_encoder_decoder else ContinuousOutput
+    kind = (
+        ContinuousEncoderDecoderOutput
+        if settings.model.config.is_encoder_decoder
+        else ContinuousOutput
+    )
     extras = dict(output) if len(parts) == 1 else {}
-    return kind(**extras | {"sequences": sequences}, stats=stats, finish_reasons=reasons, lengths=lengths)
+    return kind(
+        **extras | {"sequences": sequences}, stats=stats, finish_reasons=reasons, lengths=lengths
+    )
 
 
-def _refuse_what_would_differ(settings: Settings, reason: str, can_split: bool, split: bool) -> None:
+def _refuse_what_would_differ(
+    settings: Settings, reason: str, can_split: bool, split: bool
+) -> None:
     config, model = settings.config, settings.model
     where = f"{reason}, so stock generate runs this call"
     if settings.output_logprobs:
         raise refusal("output_logprobs", where)
     if settings.seed is not None and config.do_sample:
         raise refusal("seed", f"{where}; use torch.manual_seed")
-    whole = settings.callbacks.with_state() or config.output_scores or config.output_logits or settings.streamer
-    if split and (whole or not can_split or _peft_inputs_by_row(model) or needs_sync(model, settings.synced_gpus)):
+    whole = (
+        settings.callbacks.with_state()
+        or config.output_scores
+        or config.output_logits
+        or settings.streamer
+    )
+    if split and (
+        whole
+        or not can_split
+        or _peft_inputs_by_row(model)
+        or needs_sync(model, settings.synced_gpus)
+    ):
         raise refusal("max_batch_size", f"{where}, and this batch cannot be cut into smaller ones")
     mask = settings.model_inputs.get("attention_mask")
     if model.config.is_encoder_decoder or mask is None or mask.all():
         return
     if not mask[:, -1].all():
-        raise ValueError(f"{where}, and row {int(mask[:, -1].argmin())} is padded on the right; pad on the left")
+        raise ValueError(
+            f"{where}, and row {int(mask[:, -1].argmin())} is padded on the right; pad on the left"
+        )
     if config.min_length and config.min_new_tokens is None:
         raise refusal("min_length", f"{where}, where it counts padding; use `min_new_tokens`")
     if not _peft_inputs_by_row(model) and not (choice := choose_runner(Host(model))).runner.refills:
-        raise ValueError(f"{where}, but padding is not safe, since {choice.why_not_faster}; pass prompts of one width")
+        raise ValueError(
+            f"{where}, but padding is not safe, since {choice.why_not_faster}; pass prompts of one width"
+        )

@@ -27,10 +27,24 @@ from .seeds import fresh_seed
 from .settings import Settings
 from .start import start_engine
 
-LOOK_AHEAD = 8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
+LOOK_AHEAD = (
+    8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
+)
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
-_OF_THE_RUN = ("max_batch_size", "allow_fallback", "progress_bar", "prefill_chunk_size", "synced_gpus")
-_OF_A_BATCH = ("streamer", "output_scores", "output_logits", "negative_prompt_ids", "negative_prompt_attention_mask")
+_OF_THE_RUN = (
+    "max_batch_size",
+    "allow_fallback",
+    "progress_bar",
+    "prefill_chunk_size",
+    "synced_gpus",
+)
+_OF_A_BATCH = (
+    "streamer",
+    "output_scores",
+    "output_logits",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+)
 
 
 class ContinuousBatchGenerator:
@@ -40,7 +54,10 @@ class ContinuousBatchGenerator:
     """
 
     def __init__(
-        self, model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None = None, **default_options: Any
+        self,
+        model: torch.nn.Module,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **default_options: Any,
     ) -> None:
         self.model = unwrap(model)
         self._defaults = {"tokenizer": tokenizer, **default_options}
@@ -66,7 +83,9 @@ class ContinuousBatchGenerator:
         A bad request yields a completion whose reason is "error". The loop that reads this may `submit` and `cancel`.
         """
         if self._run is not None:
-            raise ValueError("another `run` of this generator is still open; finish it, close it, or call reset()")
+            raise ValueError(
+                "another `run` of this generator is still open; finish it, close it, or call reset()"
+            )
         self._acknowledge()
         if not (self._started and self._started[0]):
             self.reset()
@@ -149,7 +168,9 @@ class ContinuousBatchGenerator:
             if reason := reason_for_stock(defaults):
                 raise ValueError(f"requests cannot run here, since {reason}; use generate()")
             if shared := defaults.callbacks.with_state():
-                raise ValueError(f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own")
+                raise ValueError(
+                    f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"
+                )
             self._started = start_engine(defaults), defaults
             self._stats = self._started[0].stats
         return self._started
@@ -176,14 +197,18 @@ class ContinuousBatchGenerator:
 
     def _make_job(self, request: Request, id: Hashable) -> Job:
         if not isinstance(request, Request):
-            raise ValueError(f"request {id!r} is a {type(request).__name__}; wrap its token ids in hf_cb.Request")
+            raise ValueError(
+                f"request {id!r} is a {type(request).__name__}; wrap its token ids in hf_cb.Request"
+            )
         if id in self._by_id:
             raise ValueError(f"request {id!r} is still running; ids must differ")
         try:
             ids = request.prompt_ids
             prompt = tuple(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError:
-            raise ValueError(f"request {id!r} needs a flat list of token ids as its prompt") from None
+            raise ValueError(
+                f"request {id!r} needs a flat list of token ids as its prompt"
+            ) from None
         options = {name: value for name, value in request.options.items() if value is not None}
         budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
         settings, rules = self._settings_for(options)
@@ -192,7 +217,9 @@ class ContinuousBatchGenerator:
         if seed is not None:
             key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
         else:
-            key = noise_key(fresh_seed(settings) if settings.seed is None else settings.seed, self._count, 0)
+            key = noise_key(
+                fresh_seed(settings) if settings.seed is None else settings.seed, self._count, 0
+            )
         return Job(id, prompt, whole_number("`max_new_tokens`", budget, 1), rules, key)
 
     def _settings_for(self, options: dict[str, Any]) -> tuple[Settings, Rules]:
@@ -210,11 +237,15 @@ class ContinuousBatchGenerator:
             **options,
         }
         settings = Settings(self.model, merged)
-        unfit = [name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))]
+        unfit = [
+            name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))
+        ]
         unfit += ["num_return_sequences"] * (settings.config.num_return_sequences != 1)
         unfit += [name for name in ("max_new_tokens", "seed") if is_list(merged.get(name))]
         if unfit:
-            raise ValueError(f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()")
+            raise ValueError(
+                f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()"
+            )
         made = settings, settings.rules(fails_alone=True)
         if key is not None:
             if len(self._settings) >= MAX_SETTINGS:
@@ -250,4 +281,8 @@ def _is_set(value: object) -> bool:
 
 def _is_plain(value: object) -> bool:
     """Whether its repr says all there is to say."""
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, int | float | str)
+    )

@@ -29,7 +29,15 @@ WITHOUT_EFFECT = frozenset(
 )
 
 _SPECULATIVE = "speculative decoding cannot refill rows"
-_EXACT_CACHES = ("dynamic", "dynamic_full", "static", "hybrid", "hybrid_chunked", "sliding_window", "trimmable_static")
+_EXACT_CACHES = (
+    "dynamic",
+    "dynamic_full",
+    "static",
+    "hybrid",
+    "hybrid_chunked",
+    "sliding_window",
+    "trimmable_static",
+)
 
 # Option -> the values that are accepted besides None, and why others are not.
 REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
@@ -43,9 +51,18 @@ REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "prompt_lookup_num_tokens": ((), _SPECULATIVE),
     "assistant_early_exit": ((), _SPECULATIVE),
     "token_healing": ((False,), "it rewrites the prompts; call model.heal_tokens() first"),
-    "output_attentions": ((False,), "rows do not share their steps; run a forward pass on the result"),
-    "output_hidden_states": ((False,), "rows do not share their steps; run a forward pass on the result"),
-    "cache_implementation": (_EXACT_CACHES, "the strategy keeps an exact cache of its own, on the model's device"),
+    "output_attentions": (
+        (False,),
+        "rows do not share their steps; run a forward pass on the result",
+    ),
+    "output_hidden_states": (
+        (False,),
+        "rows do not share their steps; run a forward pass on the result",
+    ),
+    "cache_implementation": (
+        _EXACT_CACHES,
+        "the strategy keeps an exact cache of its own, on the model's device",
+    ),
     "cache_config": ((), "the strategy keeps a cache of its own"),
     "compile_config": ((), "the strategy does its own compiling"),
     "continuous_batching_config": ((), "it belongs to transformers' generate_batch"),
@@ -70,13 +87,21 @@ REFUSED_ARGUMENTS = {
 
 def refusal(name: str, why: str, accepted: tuple[object, ...] = ()) -> ValueError:
     instead = f", or pass {' or '.join(map(repr, accepted))}" if accepted else ""
-    return ValueError(f"strategy='continuous' does not support `{name}`: {why}. Leave it out{instead}.")
+    return ValueError(
+        f"strategy='continuous' does not support `{name}`: {why}. Leave it out{instead}."
+    )
 
 
 def check_config(config: GenerationConfig) -> None:
     stock_fields = vars(GenerationConfig())
     for name, value in vars(config).items():
-        if value is None or name.startswith("_") or name in HONOURED or name in WITHOUT_EFFECT or name in OURS:
+        if (
+            value is None
+            or name.startswith("_")
+            or name in HONOURED
+            or name in WITHOUT_EFFECT
+            or name in OURS
+        ):
             continue
         if name in REFUSED:
             accepted, why = REFUSED[name]
@@ -86,7 +111,8 @@ def check_config(config: GenerationConfig) -> None:
             raise refusal(name, "it is newer than this version of hf-cb")
         else:  # checkpoints ship such entries, and stock ignores them
             warnings.warn(
-                f"`{name}` in the generation config is no option of generate, and has no effect", stacklevel=2
+                f"`{name}` in the generation config is no option of generate, and has no effect",
+                stacklevel=2,
             )
 
 
@@ -105,5 +131,9 @@ def is_list(value: object) -> bool:
 
 def per_prompt(name: str, values: Any, prompts: int, minimum: int) -> list[int]:
     if len(values) != prompts:
-        raise ValueError(f"`{name}` has {len(values)} entries for {prompts} prompts; pass one for each, or one int")
-    return [whole_number(f"`{name}` of row {row}", value, minimum) for row, value in enumerate(values)]
+        raise ValueError(
+            f"`{name}` has {len(values)} entries for {prompts} prompts; pass one for each, or one int"
+        )
+    return [
+        whole_number(f"`{name}` of row {row}", value, minimum) for row, value in enumerate(values)
+    ]

@@ -42,31 +42,48 @@ def build_output(
     steps = max((len(job.tokens) for job in jobs), default=0)
     pad = pad_token(settings)
     if pad is None and any(len(job.tokens) < steps for job in jobs):
-        warnings.warn("there is no `pad_token_id` or `eos_token_id`, so short rows are padded with 0", stacklevel=2)
+        warnings.warn(
+            "there is no `pad_token_id` or `eos_token_id`, so short rows are padded with 0",
+            stacklevel=2,
+        )
 
-    def padded(rows: list[list[int]] | list[list[float]], filler: float, dtype: torch.dtype) -> torch.Tensor:
+    def padded(
+        rows: list[list[int]] | list[list[float]], filler: float, dtype: torch.dtype
+    ) -> torch.Tensor:
         filled = [[*row, *[filler] * (steps - len(row))] for row in rows]
         return torch.tensor(filled, dtype=dtype, device=prompts.device).reshape(len(jobs), steps)
 
-    sequences = torch.cat([prompts, padded([job.tokens for job in jobs], pad or 0, torch.long)], dim=1)
+    sequences = torch.cat(
+        [prompts, padded([job.tokens for job in jobs], pad or 0, torch.long)], dim=1
+    )
     config = settings.config
     if not config.return_dict_in_generate:
         return sequences
     return ContinuousOutput(
         sequences=sequences,
-        scores=_by_step([job.scores for job in jobs], steps, prompts.device) if config.output_scores else None,
-        logits=_by_step([job.logits for job in jobs], steps, prompts.device) if config.output_logits else None,
-        logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32) if settings.output_logprobs else None,
+        scores=_by_step([job.scores for job in jobs], steps, prompts.device)
+        if config.output_scores
+        else None,
+        logits=_by_step([job.logits for job in jobs], steps, prompts.device)
+        if config.output_logits
+        else None,
+        logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32)
+        if settings.output_logprobs
+        else None,
         stats=stats,
         finish_reasons=[str(job.finish_reason) for job in jobs],
         lengths=[len(job.tokens) for job in jobs],
     )
 
 
-def _by_step(rows: list[list[torch.Tensor]], steps: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+def _by_step(
+    rows: list[list[torch.Tensor]], steps: int, device: torch.device
+) -> tuple[torch.Tensor, ...]:
     """One `[rows, vocabulary]` tensor for each step, with zeros for rows that have ended. Empties `rows` as it goes."""
     tables = []
     for step in reversed(range(steps)):
         blank = torch.zeros_like(next(row[step] for row in rows if len(row) > step))
-        tables.append(torch.stack([row.pop() if len(row) > step else blank for row in rows]).to(device))
+        tables.append(
+            torch.stack([row.pop() if len(row) > step else blank for row in rows]).to(device)
+        )
     return tuple(reversed(tables))

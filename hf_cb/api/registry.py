@@ -39,12 +39,18 @@ def unregister() -> None:
     while _originals:
         setattr(GenerationMixin, *_originals.popitem())
     del GenerationMixin.hf_cb_registered
-    others = tuple(name for name in configuration_utils.ALL_CACHE_IMPLEMENTATIONS if name != CACHE_NAME)
+    others = tuple(
+        name for name in configuration_utils.ALL_CACHE_IMPLEMENTATIONS if name != CACHE_NAME
+    )
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS = others
 
 
 def _with_strategy(original: Callable[..., Any]) -> Callable[..., Any]:
-    positional = [p.name for p in inspect.signature(original).parameters.values() if p.kind is not p.VAR_KEYWORD][1:]
+    positional = [
+        p.name
+        for p in inspect.signature(original).parameters.values()
+        if p.kind is not p.VAR_KEYWORD
+    ][1:]
 
     @functools.wraps(original)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +67,9 @@ def _with_trimmable_cache(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def wrapper(self: Model, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def wrapper(
+        self: Model, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
         result = original(self, generation_config, model_kwargs, *args, **kwargs)
         name = cache_argument(self) if generation_config.cache_implementation == CACHE_NAME else ""
         if model_kwargs.get(name) is not None:  # stock has made its default cache, so one is wanted
@@ -70,7 +78,9 @@ def _with_trimmable_cache(original: Callable[..., Any]) -> Callable[..., Any]:
             given = signature.bind(self, generation_config, model_kwargs, *args, **kwargs).arguments
             # Speculative decoding writes its guesses beyond the last token that it keeps.
             guesses = generation_config.prompt_lookup_num_tokens or 0
-            model_kwargs[name] = TrimmableStaticCache(self.config, given["max_cache_length"] + guesses)
+            model_kwargs[name] = TrimmableStaticCache(
+                self.config, given["max_cache_length"] + guesses
+            )
         return result
 
     return wrapper

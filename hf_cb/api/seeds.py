@@ -61,7 +61,9 @@ def _calling_trainer() -> Trainer | None:
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     frame = inspect.currentframe() if base else None
     while base and frame:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(caller := frame.f_locals.get("self"), base):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            caller := frame.f_locals.get("self"), base
+        ):
             return caller
         frame = frame.f_back
     return None

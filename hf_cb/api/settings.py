@@ -23,7 +23,9 @@ def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
     if name in options:
         return options[name]
     value = getattr(options.get("generation_config"), name, None)
-    return getattr(getattr(model, "generation_config", None), name, None) if value is None else value
+    return (
+        getattr(getattr(model, "generation_config", None), name, None) if value is None else value
+    )
 
 
 class Settings:
@@ -45,14 +47,19 @@ class Settings:
             StoppingCriteriaList(_callables("stopping_criteria", rest)),
             rest.pop("prefix_allowed_tokens_fn", None),
         )
-        self.negative_prompts = rest.pop("negative_prompt_ids", None), rest.pop("negative_prompt_attention_mask", None)
+        self.negative_prompts = (
+            rest.pop("negative_prompt_ids", None),
+            rest.pop("negative_prompt_attention_mask", None),
+        )
         self.budgets = None  # one for each prompt
         if is_list(rest.get("max_new_tokens")):
             self.budgets, rest["max_new_tokens"] = rest["max_new_tokens"], None
         elif rest.get("max_new_tokens") is not None:
             rest["max_new_tokens"] = whole_number("`max_new_tokens`", rest["max_new_tokens"], 1)
 
-        self.config, self.model_inputs = compat.merge_options(model, rest.pop("generation_config", None), rest)
+        self.config, self.model_inputs = compat.merge_options(
+            model, rest.pop("generation_config", None), rest
+        )
         check_config(self.config)
         compat.check_inputs(model, self.model_inputs)
         compat.resolve_special_tokens(model, self.config)
@@ -63,7 +70,9 @@ class Settings:
 
     def _read_ours(self, ours: dict[str, Any]) -> None:
         if ours["strategy"] not in (None, STRATEGY):
-            raise ValueError(f"unknown `strategy` {ours['strategy']!r}; pass {STRATEGY!r}, or None for stock generate")
+            raise ValueError(
+                f"unknown `strategy` {ours['strategy']!r}; pass {STRATEGY!r}, or None for stock generate"
+            )
         for name in ("output_logprobs", "allow_fallback", "progress_bar"):
             if ours[name] not in (None, True, False):
                 raise ValueError(f"`{name}` must be True or False, not {ours[name]!r}")
@@ -77,7 +86,9 @@ class Settings:
     def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:
         """Raises if one of stock's processors refuses its argument."""
         config, criteria = self.config, self.callbacks.criteria
-        stoppers: list[Stopper] = [partial(met_stop_strings, self.stop_strings)] if self.stop_strings else []
+        stoppers: list[Stopper] = (
+            [partial(met_stop_strings, self.stop_strings)] if self.stop_strings else []
+        )
         if lockstep:
             stoppers.append(partial(lockstep.stopped, criteria))
         elif criteria:
@@ -108,7 +119,9 @@ class Settings:
             limit += width
             limit = min(limit, getattr(self.model.config, "max_position_embeddings", None) or limit)
         if limit <= width:
-            raise ValueError(f"`max_length` is {limit}, but the prompts take {width} columns; pass `max_new_tokens`")
+            raise ValueError(
+                f"`max_length` is {limit}, but the prompts take {width} columns; pass `max_new_tokens`"
+            )
         return int(limit - width)
 
 

@@ -15,6 +15,8 @@ def start_engine(settings: Settings) -> Engine:
     engine = Engine(host, settings.max_batch_size, settings.config.prefill_chunk_size)
     if not engine.runner.refills:
         how = "one at a time" if engine.runner.max_rows == 1 else "in batches of equal width"
-        reason = f"{type(model).__name__} runs its prompts {how}, since {engine.choice.why_not_faster}"
+        reason = (
+            f"{type(model).__name__} runs its prompts {how}, since {engine.choice.why_not_faster}"
+        )
         fall_back(engine.stats, reason, settings.allow_fallback)
     return engine

@@ -44,9 +44,15 @@ class Accelerators:
     @property
     def replays(self) -> bool:
         """Graphs launch the Triton kernels, so those must serve every layer."""
-        return "graphs" in self.names and isinstance(self.backend, Checked) and not self.backend.has_declined
+        return (
+            "graphs" in self.names
+            and isinstance(self.backend, Checked)
+            and not self.backend.has_declined
+        )
 
-    def expect(self, jobs: list[Job], rows: int, model_agrees: Callable[[tuple[str, ...]], bool]) -> None:
+    def expect(
+        self, jobs: list[Job], rows: int, model_agrees: Callable[[tuple[str, ...]], bool]
+    ) -> None:
         """Switch on once there is enough work. `model_agrees` has the last word: it runs the whole model with us."""
         if self.names or not self.switches:
             return
@@ -55,7 +61,9 @@ class Accelerators:
         if "always" in self.switches or self.work.repays_packing:
             try:
                 self.names = (*self._for_cpu(self.work), *self._for_cuda())
-                if not (self.names and passes(", ".join(self.names), lambda: model_agrees(self.names))):
+                if not (
+                    self.names and passes(", ".join(self.names), lambda: model_agrees(self.names))
+                ):
                     self.switch_off()
             except BaseException as error:
                 self.switch_off()
@@ -72,7 +80,11 @@ class Accelerators:
             return []
         config = host.text_config
         variant = f"{host.model.dtype} {config.model_type} {getattr(config, 'hidden_size', '')}"
-        has_numba = "numba" in switches and ("always" in switches or work.repays_numba(variant)) and _start_numba()
+        has_numba = (
+            "numba" in switches
+            and ("always" in switches or work.repays_numba(variant))
+            and _start_numba()
+        )
         names = []
         if has_numba:
             note_compiled(variant)
@@ -103,7 +115,9 @@ class Accelerators:
 
         @cache
         def method_for(dtype: torch.dtype) -> products.Method:
-            return products.choose(weights, dtype, packing) if chooses else products.plain
+            if not chooses:
+                return products.plain
+            return products.choose(weights, dtype, packing)
 
         def take(layers: list[Linear]) -> Linears:
             for layer in layers:
@@ -119,20 +133,32 @@ class Accelerators:
                 self.patches += fusion.fuse_norm(module) + fusion.fuse_rope(module, rebound)
                 if layers := fusion.gated_mlp_layers(module):
                     self.patches += fusion.fuse_mlp(module, take(layers[:2]), take(layers[2:]))
-                elif layers := siblings(module, "q_proj k_proj v_proj") or siblings(module, "gate_proj up_proj"):
+                elif layers := siblings(module, "q_proj k_proj v_proj") or siblings(
+                    module, "gate_proj up_proj"
+                ):
                     self.patches += take(layers).patches()
         if chooses:
             for layer in list(linears):
                 self.patches += take([layer]).patches()
-        return [name for name in ("products", "fusion") if name in self.switches and (fuses or name == "products")]
+        return [
+            name
+            for name in ("products", "fusion")
+            if name in self.switches and (fuses or name == "products")
+        ]
 
     def _for_cuda(self) -> list[str]:
-        if "triton" not in self.switches or not passes("triton", lambda: bool(import_module("triton"))):
+        if "triton" not in self.switches or not passes(
+            "triton", lambda: bool(import_module("triton"))
+        ):
             return []
         from .cuda.attention import CudaBackend
 
         self.backend = Checked("triton", CudaBackend())
-        return ["triton", "graphs"] if "graphs" in self.switches and self.host.ranks is None else ["triton"]
+        return (
+            ["triton", "graphs"]
+            if "graphs" in self.switches and self.host.ranks is None
+            else ["triton"]
+        )
 
 
 def _start_numba() -> bool:
@@ -141,10 +167,14 @@ def _start_numba() -> bool:
 
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        if torch.get_num_threads() != threads:  # they share one OpenMP, whose size Numba resets when it starts
+        if (
+            torch.get_num_threads() != threads
+        ):  # they share one OpenMP, whose size Numba resets when it starts
             torch.set_num_threads(threads)
         if numba.threading_layer() == "workqueue":
-            raise RuntimeError("Numba found neither OpenMP nor TBB, and its own threads would fight with PyTorch's")
+            raise RuntimeError(
+                "Numba found neither OpenMP nor TBB, and its own threads would fight with PyTorch's"
+            )
         return True
 
     return passes("numba", start)

@@ -25,7 +25,9 @@ class Backend(Protocol):
     min_tokens_in_place: int  # likewise
     tokens_per_step: int  # of prompts
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+    def attend(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+    ) -> torch.Tensor:
         """Write the call's keys and values into a layer's `[heads, slots, dim]`, and attend.
 
         Returns a contiguous `[1, tokens, heads, value dim]`.

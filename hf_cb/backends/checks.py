@@ -23,10 +23,14 @@ _RESHAPING = frozenset(
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
     """Leaves the global generator alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+    return torch.randn(
+        shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
+    )
 
 
-def is_close(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype = torch.float32) -> bool:
+def is_close(
+    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> bool:
     """Within rounding, relative to the largest value in each row."""
     if actual.shape != expected.shape:
         return False
@@ -44,7 +48,10 @@ def passes(name: str, check: Callable[[], bool]) -> bool:
             raise
         problem = f"{type(error).__name__}: {str(error)[:200]}"
     if problem:
-        warnings.warn(f"the accelerator {name!r} is off, and plain PyTorch takes its place: {problem}", stacklevel=2)
+        warnings.warn(
+            f"the accelerator {name!r} is off, and plain PyTorch takes its place: {problem}",
+            stacklevel=2,
+        )
     return problem is None
 
 
@@ -76,7 +83,11 @@ def does_the_same(
     actual = ours(*inputs)
     if torch.is_tensor(actual):
         return torch.is_tensor(expected) and is_close(actual, expected)
-    return isinstance(expected, tuple) and len(actual) == len(expected) and all(map(is_close, actual, expected))
+    return (
+        isinstance(expected, tuple)
+        and len(actual) == len(expected)
+        and all(map(is_close, actual, expected))
+    )
 
 
 def attention_agrees(backend: Backend, like: Call) -> bool:
@@ -124,7 +135,9 @@ class Checked:
         self.dense, self.tokens_per_step = fast.dense, fast.tokens_per_step
         self.min_tokens_in_place = fast.min_tokens_in_place
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+    def attend(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+    ) -> torch.Tensor:
         query, value = call.query, call.value
         shape = query.shape[1::2], value.shape[1::2], value.dtype, value.device
         key = type(self.fast), *shape, call.softcap, call.sinks is None

@@ -35,7 +35,9 @@ class Work:
         new_tokens = sum(job.budget for job in jobs)
         passes = max(new_tokens / rows, *(job.budget for job in jobs))
         tokens = new_tokens + sum(job.width for job in jobs)
-        seconds = self.weights * (passes * SECONDS_PER_WEIGHT_READ + tokens * SECONDS_PER_WEIGHT_USED)
+        seconds = self.weights * (
+            passes * SECONDS_PER_WEIGHT_READ + tokens * SECONDS_PER_WEIGHT_USED
+        )
         self.seconds += seconds
         Work.in_process += seconds
 
@@ -44,7 +46,9 @@ class Work:
         return self.seconds >= max(MIN_SECONDS, MIN_PASSES * self.weights * SECONDS_PER_WEIGHT_READ)
 
     def repays_numba(self, variant: str) -> bool:
-        return Work.in_process >= (MIN_SECONDS_TO_LOAD if _marker(variant).exists() else MIN_SECONDS_TO_COMPILE)
+        return Work.in_process >= (
+            MIN_SECONDS_TO_LOAD if _marker(variant).exists() else MIN_SECONDS_TO_COMPILE
+        )
 
 
 def note_compiled(variant: str) -> None:
@@ -55,13 +59,21 @@ def note_compiled(variant: str) -> None:
 
 
 def _marker(variant: str) -> Path:
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "hf_cb", hashlib.sha256(f"{variant} {_installation()}".encode()).hexdigest()[:16])
+    home = (
+        os.environ.get("NUMBA_CACHE_DIR")
+        or os.environ.get("XDG_CACHE_HOME")
+        or os.path.expanduser("~/.cache")
+    )
+    return Path(
+        home, "hf_cb", hashlib.sha256(f"{variant} {_installation()}".encode()).hexdigest()[:16]
+    )
 
 
 @cache
 def _installation() -> str:
-    sources = [(str(path), path.stat().st_mtime) for path in sorted(Path(__file__).parent.glob("cpu/*.py"))]
+    sources = [
+        (str(path), path.stat().st_mtime) for path in sorted(Path(__file__).parent.glob("cpu/*.py"))
+    ]
     with contextlib.suppress(metadata.PackageNotFoundError):
         return f"{sys.version} {metadata.version('numba')} {sources}"
     return ""

@@ -30,7 +30,9 @@ class Portable:
     min_tokens_in_place = 128
     tokens_per_step = 4096
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+    def attend(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+    ) -> torch.Tensor:
         write(call, keys, values, reach)
         layer = _Layer(call, keys, values, reach)
         parts = [layer.rows()] if reach.decoding else []
@@ -131,11 +133,15 @@ class _Layer:
         log_sum = None if log_sum is None else log_sum.index_select(1, tiling.order)
         return Partial(output.index_select(1, tiling.order), log_sum)
 
-    def _causal(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    def _causal(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
         group, count = self.shape.group, keys.shape[2]
         query = query.view(-1, count, group, self.shape.dim).transpose(1, 2)
         keys, values = (t.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for t in (keys, values))
-        output = F.scaled_dot_product_attention(query, keys, values, is_causal=True, scale=self.call.scale)
+        output = F.scaled_dot_product_attention(
+            query, keys, values, is_causal=True, scale=self.call.scale
+        )
         return output.transpose(1, 2)
 
     def _masked(
@@ -149,7 +155,9 @@ class _Layer:
         """Scores are summed in float32, here as in SDPA: in float16 they can overflow."""
         scale, softcap = self.call.scale, self.call.softcap
         if not writes_scores:
-            return Partial(F.scaled_dot_product_attention(query, keys, values, mask, scale=scale), None)
+            return Partial(
+                F.scaled_dot_product_attention(query, keys, values, mask, scale=scale), None
+            )
         with torch.autocast(keys.device.type, enabled=False):
             scores = query.float() @ keys.float().mT
         if softcap is not None:

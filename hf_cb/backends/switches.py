@@ -14,9 +14,13 @@ def read_switches() -> set[str]:
     words = {word.strip() for word in os.environ.get(VARIABLE, "").split(",")} - {""}
     known = ["off", "always", *(f"no-{name}" for name in ON_BY_DEFAULT), *OPT_IN]
     if unknown := words.difference(known):
-        raise ValueError(f"{VARIABLE} has the unknown word {min(unknown)!r}; choose from {', '.join(known)}")
+        raise ValueError(
+            f"{VARIABLE} has the unknown word {min(unknown)!r}; choose from {', '.join(known)}"
+        )
     if "off" in words:
         return set()
     if "graphs" in words:  # they launch its kernels
         words.add("triton")
-    return {name for name in ON_BY_DEFAULT if f"no-{name}" not in words} | words.intersection(("always", *OPT_IN))
+    return {name for name in ON_BY_DEFAULT if f"no-{name}" not in words} | words.intersection(
+        ("always", *OPT_IN)
+    )

@@ -68,7 +68,9 @@ def sights_of(reach: Reach, first: int, last: int) -> Sights:
     return Sights(tokens, counts, reach.slots, starts, sizes, low, high)
 
 
-def split_common(reach: Reach, rows: Sights, groups: list[tuple[np.ndarray, int]]) -> tuple[Sights, Sights]:
+def split_common(
+    reach: Reach, rows: Sights, groups: list[tuple[np.ndarray, int]]
+) -> tuple[Sights, Sights]:
     """What the decoding rows see of their own, and what each group of them sees together."""
     leaders = np.array([members[0] for members, _ in groups])
     counts = np.array([len(members) for members, _ in groups])
@@ -110,7 +112,9 @@ def tiling(sights: Sights, shape: Shape) -> Tiling:
 def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch.Tensor:
     """Heads that share their keys count as more queries, so that the keys are read once."""
     bounds = np.stack([low, high])[:, None, :, :, None]
-    lowest, highest = on(shape.device, bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds)
+    lowest, highest = on(
+        shape.device, bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds
+    )
     columns = torch.arange(keys, device=shape.device)
     hidden = (columns < lowest) | (columns > highest)
     return torch.zeros_like(hidden, dtype=shape.dtype).masked_fill_(hidden, -torch.inf)
@@ -129,7 +133,9 @@ def _in_parts(sights: Sights, most: int) -> Sights:
     low, high = sights.low[ends - counts], sights.high[ends - 1]
     shift = np.repeat(low, counts)
     keys = sights.starts[whole] + low, high + 1 - low
-    return Sights(sights.tokens, counts, sights.slots, *keys, sights.low - shift, sights.high - shift)
+    return Sights(
+        sights.tokens, counts, sights.slots, *keys, sights.low - shift, sights.high - shift
+    )
 
 
 def _batches(sights: Sights, shape: Shape) -> Iterator[np.ndarray]:
@@ -142,7 +148,9 @@ def _batches(sights: Sights, shape: Shape) -> Iterator[np.ndarray]:
         yield from np.array_split(members, -(-len(members) // max(most, 1)))
 
 
-def _split(members: np.ndarray, weights: np.ndarray, sizes: np.ndarray, depth: int) -> list[np.ndarray]:
+def _split(
+    members: np.ndarray, weights: np.ndarray, sizes: np.ndarray, depth: int
+) -> list[np.ndarray]:
     """Keep the large tiles apart from the small, where that saves enough padding."""
 
     def costs(some: np.ndarray) -> np.ndarray:  # of a batch of the first one, the first two...

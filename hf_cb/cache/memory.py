@@ -38,7 +38,9 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
     with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_NOHUGEPAGE)  # a huge page would take in the unused columns around it
+        pages.madvise(
+            mmap.MADV_NOHUGEPAGE
+        )  # a huge page would take in the unused columns around it
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
@@ -56,4 +58,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     # The CPU and MPS allocators raise a plain RuntimeError.
-    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("can't allocate memory", "out of memory"))
+    return isinstance(error, RuntimeError) and any(
+        s in str(error) for s in ("can't allocate memory", "out of memory")
+    )

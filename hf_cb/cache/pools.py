@@ -59,12 +59,16 @@ class Pools:
         for pool, work in upkeep.items():
             self.sizes[pool] = work.size
             if work.is_new or work.moves or work.cleared:
-                moved += _follow(work, [layer for layer in self.layers.values() if layer.pool == pool])
+                moved += _follow(
+                    work, [layer for layer in self.layers.values() if layer.pool == pool]
+                )
         return moved
 
 
 def _follow(work: Upkeep, layers: list[Layer]) -> int:
-    moves, cleared = (np.array(rows, np.int64).reshape(-1, 3) for rows in (work.moves, work.cleared))
+    moves, cleared = (
+        np.array(rows, np.int64).reshape(-1, 3) for rows in (work.moves, work.cleared)
+    )
     slots = [spread(moves[:, 0], moves[:, 2]), spread(moves[:, 1], moves[:, 2])]
     slots.append(spread(cleared[:, 0], cleared[:, 2]))
 

@@ -42,7 +42,9 @@ class TrimmableLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         rows, heads = key_states.shape[:2]
         strip = Strip.fresh(rows * heads, self.max_cache_len)
-        self._buffers = [zeros((strip.size, s.shape[3]), like=s) for s in (key_states, value_states)]
+        self._buffers = [
+            zeros((strip.size, s.shape[3]), like=s) for s in (key_states, value_states)
+        ]
         self._look_at(strip, heads)
 
     def _look_at(self, strip: Strip, heads: int) -> None:
@@ -126,13 +128,17 @@ class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
     is_compileable = False
     is_croppable = False
 
-    def __init__(self, max_cache_len: int, sliding_window: int | None, number_of_states: int) -> None:
+    def __init__(
+        self, max_cache_len: int, sliding_window: int | None, number_of_states: int
+    ) -> None:
         LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
         TrimmableLayer.__init__(self, max_cache_len, sliding_window)
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         # As in stock's hybrid layers, keys and values come by position and recurrent states by name.
-        (TrimmableLayer if args else LinearAttentionLayer).lazy_initialization(self, *args, **kwargs)
+        (TrimmableLayer if args else LinearAttentionLayer).lazy_initialization(
+            self, *args, **kwargs
+        )
 
     def reset(self) -> None:
         TrimmableLayer.reset(self)
@@ -159,9 +165,14 @@ def _trimmable_twin(layer: Any, max_cache_len: int) -> Any:
         cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     ):
         return TrimmableHybridLayer(max_cache_len, window, layer.number_of_states)
-    if kind in (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):  # they have no columns
+    if kind in (
+        LinearAttentionLayer,
+        getattr(cache_utils, "DummyLayer", None),
+    ):  # they have no columns
         return layer
-    raise ValueError(f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache")
+    raise ValueError(
+        f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache"
+    )
 
 
 class TrimmableStaticCache(Cache):
@@ -170,7 +181,12 @@ class TrimmableStaticCache(Cache):
     def __init__(self, config: PreTrainedConfig, max_cache_len: int) -> None:
         if operator.index(max_cache_len) < 1:
             raise ValueError(f"max_cache_len must be at least 1, not {max_cache_len}")
-        super().__init__(layers=[_trimmable_twin(layer, max_cache_len) for layer in DynamicCache(config=config).layers])
+        super().__init__(
+            layers=[
+                _trimmable_twin(layer, max_cache_len)
+                for layer in DynamicCache(config=config).layers
+            ]
+        )
 
     def trim_left(self, columns: int) -> int:
         """Drop the first `columns` columns of every row, and return the bytes that had to move (usually none).
@@ -180,5 +196,7 @@ class TrimmableStaticCache(Cache):
         layers = [layer for layer in self.layers if isinstance(layer, TrimmableLayer)]
         length = max((layer.length for layer in layers), default=0)
         if not 0 <= operator.index(columns) <= length:
-            raise ValueError(f"cannot trim {columns} columns; the cache holds {length}, so pass 0 to {length}")
+            raise ValueError(
+                f"cannot trim {columns} columns; the cache holds {length}, so pass 0 to {length}"
+            )
         return sum(layer.trim_left(columns) for layer in layers)

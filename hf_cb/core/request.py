@@ -18,9 +18,17 @@ class Request:
     `id` names its completion. Without one, requests are numbered from 0 in order of arrival.
     """
 
-    def __init__(self, prompt_ids: Iterable[int] | torch.Tensor, *, id: Hashable | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        prompt_ids: Iterable[int] | torch.Tensor,
+        *,
+        id: Hashable | None = None,
+        **options: Any,
+    ) -> None:
         if not isinstance(id, Hashable):
-            raise ValueError(f"a request's `id` must be hashable, like an int or a string, not {id!r}")
+            raise ValueError(
+                f"a request's `id` must be hashable, like an int or a string, not {id!r}"
+            )
         self.prompt_ids = prompt_ids
         self.id = id
         self.options = options

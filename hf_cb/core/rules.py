@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
     from .job import Job
 
-Stage = Callable[[list["Job"], "torch.Tensor"], "torch.Tensor"]  # scores to scores, perhaps in place
+Stage = Callable[
+    [list["Job"], "torch.Tensor"], "torch.Tensor"
+]  # scores to scores, perhaps in place
 Stopper = Callable[[list["Job"]], list["Job"]]  # picks the jobs that stop at their newest token
 
 

@@ -22,12 +22,23 @@ from ..core.request import Request
 from ..decoding import noise_key
 from .results import Results
 
-_DECIDE_THE_ANSWERS = ("model", "dtype", "max_new_tokens", "temperature", "top_p", "seed", "stop", "raw")
+_DECIDE_THE_ANSWERS = (
+    "model",
+    "dtype",
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "raw",
+)
 
 
 def job_parser(description: str | None, **defaults: Any) -> argparse.ArgumentParser:
     """The command-line options that `run_job` reads. `defaults` replace ours."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--data", help="a Hub dataset id, or a JSONL, CSV or Parquet file")
     add("--config", help="of a Hub dataset")
@@ -35,7 +46,12 @@ def job_parser(description: str | None, **defaults: Any) -> argparse.ArgumentPar
     add("--limit", type=_positive, help="read only this many rows")
     add("--output", type=Path, help="a JSONL file to write as the job goes, and to resume from")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
-    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"), help="of the model")
+    add(
+        "--dtype",
+        default="float32",
+        choices=("float32", "bfloat16", "float16"),
+        help="of the model",
+    )
     add("--max-new-tokens", type=_positive, default=256, help="the budget of each row")
     add("--temperature", type=float, default=0.0, help="0 is greedy")
     add("--top-p", type=float, default=1.0, help="when sampling")
@@ -68,7 +84,9 @@ def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[
     with ExitStack() as stack:
         shared: list[Any] = [None, None]
         if state.is_main_process:
-            path = arguments.output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "results.jsonl")
+            path = arguments.output or Path(
+                stack.enter_context(tempfile.TemporaryDirectory()), "results.jsonl"
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(f"{path}.lock", timeout=0))
@@ -76,7 +94,10 @@ def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[
                 raise ValueError(f"another job is writing {path}") from None
             results = Results(path)
             digest = hashlib.sha256(json.dumps(list(prompts)).encode()).hexdigest()[:16]
-            results.claim({name: getattr(arguments, name) for name in _DECIDE_THE_ANSWERS} | {"prompts": digest})
+            results.claim(
+                {name: getattr(arguments, name) for name in _DECIDE_THE_ANSWERS}
+                | {"prompts": digest}
+            )
             results.gather()
             shared = [path, set(results.read())]
         path, done = broadcast_object_list(shared)
@@ -85,11 +106,15 @@ def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[
         left = {row: prompt for row, prompt in enumerate(prompts) if row not in done}
         # A prompt token takes about four characters, and costs about half as much as a new one.
         costs = {row: len(prompt) // 8 + arguments.max_new_tokens for row, prompt in left.items()}
-        mine = {row: left[row] for row in split_by_cost(costs, state.num_processes)[state.process_index]}
+        mine = {
+            row: left[row] for row in split_by_cost(costs, state.num_processes)[state.process_index]
+        }
         if mine:
             with results.open(state.process_index) as file:
                 rows = _generate(arguments, mine, state.device)
-                for row in tqdm(rows, total=len(mine), unit="row", position=state.local_process_index):
+                for row in tqdm(
+                    rows, total=len(mine), unit="row", position=state.local_process_index
+                ):
                     file.write(json.dumps(row, ensure_ascii=False) + "\n")
         state.wait_for_everyone()
         if not state.is_main_process:
@@ -109,12 +134,19 @@ def split_by_cost(costs: dict[int, int], parts: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
-def _generate(arguments: argparse.Namespace, prompts: dict[int, str], device: torch.device) -> Iterator[dict[str, Any]]:
+def _generate(
+    arguments: argparse.Namespace, prompts: dict[int, str], device: torch.device
+) -> Iterator[dict[str, Any]]:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype).to(device)
     options: dict[str, Any] = {"do_sample": False}
     if arguments.temperature:
-        options = {"do_sample": True, "temperature": arguments.temperature, "top_p": arguments.top_p, "top_k": 0}
+        options = {
+            "do_sample": True,
+            "temperature": arguments.temperature,
+            "top_p": arguments.top_p,
+            "top_k": 0,
+        }
     generator = ContinuousBatchGenerator(
         model,
         tokenizer,

@@ -26,7 +26,9 @@ class Results:
             _replace(self.settings_path, [json.dumps(record, indent=2)])
             return
         if not self.settings_path.exists():
-            raise ValueError(f"{self.path} exists, but not {self.settings_path.name}; choose another output file")
+            raise ValueError(
+                f"{self.path} exists, but not {self.settings_path.name}; choose another output file"
+            )
         stored = json.loads(self.settings_path.read_text(encoding="utf-8"))
         if stored.get("format_version", 0) > FORMAT_VERSION:
             raise ValueError(f"{self.path} was written by a newer hf-cb; upgrade to resume it")

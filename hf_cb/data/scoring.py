@@ -14,8 +14,12 @@ def mean_metric(score: Callable[[str, str], dict[str, float]]) -> Any:
 
     class MeanMetric(evaluate.Metric):
         def _info(self) -> Any:
-            features = datasets.Features(dict.fromkeys(("predictions", "references"), datasets.Value("string")))
-            return evaluate.MetricInfo(description=score.__doc__ or "", citation="", features=features)
+            features = datasets.Features(
+                dict.fromkeys(("predictions", "references"), datasets.Value("string"))
+            )
+            return evaluate.MetricInfo(
+                description=score.__doc__ or "", citation="", features=features
+            )
 
         def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
             rows = [score(*pair) for pair in zip(predictions, references, strict=True)]

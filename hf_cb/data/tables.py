@@ -47,13 +47,17 @@ def read_rows(
     elif kind == ".parquet":
         found = _parquet_rows(path)
     elif path.is_file():
-        raise ValueError(f"cannot tell the format of {path}; its name must end in {', '.join(_FILE_TYPES)}")
+        raise ValueError(
+            f"cannot tell the format of {path}; its name must end in {', '.join(_FILE_TYPES)}"
+        )
     else:
         from datasets import load_dataset
 
         found = _numbered(load_dataset(str(source), config, split=split))
     filled = ((where, row) for where, row in found if not all(map(_is_blank, row.values())))
-    rows = [_pick(f"{source}, {where}", row, columns, optional) for where, row in islice(filled, limit)]
+    rows = [
+        _pick(f"{source}, {where}", row, columns, optional) for where, row in islice(filled, limit)
+    ]
     if not rows:
         raise ValueError(f"{source} has no rows")
     return rows
@@ -67,14 +71,20 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _pick(where: str, row: dict[str, Any], columns: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
+def _pick(
+    where: str, row: dict[str, Any], columns: Sequence[str], optional: Sequence[str]
+) -> dict[str, str]:
     picked = {}
     for column in (*columns, *optional):
         keys = [column] if column in row else [key for key in row if _name(key) == _name(column)]
         if len(keys) > 1:
-            raise ValueError(f"{where}: both {keys[0]!r} and {keys[1]!r} could be the column {column!r}; rename one")
+            raise ValueError(
+                f"{where}: both {keys[0]!r} and {keys[1]!r} could be the column {column!r}; rename one"
+            )
         if not keys and column in columns:
-            raise ValueError(f"{where}: there is no column {column!r}, only {', '.join(map(repr, row))}")
+            raise ValueError(
+                f"{where}: there is no column {column!r}, only {', '.join(map(repr, row))}"
+            )
         value = row[keys[0]] if keys else None
         if _is_blank(value) and column in columns:
             raise ValueError(f"{where}: {column!r} is empty; fill it in or remove the row")
@@ -91,18 +101,30 @@ def _numbered(rows: Iterable[dict[str, Any]]) -> Iterator[Located]:
 def _text(path: Path) -> str:
     data = path.read_bytes()
     try:
-        text = data.decode(next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig"))
+        text = data.decode(
+            next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+        )
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError(
+            f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8"
+        ) from None
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")  # old Windows tools end a file with Ctrl-Z
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip(
+        "\x1a"
+    )  # old Windows tools end a file with Ctrl-Z
 
 
 def _json_rows(path: Path) -> Iterator[Located]:
     """One object after another, each on any number of lines, or one array of them."""
-    text, decoder, space, at, line = _text(path), json.JSONDecoder(), re.compile(r"[\s\ufeff]*"), 0, 1
+    text, decoder, space, at, line = (
+        _text(path),
+        json.JSONDecoder(),
+        re.compile(r"[\s\ufeff]*"),
+        0,
+        1,
+    )
     counted = 0
     while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
@@ -112,7 +134,9 @@ def _json_rows(path: Path) -> Iterator[Located]:
             raise ValueError(f"{path}, line {line}: this is not valid JSON ({error.msg})") from None
         for row in value if isinstance(value, list) else [value]:
             if not isinstance(row, dict):
-                raise ValueError(f"{path}, line {line}: a row must be a JSON object, not {row!r:.40}")
+                raise ValueError(
+                    f"{path}, line {line}: a row must be a JSON object, not {row!r:.40}"
+                )
             yield f"line {line}", row
 
 
@@ -121,7 +145,9 @@ def _parquet_rows(path: Path) -> Iterator[Located]:
     from pyarrow import parquet
 
     try:
-        yield from _numbered(row for batch in parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        yield from _numbered(
+            row for batch in parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist()
+        )
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
 
@@ -137,13 +163,22 @@ def _csv_rows(path: Path, columns: Sequence[str]) -> Iterator[Located]:
         except ValueError as error:
             problems.append(f"{path}, {error}")
     first = text.strip().partition("\n")[0][:80]
-    raise ValueError(problems[0] if problems else f"{path} has no header with {list(columns)}; it starts {first!r}")
+    raise ValueError(
+        problems[0]
+        if problems
+        else f"{path} has no header with {list(columns)}; it starts {first!r}"
+    )
 
 
 def _parse_csv(text: str, delimiter: str, columns: Sequence[str]) -> list[Located] | None:
     lines = io.StringIO(text).readlines()
-    heads = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines[:TITLE_LINES]]
-    top = next((i for i, cells in enumerate(heads) if {*map(_name, columns)} <= {*map(_name, cells)}), None)
+    heads = [
+        next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        for line in lines[:TITLE_LINES]
+    ]
+    top = next(
+        (i for i, cells in enumerate(heads) if {*map(_name, columns)} <= {*map(_name, cells)}), None
+    )
     if top is None:
         return None
     header = heads[top]

@@ -19,8 +19,12 @@ class Lockstep:
         self.pad = pad
         self.scores: tuple[torch.Tensor, ...] = ()
 
-    def process(self, processor: LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        processed: torch.Tensor = processor(self.ids.to(scores.device), self._spread(jobs, scores, 0))
+    def process(
+        self, processor: LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+    ) -> torch.Tensor:
+        processed: torch.Tensor = processor(
+            self.ids.to(scores.device), self._spread(jobs, scores, 0)
+        )
         return processed[_rows(jobs)]
 
     def stopped(self, criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:

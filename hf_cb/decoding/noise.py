@@ -12,9 +12,13 @@ import torch
 import torch.nn.functional as F
 
 BLOCK = 256
-CPU_SCORES_AT_ONCE = 1 << 18  # what is computed from them then stays in the cache, and takes no fresh pages
+CPU_SCORES_AT_ONCE = (
+    1 << 18
+)  # what is computed from them then stays in the cache, and takes no fresh pages
 # SplitMix64's constants. Signed 64-bit arithmetic wraps around to the same bits as unsigned.
-_GOLDEN, _FIRST, _SECOND = (c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_GOLDEN, _FIRST, _SECOND = (
+    c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
 def noise_key(*parts: int) -> int:
@@ -35,14 +39,19 @@ def _mix(state: torch.Tensor) -> torch.Tensor:
 
 def _gumbel(keys: list[int], steps: list[int], count: int, device: torch.device) -> torch.Tensor:
     home = torch.device("cpu") if device.type == "mps" else device  # it has no float64
-    starts = [(key + step * _GOLDEN + 2**63) % 2**64 - 2**63 for key, step in zip(keys, steps, strict=True)]
+    starts = [
+        (key + step * _GOLDEN + 2**63) % 2**64 - 2**63
+        for key, step in zip(keys, steps, strict=True)
+    ]
     streams = _mix(torch.tensor(starts, device="cpu")).to(home, non_blocking=True)
     bits = _mix(streams[:, None] + torch.arange(1, count + 1, device=home) * _GOLDEN)
     uniform = _shifted(bits, 12).double().add_(0.5).mul_(2.0**-52)
     return uniform.log_().neg_().log_().neg_().float().to(device)
 
 
-def draw(scores: torch.Tensor, keys: list[int], steps: list[int], in_parts: bool = False) -> torch.Tensor:
+def draw(
+    scores: torch.Tensor, keys: list[int], steps: list[int], in_parts: bool = False
+) -> torch.Tensor:
     """One token for each row, from the softmax of `scores`; -1 where that is no distribution."""
     rows, vocabulary = scores.shape
     if vocabulary % BLOCK:

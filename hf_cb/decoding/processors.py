@@ -58,9 +58,15 @@ LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
     stock.MinNewTokensLengthLogitsProcessor: (
         lambda p, job: TEMPLATE_WIDTH if len(job.tokens) < p.min_new_tokens else None
     ),
-    stock.ForcedBOSTokenLogitsProcessor: lambda p, job: 1 if len(job.prompt) + len(job.tokens) == 1 else None,
-    stock.ForcedEOSTokenLogitsProcessor: lambda p, job: p.max_length - 1 if len(job.tokens) == job.budget - 1 else None,
-    stock.SuppressTokensAtBeginLogitsProcessor: (lambda p, job: p.begin_index if _is_first_free_step(p, job) else None),
+    stock.ForcedBOSTokenLogitsProcessor: lambda p, job: (
+        1 if len(job.prompt) + len(job.tokens) == 1 else None
+    ),
+    stock.ForcedEOSTokenLogitsProcessor: lambda p, job: (
+        p.max_length - 1 if len(job.tokens) == job.budget - 1 else None
+    ),
+    stock.SuppressTokensAtBeginLogitsProcessor: (
+        lambda p, job: p.begin_index if _is_first_free_step(p, job) else None
+    ),
 }
 
 # They read only the last few tokens. Each entry says how many.
@@ -81,7 +87,9 @@ class Callbacks(NamedTuple):
     def with_state(self) -> list[str]:
         """The names of the options whose callbacks may keep state by row."""
         given = {
-            "logits_processor": any(type(processor) not in SCORES_ONLY for processor in self.processors),
+            "logits_processor": any(
+                type(processor) not in SCORES_ONLY for processor in self.processors
+            ),
             "stopping_criteria": self.criteria,
             "prefix_allowed_tokens_fn": self.allowed_tokens,
         }
@@ -93,7 +101,13 @@ def scores_device(model: Model) -> torch.device:
 
 
 class Processors:
-    def __init__(self, model: Model, config: GenerationConfig, callbacks: Callbacks, lockstep: Lockstep | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: GenerationConfig,
+        callbacks: Callbacks,
+        lockstep: Lockstep | None,
+    ) -> None:
         self.model, self.config, self.callbacks, self.lockstep = model, config, callbacks, lockstep
         self.device = scores_device(model)
 
@@ -116,7 +130,9 @@ class Processors:
             encoder_input_ids=torch.tensor([prompt], dtype=torch.long, device=self.device),
             prefix_allowed_tokens_fn=self.callbacks.allowed_tokens,
             logits_processor=self.callbacks.processors,
-            negative_prompt_ids=None if negative is None else torch.tensor([negative], device=self.device),
+            negative_prompt_ids=None
+            if negative is None
+            else torch.tensor([negative], device=self.device),
         )
 
     def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
@@ -129,16 +145,22 @@ class Processors:
                 return partial(self.lockstep.process, processor)
             return partial(_on_each_alone, processor, index)
         if kind in WHOLE_HISTORY:
-            return lambda jobs, scores: _on_padded(processor, [job.history() for job in jobs], scores)
+            return lambda jobs, scores: _on_padded(
+                processor, [job.history() for job in jobs], scores
+            )
         if kind in BY_ROW:
             return partial(BY_ROW[kind], processor)
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
             processor.follows_forced_bos = self.config.forced_bos_token_id is not None
         if kind in LENGTH_ONLY:
-            return lambda jobs, scores: _on_lengths(processor, [LENGTH_ONLY[kind](processor, j) for j in jobs], scores)
+            return lambda jobs, scores: _on_lengths(
+                processor, [LENGTH_ONLY[kind](processor, j) for j in jobs], scores
+            )
         if kind in TAIL_ONLY:
             tail = TAIL_ONLY[kind](processor)
-            return lambda jobs, scores: _on_ids(processor, [job.history(tail) for job in jobs], scores)
+            return lambda jobs, scores: _on_ids(
+                processor, [job.history(tail) for job in jobs], scores
+            )
         return partial(self._one_each, index)
 
     def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
@@ -154,7 +176,9 @@ class Processors:
         return scores
 
 
-def _on_each_alone(processor: Processor, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _on_each_alone(
+    processor: Processor, index: int, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
     for row, job in enumerate(jobs):
         own = scores[row : row + 1]
         ids = torch.tensor([job.history()], device=scores.device)
@@ -162,7 +186,9 @@ def _on_each_alone(processor: Processor, index: int, jobs: list[Job], scores: to
     return scores
 
 
-def _on_padded(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
+def _on_padded(
+    processor: Processor, histories: list[list[int]], scores: torch.Tensor
+) -> torch.Tensor:
     """Padding, and any GAP, become a token that is neither in the scores nor in a history."""
     ids = np.full((len(histories), max(map(len, histories))), GAP)
     for row, history in zip(ids, histories, strict=True):
@@ -170,10 +196,14 @@ def _on_padded(processor: Processor, histories: list[list[int]], scores: torch.T
     vocabulary = scores.shape[1]
     ids[ids == GAP] = pad = max(vocabulary, ids.max(initial=0) + 1)
     wider = F.pad(scores, (0, int(pad) + 1 - vocabulary))
-    return processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), wider)[:, :vocabulary]
+    return processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), wider)[
+        :, :vocabulary
+    ]
 
 
-def _favour_the_prompt(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _favour_the_prompt(
+    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
     def with_prompts(prompts: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         processor.encoder_input_ids = prompts
         return processor(None, scores)
@@ -181,7 +211,9 @@ def _favour_the_prompt(processor: stock.LogitsProcessor, jobs: list[Job], scores
     return _on_padded(with_prompts, [list(job.prompt) for job in jobs], scores)
 
 
-def _ban_the_prompts_ngrams(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+def _ban_the_prompts_ngrams(
+    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
     """The plain ban does the same, if it is shown the prompt, a gap, and the last few tokens."""
     size = processor.ngram_size
     histories = [[*job.prompt, GAP, *(job.history(size - 1) if size > 1 else ())] for job in jobs]
@@ -190,7 +222,9 @@ def _ban_the_prompts_ngrams(processor: stock.LogitsProcessor, jobs: list[Job], s
 
 def _decay(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     """It raises its factor to the steps since its start. So show it one step, and a factor a row."""
-    steps = np.array([[TEMPLATE_WIDTH + len(job.tokens) - processor.regulation_start] for job in jobs])
+    steps = np.array(
+        [[TEMPLATE_WIDTH + len(job.tokens) - processor.regulation_start] for job in jobs]
+    )
     if steps.max() <= 0:
         return scores
     twin = copy.copy(processor)
@@ -207,7 +241,9 @@ BY_ROW = {
 }
 
 
-def _on_lengths(processor: Processor, lengths: list[int | None], scores: torch.Tensor) -> torch.Tensor:
+def _on_lengths(
+    processor: Processor, lengths: list[int | None], scores: torch.Tensor
+) -> torch.Tensor:
     def ids(rows: list[int], length: int) -> torch.Tensor:
         return scores.new_zeros((), dtype=torch.long).expand(len(rows), length)
 

@@ -62,7 +62,9 @@ def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, 
     if not groups:
         return {}
     # float32 holds token ids exactly up to 16 million.
-    results = iter(torch.cat([torch.stack([g.tokens.float(), g.logprobs], dim=1) for g in groups]).tolist())
+    results = iter(
+        torch.cat([torch.stack([g.tokens.float(), g.logprobs], dim=1) for g in groups]).tolist()
+    )
     draws = {}
     for group in groups:
         for row, (job, (token, logprob)) in enumerate(zip(group.jobs, results, strict=False)):

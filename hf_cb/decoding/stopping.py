@@ -21,7 +21,9 @@ def stop_string_criteria(
         return None
     strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
     if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"`stop_strings` must be a string or a list of strings, none empty, not {stop_strings!r}")
+        raise ValueError(
+            f"`stop_strings` must be a string or a list of strings, none empty, not {stop_strings!r}"
+        )
     if strings and tokenizer is None:
         raise ValueError("`stop_strings` needs the model's tokenizer; pass `tokenizer=` too")
     return _build_criteria(strings, tokenizer, len(tokenizer)) if strings else None
@@ -37,7 +39,12 @@ def _build_criteria(
 
 def mark_finished(jobs: list[Job]) -> None:
     """Set `finish_reason` on those jobs that end with the token they just got."""
-    stopped = {job for rules, alike in by_rules(jobs).items() for stopper in rules.stoppers for job in stopper(alike)}
+    stopped = {
+        job
+        for rules, alike in by_rules(jobs).items()
+        for stopper in rules.stoppers
+        for job in stopper(alike)
+    }
     for job in jobs:
         if job.finish_reason:
             continue
@@ -73,7 +80,9 @@ def met_stop_strings(criteria: StopStringCriteria, jobs: list[Job]) -> list[Job]
             batches[len(tail)][job] = tail
     stopped: list[Job] = []
     for tails in batches.values():
-        stopped += compress(tails, criteria(torch.tensor(list(tails.values()), device="cpu"), None).tolist())
+        stopped += compress(
+            tails, criteria(torch.tensor(list(tails.values()), device="cpu"), None).tolist()
+        )
     return stopped
 
 

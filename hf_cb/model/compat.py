@@ -17,7 +17,9 @@ __all__ = ["TorchDispatchMode"]
 Model: TypeAlias = PreTrainedModel  # one that can generate
 ModelInputs = dict[str, Any]
 
-ATTENTION_FIELD = "_attn_implementation_internal"  # of a config; setting it skips the property's checks
+ATTENTION_FIELD = (
+    "_attn_implementation_internal"  # of a config; setting it skips the property's checks
+)
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
 
 
@@ -56,10 +58,14 @@ def logits_processors(
     config = copy.copy(config)
     if config._eos_token_tensor is not None:
         config._eos_token_tensor = config._eos_token_tensor.to(device)
-    return model._get_logits_processor(generation_config=config, device=device, model_kwargs={}, **given)
+    return model._get_logits_processor(
+        generation_config=config, device=device, model_kwargs={}, **given
+    )
 
 
-def prefill(model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs) -> ModelOutput:
+def prefill(
+    model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs
+) -> ModelOutput:
     return model._prefill(ids, config, inputs)
 
 
@@ -91,7 +97,10 @@ def hooks_of(module: nn.Module) -> dict[int, Callable[..., object]]:
 
 
 def global_hooks() -> dict[int, Callable[..., object]]:
-    return {**nn.modules.module._global_forward_pre_hooks, **nn.modules.module._global_forward_hooks}
+    return {
+        **nn.modules.module._global_forward_pre_hooks,
+        **nn.modules.module._global_forward_hooks,
+    }
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -111,7 +120,9 @@ def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
     """A shallow copy with buffers of its own, and with these parameters."""
     twin = copy.copy(module)
     twin._parameters = module._parameters | parameters
-    twin._buffers = {name: None if held is None else held.clone() for name, held in module._buffers.items()}
+    twin._buffers = {
+        name: None if held is None else held.clone() for name, held in module._buffers.items()
+    }
     twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
     return twin
 
@@ -145,7 +156,9 @@ def forward_name(module: nn.Module) -> str:
 # oneDNN
 
 
-def onednn_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
+def onednn_product(
+    weight: torch.Tensor, bias: torch.Tensor | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x, packed, bias, "none", [], "")

@@ -38,7 +38,9 @@ def lock_of(model: Model) -> threading.RLock:
 def cache_argument(model: Model) -> str:
     """Its name depends on the model and on the version of transformers. Empty if there is none."""
     arguments = inspect.signature(type(model).forward).parameters
-    return next((name for name in ("cache", "past_key_values", "cache_params") if name in arguments), "")
+    return next(
+        (name for name in ("cache", "past_key_values", "cache_params") if name in arguments), ""
+    )
 
 
 class Host:
@@ -49,7 +51,9 @@ class Host:
         self.device = _input_device(model)
         self.lock = lock_of(model)
         self.arguments = set(inspect.signature(type(model).forward).parameters)
-        self.arguments |= {"position_ids"} & set(inspect.signature(model.get_decoder().forward).parameters)
+        self.arguments |= {"position_ids"} & set(
+            inspect.signature(model.get_decoder().forward).parameters
+        )
         self.cache_argument = cache_argument(model)
         self.ranks = Ranks(self.device) if synced else None
         with self.lock:
@@ -83,20 +87,28 @@ class Host:
         with self.lock:
             evaluating = [(vars(m), "training", False) for m in self.modules if m.training]
             action = partial(with_patches, evaluating, action)
-            if self.device.type == "cuda":  # cuDNN plans anew for each shape, and ours keep changing
+            if (
+                self.device.type == "cuda"
+            ):  # cuDNN plans anew for each shape, and ours keep changing
                 cuda = torch.backends.cuda
                 action = partial(_without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
             return _without(torch.set_grad_enabled, torch.is_grad_enabled(), action)
 
-    def forward(self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any) -> ModelOutput:
+    def forward(
+        self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any
+    ) -> ModelOutput:
         """One pass, with those of our `inputs` that the model takes. For `horizons`, see `LengthDependentRope`."""
         for optional in ("position_ids", "logits_to_keep", "attention_mask"):
             if optional not in self.arguments:
                 inputs.pop(optional, None)
         inputs[self.cache_argument] = inputs.pop("cache")
-        return self.call(lambda: self.model(**inputs, use_cache=True, return_dict=True), patches, horizons)
+        return self.call(
+            lambda: self.model(**inputs, use_cache=True, return_dict=True), patches, horizons
+        )
 
-    def call(self, forward: Callable[[], T], patches: list[Patch], horizons: list[int] | None = None) -> T:
+    def call(
+        self, forward: Callable[[], T], patches: list[Patch], horizons: list[int] | None = None
+    ) -> T:
         if self.ranks:
             self.ranks.announce_pass()
         patches = [*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]
@@ -121,7 +133,11 @@ def _input_device(model: Model) -> torch.device:
     for module in (model, model.get_input_embeddings()):
         if device := compat.execution_device(module):
             return device
-    return torch.device("cpu") if model.device.type == "meta" and hasattr(model, "hf_device_map") else model.device
+    return (
+        torch.device("cpu")
+        if model.device.type == "meta" and hasattr(model, "hf_device_map")
+        else model.device
+    )
 
 
 def _without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], T]) -> T:
@@ -148,8 +164,12 @@ def unwrap(model: Any) -> Model:
         elif hasattr(model, "get_base_model"):
             config = model.active_peft_config
             if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-                raise ValueError("this adapter acts in PEFT's own generate; call model.generate(strategy='continuous')")
+                raise ValueError(
+                    "this adapter acts in PEFT's own generate; call model.generate(strategy='continuous')"
+                )
             model = model.get_base_model()
         else:
-            raise ValueError(f"`model` must be a transformers model that can generate, not a {type(model).__name__}")
+            raise ValueError(
+                f"`model` must be a transformers model that can generate, not a {type(model).__name__}"
+            )
     return model

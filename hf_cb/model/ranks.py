@@ -14,7 +14,11 @@ def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
     """Stock's reading of `synced_gpus`."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
-    return bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)) if synced_gpus is None else synced_gpus
+    return (
+        bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))
+        if synced_gpus is None
+        else synced_gpus
+    )
 
 
 class Ranks:

@@ -34,14 +34,19 @@ class LengthDependentRope:
 
     def patches(self, horizons: list[int] | None) -> list[Patch]:
         """Without `horizons`, all tokens have that of the largest position."""
-        return [replace_forward(m, partial(_embed, m, horizons), compat.forward_name(m)) for m in self.modules]
+        return [
+            replace_forward(m, partial(_embed, m, horizons), compat.forward_name(m))
+            for m in self.modules
+        ]
 
 
 def _depends_on_length(module: torch.nn.Module) -> bool:
     kinds = str(vars(module).get("rope_type", ""))
     if "dynamic" in kinds or "longrope" in kinds:
         return True
-    return kinds not in ("", "default") and "long_mscale" in str(getattr(module.config, "rope_parameters", ""))
+    return kinds not in ("", "default") and "long_mscale" in str(
+        getattr(module.config, "rope_parameters", "")
+    )
 
 
 def _length_at_which_cache_is_dropped(model: Model) -> int | None:
@@ -56,7 +61,9 @@ def _length_at_which_cache_is_dropped(model: Model) -> int | None:
     return None if any(value is cache for value in inputs.values()) else int(switch) + 1
 
 
-def _fresh(module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _fresh(
+    module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     """Run a private copy, rewound by a call at position 0, so the module's own state neither counts nor changes."""
     twin = compat.twin_of(module)
     type(module).forward(twin, x, torch.zeros_like(positions[..., :1]), *args, **kwargs)
@@ -64,7 +71,12 @@ def _fresh(module: torch.nn.Module, x: torch.Tensor, positions: torch.Tensor, *a
 
 
 def _embed(
-    module: Any, horizons: list[int] | None, x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any
+    module: Any,
+    horizons: list[int] | None,
+    x: torch.Tensor,
+    position_ids: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if horizons is None:
         return _fresh(module, x, position_ids, *args, **kwargs)
@@ -76,11 +88,20 @@ def _embed(
     parts = []
     for horizon, tokens in groups.items():
         # One more position, at the horizon, sets the frequencies; its own result is dropped.
-        positions = torch.cat([flat[..., tokens], torch.full_like(flat[..., :1], horizon - 1)], dim=-1)
+        positions = torch.cat(
+            [flat[..., tokens], torch.full_like(flat[..., :1], horizon - 1)], dim=-1
+        )
         result = _fresh(module, x, positions, *args, **kwargs)
-        parts.append([table[0, :-1] for table in (result if isinstance(result, tuple) else (result,))])
-    order = torch.tensor([token for tokens in groups.values() for token in tokens], device="cpu").argsort()
-    tables = [torch.cat(pieces)[order].unflatten(0, position_ids.shape[-2:]) for pieces in zip(*parts, strict=True)]
+        parts.append(
+            [table[0, :-1] for table in (result if isinstance(result, tuple) else (result,))]
+        )
+    order = torch.tensor(
+        [token for tokens in groups.values() for token in tokens], device="cpu"
+    ).argsort()
+    tables = [
+        torch.cat(pieces)[order].unflatten(0, position_ids.shape[-2:])
+        for pieces in zip(*parts, strict=True)
+    ]
     return tuple(tables) if isinstance(result, tuple) else tables[0]
 
 

@@ -12,4 +12,6 @@ from .compat import Model
 def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
     # An explicit None outranks a strategy in the model's generation config, but stock knows no such keyword.
     registered = getattr(GenerationMixin, "hf_cb_registered", False)
-    return GenerationMixin.generate(model, *args, **kwargs, **({"strategy": None} if registered else {}))
+    return GenerationMixin.generate(
+        model, *args, **kwargs, **({"strategy": None} if registered else {})
+    )

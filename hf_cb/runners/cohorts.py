@@ -32,19 +32,36 @@ _PLAIN: dict[str, Any] = {
 class Cohort:
     """Prompts of one width, stepped as stock `generate` steps them."""
 
-    def __init__(self, host: Host, inputs: dict[str, torch.Tensor], budget: int, patches: list[Patch]) -> None:
+    def __init__(
+        self, host: Host, inputs: dict[str, torch.Tensor], budget: int, patches: list[Patch]
+    ) -> None:
         self.host, self.patches = host, patches
-        mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long, device=host.device)
+        mask = torch.ones(
+            next(iter(inputs.values())).shape[:2], dtype=torch.long, device=host.device
+        )
         # Stock prepares everything, then hands it to the decoding function, which hands it back.
         self.ids, self.config, self.kwargs = stock_generate(
-            host.model, **inputs, **_PLAIN, attention_mask=mask, max_new_tokens=budget, custom_generate=_hand_back
+            host.model,
+            **inputs,
+            **_PLAIN,
+            attention_mask=mask,
+            max_new_tokens=budget,
+            custom_generate=_hand_back,
         )
-        self._finish(host.call(lambda: compat.prefill(host.model, self.ids, self.config, self.kwargs), patches))
+        self._finish(
+            host.call(
+                lambda: compat.prefill(host.model, self.ids, self.config, self.kwargs), patches
+            )
+        )
 
     def feed(self, tokens: list[int]) -> None:
         model = self.host.model
-        self.ids = torch.cat([self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1)
-        inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=1, **self.kwargs)
+        self.ids = torch.cat(
+            [self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1
+        )
+        inputs = model.prepare_inputs_for_generation(
+            self.ids, next_sequence_length=1, **self.kwargs
+        )
         self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
 
     def _finish(self, outputs: ModelOutput) -> None:
@@ -82,7 +99,9 @@ class CohortRunner(Runner):
         if not plan.jobs:
             return None
         decoding = {segment.job for segment in plan.decoding}
-        self.cohorts = [(jobs, cohort) for jobs, cohort in self.cohorts if decoding.intersection(jobs)]
+        self.cohorts = [
+            (jobs, cohort) for jobs, cohort in self.cohorts if decoding.intersection(jobs)
+        ]
         logits: dict[Job, torch.Tensor] = {}
         for jobs, cohort in self.cohorts:
             cohort.feed([job.tokens[-1] if job.tokens else 0 for job in jobs])
@@ -99,7 +118,9 @@ class CohortRunner(Runner):
     def _start(self, jobs: list[Job]) -> Cohort:
         prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
         inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
-        cohort = Cohort(self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches)
+        cohort = Cohort(
+            self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches
+        )
         self.stats.prefill_tokens += sum(job.width for job in jobs)
         for tokens in zip(*(job.tokens for job in jobs), strict=True):  # of jobs that were evicted
             cohort.feed(list(tokens))
@@ -113,7 +134,10 @@ class AloneRunner(CohortRunner):
     max_rows = 1
 
     def _start(self, jobs: list[Job]) -> Cohort:
-        for attributes, name in self._state_attributes:  # or a one-token prompt would pass for a decode step
+        for (
+            attributes,
+            name,
+        ) in self._state_attributes:  # or a one-token prompt would pass for a decode step
             attributes[name] = None
         return super()._start(jobs)
 

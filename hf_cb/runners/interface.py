@@ -32,10 +32,19 @@ def register() -> None:
 
 
 def config_patches(host: Host) -> list[Patch]:
-    configs = {id(c): c for module in host.modules if isinstance(c := vars(module).get("config"), PreTrainedConfig)}
-    patches: list[Patch] = [(vars(config), compat.ATTENTION_FIELD, NAME) for config in configs.values()]
+    configs = {
+        id(c): c
+        for module in host.modules
+        if isinstance(c := vars(module).get("config"), PreTrainedConfig)
+    }
+    patches: list[Patch] = [
+        (vars(config), compat.ATTENTION_FIELD, NAME) for config in configs.values()
+    ]
     # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
-    return [*patches, (vars(owner), "skips_softcap", compat.attention_name(host.text_config) == "sdpa")]
+    return [
+        *patches,
+        (vars(owner), "skips_softcap", compat.attention_name(host.text_config) == "sdpa"),
+    ]
 
 
 class PassThroughCache(Cache):
@@ -64,7 +73,9 @@ class PastLength:
         self.positions = positions
 
     def __add__(self, other: object) -> torch.Tensor:
-        if not isinstance(other, torch.Tensor) or other.tolist() != list(range(len(self.positions))):
+        if not isinstance(other, torch.Tensor) or other.tolist() != list(
+            range(len(self.positions))
+        ):
             raise Unsupported("it takes positions from the length of the cache, which rows share")
         return self.positions.to(other)
 
@@ -86,7 +97,10 @@ def _current_pack() -> Pack:
 
 
 def _mask(
-    mask_function: Callable[..., torch.Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+    mask_function: Callable[..., torch.Tensor],
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
 ) -> Window:
     """Masks are the same in every pass, so only the first looks at them closely."""
     pack = _current_pack()
@@ -96,7 +110,9 @@ def _mask(
     return pack.windows[pack.masks - 1]
 
 
-def _read_mask(mask_function: Callable[..., torch.Tensor], size: int | None, has_overlay: bool) -> Window:
+def _read_mask(
+    mask_function: Callable[..., torch.Tensor], size: int | None, has_overlay: bool
+) -> Window:
     def sees(query: int, key: int) -> bool:
         return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
 
@@ -106,7 +122,12 @@ def _read_mask(mask_function: Callable[..., torch.Tensor], size: int | None, has
 
 
 def _attention(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kw: Any
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **kw: Any,
 ) -> tuple[torch.Tensor, None]:
     pack = _current_pack()
     if owner.skips_softcap:
@@ -134,7 +155,9 @@ def _read_call(
             raise Unsupported(f"its attention takes `{name}`")
     if dropout or is_causal is False or query.shape[0] != 1 or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention is not plain causal self-attention")
-    if query.dtype != value.dtype or key.dtype != value.dtype:  # under autocast, RoPE leaves them in float32
+    if (
+        query.dtype != value.dtype or key.dtype != value.dtype
+    ):  # under autocast, RoPE leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     return Call(query, key, value, scale, softcap, s_aux)

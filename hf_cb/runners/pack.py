@@ -14,7 +14,13 @@ from ..scheduling.reach import Reach
 
 
 class Pack:
-    def __init__(self, reach: Callable[[Window], Reach], pools: Pools, backend: Backend, windows: list[Window]) -> None:
+    def __init__(
+        self,
+        reach: Callable[[Window], Reach],
+        pools: Pools,
+        backend: Backend,
+        windows: list[Window],
+    ) -> None:
         self.reach, self.pools, self.backend = cache(reach), pools, backend
         self.windows = windows  # of the masks that the model asks for; filled in the first pass
         self.masks = self.calls = 0  # asked for so far

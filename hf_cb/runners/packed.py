@@ -37,7 +37,9 @@ class PackedRunner(Runner):
             raise Unsupported("it does not use transformers' attention interface")
         own = ALL_ATTENTION_FUNCTIONS.get(compat.attention_name(host.text_config))
         if own is not None and not getattr(own, "__module__", "").startswith("transformers."):
-            raise Unsupported("it has an attention function of the user's, which ours must not replace")
+            raise Unsupported(
+                "it has an attention function of the user's, which ours must not replace"
+            )
         layers = DynamicCache(config=host.text_config).layers
         if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
             raise Unsupported("its recurrent state would leak from one row of a pack into the next")
@@ -65,7 +67,9 @@ class PackedRunner(Runner):
         decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
         return step_logits(plan, decoded)
 
-    def _run_pass(self, plan: Plan, rows: list[Segment], prompts: list[Segment]) -> torch.Tensor | None:
+    def _run_pass(
+        self, plan: Plan, rows: list[Segment], prompts: list[Segment]
+    ) -> torch.Tensor | None:
         """Returns the logits of the rows. Those of the prompts stay with their pieces."""
         ends = accumulate(segment.last - segment.first for segment in prompts)
         ending = {

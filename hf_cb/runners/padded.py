@@ -46,7 +46,9 @@ class PaddedRunner(Runner):
         try:
             self.batch = PaddedCache(self.host.text_config, self.pools, self.length_watch)
         except ValueError as error:
-            raise Unsupported("its cache holds more than keys, values and recurrent state") from error
+            raise Unsupported(
+                "its cache holds more than keys, values and recurrent state"
+            ) from error
         self.holders: list[Job] = []  # whose recurrent state each row of the batch holds
         self.joining: dict[Job, State] = {}
 

@@ -20,7 +20,9 @@ from ..scheduling.reach import Reach
 from .base import LengthWatch
 
 TENSORS = ("conv_states", "recurrent_states")
-FLAGS = "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size"
+FLAGS = (
+    "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size"
+)
 # A model's recurrent state, for one row or for many: layer -> attribute -> key -> value.
 State = dict[int, dict[str, dict[int, Any]]]
 
@@ -34,7 +36,9 @@ class PaddedCache(TrimmableStaticCache):
         self.pools, self.watch, self.past = pools, watch, 0
         self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.layers)
         self.recurrent = {
-            index: layer for index, layer in enumerate(self.layers) if isinstance(layer, LinearAttentionLayer)
+            index: layer
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer, LinearAttentionLayer)
         }
 
     def prepare(self, past: int, reach: Callable[[Window], Reach]) -> None:
@@ -64,7 +68,10 @@ class PaddedCache(TrimmableStaticCache):
 
     def state(self) -> State:
         names = (*TENSORS, *FLAGS.split())
-        return {index: {name: dict(getattr(layer, name)) for name in names} for index, layer in self.recurrent.items()}
+        return {
+            index: {name: dict(getattr(layer, name)) for name in names}
+            for index, layer in self.recurrent.items()
+        }
 
     def load(self, states: list[State], rows: torch.Tensor | None = None) -> None:
         """Take a copy of these states, end to end, or of those `rows` of that."""

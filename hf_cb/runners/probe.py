@@ -27,7 +27,13 @@ from .cohorts import AloneRunner, Cohort, CohortRunner
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
 
-LADDER: tuple[type[Runner], ...] = (PackedRunner, CountingPackedRunner, PaddedRunner, WholePromptRunner, CohortRunner)
+LADDER: tuple[type[Runner], ...] = (
+    PackedRunner,
+    CountingPackedRunner,
+    PaddedRunner,
+    WholePromptRunner,
+    CohortRunner,
+)
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
 WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "layer_types")  # they decide the pools
@@ -53,7 +59,9 @@ class Choice:
             runner.accelerators = accelerators
             texts = _texts(runner.host)
             expected, _ = _reference(runner.host, texts)  # anew: the weights may have changed
-            self.accelerated[names] = _distance(_run(runner, texts, lie=0)[0], expected) <= self.tolerance
+            self.accelerated[names] = (
+                _distance(_run(runner, texts, lie=0)[0], expected) <= self.tolerance
+            )
         return self.accelerated.get(names, True)
 
 
@@ -88,7 +96,9 @@ def _fingerprint(host: Host) -> int:
     ]
     parts += [str(getattr(host.text_config, name, None)) for name in WINDOW_FIELDS]
     parts += compat.global_hooks()
-    preparer = getattr(model.prepare_inputs_for_generation, "__self__", model)  # PEFT adds virtual tokens there
+    preparer = getattr(
+        model.prepare_inputs_for_generation, "__self__", model
+    )  # PEFT adds virtual tokens there
     parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
     for module in host.modules:
         forward = getattr(module.forward, "__func__", module.forward)
@@ -106,7 +116,10 @@ def _probe(host: Host) -> Choice:
     problem: Unsupported | None = None
     reason = None
     for runner in LADDER:
-        if isinstance(problem, WindowOnlyInCache) and runner in (CountingPackedRunner, PaddedRunner):
+        if isinstance(problem, WindowOnlyInCache) and runner in (
+            CountingPackedRunner,
+            PaddedRunner,
+        ):
             continue
         outcome = _try(runner, host, texts, expected, tolerance)
         if isinstance(outcome, Runner):
@@ -125,7 +138,9 @@ def _probe(host: Host) -> Choice:
         token_bytes = {FULL: keys // length}
     sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
-    if issubclass(runner, PaddedRunner):  # one layer's keys and values, and the model's copy of them
+    if issubclass(
+        runner, PaddedRunner
+    ):  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
     return Choice(runner, reason, costs, tolerance)
 
@@ -144,9 +159,13 @@ def _try(
     except Unsupported as error:
         return error
     except Exception as error:
-        if is_out_of_memory(error) or not _fails(attempt):  # not the runner's fault, so the caller must hear of it
+        if is_out_of_memory(error) or not _fails(
+            attempt
+        ):  # not the runner's fault, so the caller must hear of it
             raise
-        return Unsupported(f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})")
+        return Unsupported(
+            f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})"
+        )
     if _distance(logits, expected) > tolerance:
         return Unsupported("its logits change when rows of different lengths share a batch")
     if runner.length_watch.asked and _fails(
@@ -205,7 +224,9 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
-    tensor_cores = host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tensor_cores = (
+        host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
     return (
         tensor_cores
         or any(t.is_floating_point() and t.dtype.itemsize < 4 for t in seen)

@@ -71,12 +71,20 @@ class StaticPack(Pack):
         """False if the pass has more extents or prompts than the bucket has room for."""
         bucket, room = self.bucket, self.bucket.room
         tables = [tables_of(pack.reach(window)) for window in self.kinds]
-        if any(len(table) > most for some in tables for table, most in zip(some, room, strict=True)):
+        if any(
+            len(table) > most for some in tables for table, most in zip(some, room, strict=True)
+        ):
             return False
         places = [place_of(layer.keys, layer.values) for layer in pack.pools.layers.values()]
         filler = bucket.tokens - len(ids)
-        lists = ids + ids[:1] * filler, positions + [0] * filler, keep + [0] * (bucket.logits - len(keep))
-        self._upload([*(packed(some, room) for some in tables), np.ravel(places), *map(np.array, lists)])
+        lists = (
+            ids + ids[:1] * filler,
+            positions + [0] * filler,
+            keep + [0] * (bucket.logits - len(keep)),
+        )
+        self._upload(
+            [*(packed(some, room) for some in tables), np.ravel(places), *map(np.array, lists)]
+        )
         return True
 
     def attend(self, call: Call, window: Window) -> torch.Tensor:
@@ -136,7 +144,11 @@ class Replayer:
             run()
         elif not passes("graphs", partial(_capture, recordings, static, run, len(keep))):
             recordings.has_failed = True
-        return None if recordings.has_failed else recordings.outputs[bucket.logits][: len(keep)].clone()
+        return (
+            None
+            if recordings.has_failed
+            else recordings.outputs[bucket.logits][: len(keep)].clone()
+        )
 
     def _current(self, forward: Forward, pack: Pack) -> Recordings | None:
         """A graph reads the weights where they lie. So it goes stale only if the launches change."""
@@ -144,7 +156,9 @@ class Replayer:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         state = autocast, [weight.data_ptr() for weight in self.weights]
         if state != self.state:
-            self.recordings = None if _has_foreign_code(host) else self._look_up(forward, pack, state)
+            self.recordings = (
+                None if _has_foreign_code(host) else self._look_up(forward, pack, state)
+            )
             self.state = state
         return self.recordings
 
@@ -164,7 +178,9 @@ class Replayer:
             known = _recordings[host.model] = Recordings(host.device, idle, traced)
         return known
 
-    def _run(self, forward: Forward, pack: StaticPack, outputs: dict[int, torch.Tensor] | None) -> None:
+    def _run(
+        self, forward: Forward, pack: StaticPack, outputs: dict[int, torch.Tensor] | None
+    ) -> None:
         caches_casts = torch.is_autocast_cache_enabled()
 
         def run() -> torch.Tensor:
@@ -200,7 +216,11 @@ def _has_foreign_code(host: Host) -> bool:
     """A graph would skip whatever Python a hook or a replaced `forward` runs."""
     hooks = [hook for module in host.modules for hook in compat.hooks_of(module).values()]
     is_foreign = (not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return any(is_foreign) or bool(compat.global_hooks()) or any("forward" in vars(m) for m in host.modules)
+    return (
+        any(is_foreign)
+        or bool(compat.global_hooks())
+        or any("forward" in vars(m) for m in host.modules)
+    )
 
 
 def _rounded(count: int) -> int:

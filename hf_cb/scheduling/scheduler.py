@@ -203,7 +203,9 @@ class Scheduler:
         demand = self.layout.stored_bytes() + self._padding()
         if self.traits.state_bytes:
             demand += self.traits.state_bytes * sum(p.state is not None for p in self.tree.shared)
-        return demand + sum(self._price(s, s.pieces, capacity, counted) for s in self.running.values())
+        return demand + sum(
+            self._price(s, s.pieces, capacity, counted) for s in self.running.values()
+        )
 
     def _spare(self, allowance: Allowance) -> int:
         if self._has_plenty(allowance):

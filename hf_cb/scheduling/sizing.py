@@ -39,6 +39,8 @@ def store_size(needed: int, outlook: list[Seat], strip: Strip, pool: Window) -> 
         if not seat.has_started and columns_for(seat, seat.floor) > strip.capacity:
             rest = seat.job.length - (seat.pieces[-1].filled if seat.pieces else seat.shared.end)
             rest = min(rest, pool.size or rest)
-            admitted, waiting = (admitted + rest, waiting) if seat.pieces else (admitted, waiting + rest)
+            admitted, waiting = (
+                (admitted + rest, waiting) if seat.pieces else (admitted, waiting + rest)
+            )
     to_come = admitted + min(waiting, 3 * (needed + admitted))
     return needed + to_come + max(needed // 4, min(strip.size // 8, needed))

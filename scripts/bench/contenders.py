@@ -23,23 +23,35 @@ def _generate(
 ) -> tuple[list[list[int]], Any]:
     width = width or max(map(len, work.prompts))
     pad = getattr(tokenizer, "pad_token_id", None) or 0
-    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in work.prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in work.prompts], device=model.device)
+    ids = torch.tensor(
+        [[pad] * (width - len(prompt)) + prompt for prompt in work.prompts], device=model.device
+    )
+    mask = torch.tensor(
+        [[0] * (width - len(p)) + [1] * len(p) for p in work.prompts], device=model.device
+    )
     options = {"max_new_tokens": max(work.budgets), "pad_token_id": pad, **work.options, **options}
     if "min_new_tokens" in options:
         options["min_new_tokens"] = min(options["min_new_tokens"], max(work.budgets))
     if work.has_callback:
         options["logits_processor"] = LogitsProcessorList([lambda ids, scores: scores])
     output = model.generate(input_ids=ids, attention_mask=mask, tokenizer=tokenizer, **options)
-    return getattr(output, "sequences", output)[:, 1 if model.config.is_encoder_decoder else width :].tolist(), output
+    return getattr(output, "sequences", output)[
+        :, 1 if model.config.is_encoder_decoder else width :
+    ].tolist(), output
 
 
-def _in_batches(model: Any, tokenizer: Any, work: Workload, order: list[int], size: int, **options: Any) -> Outcome:
+def _in_batches(
+    model: Any, tokenizer: Any, work: Workload, order: list[int], size: int, **options: Any
+) -> Outcome:
     tokens: dict[int, list[int]] = {}
     for first in range(0, len(order), size):
         rows = order[first : first + size]
-        tokens.update(zip(rows, _generate(model, tokenizer, work.take(rows), **options)[0], strict=True))
-    return [tokens[row] for row in sorted(tokens)], {"computed_tokens": sum(map(len, tokens.values()))}
+        tokens.update(
+            zip(rows, _generate(model, tokenizer, work.take(rows), **options)[0], strict=True)
+        )
+    return [tokens[row] for row in sorted(tokens)], {
+        "computed_tokens": sum(map(len, tokens.values()))
+    }
 
 
 def alone(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
@@ -57,7 +69,15 @@ def by_length(model: Any, tokenizer: Any, work: Workload, size: int | None) -> O
 
 def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
     order, width = list(range(len(work.prompts))), max(map(len, work.prompts))
-    return _in_batches(model, tokenizer, work, order, size or DEFAULT_BATCH, width=width, cache_implementation="static")
+    return _in_batches(
+        model,
+        tokenizer,
+        work,
+        order,
+        size or DEFAULT_BATCH,
+        width=width,
+        cache_implementation="static",
+    )
 
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
@@ -65,18 +85,29 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
     if work.has_callback or model.config.is_encoder_decoder:
         raise ValueError("it takes neither a callback nor an encoder-decoder model")
     config = copy.deepcopy(model.generation_config)
-    config.update(max_new_tokens=max(work.budgets), **work.options | {"stop_strings": None, "min_new_tokens": None})
+    config.update(
+        max_new_tokens=max(work.budgets),
+        **work.options | {"stop_strings": None, "min_new_tokens": None},
+    )
     if "min_new_tokens" in work.options:
         config.eos_token_id = -1
     # Left to itself, it takes most of the machine's memory.
-    blocks = sum(-(-(len(prompt) + max(work.budgets)) // 256) for prompt in work.prompts) * 5 // 4 + 4
+    blocks = (
+        sum(-(-(len(prompt) + max(work.budgets)) // 256) for prompt in work.prompts) * 5 // 4 + 4
+    )
     most = 512 if model.device.type == "cpu" else 4096
-    limits = ContinuousBatchingConfig(num_blocks=blocks, max_batch_tokens=most, max_requests_per_batch=size)
+    limits = ContinuousBatchingConfig(
+        num_blocks=blocks, max_batch_tokens=most, max_requests_per_batch=size
+    )
     results: dict[str, list[int]] = {}
-    with model.continuous_batching_context_manager(config, continuous_batching_config=limits) as manager:
+    with model.continuous_batching_context_manager(
+        config, continuous_batching_config=limits
+    ) as manager:
         requests = zip(work.prompts, work.budgets, strict=True)
         ids = [manager.add_request(prompt, max_new_tokens=budget) for prompt, budget in requests]
-        while len(results) < len(ids) and ((result := manager.get_result(timeout=1)) or manager.is_running()):
+        while len(results) < len(ids) and (
+            (result := manager.get_result(timeout=1)) or manager.is_running()
+        ):
             if result and (result.is_finished() or result.error):
                 results[result.request_id] = result.generated_tokens
     tokens = [results.get(id, []) for id in ids]
@@ -86,9 +117,16 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
 
 
 def ours(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    options: dict[str, Any] = {"strategy": "continuous", "max_batch_size": size, "return_dict_in_generate": True}
+    options: dict[str, Any] = {
+        "strategy": "continuous",
+        "max_batch_size": size,
+        "return_dict_in_generate": True,
+    }
     tokens, output = _generate(model, tokenizer, work, max_new_tokens=work.budgets, **options)
-    return tokens, {"computed_tokens": output.stats.computed_tokens, "stats": dataclasses.asdict(output.stats)}
+    return tokens, {
+        "computed_tokens": output.stats.computed_tokens,
+        "stats": dataclasses.asdict(output.stats),
+    }
 
 
 CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {

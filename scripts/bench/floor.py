@@ -32,17 +32,29 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
 
         methods += [onednn, PanelProduct]
     products = [method([weight], [None]) for method in methods]
-    return 2 * size**3 / min(best_seconds(lambda product=product: product(x), device, 30) for product in products)  # type: ignore[misc]
+    return (
+        2
+        * size**3
+        / min(best_seconds(lambda product=product: product(x), device, 30) for product in products)
+    )  # type: ignore[misc]
 
 
 def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) -> dict[str, float]:
     """Prompt tokens that several rows start with are counted once, and read once in each step."""
     config, head = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
-    tables = sum(m.weight.numel() for m in model.base_model.modules() if isinstance(m, torch.nn.Embedding))
+    tables = sum(
+        m.weight.numel() for m in model.base_model.modules() if isinstance(m, torch.nn.Embedding)
+    )
     body = model.base_model.num_parameters() - tables
     heads = config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    column = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * dim * model.dtype.itemsize
+    column = (
+        2
+        * config.num_hidden_layers
+        * getattr(config, "num_key_value_heads", heads)
+        * dim
+        * model.dtype.itemsize
+    )
 
     nodes: dict[tuple[int, int], int] = {}  # a trie: (parent, token) -> node
     reads: dict[int, int] = {}  # node -> decode steps that read it
@@ -53,11 +65,20 @@ def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) ->
             reads[node] = max(reads.get(node, 0), len(completion) - 1)
     new = sum(map(len, completions))
     flops = 2 * (body * (len(nodes) + new - len(prompts)) + head * new)
-    cache_bytes = column * (sum(reads.values()) + sum(len(row) * (len(row) - 1) // 2 for row in completions))
+    cache_bytes = column * (
+        sum(reads.values()) + sum(len(row) * (len(row) - 1) // 2 for row in completions)
+    )
 
     rate, block = _matrix_rate(model.dtype, model.device), torch.ones(1 << 27, device=model.device)
     bandwidth = block.nbytes / best_seconds(block.sum, model.device)
-    rates = {"flops": flops, "flops_per_second": rate, "cache_bytes": cache_bytes, "bytes_per_second": bandwidth}
-    weight_bytes = (body + head) * model.dtype.itemsize * max(map(len, completions))  # once in each step
+    rates = {
+        "flops": flops,
+        "flops_per_second": rate,
+        "cache_bytes": cache_bytes,
+        "bytes_per_second": bandwidth,
+    }
+    weight_bytes = (
+        (body + head) * model.dtype.itemsize * max(map(len, completions))
+    )  # once in each step
     products = max(flops / rate, weight_bytes / bandwidth)
     return rates | {"weight_bytes": weight_bytes, "seconds": products + cache_bytes / bandwidth}

@@ -13,9 +13,15 @@ from .workloads import Workload
 NEAR_TIE = 1e-3  # float32 logits of a deep model differ by about 1e-4 between batch shapes
 
 
-def useful_tokens(raw: list[list[int]], work: Workload, eos: set[int], tokenizer: Any) -> list[list[int]]:
+def useful_tokens(
+    raw: list[list[int]], work: Workload, eos: set[int], tokenizer: Any
+) -> list[list[int]]:
     """Each row up to its EOS, stop string or budget."""
-    stops = StopStringCriteria(tokenizer, work.options["stop_strings"]) if "stop_strings" in work.options else None
+    stops = (
+        StopStringCriteria(tokenizer, work.options["stop_strings"])
+        if "stop_strings" in work.options
+        else None
+    )
     rows = []
     for prompt, tokens, budget in zip(work.prompts, raw, work.budgets, strict=True):
         for length, token in enumerate(tokens[:budget], 1):
@@ -33,7 +39,10 @@ def agreement(
     """A row that differs is a near-tie if, where they part, the reference scores the two tokens almost alike."""
     equal_rows = near_ties = equal_tokens = 0
     for prompt, ours, true in zip(work.prompts, rows, reference, strict=True):
-        same = next((i for i, (a, b) in enumerate(zip(ours, true, strict=False)) if a != b), min(len(ours), len(true)))
+        same = next(
+            (i for i, (a, b) in enumerate(zip(ours, true, strict=False)) if a != b),
+            min(len(ours), len(true)),
+        )
         equal_tokens += same
         if ours == true:
             equal_rows += 1
@@ -48,5 +57,10 @@ def agreement(
 def _next_logits(model: Any, prompt: list[int], answer: list[int]) -> torch.Tensor:
     inputs = {"input_ids": prompt + answer}
     if model.config.is_encoder_decoder:
-        inputs = {"input_ids": prompt, "decoder_input_ids": [model.generation_config.decoder_start_token_id, *answer]}
-    return model(**{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}).logits[0, -1]
+        inputs = {
+            "input_ids": prompt,
+            "decoder_input_ids": [model.generation_config.decoder_start_token_id, *answer],
+        }
+    return model(
+        **{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}
+    ).logits[0, -1]

@@ -26,7 +26,11 @@ SHAPES = {
         tie_word_embeddings=True,
     ),
     "random:opt-6.7b": lambda: OPTConfig(
-        hidden_size=4096, word_embed_proj_dim=4096, ffn_dim=16384, num_hidden_layers=32, num_attention_heads=32
+        hidden_size=4096,
+        word_embed_proj_dim=4096,
+        ffn_dim=16384,
+        num_hidden_layers=32,
+        num_attention_heads=32,
     ),
 }
 
@@ -41,7 +45,9 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: str, device: str) -> Any:
     if name not in SHAPES:
-        kind = AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
+        kind = (
+            AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
+        )
         return kind.from_pretrained(name, dtype=dtype).to(device)
     torch.manual_seed(0)
     with torch.device(device):

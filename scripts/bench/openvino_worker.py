@@ -18,8 +18,19 @@ BLOCK = 32  # tokens in a block of its cache
 def _export(model: str) -> Path:
     folder = Path(sys.prefix, "exported", model.strip("/").replace("/", "--"))
     if not (folder / "openvino_detokenizer.xml").exists():
-        options = ["--model", model, "--weight-format", "fp32", "--task", "text-generation-with-past", str(folder)]
-        subprocess.run([Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *options], check=True)
+        options = [
+            "--model",
+            model,
+            "--weight-format",
+            "fp32",
+            "--task",
+            "text-generation-with-past",
+            str(folder),
+        ]
+        subprocess.run(
+            [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *options],
+            check=True,
+        )
     return folder
 
 
@@ -33,12 +44,19 @@ class Contender:
 
         task, scheduler = self.task, genai.SchedulerConfig()
         work = task["work"]
-        columns = [len(prompt) + budget for prompt, budget in zip(work["prompts"], work["budgets"], strict=True)]
+        columns = [
+            len(prompt) + budget
+            for prompt, budget in zip(work["prompts"], work["budgets"], strict=True)
+        ]
         scheduler.num_kv_blocks = sum(-(-count // BLOCK) + 1 for count in columns) + 16
         scheduler.enable_prefix_caching = True
         scheduler.max_num_batched_tokens = 512
         scheduler.max_num_seqs = task["batch_size"] or 256
-        exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        exact = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
         self.pipeline: Any = None  # frees the last one first
         self.pipeline = genai.ContinuousBatchingPipeline(
             self.folder, scheduler, "CPU", exact | {"INFERENCE_NUM_THREADS": task["threads"]}
@@ -51,19 +69,26 @@ class Contender:
 
         options, rows = work["options"], list(zip(work["prompts"], work["budgets"], strict=True))
         common = [
-            same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*work["prompts"], strict=False))
+            same[0]
+            for same in takewhile(
+                lambda tokens: len(set(tokens)) == 1, zip(*work["prompts"], strict=False)
+            )
         ]
         if len(common) >= LONG_PREFIX and len(rows) > 1:
             # Whole blocks only: prompts that go on from a partly filled block get wrong tokens.
             self._generate([(common[: len(common) // BLOCK * BLOCK], 1, 1)], {})
         if options["do_sample"]:
-            requests = [(prompt, budget, len(list(copies))) for (prompt, budget), copies in groupby(rows)]
+            requests = [
+                (prompt, budget, len(list(copies))) for (prompt, budget), copies in groupby(rows)
+            ]
         else:
             requests = [(prompt, budget, 1) for prompt, budget in rows]
         tokens = self._generate(requests, options)
         return tokens, {"computed_tokens": sum(map(len, tokens)), "version": genai.__version__}
 
-    def _generate(self, requests: list[tuple[list[int], int, int]], options: dict[str, Any]) -> list[list[int]]:
+    def _generate(
+        self, requests: list[tuple[list[int], int, int]], options: dict[str, Any]
+    ) -> list[list[int]]:
         import numpy as np
         import openvino
 
@@ -72,14 +97,26 @@ class Contender:
             config = self.pipeline.get_config()
             config.max_new_tokens, config.num_return_sequences = budget, copies
             config.min_new_tokens = min(options.get("min_new_tokens", 0), budget)
-            config.do_sample, config.temperature = options.get("do_sample", False), options.get("temperature", 1.0)
-            config.stop_strings, config.include_stop_str_in_output = set(options.get("stop_strings", ())), True
+            config.do_sample, config.temperature = (
+                options.get("do_sample", False),
+                options.get("temperature", 1.0),
+            )
+            config.stop_strings, config.include_stop_str_in_output = (
+                set(options.get("stop_strings", ())),
+                True,
+            )
             config.rng_seed = self.task["seed"] + len(configs)
             configs.append(config)
         prompts = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt, _, _ in requests]
-        return [list(ids) for result in self.pipeline.generate(prompts, configs) for ids in result.m_generation_ids]
+        return [
+            list(ids)
+            for result in self.pipeline.generate(prompts, configs)
+            for ids in result.m_generation_ids
+        ]
 
 
 if __name__ == "__main__":
-    os.environ["CI"] = "true"  # OpenVINO's tools then send no telemetry, whatever the consent file says
+    os.environ["CI"] = (
+        "true"  # OpenVINO's tools then send no telemetry, whatever the consent file says
+    )
     serve(Contender)

@@ -36,7 +36,11 @@ def header(device: str) -> dict[str, Any]:
 
 def read(path: Path) -> dict[str, Any]:
     report: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-    if not isinstance(report, dict) or report.get("format_version") != FORMAT_VERSION or "contenders" not in report:
+    if (
+        not isinstance(report, dict)
+        or report.get("format_version") != FORMAT_VERSION
+        or "contenders" not in report
+    ):
         raise ValueError(f"{path} is not a benchmark result of format version {FORMAT_VERSION}")
     return report
 
@@ -48,10 +52,23 @@ def markdown(rows: list[list[str]]) -> str:
 
 
 def table(report: dict[str, Any]) -> str:
-    results = {name: result for name, result in report["contenders"].items() if "error" not in result}
-    base = next((name for name in ("padded", "sorted", "alone") if name in results), next(iter(results), ""))
+    results = {
+        name: result for name, result in report["contenders"].items() if "error" not in result
+    }
+    base = next(
+        (name for name in ("padded", "sorted", "alone") if name in results), next(iter(results), "")
+    )
     rows = [
-        ["contender", "seconds", "useful tokens/s", f"x {base}", "computed", "peak MiB", "equal rows", "first call"]
+        [
+            "contender",
+            "seconds",
+            "useful tokens/s",
+            f"x {base}",
+            "computed",
+            "peak MiB",
+            "equal rows",
+            "first call",
+        ]
     ]
     for name, result in results.items():
         same, warm_up = result["agreement"], result["warm_up_seconds"]
@@ -67,7 +84,11 @@ def table(report: dict[str, Any]) -> str:
             f"{warm_up[0] - warm_up[-1]:+.1f} s" if len(warm_up) > 1 else "-",
         ])  # fmt: skip
     lines = [markdown(rows), ""]
-    lines += [f"{name} failed: {result['error']}" for name, result in report["contenders"].items() if "error" in result]
+    lines += [
+        f"{name} failed: {result['error']}"
+        for name, result in report["contenders"].items()
+        if "error" in result
+    ]
     stats = results.get("hf-cb", {}).get("stats")
     if stats and stats["fallback_reason"]:
         lines.append(f"hf-cb fell back: {stats['fallback_reason']}")
@@ -80,7 +101,11 @@ def table(report: dict[str, Any]) -> str:
             f"accelerators: {', '.join(stats['accelerators']) or 'none'}"
         )
     if floor := report.get("floor"):
-        weights = f" (or {floor['weight_bytes'] / 1e9:.1f} GB of weights)" if "weight_bytes" in floor else ""
+        weights = (
+            f" (or {floor['weight_bytes'] / 1e9:.1f} GB of weights)"
+            if "weight_bytes" in floor
+            else ""
+        )
         lines.append(
             f"floor: {floor['seconds']:.2f} s = {floor['flops'] / 1e12:.2f} TFLOP at "
             f"{floor['flops_per_second'] / 1e9:.0f} GFLOP/s{weights} + {floor['cache_bytes'] / 1e9:.1f} GB of cache "

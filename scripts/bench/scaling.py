@@ -26,7 +26,9 @@ def scaling(
 
     # Each copy of a prompt gets another first token, or the copies would share their prefill.
     def copies(count: int) -> Workload:
-        rows = [[(100 + i) % vocabulary, *prompt[1:]] for i, prompt in enumerate(work.prompts * count)]
+        rows = [
+            [(100 + i) % vocabulary, *prompt[1:]] for i, prompt in enumerate(work.prompts * count)
+        ]
         return replace(work, prompts=rows, budgets=work.budgets * count)
 
     results = {}
@@ -37,17 +39,25 @@ def scaling(
         early = work.take([row for row, length in enumerate(lengths) if length < work.budgets[row]])
         if not early.prompts:
             raise ValueError("no answer ends before its budget, so there is nothing to compare")
-        tight = max(length for length, budget in zip(lengths, work.budgets, strict=True) if length < budget)
+        tight = max(
+            length for length, budget in zip(lengths, work.budgets, strict=True) if length < budget
+        )
         for budget in (tight, LOOSE_BUDGET):
             results[f"budget {budget}"] = run(replace(early, budgets=[budget] * len(early.prompts)))
     return results
 
 
 def scaling_table(results: dict[str, Any]) -> str:
-    rows, first = [["run", "rows", "tokens", "seconds", "x", "peak MiB", "x"]], next(iter(results.values()))
+    rows, first = (
+        [["run", "rows", "tokens", "seconds", "x", "peak MiB", "x"]],
+        next(iter(results.values())),
+    )
     for name, result in results.items():
         seconds, memory = result["latency_seconds"], result["peak_memory_bytes"]
         counts = [str(len(result["lengths"])), str(sum(result["lengths"]))]
-        ratios = [f"{seconds / first['latency_seconds']:.2f}", f"{memory / first['peak_memory_bytes']:.2f}"]
+        ratios = [
+            f"{seconds / first['latency_seconds']:.2f}",
+            f"{memory / first['peak_memory_bytes']:.2f}",
+        ]
         rows.append([name, *counts, f"{seconds:.2f}", ratios[0], str(memory >> 20), ratios[1]])
     return markdown(rows)

@@ -29,10 +29,16 @@ def serve(prepare: Callable[[dict[str, Any]], Any]) -> None:
 
     warm_up = [timed(task["warm_up"])[0] for _ in range(task["warmup"])]
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the peak, so that loading does not set it
+        Path("/proc/self/clear_refs").write_text(
+            "5"
+        )  # restarts the peak, so that loading does not set it
     runs = [timed(task["work"]) for _ in range(task["iterations"])]
     tokens, details = runs[-1][1]
-    result = {"warm_up_seconds": warm_up, "seconds": [run[0] for run in runs], "peak_memory_bytes": _peak_memory()}
+    result = {
+        "warm_up_seconds": warm_up,
+        "seconds": [run[0] for run in runs],
+        "peak_memory_bytes": _peak_memory(),
+    }
     Path(sys.argv[2]).write_text(json.dumps(result | details | {"tokens": tokens}))
 
 

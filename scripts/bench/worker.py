@@ -31,7 +31,9 @@ class Contender:
 
     def run(self, work: dict[str, Any]) -> Outcome:
         contender = CONTENDERS[self.task["contender"]]
-        tokens, details = contender(self.model, self.tokenizer, Workload(**work), self.task["batch_size"])
+        tokens, details = contender(
+            self.model, self.tokenizer, Workload(**work), self.task["batch_size"]
+        )
         synchronize(self.model.device)
         if self.model.device.type == "cuda":
             details["peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.model.device)

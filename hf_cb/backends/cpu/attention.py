@@ -39,10 +39,14 @@ class CpuBackend:
     def serves(dtype: torch.dtype, softcap: float | None) -> bool:
         return softcap is None and dtype in (torch.float32, torch.bfloat16)
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+    def attend(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+    ) -> torch.Tensor:
         if not (keys.is_cpu and self.serves(keys.dtype, call.softcap)):
             return Portable().attend(call, keys, values, reach)
-        new = [t if t.stride(3) == 1 else t.contiguous() for t in (call.query, call.key, call.value)]
+        new = [
+            t if t.stride(3) == 1 else t.contiguous() for t in (call.query, call.key, call.value)
+        ]
         query, key, value = ((t.data_ptr(), t.stride(1), t.stride(2)) for t in new)
         (heads, slots, key_dim), value_dim = keys.shape, values.shape[2]
         _, query_heads, count, _ = call.query.shape
@@ -82,7 +86,10 @@ def _tables(reach: Reach, group: int) -> _Tables:
     lanes = table[:, 0] * group
     counts = -(-lanes // PANEL)
     block, within = np.repeat(np.arange(len(table)), counts), spread(counts * 0, counts) * PANEL
-    starts, widths = (np.cumsum(lanes) - lanes)[block] + within, (lanes[block] - within).clip(0, PANEL)
+    starts, widths = (
+        (np.cumsum(lanes) - lanes)[block] + within,
+        (lanes[block] - within).clip(0, PANEL),
+    )
     panels = np.column_stack([starts, widths, table[block, 1:]])[::-1]  # last tokens take longest
     sights = np.column_stack([listed, reach.first[listed], reach.positions[listed]])
     longest = int(reach.sizes[:n].max(initial=0))

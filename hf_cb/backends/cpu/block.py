@@ -94,7 +94,9 @@ def _attend_panel(
 
 
 @helper
-def _write_lane(mixed: Pointer, value_dim: int, out: Pointer, log_sum: Pointer, merge: bool) -> None:
+def _write_lane(
+    mixed: Pointer, value_dim: int, out: Pointer, log_sum: Pointer, merge: bool
+) -> None:
     denominator = mixed[value_dim * PANEL]
     own = mixed[(value_dim + 1) * PANEL] + math.log(denominator)
     if merge:

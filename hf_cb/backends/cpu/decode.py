@@ -75,7 +75,9 @@ def _score(
                 ahead = _fetch(ahead, pace, group, dim)
     for column in range(fours, count):
         for head in range(group):
-            scores[head * stride + column] = total(load(query, head * dim, dim) * load(keys, column * dim, dim))
+            scores[head * stride + column] = total(
+                load(query, head * dim, dim) * load(keys, column * dim, dim)
+            )
     return ahead
 
 
@@ -146,7 +148,9 @@ def _attend(
     done, later, pace = 0, pointer(ahead[0], is_half), ahead[2] * key_dim // fetches
     for part in range(len(parts)):
         keys, columns = pointer(parts[part, 0], is_half), parts[part, 2]
-        later = _score(query, keys, columns, advance(scores, done), stride, later, pace, group, key_dim)
+        later = _score(
+            query, keys, columns, advance(scores, done), stride, later, pace, group, key_dim
+        )
         done += columns
     for head in range(group):
         log_sum[head] = _softmax(advance(scores, head * stride), count, stride)
@@ -154,12 +158,16 @@ def _attend(
     done, later, pace = 0, pointer(ahead[1], is_half), ahead[2] * value_dim // fetches
     for part in range(len(parts)):
         values, columns = pointer(parts[part, 1], is_half), parts[part, 2]
-        later = _mix(advance(scores, done), stride, values, columns, out, later, pace, group, value_dim)
+        later = _mix(
+            advance(scores, done), stride, values, columns, out, later, pace, group, value_dim
+        )
         done += columns
 
 
 @helper
-def _locate(layer: Layer, extent: np.ndarray, head: int, key_bytes: int, value_bytes: int) -> tuple[int, int, int]:
+def _locate(
+    layer: Layer, extent: np.ndarray, head: int, key_bytes: int, value_bytes: int
+) -> tuple[int, int, int]:
     slot = head * layer[2] + extent[0]
     return layer[0] + slot * key_bytes, layer[1] + slot * value_bytes, extent[2]
 
@@ -211,14 +219,31 @@ def decode_kernel(is_half: bool, group: int, key_dim: int, value_dim: int) -> Ca
                 head, token = divmod(unit, len(rows))
                 own = parts[: rows[token, 1] - rows[token, 0]]
                 for i in range(len(own)):
-                    found = _locate(layer, extents[rows[token, 0] + i], head, key_bytes, value_bytes)
+                    found = _locate(
+                        layer, extents[rows[token, 0] + i], head, key_bytes, value_bytes
+                    )
                     own[i, 0], own[i, 1], own[i, 2] = found
                 for member in range(group):
                     at = (head * group + member) * query[1] + token * query[2]
-                    store(scaled, member * key_dim, load(pointer(query[0], is_half), at, key_dim) * scale)
+                    store(
+                        scaled,
+                        member * key_dim,
+                        load(pointer(query[0], is_half), at, key_dim) * scale,
+                    )
                 scores, first = advance(scaled, group * key_dim), (token * heads + head) * group
                 results = advance(floats(out), first * value_dim), advance(floats(log_sum), first)
-                _attend(scaled, own, ahead, scores, results[0], results[1], is_half, group, key_dim, value_dim)
+                _attend(
+                    scaled,
+                    own,
+                    ahead,
+                    scores,
+                    results[0],
+                    results[1],
+                    is_half,
+                    group,
+                    key_dim,
+                    value_dim,
+                )
                 unit = later
             memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
 

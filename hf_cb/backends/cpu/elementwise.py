@@ -38,7 +38,11 @@ def _normalize_row(x: Pointer, width: int, scale: Pointer, epsilon: float, out: 
 def _normalize(x: int, rows: int, width: int, scale: int, epsilon: float, out: int) -> None:
     for row in prange(rows):
         _normalize_row(
-            advance(floats(x), row * width), width, floats(scale), epsilon, advance(floats(out), row * width)
+            advance(floats(x), row * width),
+            width,
+            floats(scale),
+            epsilon,
+            advance(floats(out), row * width),
         )
 
 
@@ -50,17 +54,28 @@ def rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tens
 
 
 @helper
-def _rotate_token(x: Pointer, heads: int, head_step: int, dim: int, cos: Pointer, sin: Pointer, out: Pointer) -> None:
+def _rotate_token(
+    x: Pointer, heads: int, head_step: int, dim: int, cos: Pointer, sin: Pointer, out: Pointer
+) -> None:
     half = dim // 2
     for head in range(heads):
         for at in range(0, half, LANES):
-            low, high = load(x, head * head_step + at, LANES), load(x, head * head_step + half + at, LANES)
+            low, high = (
+                load(x, head * head_step + at, LANES),
+                load(x, head * head_step + half + at, LANES),
+            )
             store(out, head * dim + at, low * load(cos, at, LANES) - high * load(sin, at, LANES))
-            store(out, head * dim + half + at, high * load(cos, half + at, LANES) + low * load(sin, half + at, LANES))
+            store(
+                out,
+                head * dim + half + at,
+                high * load(cos, half + at, LANES) + low * load(sin, half + at, LANES),
+            )
 
 
 @kernel
-def _rotate(query: tuple[int, ...], key: tuple[int, ...], tokens: int, dim: int, cos: int, sin: int) -> None:
+def _rotate(
+    query: tuple[int, ...], key: tuple[int, ...], tokens: int, dim: int, cos: int, sin: int
+) -> None:
     """`query` and `key` are (address, heads, step between heads, step between tokens, address of the result)."""
     for index in prange(tokens):
         token = np.int64(index)
@@ -68,11 +83,24 @@ def _rotate(query: tuple[int, ...], key: tuple[int, ...], tokens: int, dim: int,
         for side in range(2):
             x, heads, head_step, token_step, out = query if side else key
             target = advance(floats(out), token * heads * dim)
-            _rotate_token(advance(floats(x), token * token_step), heads, head_step, dim, own_cos, own_sin, target)
+            _rotate_token(
+                advance(floats(x), token * token_step),
+                heads,
+                head_step,
+                dim,
+                own_cos,
+                own_sin,
+                target,
+            )
 
 
-def can_rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bool:
-    if not (query.ndim == key.ndim == 4 and query.dtype is key.dtype is cos.dtype is sin.dtype is torch.float32):
+def can_rotate(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> bool:
+    if not (
+        query.ndim == key.ndim == 4
+        and query.dtype is key.dtype is cos.dtype is sin.dtype is torch.float32
+    ):
         return False
     rows, _, tokens, dim = query.shape
     return (
@@ -87,7 +115,9 @@ def can_rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: t
     )
 
 
-def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
+def rotate(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> list[torch.Tensor]:
     """RoPE on `[1, heads, tokens, dim]`, in which element `i` pairs with element `i + dim / 2`."""
     results, described = [], []
     for x in (query, key):
@@ -105,7 +135,9 @@ def _gate_row(gate: Pointer, up: Pointer, width: int, out: Pointer) -> None:
 
 
 @kernel
-def _gate(gate: int, gate_step: int, up: int, up_step: int, rows: int, width: int, out: int) -> None:
+def _gate(
+    gate: int, gate_step: int, up: int, up_step: int, rows: int, width: int, out: int
+) -> None:
     for row in prange(rows):
         inputs = advance(floats(gate), row * gate_step), advance(floats(up), row * up_step)
         _gate_row(inputs[0], inputs[1], width, advance(floats(out), row * width))
@@ -115,5 +147,13 @@ def silu_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     """`silu(gate) * up`, for the results of a product: their rows are dense and evenly spaced."""
     out, width = gate.new_empty(gate.shape), gate.shape[-1]
     gate, up = gate.view(-1, width), up.view(-1, width)
-    _gate(gate.data_ptr(), gate.stride(0), up.data_ptr(), up.stride(0), len(gate), width, out.data_ptr())
+    _gate(
+        gate.data_ptr(),
+        gate.stride(0),
+        up.data_ptr(),
+        up.stride(0),
+        len(gate),
+        width,
+        out.data_ptr(),
+    )
     return out

@@ -45,8 +45,17 @@ def _once(key: tuple[object, ...], check: Callable[[], bool]) -> bool:
 
 def _kind(module: nn.Module) -> tuple[object, ...]:
     """Modules of one kind differ only in their weights and their place."""
-    settings = [(k, v) for k, v in vars(module).items() if isinstance(v, int | float | str) and k != "layer_idx"]
-    return type(module).forward, id(vars(module).get("config")), *settings, *map(_kind, module.children())
+    settings = [
+        (k, v)
+        for k, v in vars(module).items()
+        if isinstance(v, int | float | str) and k != "layer_idx"
+    ]
+    return (
+        type(module).forward,
+        id(vars(module).get("config")),
+        *settings,
+        *map(_kind, module.children()),
+    )
 
 
 def _rows_of_many_sizes(width: int) -> torch.Tensor:
@@ -54,13 +63,23 @@ def _rows_of_many_sizes(width: int) -> torch.Tensor:
 
 
 def _is_float32(x: Any, width: int) -> bool:
-    return type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu and x.shape[-1] == width
+    return (
+        type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu and x.shape[-1] == width
+    )
 
 
 def fuse_norm(module: nn.Module) -> list[Patch]:
     parameters = compat.parameters_of(module)
-    weight, epsilon = parameters.get("weight"), vars(module).get("variance_epsilon", vars(module).get("eps"))
-    if not (isinstance(epsilon, float) and is_plain_tensor(weight) and weight.ndim == 1 and is_untouched(module)):
+    weight, epsilon = (
+        parameters.get("weight"),
+        vars(module).get("variance_epsilon", vars(module).get("eps")),
+    )
+    if not (
+        isinstance(epsilon, float)
+        and is_plain_tensor(weight)
+        and weight.ndim == 1
+        and is_untouched(module)
+    ):
         return []
     width = len(weight)
     holds_more = compat.children_of(module) or compat.buffers_of(module) or len(parameters) > 1
@@ -71,19 +90,33 @@ def fuse_norm(module: nn.Module) -> list[Patch]:
         sample = noise(width, seed=1)
         twin = compat.twin_of(module, weight=sample)
         ours = partial(rms_norm, scale=sample + offset, epsilon=epsilon)
-        return does_the_same(twin.forward, ours, [_rows_of_many_sizes(width)], "pow mean add rsqrt mul")
+        return does_the_same(
+            twin.forward, ours, [_rows_of_many_sizes(width)], "pow mean add rsqrt mul"
+        )
 
     for offset in (0, 1) if width % LANES == 0 else ():  # Gemma stores its scale minus one
         if _once((offset, width, *_kind(module)), partial(scales_by_weight_plus, offset)):
-            return [replace_forward(module, partial(_norm, module, module.forward, offset, epsilon))]
+            return [
+                replace_forward(module, partial(_norm, module, module.forward, offset, epsilon))
+            ]
     return []
 
 
 def _norm(
-    module: nn.Module, original: Callable[..., Any], offset: int, epsilon: float, *args: Any, **kwargs: Any
+    module: nn.Module,
+    original: Callable[..., Any],
+    offset: int,
+    epsilon: float,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     weight = compat.parameters_of(module)["weight"]
-    if kwargs or len(args) != 1 or not _is_float32(args[0], weight.shape[0]) or weight.dtype is not torch.float32:
+    if (
+        kwargs
+        or len(args) != 1
+        or not _is_float32(args[0], weight.shape[0])
+        or weight.dtype is not torch.float32
+    ):
         return original(*args, **kwargs)
     return rms_norm(args[0], weight + offset if offset else weight.contiguous(), epsilon)
 
@@ -96,12 +129,18 @@ def gated_mlp_layers(module: nn.Module) -> list[Linear]:
     (inner, width), dtype = weight_of(pair[0]).shape, down.weight.dtype
     if inner % LANES or dtype is not torch.float32 or len(weight_of(pair[1])) != inner:
         return []
-    if sum(1 for _ in module.parameters()) != sum(1 for layer in (*pair, down) for _ in layer.parameters()):
+    if sum(1 for _ in module.parameters()) != sum(
+        1 for layer in (*pair, down) for _ in layer.parameters()
+    ):
         return []
 
     def check() -> bool:
-        ours = partial(_mlp, module.forward, Linears(pair, lambda _: plain), Linears([down], lambda _: plain))
-        return does_the_same(module.forward, ours, [_rows_of_many_sizes(width)], "mm addmm silu mul")
+        ours = partial(
+            _mlp, module.forward, Linears(pair, lambda _: plain), Linears([down], lambda _: plain)
+        )
+        return does_the_same(
+            module.forward, ours, [_rows_of_many_sizes(width)], "mm addmm silu mul"
+        )
 
     return [*pair, down] if _once(_kind(module), check) else []
 
@@ -110,7 +149,9 @@ def fuse_mlp(module: nn.Module, gate_up: Linears, down: Linears) -> list[Patch]:
     return [replace_forward(module, partial(_mlp, module.forward, gate_up, down))]
 
 
-def _mlp(original: Callable[..., Any], gate_up: Linears, down: Linears, *args: Any, **kwargs: Any) -> Any:
+def _mlp(
+    original: Callable[..., Any], gate_up: Linears, down: Linears, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs or len(args) != 1:
         return original(*args, **kwargs)
     product, x = gate_up.product_for(args[0])
@@ -118,7 +159,9 @@ def _mlp(original: Callable[..., Any], gate_up: Linears, down: Linears, *args: A
         gated = product.gated(x)
     else:
         gate, up = product(x)
-        gated = silu_gate(gate, up) if gate.dtype is torch.float32 else nn.functional.silu(gate) * up  # under autocast
+        gated = (
+            silu_gate(gate, up) if gate.dtype is torch.float32 else nn.functional.silu(gate) * up
+        )  # under autocast
     return down(gated)[0].contiguous()
 
 
@@ -130,12 +173,21 @@ def fuse_rope(module: nn.Module, rebound: dict[Any, Any]) -> list[Patch]:
     forward = type(module).forward
     if "forward" in vars(module) or not isinstance(forward, types.FunctionType):
         return []
-    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_IDLE_WRAPPERS):
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(
+        _IDLE_WRAPPERS
+    ):
         forward = forward.__wrapped__
-    if ROPE not in forward.__code__.co_names or not callable(original := forward.__globals__.get(ROPE)):
+    if ROPE not in forward.__code__.co_names or not callable(
+        original := forward.__globals__.get(ROPE)
+    ):
         return []
     if forward not in rebound:
-        inputs = noise(1, 3, 5, 64), noise(1, 2, 5, 64, seed=1), noise(1, 5, 64, seed=2), noise(1, 5, 64, seed=3)
+        inputs = (
+            noise(1, 3, 5, 64),
+            noise(1, 2, 5, 64, seed=1),
+            noise(1, 5, 64, seed=2),
+            noise(1, 5, 64, seed=3),
+        )
         rebound[forward] = None
         if _once((original,), lambda: does_the_same(original, rotate, inputs, "mul add neg cat")):
             names = forward.__globals__ | {ROPE: partial(_rope, original)}
@@ -143,8 +195,16 @@ def fuse_rope(module: nn.Module, rebound: dict[Any, Any]) -> list[Patch]:
                 forward.__code__, names, None, forward.__defaults__, forward.__closure__
             )
             rebound[forward].__kwdefaults__ = forward.__kwdefaults__
-    return [replace_forward(module, types.MethodType(rebound[forward], module))] if rebound[forward] else []
+    return (
+        [replace_forward(module, types.MethodType(rebound[forward], module))]
+        if rebound[forward]
+        else []
+    )
 
 
 def _rope(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return rotate(*args) if len(args) == 4 and not kwargs and can_rotate(*args) else original(*args, **kwargs)
+    return (
+        rotate(*args)
+        if len(args) == 4 and not kwargs and can_rotate(*args)
+        else original(*args, **kwargs)
+    )

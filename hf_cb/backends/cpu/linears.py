@@ -16,7 +16,10 @@ from .products import Method, Product
 
 Linear: TypeAlias = nn.Linear | Conv1D
 DTYPES = (torch.float32, torch.bfloat16)
-_TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}  # where their forward lives
+_TRUSTED = {
+    nn.Linear: "torch.nn.modules.linear",
+    Conv1D: "transformers.pytorch_utils",
+}  # where their forward lives
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -32,12 +35,18 @@ def is_plain_tensor(tensor: Any) -> TypeGuard[torch.Tensor]:
 def is_plain_linear(module: Any) -> TypeGuard[Linear]:
     """A subclass, a hook or a replaced forward may read or change the weight, or expect the layer to be called."""
     kind = type(module)
-    if kind not in _TRUSTED or kind.forward.__code__.co_name != "forward" or hasattr(kind.forward, "__wrapped__"):
+    if (
+        kind not in _TRUSTED
+        or kind.forward.__code__.co_name != "forward"
+        or hasattr(kind.forward, "__wrapped__")
+    ):
         return False
     if kind.forward.__module__ != _TRUSTED[kind] or not is_untouched(module):
         return False
     weight, bias = map(compat.parameters_of(module).get, ("weight", "bias"))
-    return is_plain_tensor(weight) and weight.numel() > 0 and (bias is None or is_plain_tensor(bias))
+    return (
+        is_plain_tensor(weight) and weight.numel() > 0 and (bias is None or is_plain_tensor(bias))
+    )
 
 
 def weight_of(layer: Linear) -> torch.Tensor:
@@ -69,7 +78,9 @@ class Linears:
     def product_for(self, x: torch.Tensor) -> tuple[Product, torch.Tensor]:
         """The product, and `x` as it takes it. A weight that has changed since is not read from its packed copy."""
         for parameters, name, tensor, version in self.state:
-            if parameters.get(name) is not tensor or (tensor is not None and compat.version_of(tensor) != version):
+            if parameters.get(name) is not tensor or (
+                tensor is not None and compat.version_of(tensor) != version
+            ):
                 return self._as_they_are, x
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         fits = dtype is self.dtype or (dtype in DTYPES and torch.is_autocast_enabled("cpu"))
@@ -77,7 +88,10 @@ class Linears:
             return self._as_they_are, x
         if dtype not in self.products:
             weights = [weight_of(layer).to(dtype) for layer in self.layers]
-            biases = [None if layer.bias is None else layer.bias.detach().to(dtype) for layer in self.layers]
+            biases = [
+                None if layer.bias is None else layer.bias.detach().to(dtype)
+                for layer in self.layers
+            ]
             self.products[dtype] = self.method_for(dtype)(weights, biases)
         return self.products[dtype], (x if x.dtype is dtype else x.to(dtype)).contiguous()
 
@@ -90,18 +104,29 @@ class Linears:
         def forward_of(index: int) -> Callable[[torch.Tensor], torch.Tensor]:
             def forward(input: torch.Tensor) -> torch.Tensor:
                 version = compat.version_of(input)
-                if index not in waiting or waiting[index][0] is not input or waiting[index][1] != version:
-                    waiting.update((i, (input, version, result)) for i, result in enumerate(self(input)))
+                if (
+                    index not in waiting
+                    or waiting[index][0] is not input
+                    or waiting[index][1] != version
+                ):
+                    waiting.update(
+                        (i, (input, version, result)) for i, result in enumerate(self(input))
+                    )
                 return waiting.pop(index)[2]
 
             return forward
 
-        return [replace_forward(layer, forward_of(index)) for index, layer in enumerate(self.layers)]
+        return [
+            replace_forward(layer, forward_of(index)) for index, layer in enumerate(self.layers)
+        ]
 
 
 def siblings(parent: nn.Module, names: str) -> list[Linear]:
     """The named children, if all are plain and can take the same input."""
     layers = [compat.children_of(parent).get(name) for name in names.split()]
-    if all(map(is_plain_linear, layers)) and len({(w.shape[1], w.dtype) for w in map(weight_of, layers)}) == 1:
+    if (
+        all(map(is_plain_linear, layers))
+        and len({(w.shape[1], w.dtype) for w in map(weight_of, layers)}) == 1
+    ):
         return layers
     return []

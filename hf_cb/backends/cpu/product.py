@@ -32,7 +32,9 @@ from .simd import (
 from .tile import TILE_ROWS, times_panel
 
 ROWS_AT_ONCE = 16 * TILE_ROWS  # they stay in the second-level cache while the panels pass
-FEW_ROWS = 2 * TILE_ROWS  # with so few, memory sets the pace, and each thread does best on one unbroken run of panels
+FEW_ROWS = (
+    2 * TILE_ROWS
+)  # with so few, memory sets the pace, and each thread does best on one unbroken run of panels
 
 
 @helper
@@ -67,13 +69,30 @@ def _multiply_share(
         a, target = advance(x, first * depth), advance(out, first * width + index * PANEL)
         b, start = advance(panels, index * size), advance(bias, index * PANEL)
         if is_gated:
-            times_panel(a, height, depth, 1, b, depth, start, gates, PANEL, advance(b, count * size))
+            times_panel(
+                a, height, depth, 1, b, depth, start, gates, PANEL, advance(b, count * size)
+            )
             b, start = advance(b, count * size), advance(start, width)
-        times_panel(a, height, depth, 1, b, depth, start, target, width, advance(panels, later % count * size))
+        times_panel(
+            a,
+            height,
+            depth,
+            1,
+            b,
+            depth,
+            start,
+            target,
+            width,
+            advance(panels, later % count * size),
+        )
         for row in range(height if is_gated else 0):
             for lane in range(0, PANEL, LANES):
                 at = row * width + lane
-                store(target, at, silu(load(gates, row * PANEL + lane, LANES)) * load(target, at, LANES))
+                store(
+                    target,
+                    at,
+                    silu(load(gates, row * PANEL + lane, LANES)) * load(target, at, LANES),
+                )
         unit = later
     memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
 
@@ -81,7 +100,15 @@ def _multiply_share(
 @cache
 def _multiply(is_half: bool) -> Callable[..., None]:
     def multiply(
-        x: int, rows: int, depth: int, panels: int, count: int, bias: int, out: int, is_gated: bool, threads: int
+        x: int,
+        rows: int,
+        depth: int,
+        panels: int,
+        count: int,
+        bias: int,
+        out: int,
+        is_gated: bool,
+        threads: int,
     ) -> None:
         counter = np.empty(1, np.uint32)
         counter[0] = threads
@@ -105,12 +132,17 @@ def _multiply(is_half: bool) -> Callable[..., None]:
 
 
 @helper
-def _lay_out_panel(weights: Pointer, row_step: int, step: int, depth: int, panel: Pointer, is_half: bool) -> int:
+def _lay_out_panel(
+    weights: Pointer, row_step: int, step: int, depth: int, panel: Pointer, is_half: bool
+) -> int:
     dropped = 0
     for block in range(0, depth, 16):  # one cache line of each row at a time
         for lane in range(PANEL // 2):
             for k in range(block, min(block + 16, depth)):
-                low, high = weights[lane * row_step + k * step], weights[(lane + PANEL // 2) * row_step + k * step]
+                low, high = (
+                    weights[lane * row_step + k * step],
+                    weights[(lane + PANEL // 2) * row_step + k * step],
+                )
                 if is_half:
                     panel[k * PANEL // 2 + lane] = low >> 16 | high & 0xFFFF0000
                     dropped |= (low | high) & 0xFFFF
@@ -120,7 +152,9 @@ def _lay_out_panel(weights: Pointer, row_step: int, step: int, depth: int, panel
 
 
 @kernel
-def _lay_out(source: int, row_step: int, step: int, count: int, depth: int, target: int, is_half: bool) -> int:
+def _lay_out(
+    source: int, row_step: int, step: int, count: int, depth: int, target: int, is_half: bool
+) -> int:
     """Returns a number above 0 if `is_half` dropped any bit."""
     dropped = 0
     for index in prange(count):
@@ -137,9 +171,16 @@ class PanelProduct:
         self.depth, self.threads = weights[0].shape[1], torch.get_num_threads()
         widths = [-(-len(weight) // PANEL) * PANEL for weight in weights]
         self.width = sum(widths)
-        self.columns = [slice(sum(widths[:i]), sum(widths[:i]) + len(weight)) for i, weight in enumerate(weights)]
+        self.columns = [
+            slice(sum(widths[:i]), sum(widths[:i]) + len(weight))
+            for i, weight in enumerate(weights)
+        ]
         # Each weight's outputs, and between them any padding up to a whole panel.
-        pieces = [size for w, width in zip(weights, widths, strict=True) for size in (len(w), width - len(w))]
+        pieces = [
+            size
+            for w, width in zip(weights, widths, strict=True)
+            for size in (len(w), width - len(w))
+        ]
         self._pieces, self._step = (pieces, 2) if any(pieces[1::2]) else (pieces[::2], 1)
         self.bias = torch.zeros(self.width, dtype=torch.float32, device="cpu")
         for columns, bias in zip(self.columns, biases, strict=True):
@@ -161,8 +202,12 @@ class PanelProduct:
             if whole < len(weight):
                 parts.append((whole, F.pad(weight[whole:], (0, 0, 0, whole + PANEL - len(weight)))))
             for row, part in parts:
-                target = self.panels.data_ptr() + (columns.start + row) * self.depth * dtype.itemsize
-                if _lay_out(part.data_ptr(), *part.stride(), len(part) // PANEL, self.depth, target, is_half):
+                target = (
+                    self.panels.data_ptr() + (columns.start + row) * self.depth * dtype.itemsize
+                )
+                if _lay_out(
+                    part.data_ptr(), *part.stride(), len(part) // PANEL, self.depth, target, is_half
+                ):
                     return False
         return True
 
@@ -170,14 +215,24 @@ class PanelProduct:
         if x.dtype is not torch.float32:
             return [result.to(x.dtype) for result in self(x.float())]
         out = self._run(x, self.width, False)
-        return (out,) if len(self._pieces) == 1 else out.split_with_sizes(self._pieces, -1)[:: self._step]
+        return (
+            (out,)
+            if len(self._pieces) == 1
+            else out.split_with_sizes(self._pieces, -1)[:: self._step]
+        )
 
     def gated(self, x: torch.Tensor) -> torch.Tensor:
         """`silu(first result) * second result`, if `can_gate` and `x` is float32. Neither is written to memory."""
         return self._run(x, self.width // 2, True)
 
     def _run(self, x: torch.Tensor, width: int, is_gated: bool) -> torch.Tensor:
-        out, depth, (panels, bias) = x.new_empty((*x.shape[:-1], width)), self.depth, self._addresses
+        out, depth, (panels, bias) = (
+            x.new_empty((*x.shape[:-1], width)),
+            self.depth,
+            self._addresses,
+        )
         rows, count = x.numel() // depth, width // PANEL
-        self._kernel(x.data_ptr(), rows, depth, panels, count, bias, out.data_ptr(), is_gated, self.threads)
+        self._kernel(
+            x.data_ptr(), rows, depth, panels, count, bias, out.data_ptr(), is_gated, self.threads
+        )
         return out

@@ -13,19 +13,25 @@ import torch.nn.functional as F
 from ...model import compat
 from ..checks import is_close, noise, passes
 
-Product = Callable[[torch.Tensor], Sequence[torch.Tensor]]  # one contiguous input -> a result for each weight
+Product = Callable[
+    [torch.Tensor], Sequence[torch.Tensor]
+]  # one contiguous input -> a result for each weight
 Weights = list[torch.Tensor]
 Biases = list[torch.Tensor | None]
 Method = Callable[[Weights, Biases], Product]
 
 ROWS_MEASURED = (2, 24, 96)
 ROW_LIMITS = (8, 48)  # up to the first, the first measurement counts, and so on
-SAMPLE_BYTES = 48 << 20  # enough weights to be read from memory, as in a real step, and not from a cache
+SAMPLE_BYTES = (
+    48 << 20
+)  # enough weights to be read from memory, as in a real step, and not from a cache
 NOISE_MARGIN = 1.15  # a method must win by this much against one that is listed before it
 
 
 def plain(weights: Weights, biases: Biases) -> Product:
-    return lambda x: [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return lambda x: [
+        F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)
+    ]
 
 
 def swapped(weights: Weights, biases: Biases) -> Product:
@@ -71,16 +77,24 @@ def choose(weights: Weights, dtype: torch.dtype, packing: list[Method]) -> Choic
         with torch.autocast("cpu", enabled=False):
             seconds = _measure([*packing, plain, swapped], sample)
         options = [
-            [method for method in (packed, plain, swapped) if method in seconds] for packed in packing or [plain]
+            [method for method in (packed, plain, swapped) if method in seconds]
+            for packed in packing or [plain]
         ]
         rows = range(len(ROWS_MEASURED))
-        picks = [tuple(min(methods, key=lambda method: seconds[method][i]) for i in rows) for methods in options]
+        picks = [
+            tuple(min(methods, key=lambda method: seconds[method][i]) for i in rows)
+            for methods in options
+        ]
         _choices[key] = Choice(min(picks, key=lambda pick: sum(seconds[pick[i]][i] for i in rows)))
     return _choices[key]
 
 
 def _measure(methods: list[Method], sample: Weights) -> dict[Method, list[float]]:
-    products = {m: [m([weight], [None]) for weight in sample] for m in methods if m is plain or _works(m, sample[0])}
+    products = {
+        m: [m([weight], [None]) for weight in sample]
+        for m in methods
+        if m is plain or _works(m, sample[0])
+    }
     seconds = {method: [torch.inf] * len(ROWS_MEASURED) for method in products}
     for index, rows in enumerate(ROWS_MEASURED):
         inputs = [noise(rows, weight.shape[1]).to(weight.dtype) for weight in sample]
@@ -91,7 +105,9 @@ def _measure(methods: list[Method], sample: Weights) -> dict[Method, list[float]
                     started = time.perf_counter()
                     for product, x in zip(products[method], inputs, strict=True):
                         product(x)
-                    times[index] = min(times[index], (time.perf_counter() - started) * NOISE_MARGIN ** min(rank, 1))
+                    times[index] = min(
+                        times[index], (time.perf_counter() - started) * NOISE_MARGIN ** min(rank, 1)
+                    )
     return seconds
 
 

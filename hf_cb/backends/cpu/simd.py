@@ -26,7 +26,9 @@ _REGISTER, PANEL = (16, 64) if binding.get_host_cpu_features().get("avx512f") el
 LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
-inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -78,8 +80,12 @@ def _of_width(*arguments: Any) -> Vector:
     return Vector(arguments[-1].literal_value)
 
 
-def _at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, element: ir.Type, count: int) -> ir.Value:
-    return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(element, count).as_pointer())
+def _at(
+    builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, element: ir.Type, count: int
+) -> ir.Value:
+    return builder.bitcast(
+        builder.gep(pointer, [index]), ir.VectorType(element, count).as_pointer()
+    )
 
 
 def _ints(value: int, count: int) -> Any:
@@ -88,7 +94,9 @@ def _ints(value: int, count: int) -> Any:
 
 def _llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{values[-1].type.count}f32")
+    function = cgutils.get_or_insert_function(
+        builder.module, signature, f"llvm.{name}.v{values[-1].type.count}f32"
+    )
     return builder.call(function, values, fastmath=("reassoc", "nsz") if "reduce" in name else ())
 
 
@@ -97,8 +105,14 @@ def floats(builder: ir.IRBuilder, result: ir.Type, address: ir.Value) -> ir.Valu
     return builder.inttoptr(address, result)
 
 
-@_operation(lambda address, is_half: types.CPointer(types.uint16 if is_half.literal_value else types.float32))
-def pointer(builder: ir.IRBuilder, result: ir.Type, address: ir.Value, is_half: ir.Value) -> ir.Value:
+@_operation(
+    lambda address, is_half: types.CPointer(
+        types.uint16 if is_half.literal_value else types.float32
+    )
+)
+def pointer(
+    builder: ir.IRBuilder, result: ir.Type, address: ir.Value, is_half: ir.Value
+) -> ir.Value:
     """To bfloat16 or to float32."""
     return builder.inttoptr(address, result)
 
@@ -130,18 +144,26 @@ def _widen(builder: ir.IRBuilder, loaded: ir.Value, result: ir.Type) -> ir.Value
 
 
 @_operation(_of_width)
-def load(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value) -> ir.Value:
+def load(
+    builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value
+) -> ir.Value:
     element = pointer.type.pointee
-    return _widen(builder, builder.load(_at(builder, pointer, index, element, result.count), align=2), result)
+    return _widen(
+        builder, builder.load(_at(builder, pointer, index, element, result.count), align=2), result
+    )
 
 
 @_operation(lambda pointer, index: types.float32)
-def load_one(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value) -> ir.Value:
+def load_one(
+    builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value
+) -> ir.Value:
     return _widen(builder, builder.load(builder.gep(pointer, [index])), result)
 
 
 @_operation(_of_width)
-def load_panel(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value) -> ir.Value:
+def load_panel(
+    builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, width: ir.Value
+) -> ir.Value:
     """Like `load`, but bfloat16 lanes `i` and `i + width / 2` lie side by side: they unpack with one instruction."""
     if pointer.type.pointee == _F32:
         return builder.load(_at(builder, pointer, index, _F32, result.count), align=4)
@@ -152,7 +174,9 @@ def load_panel(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index:
 
 
 @_operation(lambda *_: types.none)
-def store(builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, vector: ir.Value) -> None:
+def store(
+    builder: ir.IRBuilder, result: ir.Type, pointer: ir.Value, index: ir.Value, vector: ir.Value
+) -> None:
     builder.store(vector, _at(builder, pointer, index, _F32, vector.type.count), align=4)
 
 
@@ -169,7 +193,9 @@ def _spread(builder: ir.IRBuilder, number: ir.Value, result: ir.Type) -> ir.Valu
     if isinstance(number.type, ir.VectorType):
         return number
     if number.type != _F32:
-        number = (builder.sitofp if isinstance(number.type, ir.IntType) else builder.fptrunc)(number, _F32)
+        number = (builder.sitofp if isinstance(number.type, ir.IntType) else builder.fptrunc)(
+            number, _F32
+        )
     first = builder.insert_element(ir.Constant(result, ir.Undefined), number, _I32(0))
     return builder.shuffle_vector(first, first, _ints(0, result.count))
 
@@ -182,7 +208,9 @@ def splat(builder: ir.IRBuilder, result: ir.Type, number: ir.Value, width: ir.Va
 @_operation(_same)
 def fma(builder: ir.IRBuilder, result: ir.Type, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """`a * b + c`. Here and below, all arguments but the first may be numbers."""
-    return _llvm(builder, "fmuladd", result, a, _spread(builder, b, result), _spread(builder, c, result))
+    return _llvm(
+        builder, "fmuladd", result, a, _spread(builder, b, result), _spread(builder, c, result)
+    )
 
 
 @_operation(_same)
@@ -212,31 +240,53 @@ def _pick(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Iterable[int])
 
 
 @_operation(lambda *_: Vector(4))
-def four_dots(builder: ir.IRBuilder, result: ir.Type, vector: ir.Value, pointer: ir.Value, index: ir.Value) -> ir.Value:
+def four_dots(
+    builder: ir.IRBuilder, result: ir.Type, vector: ir.Value, pointer: ir.Value, index: ir.Value
+) -> ir.Value:
     """Of `vector` with the four rows that start at `index`. Summing across lanes is slow, so the four share it."""
     width, zeros = vector.type.count, ir.Constant(vector.type, None)
 
     def registers(whole: ir.Value) -> list[ir.Value]:
-        lanes = [[min(start + i, width) for i in range(_REGISTER)] for start in range(0, width, _REGISTER)]
+        lanes = [
+            [min(start + i, width) for i in range(_REGISTER)]
+            for start in range(0, width, _REGISTER)
+        ]
         return [_pick(builder, whole, zeros, some) for some in lanes]
 
-    def add_neighbours(a: ir.Value, b: ir.Value) -> ir.Value:  # within each four lanes, where shuffles are cheap
-        even = [four + i for four in range(0, _REGISTER, 4) for i in (0, 2, _REGISTER, _REGISTER + 2)]
+    def add_neighbours(
+        a: ir.Value, b: ir.Value
+    ) -> ir.Value:  # within each four lanes, where shuffles are cheap
+        even = [
+            four + i for four in range(0, _REGISTER, 4) for i in (0, 2, _REGISTER, _REGISTER + 2)
+        ]
         return builder.fadd(_pick(builder, a, b, even), _pick(builder, a, b, (i + 1 for i in even)))
 
     sums = []
     for row in range(4):
-        address = _at(builder, pointer, builder.add(index, index.type(row * width)), pointer.type.pointee, width)
+        address = _at(
+            builder,
+            pointer,
+            builder.add(index, index.type(row * width)),
+            pointer.type.pointee,
+            width,
+        )
         first, *rest = zip(
-            registers(vector), registers(_widen(builder, builder.load(address, align=2), vector.type)), strict=True
+            registers(vector),
+            registers(_widen(builder, builder.load(address, align=2), vector.type)),
+            strict=True,
         )
         sums.append(
             reduce(
-                lambda so_far, pair: _llvm(builder, "fmuladd", so_far.type, *pair, so_far), rest, builder.fmul(*first)
+                lambda so_far, pair: _llvm(builder, "fmuladd", so_far.type, *pair, so_far),
+                rest,
+                builder.fmul(*first),
             )
         )
     mixed = add_neighbours(add_neighbours(*sums[:2]), add_neighbours(*sums[2:]))
-    return reduce(builder.fadd, [_pick(builder, mixed, mixed, range(i, i + 4)) for i in range(0, _REGISTER, 4)])
+    return reduce(
+        builder.fadd,
+        [_pick(builder, mixed, mixed, range(i, i + 4)) for i in range(0, _REGISTER, 4)],
+    )
 
 
 @_operation(lambda vector: types.float32)
@@ -260,10 +310,17 @@ def _define_arithmetic(symbol: Any, instruction: str) -> None:
     )
 
 
-for _pair in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+for _pair in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
     _define_arithmetic(*_pair)
 
-_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves the nearest integer, plus the exponent's bias, in low bits
+_ROUNDER = np.float32(
+    1.5 * 2**23 + 127
+)  # adding it leaves the nearest integer, plus the exponent's bias, in low bits
 
 
 @inline
@@ -272,7 +329,9 @@ def exp(x: Any) -> Any:
     bounded = maximum(x, -87.0)
     rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
     power = rounded - _ROUNDER
-    r = fma(power, 2.12194440e-4, fma(power, -0.693359375, bounded))  # ln 2 in two parts, the first exact
+    r = fma(
+        power, 2.12194440e-4, fma(power, -0.693359375, bounded)
+    )  # ln 2 in two parts, the first exact
     series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
     return unless_negative(series * _low_bits_as_exponent(rounded), x + 87.0, 0.0)

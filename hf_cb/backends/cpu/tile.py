@@ -85,5 +85,9 @@ def times_panel(
         else:
             done = 1
             _one(a, row_step, step, b, depth, start, out, out_step, ahead, ahead_step)
-        a, out, ahead = advance(a, done * row_step), advance(out, done * out_step), advance(ahead, depth * ahead_step)
+        a, out, ahead = (
+            advance(a, done * row_step),
+            advance(out, done * out_step),
+            advance(ahead, depth * ahead_step),
+        )
         rows -= done

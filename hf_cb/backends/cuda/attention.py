@@ -23,7 +23,9 @@ class CudaBackend:
     min_tokens_in_place = 64
     tokens_per_step = 8192
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> torch.Tensor:
+    def attend(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+    ) -> torch.Tensor:
         def upload() -> Sequence[torch.Tensor]:
             tables = tables_of(reach)
             room = Room(*map(len, tables))
@@ -43,7 +45,9 @@ def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
     return on(device, np.array(place, np.int64))
 
 
-def launch(call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+def launch(
+    call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
+) -> torch.Tensor:
     """What it launches depends on shapes alone. At most the first `rows` tokens have parts."""
     tokens, parts, tiles, extents = tables
     query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in call[:3])
@@ -71,7 +75,15 @@ def launch(call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows
             sums = log_sum.new_empty((len(parts), heads))
             attend(parts, key_heads, partial, sums, lanes=_tile(group))
             kernels.merge[rows, heads](
-                partial, sums, tokens, output, log_sum, heads, *dims[1::2], PARTS_AT_ONCE, num_warps=2
+                partial,
+                sums,
+                tokens,
+                output,
+                log_sum,
+                heads,
+                *dims[1::2],
+                PARTS_AT_ONCE,
+                num_warps=2,
             )
         if len(tiles):
             attend(tiles, heads, output, log_sum)

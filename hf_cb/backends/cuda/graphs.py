@@ -108,7 +108,12 @@ class _Trace(TorchDispatchMode):
         if not self._is_plain(argument):
             return None
         is_outside = self.is_outside.setdefault(argument.untyped_storage().data_ptr(), True)
-        return is_outside and (argument.data_ptr(), argument.shape, argument.stride(), argument.dtype)
+        return is_outside and (
+            argument.data_ptr(),
+            argument.shape,
+            argument.stride(),
+            argument.dtype,
+        )
 
     def _is_plain(self, tensor: torch.Tensor) -> bool:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
