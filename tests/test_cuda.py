@@ -14,6 +14,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 
 pytest.importorskip("triton", reason="Triton is for Linux")
 
+import hf_cb
 from hf_cb.backends.cuda import tables
 from hf_cb.backends.cuda.attention import CudaBackend
 from hf_cb.backends.cuda.graphs import CannotReplay, signature
@@ -150,6 +151,17 @@ def test_a_recording_never_serves_old_weights_or_adapters(change, is_stale, pass
         != before
     )
     assert passes[-1] and (replay._recordings[base] is not recordings) == is_stale
+
+
+def test_a_replay_never_reads_a_cache_of_another_dtype(passes):
+    model = one_layer()
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    generator.submit(hf_cb.Request(PROMPTS[1]))
+    generator.step()
+    for _ in range(4):
+        with torch.autocast(zoo.DEVICE, torch.float16), pytest.raises(ValueError, match="autocast"):
+            generator.step()
+    assert [done.tokens for done in generator.run([])] == alone(model, PROMPTS[1:2], 6)
 
 
 def test_a_hook_sees_every_pass(passes):

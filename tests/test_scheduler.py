@@ -216,6 +216,14 @@ def test_jobs_start_longest_first_and_later_arrivals_queue_behind():
     ]
 
 
+def test_a_longer_span_joins_without_a_copy_of_the_others():
+    simulation = Simulation(Traits({FULL: 1}))
+    simulation.scheduler.add([Job(0, (1,) * 600, 40), *(Job(i, (i,) * 90, 40) for i in (1, 2, 3))])
+    plans = [simulation.step(Allowance(rows=4, tokens=200)) for _ in range(7)]
+    assert len(plans[-1].decoding) == 4
+    assert not any(plan.upkeep[FULL].is_new for plan in plans[1:])
+
+
 def test_idle_pieces_go_before_the_youngest_row():
     simulation = Simulation(Traits({FULL: 1}, sharing="prefixes"))
     scheduler, allowance, prefix = simulation.scheduler, Allowance(rows=3), (1,) * 500

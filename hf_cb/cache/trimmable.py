@@ -41,7 +41,7 @@ class TrimmableLayer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         rows, heads = key_states.shape[:2]
-        strip = Strip.fresh(rows * heads, self.max_cache_len)
+        strip = Strip(rows * heads, self.max_cache_len)
         self._buffers = [
             zeros((strip.size, s.shape[3]), like=s) for s in (key_states, value_states)
         ]

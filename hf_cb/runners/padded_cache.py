@@ -16,6 +16,7 @@ from ..backends.portable import strip_columns, write
 from ..backends.tiles import on
 from ..cache import Pools, TrimmableLayer, TrimmableStaticCache
 from ..core.window import Window
+from ..model import compat
 from ..scheduling.reach import Reach
 from .base import LengthWatch
 
@@ -34,6 +35,8 @@ class PaddedCache(TrimmableStaticCache):
         """With a `watch`, masks learn the true length, and the model whatever the watch says."""
         super().__init__(config, max_cache_len=1)
         self.pools, self.watch, self.past = pools, watch, 0
+        # Eager attention folds rows and heads into one axis, which a view of the strip cannot do.
+        self.takes_views = compat.attention_name(config) != "eager"
         self.attends = any(isinstance(layer, TrimmableLayer) for layer in self.layers)
         self.recurrent = {
             index: layer
@@ -58,7 +61,8 @@ class PaddedCache(TrimmableStaticCache):
             key, value = key.transpose(0, 2), value.transpose(0, 2)
         layer = self.pools.layer(layer_idx, reach, key, value)
         write(Call(key, key.to(layer.keys.dtype), value, 1.0), layer.keys, layer.values, reach)
-        return _padded(layer.keys, reach), _padded(layer.values, reach)
+        keys, values = (_padded(t, reach, self.takes_views) for t in (layer.keys, layer.values))
+        return keys, values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.watch.answer(self.past) if self.watch else super().get_seq_length(layer_idx)
@@ -85,15 +89,17 @@ class PaddedCache(TrimmableStaticCache):
                         getattr(layer, name)[key] = chosen
 
 
-def _padded(buffer: torch.Tensor, reach: Reach) -> torch.Tensor:
-    """`[rows, heads, columns, dim]`. If a row reads pieces, this is a copy for one layer's use."""
-    if reach.rectangle:
+def _padded(buffer: torch.Tensor, reach: Reach, may_be_strided: bool) -> torch.Tensor:
+    """`[rows, heads, columns, dim]`: a view of the strip, or else a copy for one layer's use."""
+    if reach.rectangle and may_be_strided:
         return strip_columns(buffer, reach).transpose(0, 1)
+    heads, size, dim = buffer.shape
 
-    def slots() -> torch.Tensor:  # padding repeats a row's own first key
+    def index() -> torch.Tensor:  # padding repeats a row's own first key
         ends, columns = np.cumsum(reach.sizes)[:, None], reach.sizes.max()
         seen = np.maximum(ends - columns + np.arange(columns), ends - reach.sizes[:, None])
-        return on(buffer.device, reach.slots[seen].ravel())
+        starts = torch.arange(heads, device=buffer.device)[:, None] * size
+        return (on(buffer.device, reach.slots[seen])[:, None] + starts).flatten()
 
-    gathered = buffer.index_select(1, reach.built(("padded", buffer.device), slots))
-    return gathered.unflatten(1, (len(reach.sizes), -1)).transpose(0, 1)
+    chosen = reach.built(("padded", heads, buffer.device), index)
+    return buffer.view(-1, dim).index_select(0, chosen).view(len(reach.sizes), heads, -1, dim)

@@ -65,6 +65,7 @@ class StaticPack(Pack):
         self.places = places.split(4)
         self._upload([packed([], bucket.room)] * len(self.kinds))
         self.layout = self.windows, self.kinds, len(self.places), device
+        self.dtypes: dict[int, torch.dtype] = {}  # in which each layer computed when it last ran
         self.replay: Callable[[], None] | None = None
 
     def load(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
@@ -89,6 +90,7 @@ class StaticPack(Pack):
 
     def attend(self, call: Call, window: Window) -> torch.Tensor:
         index, self.calls = self.calls, self.calls + 1
+        self.dtypes[index] = call.value.dtype
         return launch(call, self.places[index], self.tables[window], self.bucket.logits)
 
     def _upload(self, arrays: list[np.ndarray]) -> None:
@@ -144,11 +146,9 @@ class Replayer:
             run()
         elif not passes("graphs", partial(_capture, recordings, static, run, len(keep))):
             recordings.has_failed = True
-        return (
-            None
-            if recordings.has_failed
-            else recordings.outputs[bucket.logits][: len(keep)].clone()
-        )
+        if recordings.has_failed:
+            return None
+        return recordings.outputs[bucket.logits][: len(keep)].clone()
 
     def _current(self, forward: Forward, pack: Pack) -> Recordings | None:
         """A graph reads the weights where they lie. So it goes stale only if the launches change."""
@@ -173,6 +173,8 @@ class Replayer:
             traced = signature(partial(self._run, forward, idle, None), host.device)
         except CannotReplay:
             return None
+        if idle.dtypes != {index: layer.values.dtype for index, layer in pack.pools.layers.items()}:
+            return None  # autocast has changed, and the live pass will say so
         traced = hash((traced, str(state), torch.backends.cuda.matmul.fp32_precision))
         if not known or known.signature != traced:
             known = _recordings[host.model] = Recordings(host.device, idle, traced)

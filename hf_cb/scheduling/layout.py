@@ -150,11 +150,11 @@ class Layout:
         old, has_spans = self.strip, any(seat.span for seat in rows)
         front = max((seat.job.length - 1 - seat.floor for seat in rows), default=0)
         self.trimmed, self.front = self.front - front if has_spans else 0, front
-        shifted = old.at(old.offset + self.trimmed) if has_spans else Strip.fresh(*old[:2])
+        shifted = old.at(old.offset + self.trimmed) if has_spans else Strip.fresh(*old[:2], front)
         if shifted and (count, capacity) == old[:2]:
             self.strip = shifted
             return False
-        self.strip = Strip.fresh(count, capacity)
+        self.strip = Strip.fresh(count, capacity, front)
         return True
 
     def _place(self, rows: list[Seat], is_new: bool) -> dict[Seat, Extent]:

@@ -38,13 +38,13 @@ class Strip(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def fresh(cls, rows: int, capacity: int) -> Strip:
-        """It leaves room to shift right, for a new span that is longer than the front."""
-        return cls(rows, capacity, cls(rows, capacity).slack // 4)
+    def fresh(cls, rows: int, capacity: int, front: int) -> Strip:
+        """It leaves room to shift right, for any new span that is longer than the front."""
+        return cls(rows, capacity, capacity - front if rows else 0)
 
     @property
     def slack(self) -> int:
-        return max(self.capacity, self.rows * self.capacity // 16) if self.rows else 0
+        return self.capacity + self.rows * self.capacity // 16 if self.rows else 0
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,11 +33,8 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
 
         methods += [onednn, PanelProduct]
     products = [method([weight], [None]) for method in methods]
-    return (
-        2
-        * size**3
-        / min(best_seconds(lambda product=product: product(x), device, 30) for product in products)
-    )  # type: ignore[misc]
+    seconds = min(best_seconds(partial(product, x), device, 30) for product in products)
+    return 2 * size**3 / seconds
 
 
 def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) -> dict[str, float]:
