@@ -29,7 +29,7 @@ class Piece:
     end: int
     filled: int  # the position up to which it is prefilled
     tokens: Tokens = ()  # its own; only a shared piece has them, and can be found
-    children: dict[int, list[Piece]] = field(default_factory=dict)  # by their first token
+    children: dict[int, dict[Piece, None]] = field(default_factory=dict)  # by their first token
     users: int = 0  # jobs, running or waiting, that have it or one of its descendants
 
     wants_logits: bool = False  # a prompt ends here
@@ -74,7 +74,7 @@ class Tree:
             if not piece.users:
                 assert piece.parent
                 siblings = piece.parent.children[piece.tokens[0]]
-                siblings.remove(piece)
+                del siblings[piece]
                 if not siblings:
                     del piece.parent.children[piece.tokens[0]]
                 del self.shared[piece]
@@ -121,7 +121,7 @@ class Tree:
 
     def _add(self, parent: Piece, tokens: Tokens) -> Piece:
         piece = Piece(parent, parent.end, len(tokens), parent.end, tokens[parent.end :])
-        parent.children.setdefault(piece.tokens[0], []).append(piece)
+        parent.children.setdefault(piece.tokens[0], {})[piece] = None
         self.shared[piece] = None
         return piece
 
