@@ -50,6 +50,8 @@ class Choice:
     why_not_faster: str | None
     costs: Traits
     tolerance: float
+    expected: torch.Tensor  # the reference's logits...
+    probed_in: weakref.ref[Host]  # ...in this run; a later one may have other weights
     accelerated: dict[tuple[str, ...], bool] = field(default_factory=dict)
 
     def holds_with(self, accelerators: Accelerators, names: tuple[str, ...]) -> bool:
@@ -57,8 +59,9 @@ class Choice:
         if names not in self.accelerated and self.runner.max_rows != 1:
             runner = self.runner(accelerators.host, Stats())
             runner.accelerators = accelerators
-            texts = _texts(runner.host)
-            expected, _ = _reference(runner.host, texts)  # anew: the weights may have changed
+            texts, expected = _texts(runner.host), self.expected
+            if self.probed_in() is not runner.host:
+                expected, _ = _reference(runner.host, texts)
             self.accelerated[names] = (
                 _distance(_run(runner, texts, lie=0)[0], expected) <= self.tolerance
             )
@@ -142,7 +145,7 @@ def _probe(host: Host) -> Choice:
         runner, PaddedRunner
     ):  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
-    return Choice(runner, reason, costs, tolerance)
+    return Choice(runner, reason, costs, tolerance, expected, weakref.ref(host))
 
 
 def _try(
