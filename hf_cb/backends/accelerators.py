@@ -117,7 +117,7 @@ class Accelerators:
         def method_for(dtype: torch.dtype) -> products.Method:
             if not chooses:
                 return products.plain
-            return products.choose(weights, dtype, packing).__call__
+            return products.choose(weights, dtype, packing)
 
         def take(layers: list[Linear]) -> Linears:
             for layer in layers:

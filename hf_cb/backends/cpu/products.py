@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +50,8 @@ def onednn(weights: Weights, biases: Biases) -> Product:
     return lambda x: [product(x) for product in products]
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     """The method for each range of rows."""
 
     methods: tuple[Method, ...]
