@@ -103,6 +103,21 @@ def global_hooks() -> dict[int, Callable[..., object]]:
     }
 
 
+def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of hooks before and after a module's forward, or every module's."""
+    if module is None:
+        everywhere = nn.modules.module
+        return everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def hooks_with_keywords(module: nn.Module | None) -> set[int]:
+    """The handles of those that take keyword arguments too."""
+    if module is None:
+        return set(nn.modules.module._global_forward_hooks_with_kwargs)
+    return {*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs}
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The module's own table, which shows later assignments too. So are the next two."""
     return module._parameters
@@ -151,6 +166,20 @@ def execution_device(module: nn.Module) -> torch.device | None:
 def forward_name(module: nn.Module) -> str:
     """The attribute that does the module's work: accelerate's hook wraps it under another name."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def writes_to(operation: Any) -> list[int | str]:
+    """The arguments that an ATen operation changes, by position or by keyword."""
+    return [
+        argument.name if argument.kwarg_only else index
+        for index, argument in enumerate(operation._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def has_modes() -> bool:
+    """Whether someone intercepts this thread's operations, as a FLOP counter does."""
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
 # oneDNN

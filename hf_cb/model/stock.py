@@ -9,6 +9,10 @@ from transformers import GenerationMixin
 from .compat import Model
 
 
+class NeedsStock(ValueError):
+    """Only stock, on the batch as it came, gives the right answer. The message is the reason."""
+
+
 def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
     # An explicit None outranks a strategy in the model's generation config, but stock knows no such keyword.
     registered = getattr(GenerationMixin, "hf_cb_registered", False)

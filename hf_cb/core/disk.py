@@ -1,0 +1,44 @@
+"""What is worth keeping from one process to the next. It can all be made again, so nothing here fails."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+_DIGEST = 32  # bytes, before the content
+
+
+def folder() -> Path:
+    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(home or os.path.expanduser("~/.cache"), "hf_cb")
+
+
+def load(key: str) -> bytes | None:
+    """None if nothing is kept under this key, or if the file is damaged."""
+    try:
+        kept = _path(key).read_bytes()
+    except OSError:
+        return None
+    return kept[_DIGEST:] if kept[:_DIGEST] == _digest(key, kept[_DIGEST:]) else None
+
+
+def save(key: str, content: bytes) -> None:
+    draft = folder() / f"{uuid.uuid4().hex}.tmp"
+    with contextlib.suppress(OSError):
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(_digest(key, content) + content)
+            draft.replace(_path(key))
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _path(key: str) -> Path:
+    return folder() / _digest(key, b"").hex()[:32]
