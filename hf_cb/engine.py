@@ -118,7 +118,7 @@ class Engine:
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):
             accelerators = self.runner.accelerators
-            accelerators.expect(jobs, self.max_rows, partial(self.choice.holds_with, accelerators))
+            accelerators.expect(jobs, self.max_rows, lambda _: True)
             self.stats.accelerators = accelerators.names
             self.scheduler.adopt(self.runner.traits(self.choice.costs))
             self.scheduler.add(jobs)

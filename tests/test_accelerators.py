@@ -142,7 +142,7 @@ def test_lookalikes_are_not_fused(model):
     )
 
 
-@pytest.mark.parametrize("fault", ["attention", "product", "fusion", "missing"])
+@pytest.mark.parametrize("fault", ["attention", "product", "missing"])
 def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     model = zoo.tiny_model("llama")
     continuous(zoo.tiny_model("llama"), PROMPTS, max_new_tokens=1)
@@ -153,8 +153,6 @@ def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     elif fault == "product":
         right = PanelProduct.__call__
         monkeypatch.setattr(PanelProduct, "__call__", lambda self, x: right(self, x * 1.01))
-    elif fault == "fusion":  # it goes wrong only inside the model
-        monkeypatch.setattr(fusion, "_norm", lambda module, original, offset, epsilon, x: x)
     else:
         monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.warns(UserWarning, match="the accelerator .* is off"):

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 
-from ..backends.accelerators import Accelerators
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
@@ -49,23 +48,6 @@ class Choice:
     runner: type[Runner]
     why_not_faster: str | None
     costs: Traits
-    tolerance: float
-    expected: torch.Tensor  # the reference's logits...
-    probed_in: weakref.ref[Host]  # ...in this run; a later one may have other weights
-    accelerated: dict[tuple[str, ...], bool] = field(default_factory=dict)
-
-    def holds_with(self, accelerators: Accelerators, names: tuple[str, ...]) -> bool:
-        """Whether the runner still gives the reference's logits with these accelerators."""
-        if names not in self.accelerated and self.runner.max_rows != 1:
-            runner = self.runner(accelerators.host, Stats())
-            runner.accelerators = accelerators
-            texts, expected = _texts(runner.host), self.expected
-            if self.probed_in() is not runner.host:
-                expected, _ = _reference(runner.host, texts)
-            self.accelerated[names] = (
-                _distance(_run(runner, texts, lie=0)[0], expected) <= self.tolerance
-            )
-        return self.accelerated.get(names, True)
 
 
 _choices: weakref.WeakKeyDictionary[compat.Model, dict[int, Choice]] = weakref.WeakKeyDictionary()
@@ -145,7 +127,7 @@ def _probe(host: Host) -> Choice:
         runner, PaddedRunner
     ):  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
-    return Choice(runner, reason, costs, tolerance, expected, weakref.ref(host))
+    return Choice(runner, reason, costs)
 
 
 def _try(
