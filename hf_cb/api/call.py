@@ -18,6 +18,7 @@ from ..decoding.stopping import is_overdue
 from ..engine import Engine
 from ..model.compat import Model
 from ..model.host import lock_of
+from ..model.stock import NeedsStock
 from .batch import Batch, read_batch, read_mask
 from .checks import check_job
 from .fallback import reason_for_stock, run_stock
@@ -41,27 +42,37 @@ def generate(model: Model, arguments: dict[str, Any]) -> Any:
             )
         if reason := reason_for_stock(settings):
             return run_stock(arguments, settings, reason)
-        batch = read_batch(arguments.get("inputs"), settings)
-        prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
-        lockstep = (
-            Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
-        )
-        seed = seed_of_call(settings, is_keyword="seed" in arguments)
-        jobs = _make_jobs(batch, settings, settings.rules(lockstep), seed)
-        if settings.streamer is not None and len(jobs) != 1:
-            raise refusal(
-                "streamer",
-                f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many",
-            )
+        state = torch.get_rng_state()
+        try:
+            return _refill(arguments, settings, started)
+        except NeedsStock as need:
+            reason = str(need)
+        torch.set_rng_state(state)
+        return run_stock(arguments, settings, reason, whole=True)
 
-        engine = start_engine(settings)
-        for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
-            check_job(engine, job, f"row {row}")
-        _show_callbacks_the_batch(engine, settings, prompts)
-        _run(engine, jobs, settings, prompts)
-        engine.host.wait_for_ranks()
-        engine.stats.add_time(time.perf_counter() - started - engine.stats.seconds)
-        return build_output(prompts, jobs, settings, engine.stats)
+
+def _refill(arguments: dict[str, Any], settings: Settings, started: float) -> Any:
+    batch = read_batch(arguments.get("inputs"), settings)
+    prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
+    lockstep = (
+        Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
+    )
+    seed = seed_of_call(settings, is_keyword="seed" in arguments)
+    jobs = _make_jobs(batch, settings, settings.rules(lockstep), seed)
+    if settings.streamer is not None and len(jobs) != 1:
+        raise refusal(
+            "streamer",
+            f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many",
+        )
+
+    engine = start_engine(settings)
+    for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
+        check_job(engine, job, f"row {row}")
+    _show_callbacks_the_batch(engine, settings, prompts)
+    _run(engine, jobs, settings, prompts)
+    engine.host.wait_for_ranks()
+    engine.stats.add_time(time.perf_counter() - started - engine.stats.seconds)
+    return build_output(prompts, jobs, settings, engine.stats)
 
 
 def _make_jobs(batch: Batch, settings: Settings, rules: Rules, seed: Any) -> list[Job]:

@@ -105,7 +105,9 @@ class _Endings:
         return torch.tensor([row in self.ended for row in range(len(ids))], device=ids.device)
 
 
-def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any:
+def run_stock(
+    arguments: dict[str, Any], settings: Settings, reason: str, whole: bool = False
+) -> Any:
     config, stats, started = settings.config, Stats(runner="stock"), time.perf_counter()
     tensors = {
         name: value
@@ -120,9 +122,9 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
         ),
         1,
     )
-    size = min(settings.max_batch_size or count, count)
+    size = count if whole else min(settings.max_batch_size or count, count)
     _refuse_what_would_differ(
-        settings, reason, can_split=set(tensors) <= _BY_ROW, split=size < count
+        settings, reason, can_split=set(tensors) <= _BY_ROW, split=size < count, whole_batch=whole
     )
     budgets = (
         None
@@ -174,7 +176,7 @@ def run_stock(arguments: dict[str, Any], settings: Settings, reason: str) -> Any
 
 
 def _refuse_what_would_differ(
-    settings: Settings, reason: str, can_split: bool, split: bool
+    settings: Settings, reason: str, can_split: bool, split: bool, whole_batch: bool
 ) -> None:
     config, model = settings.config, settings.model
     where = f"{reason}, so stock generate runs this call"
@@ -196,7 +198,7 @@ def _refuse_what_would_differ(
     ):
         raise refusal("max_batch_size", f"{where}, and this batch cannot be cut into smaller ones")
     mask = settings.model_inputs.get("attention_mask")
-    if model.config.is_encoder_decoder or mask is None or mask.all():
+    if whole_batch or model.config.is_encoder_decoder or mask is None or mask.all():
         return
     if not mask[:, -1].all():
         raise ValueError(
