@@ -141,13 +141,8 @@ def test_encoder_decoder_goes_to_stock(t5):
         row[1 : 1 + n] for row, n in zip(stock.tolist(), [1, 5, 2, 3], strict=True)
     ]
     assert "encoder-decoder" in output.stats.fallback_reason and output.stats.peak_batch_size == 3
-    for refused in (
-        {"allow_fallback": False},
-        {"seed": 1, "do_sample": True},
-        {"output_logprobs": True},
-    ):
-        with pytest.raises(ValueError, match=next(iter(refused))):
-            t5.generate(**batch, strategy="continuous", return_dict_in_generate=True, **refused)
+    with pytest.raises(ValueError, match="allow_fallback"):
+        t5.generate(**batch, strategy="continuous", allow_fallback=False)
 
 
 def test_multimodal_checkpoint_refills_on_text_and_falls_back_on_images():
@@ -177,8 +172,9 @@ def test_multimodal_checkpoint_refills_on_text_and_falls_back_on_images():
     assert output.sequences.equal(model.generate(**pad(prompts), **images))
     with pytest.raises(ValueError, match="max_batch_size"):
         continuous(model, prompts, **images)
-    with pytest.raises(ValueError, match="row 1 is padded on the right"):
-        model.generate(**pad(prompts, "right"), strategy="continuous", **images)
+    with pytest.warns(UserWarning, match="as it came"):
+        right = model.generate(**pad(prompts, "right"), strategy="continuous", **images)
+    assert right.equal(model.generate(**pad(prompts, "right"), **images))
 
 
 def test_token_types_that_change_the_answer_go_to_stock():

@@ -67,8 +67,8 @@ def test_the_reference_names_every_option_and_figure():
         *options.OURS,
         *options.HONOURED,
         *options.WITHOUT_EFFECT,
-        *options.REFUSED,
-        *options.REFUSED_ARGUMENTS,
+        *options.FOR_STOCK,
+        *options.STOCK_ARGUMENTS,
     ]
     names += [*(field.name for field in dataclasses.fields(hf_cb.Stats)), *hf_cb.__all__]
     assert set(names) - set(re.findall(r"`(\w+)(?:\(\))?`", text)) == set()

@@ -16,17 +16,25 @@ pytestmark = pytest.mark.core
 PROMPTS = make_prompts(15, 3, 8)
 
 
-def test_model_loaded_before_the_import(saved_model):
+def test_a_model_loaded_before_the_import_and_a_pipeline_after(saved_model):
     program = f"""
 import torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained({saved_model!r})
-import hf_cb
+import hf_cb, sys
+assert "transformers.pipelines" not in sys.modules
 out = model.generate(torch.tensor([[5, 6]]), strategy="continuous", max_new_tokens=2, return_dict_in_generate=True)
-print(out.stats.runner)"""
+print(out.stats.runner)
+hf_cb.unregister()
+hf_cb.register()
+passes = []
+pipe = transformers.pipeline("text-generation", {saved_model!r}, max_new_tokens=1)
+pipe.model.lm_head.register_forward_hook(lambda _, given, logits: passes.append(logits.shape[1]))
+pipe([*"abcdefg"], strategy="continuous")
+print(passes[-1])"""
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    assert result.stdout.split()[0] == "packed"
+    assert result.stdout.split() == ["packed", "7"]
 
 
 def test_register_is_idempotent_and_unregister_undoes_it(model):
@@ -49,6 +57,31 @@ def test_register_is_idempotent_and_unregister_undoes_it(model):
             .equal(with_us)
         )
     finally:
+        hf_cb.register()
+
+
+def test_unregister_leaves_a_later_wrapper_in_place(model):
+    ours, seen = GenerationMixin.generate, []
+
+    def theirs(*args, **kwargs):
+        seen.append(kwargs.get("strategy"))
+        return ours(*args, **kwargs)
+
+    batch = pad(PROMPTS) | {"max_new_tokens": 2}
+    GenerationMixin.generate = theirs
+    try:
+        with pytest.warns(UserWarning, match="num_beams"):
+            model.generate(**batch, num_beams=2, strategy="continuous")
+        assert seen == ["continuous"]  # and not again for the fallback
+        hf_cb.unregister()
+        assert GenerationMixin.generate is theirs
+        with pytest.raises(ValueError, match="strategy"):
+            model.generate(**batch, strategy="continuous")
+        hf_cb.register()
+        assert continuous(model, PROMPTS, max_new_tokens=2).stats.runner == "packed"
+    finally:
+        hf_cb.unregister()
+        GenerationMixin.generate = ours.__wrapped__
         hf_cb.register()
 
 
@@ -135,7 +168,6 @@ def batch_with(**changes):
         ({"max_new_tokens": None, "max_length": 3}, "max_length"),
         ({"strategy": "continous"}, "'continous'.*'continuous'"),
         ({"max_batch_sise": 2}, "max_batch_sise"),
-        ({"num_beams": 2}, "num_beams"),
         ({"seed": [1]}, "seed"),
         ({"seed": "one"}, "seed"),
         ({"progress_bar": "yes"}, "progress_bar"),
@@ -143,17 +175,16 @@ def batch_with(**changes):
         ({"stop_strings": ["a"]}, "tokenizer"),
         ({"do_sample": True, "temperature": -1.0}, "temperature"),
         ({"logits_processor": print}, "logits_processor"),
-        ({"streamer": object()}, "streamer"),
         ({"negative_prompt_ids": torch.tensor([[4]])}, "guidance_scale"),
         ({"input_ids": [[3, 4]]}, "input_ids.*tensor"),
         (batch_with(input_ids=[[3.0, 4, 5], [6, 7, 8]]), "input_ids.*float"),
         (batch_with(input_ids=[[3, 4, 5], [6, 128, 8]]), "row 1 has token id 128"),
         (batch_with(input_ids=[[3, -1, 5], [6, 7, 8]]), "row 0 has token id -1"),
         (batch_with(attention_mask=[[1, 1, 1], [0, 0, 0]]), "row 1 is empty"),
-        (batch_with(attention_mask=[[1, 1, 1], [1, 0, 1]]), "row 1 has a hole"),
+        (batch_with(attention_mask=[[1, 0, 1], [0, 0, 0]]), "row 1 is empty"),
         (batch_with(attention_mask=[[1, 1, 2], [1, 1, 1]]), "row 0 must hold only 0 and 1"),
         (batch_with(attention_mask=[[1, 1], [1, 1]]), "attention_mask.*shape"),
-        (batch_with(position_ids=[[0, 1, 2], [4, 5, 6]]), "position_ids` of row 1"),
+        (batch_with(position_ids=[[0, 1], [0, 1]]), "position_ids` has shape"),
     ],
 )
 def test_bad_arguments_name_their_cause(model, arguments, message):

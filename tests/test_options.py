@@ -1,4 +1,4 @@
-"""Every option of generate: honoured as on each prompt alone, or refused by name."""
+"""Every option of generate: honoured as on each prompt alone, or left to stock."""
 
 import inspect
 import random
@@ -17,7 +17,6 @@ from helpers import (
     tensor,
 )
 from transformers import (
-    DynamicCache,
     GenerationConfig,
     GenerationMixin,
     SynthIDTextWatermarkingConfig,
@@ -66,45 +65,18 @@ SAMPLING = {
 
 
 def test_every_field_and_argument_is_classified_once():
-    groups = [options.HONOURED, options.WITHOUT_EFFECT, options.REFUSED]
+    groups = [options.HONOURED, options.WITHOUT_EFFECT, options.FOR_STOCK]
     for field in vars(GenerationConfig()):
         assert field.startswith("_") or sum(field in group for group in groups) == 1, field
     arguments = set(inspect.signature(GenerationMixin.generate).parameters) - {"self", "kwargs"}
-    assert arguments <= options.HONOURED_ARGUMENTS | set(options.REFUSED_ARGUMENTS)
+    assert arguments <= options.HONOURED_ARGUMENTS | set(options.STOCK_ARGUMENTS)
 
 
-def test_unknown_options_are_not_ignored(model, monkeypatch):
+def test_unknown_options_are_not_ignored(model):
     with pytest.warns(UserWarning, match="max_batch_sise"):
         continuous(
             model, PROMPTS, generation_config=GenerationConfig(max_batch_sise=2, max_new_tokens=1)
         )
-    monkeypatch.setattr(
-        options, "HONOURED", options.HONOURED - {"top_h"}
-    )  # as if transformers had just gained it
-    with pytest.raises(ValueError, match="top_h"):
-        continuous(model, PROMPTS, top_h=0.5, do_sample=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("penalty_alpha", 0.5),
-        ("dola_layers", "high"),
-        ("prompt_lookup_num_tokens", 3),
-        ("token_healing", True),
-        ("output_attentions", True),
-        ("output_hidden_states", True),
-        ("cache_implementation", "quantized"),
-        ("cache_implementation", "paged"),
-        ("force_words_ids", [[4]]),
-        ("assistant_model", object()),
-        ("custom_generate", print),
-        ("past_key_values", DynamicCache()),
-    ],
-)
-def test_refusals_name_the_option(model, name, value):
-    with pytest.raises(ValueError, match=f"does not support `{name}`"):
-        continuous(model, PROMPTS, max_new_tokens=2, **{name: value})
 
 
 @pytest.mark.parametrize("name", GREEDY)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..model import compat
+from ..model.stock import NeedsStock
 from .settings import Settings
 
 PROMPT_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -24,8 +26,10 @@ class Batch:
         return (self.ids if self.embeds is None else self.embeds).shape[1]
 
 
-def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
-    ids, embeds, mask, positions = (settings.model_inputs.get(name) for name in PROMPT_INPUTS)
+def read_batch(arguments: dict[str, Any], settings: Settings) -> Batch:
+    """Raises `NeedsStock` for prompts that stock can read, and rows cannot hold."""
+    inputs = arguments.get("inputs")
+    ids, embeds, mask, positions = map(arguments.get, PROMPT_INPUTS)
     if inputs is not None and ids is not None:
         raise ValueError("`inputs` and `input_ids` are the same thing; pass one of them")
     ids = inputs if ids is None else ids
@@ -34,9 +38,10 @@ def read_batch(inputs: torch.Tensor | None, settings: Settings) -> Batch:
         if ids is None:
             ids = torch.zeros((len(embeds), 0), dtype=torch.long, device=embeds.device)
         elif ids.shape != embeds.shape[:2]:
-            raise ValueError(
-                f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}; pass one"
-            )
+            shapes = f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}"
+            if ids.ndim == 2 and len(ids) == len(embeds):
+                raise NeedsStock("`input_ids` and `inputs_embeds` differ in length")
+            raise ValueError(f"{shapes}; pass one")
     elif ids is None:
         if settings.config.bos_token_id is None:
             raise ValueError(
@@ -62,7 +67,7 @@ def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
         raise ValueError(
             f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}"
         )
-    spans = []
+    spans, has_hole = [], False
     for row, flags in enumerate(mask.cpu().float().numpy()):
         columns = np.flatnonzero(flags).tolist()
         if not columns:
@@ -71,12 +76,12 @@ def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
             )
         if (flags == 1).sum() != len(columns):
             raise ValueError(f"`{name}` of row {row} must hold only 0 and 1")
-        if columns[-1] - columns[0] >= len(columns):
-            raise ValueError(
-                f"`{name}` of row {row} has a hole; padding may be left or right of a prompt, not inside it. "
-                "If you passed no mask, it was inferred from the pad token: pass one"
-            )
+        has_hole |= columns[-1] - columns[0] >= len(columns)
         spans.append(slice(columns[0], columns[-1] + 1))
+    if has_hole:
+        raise NeedsStock(
+            f"`{name}` has a hole (if you passed none, it was inferred from the pad token)"
+        )
     return spans
 
 
@@ -97,12 +102,12 @@ def _check_tensor(name: str, value: object, dimensions: int, layout: str) -> Non
 
 
 def _check_positions(positions: torch.Tensor, spans: list[slice], shape: torch.Size) -> None:
+    if positions.ndim > 2:
+        raise NeedsStock("`position_ids` has more than one axis of positions")
     if positions.ndim != 2 or positions.shape[1] != shape[1] or len(positions) not in (1, shape[0]):
         raise ValueError(
             f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}"
         )
-    for row, (span, given) in enumerate(zip(spans, positions.expand(shape).tolist(), strict=True)):
+    for span, given in zip(spans, positions.expand(shape).tolist(), strict=True):
         if given[span] != list(range(span.stop - span.start)):
-            raise ValueError(
-                f"`position_ids` of row {row} must count from 0 at its first token; leave them out"
-            )
+            raise NeedsStock("`position_ids` do not count from 0 at each prompt's first token")

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 
 from ..core.job import Job
 from ..core.rules import Rules
-from ..decoding import NOT_FINITE, noise_key
+from ..core.stats import Stats
+from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
 from ..engine import Engine
@@ -21,79 +22,111 @@ from ..model.host import lock_of
 from ..model.stock import NeedsStock
 from .batch import Batch, read_batch, read_mask
 from .checks import check_job
-from .fallback import reason_for_stock, run_stock
-from .notices import fall_back
-from .options import is_list, per_prompt, refusal
+from .fallback import run_stock
+from .options import is_list, per_prompt
 from .output import build_output, pad_token
-from .seeds import seed_of_call
+from .reasons import quoted, reason_for_stock, users_hooks
+from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
-from .start import start_engine
+from .start import announce, start_engine
+from .uncached import require_harmless_cache
 
 
-def generate(model: Model, arguments: dict[str, Any]) -> Any:
+def generate(model: Model, arguments: dict[str, Any], warns: bool = True) -> Any:
     with lock_of(model):
-        started = time.perf_counter()
-        settings = Settings(
-            model, {name: value for name, value in arguments.items() if name != "inputs"}
-        )
-        if settings.output_logprobs and not settings.config.return_dict_in_generate:
-            raise ValueError(
-                "`output_logprobs` needs `return_dict_in_generate=True`, or there is nowhere to put them"
-            )
+        settings = _settings(model, arguments)
+        settings.warns_of_fallback = warns
+        reason, must_stay_whole = reason_for_stock(settings), False
+        if not reason:
+            try:
+                batch = read_batch(arguments, settings)
+                must_stay_whole = True  # from here on, a reason is the model's or the user's code's
+                with unused_on_fallback():
+                    return _refill(batch, settings, seed_of_call(settings, "seed" in arguments))
+            except NeedsStock as need:
+                reason = str(need)
+        return run_stock(arguments, settings, reason, must_stay_whole)
+
+
+def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, Any]]) -> list[Any]:
+    """The results of one call for each row's inputs, from one run. Or it raises `NeedsStock`."""
+    with lock_of(model), unused_on_fallback():
+        settings = _settings(model, arguments)
         if reason := reason_for_stock(settings):
-            return run_stock(arguments, settings, reason)
-        state = torch.get_rng_state()
-        try:
-            return _refill(arguments, settings, started)
-        except NeedsStock as need:
-            reason = str(need)
-        torch.set_rng_state(state)
-        return run_stock(arguments, settings, reason, whole=True)
+            raise NeedsStock(reason)
+        of_one_call = settings.callbacks.with_state() + ["streamer"] * bool(settings.streamer)
+        if of_one_call := of_one_call + ["max_time"] * (settings.config.max_time is not None):
+            raise NeedsStock(f"each prompt has {quoted(of_one_call)} to itself")
+        batches, rules = [read_batch(row, settings) for row in rows], settings.rules()
+        budgets = _budgets(settings, len(rows))
+        if is_list(settings.seed):
+            seeds = per_prompt("seed", settings.seed, len(rows), minimum=0)
+        else:
+            seeds = [seed_of_call(settings, "seed" in arguments) for _ in rows]
+        jobs: list[Job] = []
+        copies = settings.config.num_return_sequences
+        for batch, budget, seed in zip(batches, budgets, seeds, strict=True):
+            jobs += _make_jobs(batch, settings, rules, [budget], seed, first=len(jobs))
+        stats = _run(jobs, settings)
+        return [
+            build_output(_prompts(batch, settings), jobs[i : i + copies], settings, stats)
+            for batch, i in zip(batches, range(0, len(jobs), copies), strict=True)
+        ]
 
 
-def _refill(arguments: dict[str, Any], settings: Settings, started: float) -> Any:
-    batch = read_batch(arguments.get("inputs"), settings)
-    prompts = batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
-    lockstep = (
-        Lockstep(prompts, pad_token(settings) or 0) if settings.callbacks.with_state() else None
-    )
-    seed = seed_of_call(settings, is_keyword="seed" in arguments)
-    jobs = _make_jobs(batch, settings, settings.rules(lockstep), seed)
-    if settings.streamer is not None and len(jobs) != 1:
-        raise refusal(
-            "streamer",
-            f"it takes one row, not {len(jobs)}; ContinuousBatchGenerator.step streams many",
+def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
+    settings = Settings(model, arguments)
+    if settings.output_logprobs and not settings.config.return_dict_in_generate:
+        raise ValueError(
+            "`output_logprobs` needs `return_dict_in_generate=True`, or there is nowhere to put them"
         )
-
-    engine = start_engine(settings)
-    for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
-        check_job(engine, job, f"row {row}")
-    _show_callbacks_the_batch(engine, settings, prompts)
-    _run(engine, jobs, settings, prompts)
-    engine.host.wait_for_ranks()
-    engine.stats.add_time(time.perf_counter() - started - engine.stats.seconds)
-    return build_output(prompts, jobs, settings, engine.stats)
+    return settings
 
 
-def _make_jobs(batch: Batch, settings: Settings, rules: Rules, seed: Any) -> list[Job]:
-    """One job for each row of the result, which is also its id."""
-    count, copies = len(batch.spans), settings.config.num_return_sequences
+def _refill(batch: Batch, settings: Settings, seed: Any) -> Any:
+    prompts, callbacks = _prompts(batch, settings), settings.callbacks.with_state()
+    if settings.streamer is not None and len(prompts) != 1:
+        raise NeedsStock("a `streamer` sees all rows at once")
+    # A hook can send a call to stock at any step, and what these have seen cannot be taken back.
+    witnesses = callbacks + ["streamer"] * (settings.streamer is not None)
+    if witnesses and users_hooks(settings.model.modules()):
+        raise NeedsStock(f"it has {quoted(witnesses)}, and the model has a hook")
+    lockstep = Lockstep(prompts, pad_token(settings) or 0) if callbacks else None
+    budgets = _budgets(settings, len(batch.spans))
+    jobs = _make_jobs(batch, settings, settings.rules(lockstep), budgets, seed)
+    return build_output(prompts, jobs, settings, _run(jobs, settings, prompts))
+
+
+def _prompts(batch: Batch, settings: Settings) -> torch.Tensor:
+    return batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
+
+
+def _budgets(settings: Settings, count: int) -> Sequence[int | None]:
     if settings.budgets is None:
-        budgets = [settings.budget(batch.width)] * count
-    else:
-        budgets = per_prompt("max_new_tokens", settings.budgets, count, minimum=1)
-    if is_list(seed):
-        seeds = [(one, 0) for one in per_prompt("seed", seed, count, minimum=0)]
-    else:
-        seeds = [(seed, row) for row in range(count)]
-    negatives = _negative_prompts(settings, count)
+        return [None] * count
+    return per_prompt("max_new_tokens", settings.budgets, count, minimum=1)
+
+
+def _make_jobs(
+    batch: Batch,
+    settings: Settings,
+    rules: Rules,
+    budgets: Sequence[int | None],
+    seed: Any,
+    first: int = 0,
+) -> list[Job]:
+    """One job for each row of the result. Their ids count from `first`."""
+    count, copies = len(batch.spans), settings.config.num_return_sequences
+    keys, negatives = noise_keys(seed, count, copies), _negative_prompts(settings, count)
     jobs: list[Job] = []
     for row, (ids, span) in enumerate(zip(batch.ids.tolist(), batch.spans, strict=True)):
-        prompt = tuple(ids[span])
+        prompt, own = tuple(ids[span]), budgets[row]
         embeds = None if batch.embeds is None else batch.embeds[row, span].detach()
-        for copy in range(copies):
-            key = noise_key(*seeds[row], copy)
-            jobs.append(Job(len(jobs), prompt, budgets[row], rules, key, embeds, negatives[row]))
+        budget = settings.budget(batch.width, batch.width - len(ids), own)
+        budget = min(budget, own or budget)
+        for key in keys[row * copies : (row + 1) * copies]:
+            jobs.append(Job(first + len(jobs), prompt, budget, rules, key, embeds, negatives[row]))
+            jobs[-1].stop_strings = settings.stop_strings
     return jobs
 
 
@@ -107,32 +140,20 @@ def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...
         raise ValueError(
             f"`negative_prompt_ids` has {len(ids)} rows for {count} prompts; pass one for each"
         )
-    spans = read_mask(
-        "negative_prompt_attention_mask", torch.ones_like(ids) if mask is None else mask, ids.shape
-    )
-    return [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)] * (
-        count // len(ids)
-    )
+    mask = torch.ones_like(ids) if mask is None else mask
+    spans = read_mask("negative_prompt_attention_mask", mask, ids.shape)
+    prompts = [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)]
+    return prompts * (count // len(ids))
 
 
-def _show_callbacks_the_batch(engine: Engine, settings: Settings, prompts: torch.Tensor) -> None:
-    callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
-    if callbacks and len(prompts) > 1:
-        if engine.runner.max_rows == 1:
-            raise ValueError(
-                f"{callbacks} must see all rows at once, but {engine.stats.fallback_reason}; pass one prompt"
-            )
-        reason = (
-            f"{callbacks} may keep state by row, so all rows run in lockstep, whatever max_batch_size says "
-            "(give each hf_cb.Request its own to keep refill)"
-        )
-        fall_back(engine.stats, reason, settings.allow_fallback)
-        engine.max_rows = len(prompts)
-
-
-def _run(engine: Engine, jobs: list[Job], settings: Settings, prompts: torch.Tensor) -> None:
-    streamer = settings.streamer
-    if streamer is not None:
+def _run(jobs: list[Job], settings: Settings, prompts: torch.Tensor | None = None) -> Stats:
+    """`prompts` are for the streamer."""
+    engine, streamer = start_engine(settings), settings.streamer
+    for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
+        check_job(engine, job, f"row {row}")
+    require_harmless_cache(engine, settings, jobs)
+    announce(engine, settings, *_show_callbacks_the_batch(engine, settings, len(jobs)))
+    if streamer is not None and prompts is not None:
         streamer.put(prompts.cpu())
     for job in jobs:
         engine.submit(job)
@@ -150,6 +171,24 @@ def _run(engine: Engine, jobs: list[Job], settings: Settings, prompts: torch.Ten
                 break
     if streamer is not None:
         streamer.end()
+    engine.host.wait_for_ranks()
+    engine.stats.add_time(time.perf_counter() - settings.started - engine.stats.seconds)
+    return engine.stats
+
+
+def _show_callbacks_the_batch(engine: Engine, settings: Settings, rows: int) -> list[str]:
+    """Returns the reason, if that costs refill."""
+    callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
+    if not callbacks or rows <= 1:
+        return []
+    if engine.runner.max_rows == 1:
+        why = engine.choice.why_not_faster
+        raise NeedsStock(f"{callbacks} must see all rows, but padding may change them, since {why}")
+    engine.max_rows = rows
+    return [
+        f"{callbacks} may keep state by row, so all rows run in lockstep, whatever max_batch_size "
+        "says (give each hf_cb.Request its own to keep refill)"
+    ]
 
 
 def _report(job: Job) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sized
@@ -17,15 +18,20 @@ from ..core.request import Completion, Request, Update
 from ..core.rules import Rules
 from ..core.stats import Stats
 from ..decoding import noise_key
+from ..decoding.processors import DIALS
 from ..engine import Engine
+from ..model import compat
 from ..model.host import unwrap
+from ..model.stock import NeedsStock
 from .call import generate
 from .checks import check_job
-from .fallback import reason_for_stock
+from .numbering import Numbering
 from .options import is_list, whole_number
+from .reasons import reason_for_stock
 from .seeds import fresh_seed
 from .settings import Settings
-from .start import start_engine
+from .start import announce, start_engine
+from .uncached import require_harmless_cache
 
 LOOK_AHEAD = (
     8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
@@ -45,6 +51,9 @@ _OF_A_BATCH = (
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
 )
+_DIALS = {
+    name: 1 if name.endswith("_p") else math.inf for name, _ in DIALS.values()
+}  # their bounds
 
 
 class ContinuousBatchGenerator:
@@ -60,6 +69,7 @@ class ContinuousBatchGenerator:
         **default_options: Any,
     ) -> None:
         self.model = unwrap(model)
+        self._wrapper = model
         self._defaults = {"tokenizer": tokenizer, **default_options}
         Settings(self.model, self._defaults)
         self._stats = Stats()
@@ -75,7 +85,9 @@ class ContinuousBatchGenerator:
 
     def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
         """The same as `model.generate(..., strategy="continuous")`."""
-        return generate(self.model, {**self._defaults, "inputs": inputs, **options})
+        arguments = {**self._defaults, "inputs": inputs, **options}
+        with compat.peft_hooks(self._wrapper, arguments) as rest:
+            return generate(self.model, rest)
 
     def run(self, requests: Iterable[Request], ordered: bool = False) -> Iterator[Completion]:
         """Yield completions as they end, or in input order. `requests` is read lazily, and may be endless.
@@ -160,25 +172,26 @@ class ContinuousBatchGenerator:
         self._delivered = []
         self._order = None
         self._run = None
-        self._count = 0
+        self._numbering = Numbering()
 
     def _start(self) -> tuple[Engine, Settings]:
         if self._started is None:
             defaults = Settings(self.model, self._defaults)
             if reason := reason_for_stock(defaults):
-                raise ValueError(f"requests cannot run here, since {reason}; use generate()")
+                raise _cannot_run(reason)
             if shared := defaults.callbacks.with_state():
                 raise ValueError(
                     f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"
                 )
-            self._started = start_engine(defaults), defaults
-            self._stats = self._started[0].stats
+            engine = start_engine(defaults)
+            announce(engine, defaults)
+            self._started, self._stats = (engine, defaults), engine.stats
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
         self._acknowledge()
         engine, defaults = self._start()
-        id = request.id if isinstance(request, Request) and request.id is not None else self._count
+        id = self._numbering.id_of(request)
         try:
             job = self._make_job(request, id)
             check_job(engine, job, f"request {id!r}")
@@ -189,7 +202,7 @@ class ContinuousBatchGenerator:
             job.fail(str(error))
         else:
             self._by_id[id] = job
-        self._count += 1
+        self._numbering.count(id)
         engine.submit(job)
         if self._order is not None:
             self._order.append(job)
@@ -211,16 +224,23 @@ class ContinuousBatchGenerator:
             ) from None
         options = {name: value for name, value in request.options.items() if value is not None}
         budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
+        dials = {name: options[name] for name in _DIALS if _is_dial(name, options.get(name))}
+        strings = options.get("stop_strings")
+        # With stand-ins for these values, requests that differ only in them have the same rules.
+        options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
         settings, rules = self._settings_for(options)
-        if budget is None:
-            budget = settings.budget(len(prompt))
         if seed is not None:
             key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
         else:
-            key = noise_key(
-                fresh_seed(settings) if settings.seed is None else settings.seed, self._count, 0
+            seed = fresh_seed(settings) if settings.seed is None else settings.seed
+            key = noise_key(seed, self._numbering.arrivals, 0)
+        job = Job(id, prompt, settings.budget(len(prompt), own=budget), rules, key, dials=dials)
+        if settings.spelling:
+            job.stop_strings = (
+                settings.spelling.spell(strings) if strings else settings.stop_strings
             )
-        return Job(id, prompt, whole_number("`max_new_tokens`", budget, 1), rules, key)
+        require_harmless_cache(self._start()[0], settings, [job])
+        return job
 
     def _settings_for(self, options: dict[str, Any]) -> tuple[Settings, Rules]:
         """Requests with equal options get the same object, and so are sampled together."""
@@ -246,6 +266,8 @@ class ContinuousBatchGenerator:
             raise ValueError(
                 f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()"
             )
+        if reason := reason_for_stock(settings):
+            raise _cannot_run(reason)
         made = settings, settings.rules(fails_alone=True)
         if key is not None:
             if len(self._settings) >= MAX_SETTINGS:
@@ -267,6 +289,15 @@ class ContinuousBatchGenerator:
             if self._by_id.get(job.id) is job:
                 del self._by_id[job.id]
         return ended
+
+
+def _cannot_run(reason: str) -> NeedsStock:
+    return NeedsStock(f"requests cannot run here, since {reason}; use generate()")
+
+
+def _is_dial(name: str, value: object) -> bool:
+    """Any other value switches its processor off, or is for stock to refuse."""
+    return isinstance(value, float) and 0 < value < _DIALS[name] and value != 1
 
 
 def _completion(job: Job) -> Completion:

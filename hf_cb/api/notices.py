@@ -5,15 +5,21 @@ from __future__ import annotations
 import warnings
 
 from ..core.stats import Stats
+from .settings import Settings
 
 
-def fall_back(stats: Stats, reason: str, allowed: bool) -> None:
+def fall_back(stats: Stats, reason: str, settings: Settings) -> None:
     """Python's default warning filter shows each distinct reason once."""
-    if not allowed:
+    if not settings.allow_fallback:
         raise ValueError(f"allow_fallback=False, but this call cannot refill rows: {reason}")
-    stats.fallback_reason = (
-        f"{stats.fallback_reason}; {reason}" if stats.fallback_reason else reason
-    )
-    warnings.warn(
-        f"strategy='continuous' falls back and cannot refill rows: {reason}", stacklevel=2
-    )
+    stats.fallback_reason = reason
+    if settings.warns_of_fallback:
+        notice = f"strategy='continuous' falls back and cannot refill rows: {reason}"
+        warnings.warn(notice, stacklevel=2)
+
+
+def warn_of_foreign_fields(settings: Settings) -> None:
+    """Stock ignores them too, but one may be an option of ours, misspelt."""
+    for name in () if settings.has_own_generate else settings.foreign_fields:
+        notice = f"`{name}` in the generation config is no option of generate, and has no effect"
+        warnings.warn(notice, stacklevel=2)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-import warnings
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
+
+from ..model import compat
 
 OURS = ("strategy", "max_batch_size", "seed", "output_logprobs", "allow_fallback", "progress_bar")
 
@@ -20,7 +22,8 @@ HONOURED = frozenset(
     pad_token_id bos_token_id eos_token_id prefill_chunk_size""".split()
 )
 
-# They cannot change the tokens: stock reads them only in modes that we refuse, or to choose how keys are stored.
+# They cannot change the tokens: stock reads them only in other modes, or to choose how keys
+# are stored. For `use_cache`, see `uncached.py`.
 WITHOUT_EFFECT = frozenset(
     """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty
     low_memory decoder_start_token_id num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
@@ -28,7 +31,6 @@ WITHOUT_EFFECT = frozenset(
     transformers_version""".split()
 )
 
-_SPECULATIVE = "speculative decoding cannot refill rows"
 _EXACT_CACHES = (
     "dynamic",
     "dynamic_full",
@@ -39,81 +41,62 @@ _EXACT_CACHES = (
     "trimmable_static",
 )
 
-# Option -> the values that are accepted besides None, and why others are not.
-REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "num_beams": ((1,), "beam search cannot refill rows"),
-    "constraints": ((), "it needs beam search"),
-    "force_words_ids": ((), "it needs beam search"),
-    "penalty_alpha": ((0,), "contrastive search cannot refill rows"),
-    "dola_layers": ((), "DoLa decoding cannot refill rows"),
-    "use_mtp": ((False,), _SPECULATIVE),
-    "is_assistant": ((False,), _SPECULATIVE),
-    "prompt_lookup_num_tokens": ((), _SPECULATIVE),
-    "assistant_early_exit": ((), _SPECULATIVE),
-    "token_healing": ((False,), "it rewrites the prompts; call model.heal_tokens() first"),
-    "output_attentions": (
-        (False,),
-        "rows do not share their steps; run a forward pass on the result",
-    ),
-    "output_hidden_states": (
-        (False,),
-        "rows do not share their steps; run a forward pass on the result",
-    ),
-    "cache_implementation": (
-        _EXACT_CACHES,
-        "the strategy keeps an exact cache of its own, on the model's device",
-    ),
-    "cache_config": ((), "the strategy keeps a cache of its own"),
-    "compile_config": ((), "the strategy does its own compiling"),
-    "continuous_batching_config": ((), "it belongs to transformers' generate_batch"),
+# Only stock runs these. Each lists the values, besides None, at which it is off.
+FOR_STOCK: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "constraints": (),
+    "force_words_ids": (),
+    "penalty_alpha": (0,),
+    "dola_layers": (),
+    "use_mtp": (False,),
+    "is_assistant": (False,),
+    "prompt_lookup_num_tokens": (),
+    "assistant_early_exit": (),
+    "token_healing": (False,),
+    "output_attentions": (False,),
+    "output_hidden_states": (False,),
+    "cache_implementation": _EXACT_CACHES,
+    "cache_config": (),
+    "compile_config": (),
+    "continuous_batching_config": (),
 }
 
 # Arguments of `generate` itself, which are not in its config.
 HONOURED_ARGUMENTS = frozenset(
     """inputs generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn synced_gpus streamer
-    negative_prompt_ids negative_prompt_attention_mask tokenizer""".split()
+    negative_prompt_ids negative_prompt_attention_mask tokenizer trust_remote_code""".split()
 )
-_OWN_CACHE = "the strategy keeps a cache of its own; pass the whole prompt"
-REFUSED_ARGUMENTS = {
-    "assistant_model": _SPECULATIVE,
-    "assistant_tokenizer": _SPECULATIVE,
-    "custom_generate": "it replaces the decoding loop, as the strategy does",
-    "trust_remote_code": "it only serves custom_generate",
-    "cache": _OWN_CACHE,
-    "past_key_values": _OWN_CACHE,
-    "cache_params": _OWN_CACHE,
-}
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+STOCK_ARGUMENTS = ("assistant_model", "assistant_tokenizer", "custom_generate", *CACHE_ARGUMENTS)
+
+_KNOWN_FIELDS = {*HONOURED, *WITHOUT_EFFECT, *FOR_STOCK, *OURS}
 
 
-def refusal(name: str, why: str, accepted: tuple[object, ...] = ()) -> ValueError:
-    instead = f", or pass {' or '.join(map(repr, accepted))}" if accepted else ""
-    return ValueError(
-        f"strategy='continuous' does not support `{name}`: {why}. Leave it out{instead}."
-    )
+def refusal(name: str, why: str) -> ValueError:
+    return ValueError(f"strategy='continuous' cannot honour `{name}`: {why}")
 
 
-def check_config(config: GenerationConfig) -> None:
-    stock_fields = vars(GenerationConfig())
+def arguments_for_stock() -> set[str]:
+    """With any that a newer transformers has added."""
+    named = inspect.signature(GenerationMixin.generate).parameters
+    return {*named, *STOCK_ARGUMENTS} - HONOURED_ARGUMENTS - {"self", "kwargs"}
+
+
+def sort_fields(config: GenerationConfig) -> tuple[list[str], list[str]]:
+    """The names of the fields that only stock runs, and of entries that stock does not know."""
+    for_stock, foreign = [], []
     for name, value in vars(config).items():
-        if (
-            value is None
-            or name.startswith("_")
-            or name in HONOURED
-            or name in WITHOUT_EFFECT
-            or name in OURS
-        ):
+        if value is None or name.startswith("_"):
             continue
-        if name in REFUSED:
-            accepted, why = REFUSED[name]
-            if value not in accepted:
-                raise refusal(name, why, accepted)
-        elif name in stock_fields:
-            raise refusal(name, "it is newer than this version of hf-cb")
-        else:  # checkpoints ship such entries, and stock ignores them
-            warnings.warn(
-                f"`{name}` in the generation config is no option of generate, and has no effect",
-                stacklevel=2,
-            )
+        if name in FOR_STOCK and value not in FOR_STOCK[name]:
+            for_stock.append(name)
+        elif name not in _KNOWN_FIELDS:
+            defaults = compat.config_defaults()
+            if name not in defaults:
+                foreign.append(name)
+            elif value != defaults[name]:  # it is newer than we are
+                for_stock.append(name)
+    return for_stock, foreign
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:

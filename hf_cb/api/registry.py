@@ -5,68 +5,105 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from transformers import GenerationMixin
 from transformers.generation import configuration_utils
 
 from ..cache import TrimmableStaticCache
-from ..model import compat
+from ..model import compat, stock
 from ..model.compat import Model
 from ..model.host import cache_argument
+from . import pipeline
 from .call import generate
+from .imports import WhenImported
 from .settings import read_option
 
 CACHE_NAME = "trimmable_static"
-_originals: dict[str, Any] = {}
+Method = Callable[..., Any]
+_undo: list[Callable[[], object]] = []
 
 
 def register() -> None:
     """Make the strategy available on every model, loaded already or later. `import hf_cb` calls this."""
-    if _originals:
+    if _undo:
         return
-    for name, wrap in (("generate", _with_strategy), (compat.PREPARE_CACHE, _with_trimmable_cache)):
-        _originals[name] = getattr(GenerationMixin, name)
-        setattr(GenerationMixin, name, wrap(_originals[name]))
-    GenerationMixin.hf_cb_registered = True
+    stock.beneath.append(GenerationMixin.generate)
+    _undo.append(stock.beneath.clear)
+    _wrap(GenerationMixin, "generate", _with_strategy)
+    _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
+    _undo.append(WhenImported("transformers.pipelines.text_generation", _wrap_pipeline).cancel)
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS += (CACHE_NAME,)
 
 
 def unregister() -> None:
     """Undo `register`. `ContinuousBatchGenerator` and `TrimmableStaticCache` keep working."""
-    if not _originals:
-        return
-    while _originals:
-        setattr(GenerationMixin, *_originals.popitem())
-    del GenerationMixin.hf_cb_registered
+    while _undo:
+        _undo.pop()()
     others = tuple(
         name for name in configuration_utils.ALL_CACHE_IMPLEMENTATIONS if name != CACHE_NAME
     )
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS = others
 
 
-def _with_strategy(original: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(owner: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    """If another library wraps ours, undoing this leaves ours in place, with nothing to do."""
+    original, is_inherited = getattr(owner, name), name not in vars(owner)
+    current = wrap(original)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return current(*args, **kwargs)
+
+    def undo() -> None:
+        nonlocal current
+        current = original
+        if vars(owner).get(name) is wrapper:
+            delattr(owner, name) if is_inherited else setattr(owner, name, original)
+
+    setattr(owner, name, wrapper)
+    _undo.append(undo)
+
+
+def _with_strategy(original: Method) -> Method:
     positional = [
         p.name
         for p in inspect.signature(original).parameters.values()
         if p.kind is not p.VAR_KEYWORD
     ][1:]
 
-    @functools.wraps(original)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
+        ahead = kwargs.pop(pipeline.KEYWORD, None)
         by_position = dict(zip(positional, args, strict=False))
-        if read_option("strategy", self, by_position | kwargs) is None:
-            kwargs.pop("strategy", None)
+        if "strategy" in kwargs and kwargs["strategy"] is None:
+            del kwargs["strategy"]
+            return stock.as_stock(original, self, *args, **kwargs)
+        is_asked = read_option("strategy", self, by_position | kwargs) is not None
+        if not is_asked or ("strategy" not in kwargs and stock.is_inside.get()):
             return original(self, *args, **kwargs)
-        return generate(self, dict(**by_position, **kwargs))
+        return (generate if ahead is None else ahead.answer)(self, dict(**by_position, **kwargs))
 
     return wrapper
 
 
-def _with_trimmable_cache(original: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_pipeline(module: ModuleType) -> None:
+    kind = module.TextGenerationPipeline
+
+    def with_read_ahead(original: Method) -> Method:
+        def wrapper(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            results = original(self, inputs, *args, **kwargs)
+            pipeline.read_ahead(self, kind, inputs, results)
+            return results
+
+        return wrapper
+
+    _wrap(kind, "get_iterator", with_read_ahead)
+
+
+def _with_trimmable_cache(original: Method) -> Method:
     signature = inspect.signature(original)
 
-    @functools.wraps(original)
     def wrapper(
         self: Model, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:

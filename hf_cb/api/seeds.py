@@ -6,11 +6,14 @@ import inspect
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..decoding import noise_key
+from ..model.stock import NeedsStock
 from .options import is_list, per_prompt
 from .settings import Settings
 
@@ -25,6 +28,17 @@ _calls: weakref.WeakKeyDictionary[Trainer, tuple[int, int]] = (
 def fresh_seed(settings: Settings) -> int:
     """From torch's global generator, so `torch.manual_seed` makes a call repeatable. Greedy calls leave it alone."""
     return int(torch.randint(2**62, (), device="cpu")) if settings.config.do_sample else 0
+
+
+@contextmanager
+def unused_on_fallback() -> Iterator[None]:
+    """If the call goes to stock after all, stock finds torch's generator as the caller left it."""
+    state = torch.get_rng_state()
+    try:
+        yield
+    except NeedsStock:
+        torch.set_rng_state(state)
+        raise
 
 
 def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
@@ -43,6 +57,15 @@ def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
             stacklevel=2,
         )
     return settings.seed
+
+
+def noise_keys(seed: Any, prompts: int, copies: int) -> list[int]:
+    """One for each row of the result."""
+    if is_list(seed):
+        seeds = [(one, 0) for one in per_prompt("seed", seed, prompts, minimum=0)]
+    else:
+        seeds = [(seed, row) for row in range(prompts)]
+    return [noise_key(*pair, copy) for pair in seeds for copy in range(copies)]
 
 
 def seed_for_trainer(seed: Any, trainer: Trainer) -> Any:

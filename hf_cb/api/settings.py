@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from functools import partial
+import time
+from functools import cached_property, partial
 from typing import Any
 
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    GenerationMixin,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 
 from ..core.rules import Rules, Stopper
 from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device
-from ..decoding.stopping import met_criteria, met_stop_strings, stop_string_criteria
+from ..decoding.stop_strings import Spelling, spelling_of
+from ..decoding.stopping import met_criteria
 from ..model import compat
 from ..model.compat import Model
-from .options import OURS, REFUSED_ARGUMENTS, check_config, is_list, refusal, whole_number
+from .options import OURS, arguments_for_stock, is_list, sort_fields, whole_number
 
 STRATEGY = "continuous"
 
@@ -31,14 +41,14 @@ def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
 class Settings:
     def __init__(self, model: Model, options: dict[str, Any]) -> None:
         """`options` are the keyword arguments of `generate`. What is left of them, for the model, is `model_inputs`."""
-        self.model = model
+        self.model, self.started = model, time.perf_counter()
+        self.has_own_generate = type(model).generate is not GenerationMixin.generate
         self.device = scores_device(model)
         self._read_ours({name: read_option(name, model, options) for name in OURS})
         self.has_default_length = read_option("max_length", model, options) is None
-        rest = {name: value for name, value in options.items() if name not in OURS}
-        for name, why in REFUSED_ARGUMENTS.items():
-            if rest.pop(name, None) not in (None, False):
-                raise refusal(name, why)
+        rest = {name: value for name, value in options.items() if name not in (*OURS, "inputs")}
+        rest.pop("trust_remote_code", None)  # it only serves `custom_generate`
+        passed = [name for name in arguments_for_stock() if rest.pop(name, None) is not None]
         self.tokenizer = rest.pop("tokenizer", None)
         self.streamer = rest.pop("streamer", None)
         self.synced_gpus = rest.pop("synced_gpus", None)
@@ -60,13 +70,42 @@ class Settings:
         self.config, self.model_inputs = compat.merge_options(
             model, rest.pop("generation_config", None), rest
         )
-        check_config(self.config)
-        compat.check_inputs(model, self.model_inputs)
+        fields, self.foreign_fields = sort_fields(self.config)
+        self.for_stock = fields + sorted(passed)  # the names of the options that only stock runs
+        if not self.for_stock:  # another decoding function may take more
+            compat.check_inputs(model, self.model_inputs)
         compat.resolve_special_tokens(model, self.config)
         if self.config.prefill_chunk_size is not None:
             whole_number("`prefill_chunk_size`", self.config.prefill_chunk_size, 1)
         self.eos = compat.eos_tokens(self.config)
-        self.stop_strings = stop_string_criteria(self.config.stop_strings, self.tokenizer)
+        self._read_criteria()
+        self.has_stop_strings = self.config.stop_strings not in (None, [], ())
+        if self.has_stop_strings and self.tokenizer is None:
+            raise ValueError("`stop_strings` needs the model's tokenizer; pass `tokenizer=` too")
+
+    @cached_property
+    def spelling(self) -> Spelling | None:
+        return spelling_of(self.tokenizer) if self.has_stop_strings else None
+
+    @cached_property
+    def stop_strings(self) -> tuple[str | bytes, ...]:
+        return self.spelling.spell(self.config.stop_strings) if self.spelling else ()
+
+    def _read_criteria(self) -> None:
+        """A criterion of one of stock's own types replaces the option that stands for it."""
+        criteria = self.callbacks.criteria
+        kinds = set(map(type, criteria))
+        if MaxTimeCriteria in kinds:
+            self.config.max_time = None
+        if StopStringCriteria in kinds:
+            self.config.stop_strings = None
+        lengths = [one.max_length for one in criteria if type(one) is MaxLengthCriteria]
+        self.stop_length = min(lengths, default=None)
+        if EosTokenCriteria in kinds:
+            ids = (one.eos_token_id for one in criteria if type(one) is EosTokenCriteria)
+            self.eos = frozenset(token for some in ids for token in some.flatten().tolist())
+        # Those two keep no state, so they need not cost refill.
+        criteria[:] = [c for c in criteria if type(c) not in (MaxLengthCriteria, EosTokenCriteria)]
 
     def _read_ours(self, ours: dict[str, Any]) -> None:
         if ours["strategy"] not in (None, STRATEGY):
@@ -82,13 +121,12 @@ class Settings:
         self.output_logprobs = bool(ours["output_logprobs"])
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
+        self.warns_of_fallback = True
 
     def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:
         """Raises if one of stock's processors refuses its argument."""
         config, criteria = self.config, self.callbacks.criteria
-        stoppers: list[Stopper] = (
-            [partial(met_stop_strings, self.stop_strings)] if self.stop_strings else []
-        )
+        stoppers: list[Stopper] = [self.spelling.stopped] if self.spelling else []
         if lockstep:
             stoppers.append(partial(lockstep.stopped, criteria))
         elif criteria:
@@ -101,7 +139,7 @@ class Settings:
             eos=self.eos,
             stoppers=stoppers,
             max_time=config.max_time,
-            can_end_early=bool(self.eos or self.stop_strings or criteria or config.max_time),
+            can_end_early=bool(self.eos or self.has_stop_strings or criteria or config.max_time),
             keeps_logprobs=self.output_logprobs,
             keeps_scores=bool(config.return_dict_in_generate and config.output_scores),
             keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
@@ -109,13 +147,19 @@ class Settings:
             fails_alone=fails_alone,
         )
 
-    def budget(self, width: int) -> int:
-        """New tokens allowed after a prompt of `width` columns, padding included, as stock counts them."""
+    def budget(self, width: int, embedded: int = 0, own: int | None = None) -> int:
+        """New tokens allowed after `width` columns, padding included, as stock counts them.
+
+        Of the columns, `embedded` have no ids. `own` takes the place of `max_new_tokens`.
+        """
         config = self.config
-        if config.max_new_tokens is not None:
-            return whole_number("`max_new_tokens`", config.max_new_tokens, 1)
+        if self.stop_length is not None:
+            return int(max(self.stop_length - (width - embedded), 1))
+        if (new := config.max_new_tokens if own is None else own) is not None:
+            return whole_number("`max_new_tokens`", new, 1)
         limit = config.max_length
         if self.has_default_length:
+            width -= embedded
             limit += width
             limit = min(limit, getattr(self.model.config, "max_position_embeddings", None) or limit)
         if limit <= width:

@@ -25,6 +25,9 @@ class Job:
     noise_key: int = 0  # decides its samples
     embeds: Tensor | None = None  # fed in place of `prompt`, which may then be empty
     negative_prompt: tuple[int, ...] | None = None
+    # Values in which it may differ from the other jobs of its rules, at no cost.
+    dials: dict[str, float] = field(default_factory=dict)  # see `decoding.processors.DIALS`
+    stop_strings: tuple[str | bytes, ...] = ()
     arrived: float = field(default_factory=time.monotonic)
     width: int = field(init=False)  # positions that the prompt takes
 

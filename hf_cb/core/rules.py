@@ -24,7 +24,7 @@ class Rules:
     device: torch.device | None = None  # of the scores
     stages: Sequence[Stage] = ()
     do_sample: bool = False
-    temperature: float = 1.0  # of the log-probabilities; the stages have their own
+    temperature: float = 1.0  # of the log-probabilities, unless a job has its own
 
     eos: frozenset[int] = frozenset()
     stoppers: Sequence[Stopper] = ()

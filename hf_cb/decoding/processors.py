@@ -77,6 +77,25 @@ TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
 }
 
 
+# Their one number may be a column, so each job can have its own. Each entry names the option, and
+# the attribute that holds it.
+DIALS = {
+    stock.TemperatureLogitsWarper: ("temperature", "temperature"),
+    stock.TopPLogitsWarper: ("top_p", "top_p"),
+    stock.MinPLogitsWarper: ("min_p", "min_p"),
+    stock.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
+}
+
+
+def dial_of(
+    jobs: list[Job], name: str, default: float, device: torch.device
+) -> float | torch.Tensor:
+    values = [job.dials.get(name, default) for job in jobs]
+    if len(set(values)) == 1:
+        return values[0]
+    return torch.tensor(values, device="cpu")[:, None].to(device, non_blocking=True)
+
+
 class Callbacks(NamedTuple):
     """The user's own."""
 
@@ -137,17 +156,17 @@ class Processors:
 
     def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
         kind = type(processor)
-        if kind in SCORES_ONLY:
-            return lambda jobs, scores: processor(None, scores)
         is_users = any(processor is given for given in self.callbacks.processors)
+        if kind in DIALS and not is_users:
+            return partial(_with_dial, processor)
+        if kind in SCORES_ONLY:
+            return partial(_on_scores, processor)
         if is_users or kind is stock.PrefixConstrainedLogitsProcessor:
             if self.lockstep:
                 return partial(self.lockstep.process, processor)
             return partial(_on_each_alone, processor, index)
         if kind in WHOLE_HISTORY:
-            return lambda jobs, scores: _on_padded(
-                processor, [job.history() for job in jobs], scores
-            )
+            return partial(_on_histories, processor)
         if kind in BY_ROW:
             return partial(BY_ROW[kind], processor)
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
@@ -174,6 +193,25 @@ class Processors:
                 job.own_processors[index] = processor
             own[:] = _on_ids(job.own_processors[index], [history], own)
         return scores
+
+
+def _on_scores(
+    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
+    return processor(None, scores)
+
+
+def _on_histories(processor: Processor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    return _on_padded(processor, [job.history() for job in jobs], scores)
+
+
+def _with_dial(
+    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
+    option, attribute = DIALS[type(processor)]
+    twin = copy.copy(processor)
+    setattr(twin, attribute, dial_of(jobs, option, getattr(twin, attribute), scores.device))
+    return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)
 
 
 def _on_each_alone(

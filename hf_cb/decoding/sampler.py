@@ -12,6 +12,7 @@ from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.rules import Rules
 from .noise import draw
+from .processors import dial_of
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
 
@@ -91,7 +92,9 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
         tokens = scores.argmax(-1)
     logprobs = logits.new_zeros(len(jobs))
     if rules.keeps_logprobs:
-        scaled = logits if rules.temperature == 1 else logits / rules.temperature
+        temperature = dial_of(jobs, "temperature", rules.temperature, logits.device)
+        is_one = not torch.is_tensor(temperature) and temperature == 1
+        scaled = logits if is_one else logits / temperature
         logprobs = scaled.log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
     kept_scores = scores.unbind() if rules.keeps_scores else None
     kept_logits = logits.unbind() if rules.keeps_logits else None

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import GenerationConfig, LogitsProcessor, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StopStringCriteria,
+)
 from transformers.utils import ModelOutput
 
 __all__ = ["TorchDispatchMode"]
@@ -30,6 +39,11 @@ def merge_options(
     model: Model, config: GenerationConfig | None, options: dict[str, Any]
 ) -> tuple[GenerationConfig, ModelInputs]:
     return model._prepare_generation_config(config, **options)
+
+
+def config_defaults() -> dict[str, Any]:
+    """Every field of a generation config, with the value that it has when nobody sets it."""
+    return vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
 
 
 def check_inputs(model: Model, inputs: ModelInputs) -> None:
@@ -73,7 +87,57 @@ def next_inputs(model: Model, outputs: ModelOutput, inputs: ModelInputs) -> Mode
     return model._update_model_kwargs_for_generation(outputs, inputs)
 
 
+def sample_loop(model: Model, ids: torch.Tensor, **arguments: Any) -> Any:
+    """Greedy search and sampling."""
+    return model._sample(ids, **arguments)
+
+
+def has_own_loop(model: Model) -> bool:
+    return any(
+        getattr(type(model), name) is not getattr(GenerationMixin, name)
+        for name in ("_sample", "_get_stopping_criteria")
+    )
+
+
+def token_texts(tokenizer: PreTrainedTokenizerBase) -> dict[int, Any]:
+    """What each token adds to a text, where stock looks for stop strings: all str, or all bytes."""
+    mode = StopStringCriteria._get_stop_string_matching_mode(tokenizer)
+    texts, ids = StopStringCriteria.clean_tokenizer_vocab(tokenizer, stop_string_matching_mode=mode)
+    return dict(zip(ids, texts, strict=True))
+
+
+# PEFT and pipelines
+
+
+@contextmanager
+def peft_hooks(wrapper: Any, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """What PEFT's `generate` does around its model's. Yields the arguments that it passes on."""
+    own = getattr(wrapper, "special_peft_forward_args", None)
+    if own is None:
+        yield arguments
+        return
+    with wrapper._enable_peft_forward_hooks(**arguments):
+        yield {name: value for name, value in arguments.items() if name not in own}
+
+
+def pipeline_options(pipeline: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """What it will pass to `generate`, but for its defaults."""
+    kept = getattr(pipeline, "_generate_kwargs", None)
+    if kept is None:  # older versions merge them into a config
+        kept = {"generation_config": getattr(pipeline, "generation_config", None)}
+    return kept | given
+
+
+def generates_as(pipeline: Any, kind: Any) -> bool:
+    """Whether a subclass has left the call to `generate` as it is."""
+    return type(pipeline)._forward is kind._forward and type(pipeline).forward is kind.forward
+
+
 # What a model says of itself
+
+
+def is_stateful(model: Model) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
 
 
 def attention_name(config: PreTrainedConfig) -> str:

@@ -1,0 +1,147 @@
+"""Cuts a batch into the groups that stock runs. Mostly there is one: the batch as it came."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...model import compat
+from ...model.host import Host
+from ...model.ranks import needs_sync
+from ...model.rope import LengthDependentRope
+from ...model.stock import NeedsStock
+from ...runners.probe import choose_runner
+from ..batch import PROMPT_INPUTS, read_mask
+from ..options import refusal
+from ..reasons import matters, users_hooks
+from ..settings import Settings
+
+_BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
+_BY_ROW = {*_BY_TOKEN, "decoder_input_ids", "decoder_attention_mask", "input_features"}
+# With these options for stock, rows still do not depend on each other, and their results can be joined.
+_CAN_BE_CUT = {"num_beams", "cache_implementation", "cache_config", "compile_config"}
+_BY_STEP = ("output_scores", "output_logits")
+
+
+@dataclass
+class Group:
+    rows: list[int]  # of the prompts
+    columns: slice | None = None  # all that is left without their padding
+
+
+class Inputs:
+    """The tensors of a call."""
+
+    def __init__(self, arguments: dict[str, Any], settings: Settings) -> None:
+        self.arguments, self.settings = arguments, settings
+        self.tensors = {
+            name: value
+            for name, value in arguments.items()
+            if torch.is_tensor(value) and value.ndim > 1
+        }
+        first = (self.tensors.get(name) for name in ("inputs", "input_ids", *self.tensors))
+        self.count = next((len(tensor) for tensor in first if tensor is not None), 1)
+        ids = self.tensors.get("inputs", self.tensors.get("input_ids"))
+        self.ids = None if ids is None or ids.is_floating_point() else ids
+
+    def of(self, group: Group) -> dict[str, torch.Tensor]:
+        if len(group.rows) == self.count and group.columns is None:
+            return {}
+        return {
+            name: value[group.rows][:, group.columns or slice(None)]
+            for name, value in self.tensors.items()
+        }
+
+    def groups(self, budgets: list[int] | None, must_stay_whole: bool) -> list[Group]:
+        """Rows with different `budgets` cannot share a group."""
+        size = self.settings.max_batch_size or self.count
+        whole = [Group(list(range(self.count)))]
+        has_budgets = budgets is not None and len(set(budgets)) > 1
+        spans = None if must_stay_whole else self._padded_spans()
+        if size >= self.count and not has_budgets and not spans:
+            return whole
+        if must_stay_whole or self._is_seen_whole() or not self._has_rows():
+            if has_budgets:
+                raise refusal("max_new_tokens", "stock runs this batch whole, so pass one int")
+            if size < self.count and self._has_media():
+                why = "stock runs this call, and its inputs cannot be cut between rows"
+                raise refusal("max_batch_size", why)
+            return whole
+        if spans and not self._padding_matters(spans):
+            spans = None
+        alike = defaultdict(list)
+        for row in range(self.count):
+            span = (spans[row].start, spans[row].stop) if spans else None
+            alike[span, budgets[row] if budgets else None].append(row)
+        return [
+            Group(rows[first : first + size], slice(*span) if span else None)
+            for (span, _), rows in alike.items()
+            for first in range(0, len(rows), size)
+        ]
+
+    def _is_seen_whole(self) -> bool:
+        """Whether the user's code, the result or the model could tell a part from the batch."""
+        settings, config, model = self.settings, self.settings.config, self.settings.model
+        modules = list(model.modules())
+        return bool(
+            set(settings.for_stock) - _CAN_BE_CUT
+            or config.cache_implementation == "paged"
+            or settings.callbacks.with_state()
+            or settings.stop_length
+            or settings.streamer
+            or (config.return_dict_in_generate and any(getattr(config, n) for n in _BY_STEP))
+            or (config.return_dict_in_generate and settings.has_own_generate)
+            or compat.has_own_loop(model)
+            or needs_sync(model, settings.synced_gpus)
+            or users_hooks(modules)
+            or LengthDependentRope(model, modules)
+        )
+
+    def _has_rows(self) -> bool:
+        settings = self.settings
+        inputs = settings.model_inputs.items()
+        names = {name for name, value in inputs if matters(name, value, settings.model)}
+        return (
+            {*names, *self.tensors} <= _BY_ROW
+            and all(len(tensor) == self.count for tensor in self.tensors.values())
+            and self.tensors.get("position_ids", torch.empty(0)).ndim <= 2
+            and isinstance(settings.config.decoder_start_token_id, int | None)
+        )
+
+    def _has_media(self) -> bool:
+        return any(
+            name in self.settings.model_inputs
+            and name not in _BY_ROW
+            and tensor.is_floating_point()
+            for name, tensor in self.tensors.items()
+        )
+
+    def _padded_spans(self) -> list[slice] | None:
+        """Where the prompts lie, if they are text with padding that could be taken off."""
+        mask = self.tensors.get("attention_mask")
+        if mask is None or self.settings.model.config.is_encoder_decoder or mask.all():
+            return None
+        is_text = all(tensor.shape[:2] == mask.shape for tensor in self.tensors.values())
+        if not is_text or not set(self.tensors) <= _BY_TOKEN - {"position_ids"}:
+            return None
+        try:
+            return read_mask("attention_mask", mask, mask.shape)
+        except ValueError:
+            return None
+
+    def _padding_matters(self, spans: list[slice]) -> bool:
+        model = self.settings.model
+        if any(span.stop < self.tensors["attention_mask"].shape[1] for span in spans):
+            return True
+        # A model that is told its positions and keeps only keys and values is spared the probe.
+        takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
+        if takes_positions and not compat.is_stateful(model):
+            return False
+        try:
+            return not choose_runner(Host(model)).runner.refills
+        except NeedsStock:
+            return False

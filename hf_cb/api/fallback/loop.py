@@ -1,0 +1,114 @@
+"""Stock's own loop of greedy search and sampling, with our options around it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+
+from ...decoding.noise import draw
+from ...model import compat
+from ...model.compat import Model
+from ...model.ranks import needs_sync
+from ..options import CACHE_ARGUMENTS
+from ..settings import Settings
+
+# Of the options that only stock runs, those that leave it in that loop.
+_SAME_LOOP = {
+    *"output_attentions output_hidden_states cache_implementation cache_config compile_config".split(),
+    *CACHE_ARGUMENTS,
+}
+
+
+def is_plain_loop(settings: Settings) -> bool:
+    return (
+        set(settings.for_stock) <= _SAME_LOOP
+        and settings.config.cache_implementation != "paged"
+        and not compat.has_own_loop(settings.model)
+    )
+
+
+class Loop:
+    """Goes to stock as `custom_generate`. Its steps read nothing back from the device."""
+
+    def __init__(
+        self, settings: Settings, budgets: list[int] | None, keys: list[int] | None
+    ) -> None:
+        self.settings, self.budgets, self.keys = settings, budgets, keys
+        self.width = 0  # of the prompts
+        self.stops: list[torch.Tensor] = []  # for each step, the rows that met a criterion
+        self.logprobs: list[torch.Tensor] = []
+        self._scores: list[torch.Tensor] = []
+
+    def __call__(
+        self,
+        model: Model,
+        input_ids: torch.Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        **model_kwargs: Any,
+    ) -> Any:
+        settings, self.width = self.settings, input_ids.shape[1]
+        self._limits = input_ids.new_tensor(self.budgets or [])
+        processors = [self._note_logits] * settings.output_logprobs + logits_processor
+        criteria = _Criteria(stopping_criteria, self)
+        if strings := settings.config.stop_strings:  # stock gives us no tokenizer to build it
+            criteria.append(StopStringCriteria(settings.tokenizer, strings))
+        output = compat.sample_loop(
+            model,
+            input_ids,
+            logits_processor=LogitsProcessorList(processors + [self._draw] * bool(self.keys)),
+            stopping_criteria=criteria,
+            generation_config=generation_config,
+            synced_gpus=needs_sync(model, settings.synced_gpus),
+            streamer=settings.streamer,
+            **model_kwargs,
+        )
+        if self.keys and getattr(output, "scores", None):
+            output.scores = tuple(self._scores[: len(output.scores)])
+        return output
+
+    def after_step(self, ids: torch.Tensor, stopped: torch.Tensor) -> torch.Tensor:
+        """Returns the rows that have ended."""
+        self.stops.append(stopped)
+        if self.settings.output_logprobs:
+            self.logprobs.append(self._all_logprobs.gather(1, ids[:, -1:])[:, 0])
+        return stopped | (self._limits <= len(self.stops)) if self.budgets else stopped
+
+    def _note_logits(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        self._all_logprobs = (logits / (self.settings.config.temperature or 1)).log_softmax(-1)
+        return logits
+
+    def _draw(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Leaves stock no choice but the token that the seed gives in any other call."""
+        if self.settings.config.output_scores:
+            self._scores.append(scores)
+        tokens = draw(scores, self.keys or [], [ids.shape[1] - self.width] * len(ids))
+        others = torch.arange(scores.shape[1], device=scores.device) != tokens[:, None]
+        return scores.masked_fill(others, -torch.inf)
+
+
+class _Criteria(StoppingCriteriaList):
+    """Still a list of stock's criteria, since its loop looks at their types."""
+
+    def __init__(self, criteria: StoppingCriteriaList, loop: Loop) -> None:
+        super().__init__(criteria)
+        self.loop = loop
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+        stopped = spent = ids.new_zeros(len(ids), dtype=torch.bool)
+        for criterion in self:
+            if type(criterion) in (MaxLengthCriteria, MaxTimeCriteria):
+                spent = spent | criterion(ids, scores, **options)
+            else:
+                stopped = stopped | criterion(ids, scores, **options)
+        return self.loop.after_step(ids, stopped) | spent

@@ -1,0 +1,83 @@
+"""Runs a call's groups through stock `generate`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ...core.stats import Stats
+from ...model.stock import stock_generate
+from ..notices import fall_back
+from ..options import OURS, per_prompt, refusal
+from ..seeds import noise_keys, seed_of_call
+from ..settings import Settings
+from .groups import Group, Inputs
+from .loop import Loop, is_plain_loop
+from .result import Part, finish, read_part
+
+
+def run_stock(
+    arguments: dict[str, Any], settings: Settings, reason: str, must_stay_whole: bool
+) -> Any:
+    config, stats, inputs = settings.config, Stats(runner="stock"), Inputs(arguments, settings)
+    is_plain, copies = is_plain_loop(settings), config.num_return_sequences
+    is_seeded = settings.seed is not None and config.do_sample
+    if not is_plain and (is_seeded or settings.output_logprobs):
+        why = f"{reason}, so stock chooses the tokens"
+        if is_seeded:
+            raise refusal("seed", f"{why}; use torch.manual_seed")
+        raise refusal("output_logprobs", why)
+    budgets = keys = None
+    if settings.budgets is not None:
+        budgets = per_prompt("max_new_tokens", settings.budgets, inputs.count, minimum=1)
+    if is_seeded:
+        keys = noise_keys(seed_of_call(settings, "seed" in arguments), inputs.count, copies)
+    can_mix_budgets = is_plain and config.forced_eos_token_id is None
+    groups = inputs.groups(None if can_mix_budgets else budgets, must_stay_whole)
+    fall_back(stats, f"{reason}, so stock generate runs {_manner(groups, settings)}", settings)
+
+    passed = {name: value for name, value in arguments.items() if name not in OURS}
+    is_cut = len(groups) > 1 or groups[0].columns is not None
+    # A model's own `generate` calls us and reads the result, which must then be stock's.
+    is_described = config.return_dict_in_generate and not settings.has_own_generate
+    has_stops = settings.has_stop_strings or settings.callbacks.criteria
+    is_watched = is_cut or is_described or has_stops or budgets or keys or settings.output_logprobs
+    parts: list[Part] = []
+    for group in tqdm(groups, unit="batch", disable=not settings.progress_bar):
+        own = passed | inputs.of(group)
+        if config.max_time is not None and parts:
+            own["max_time"] = config.max_time - (time.perf_counter() - settings.started)
+            if own["max_time"] <= 0:
+                break
+        rows = [row * copies + copy for row in group.rows for copy in range(copies)]
+        limits = [budgets[row // copies] for row in rows] if budgets else None
+        if limits:
+            own["max_new_tokens"] = max(limits)
+        elif group.columns:  # `max_length` counts the padding that was taken off
+            width = inputs.tensors["attention_mask"].shape[1]
+            own["max_new_tokens"] = settings.budget(width, width if inputs.ids is None else 0)
+        loop = None
+        if is_plain and is_watched:
+            loop = Loop(settings, limits, [keys[row] for row in rows] if keys else None)
+            own |= {"custom_generate": loop} | ({"stop_strings": None} if has_stops else {})
+        output = stock_generate(settings.model, **own)
+        if not (loop or is_cut or is_described) or not (
+            part := read_part(output, own, settings, loop)
+        ):
+            return output
+        part.rows = rows
+        parts.append(part)
+        if is_cut:
+            part.output = None  # with its cache
+    return finish(parts, inputs, is_cut, settings, stats)
+
+
+def _manner(groups: list[Group], settings: Settings) -> str:
+    if groups[0].columns:
+        return "the prompts of each width together, as padding would change their answers"
+    if len(groups) > 1:
+        return "it in smaller batches"
+    is_larger = len(groups[0].rows) > (settings.max_batch_size or len(groups[0].rows))
+    return "the batch as it came" + ", whatever max_batch_size says" * is_larger

@@ -1,0 +1,87 @@
+"""Lets all the prompts of a text-generation pipeline reach one run.
+
+Without a `batch_size` it calls `generate` once for each. So we read its inputs ahead, answer them
+all in the first of those calls, and hand back one answer in each. The rest is the pipeline's own.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+from ..model import compat
+from ..model.compat import Model
+from ..model.stock import NeedsStock
+from .call import generate, generate_each
+from .settings import read_option
+
+KEYWORD = "hf_cb_read_ahead"  # under which the pipeline passes us on to `generate`
+DATASET_ROWS = 1024  # read at once. A list is read whole
+
+
+def read_ahead(pipeline: Any, kind: type, inputs: object, results: Any) -> None:
+    """`results` is the iterator that postprocesses; it reads from one that calls `generate`."""
+    calls = results.loader
+    options = compat.pipeline_options(pipeline, calls.params)
+    if calls.loader_batch_size or read_option("strategy", pipeline.model, options) is None:
+        return
+    if not isinstance(inputs, Sized):
+        _warn("its input has no length, and may wait for results; a list would do")
+    elif len(inputs) <= 1:
+        return
+    elif not compat.generates_as(pipeline, kind):
+        _warn(f"{type(pipeline).__name__} calls `generate` in its own way")
+    else:
+        size = len(inputs) if isinstance(inputs, list) else DATASET_ROWS
+        calls.loader = ReadAhead(calls.loader, size, pipeline.device)
+        calls.params = calls.params | {KEYWORD: calls.loader}
+
+
+class ReadAhead:
+    """Stands in for the loader of tokenized prompts."""
+
+    def __init__(self, loader: Any, size: int, device: Any) -> None:
+        self.loader, self.size, self.device = loader, size, device
+        self.rows: dict[int, dict[str, Any]] = {}  # the inputs that are read and not yet run
+        self.answers: dict[int, Any] = {}
+        self.current = 0  # the one that the pipeline is at
+        self.is_refused = False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        source = enumerate(self.loader)
+        while items := dict(islice(source, self.size)):
+            # For an empty prompt the pipeline passes no ids, so that one is a call of its own.
+            self.rows = {i: item for i, item in items.items() if item["input_ids"].numel()}
+            self.answers = {}
+            for index, item in items.items():
+                self.current = index
+                yield item
+
+    def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
+        if self.current in self.rows and not self.is_refused:
+            names = [
+                name for name in ("input_ids", "attention_mask") if arguments.get(name) is not None
+            ]
+            rows = [{n: row[n].to(self.device) for n in names} for row in self.rows.values()]
+            try:
+                answers = generate_each(model, arguments, rows)
+                self.answers, self.rows = dict(zip(self.rows, answers, strict=True)), {}
+            except NeedsStock as need:
+                self.is_refused = True
+                _warn(str(need))
+        if self.current in self.answers:
+            return self.answers.pop(self.current)
+        return generate(model, arguments, warns=not self.is_refused)
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(
+        f"strategy='continuous' gets this pipeline's prompts one at a time, since {reason}. "
+        "Pass `batch_size` to hand it more at once",
+        stacklevel=2,
+    )

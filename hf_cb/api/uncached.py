@@ -1,0 +1,59 @@
+"""`use_cache=False`. Trainers set it out of habit, so we keep a cache unless that changes the answer."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+
+import torch
+
+from ..cache.memory import is_out_of_memory
+from ..core.job import Job
+from ..engine import Engine
+from ..model.host import Host
+from ..model.rope import _unscaled_length
+from ..model.stock import NeedsStock
+from ..runners.base import tensors_in
+from ..runners.cohorts import Cohort
+from ..runners.probe import TOLERANCE, _is_reduced_precision
+from .reasons import users_hooks
+from .settings import Settings
+
+# For each model, what was found with each set of hooks on its outermost module.
+_found: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
+
+
+def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
+    host = engine.host
+    if settings.config.use_cache is not False or not jobs or jobs[0].embeds is not None:
+        return  # stock too uses a cache for embeddings
+    if host.rope and host.rope.refill_length is None:
+        switch = min(_unscaled_length(module.config) for module in host.rope.modules)
+        if max(job.width + job.budget - 1 for job in jobs) > switch:
+            raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
+    known, hooks = _found.setdefault(host.model, {}), str(users_hooks([host.model]))
+    if hooks not in known:
+        known[hooks] = host.borrow(partial(_changes_logits, host))
+    if known[hooks]:
+        raise NeedsStock("`use_cache=False` changes this model's logits")
+
+
+def _changes_logits(host: Host) -> bool:
+    """As it does where tokens attend both ways, or where a hook runs the model a second time."""
+    text = [host.text_config.vocab_size // 4 + step for step in range(6)]
+    ids = host.tensor([text])
+    try:
+        cohort = Cohort(host, {"input_ids": ids[:, :-2]}, 3, [])
+        for token in text[-2:]:
+            cohort.feed([token])
+        whole = host.call(partial(host.model, input_ids=ids, use_cache=False), [])
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return True
+    layers = getattr(cohort.kwargs.get(host.cache_argument), "layers", ())
+    seen = [whole.logits, *tensors_in([vars(layer) for layer in layers])]
+    tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, seen) else "full"]
+    cached, fresh = cohort.logits[0].float(), whole.logits[0, -1].float()
+    usable = fresh.abs() < 1e4  # the others ban a token
+    return not (cached - fresh)[usable].square().mean().sqrt() <= tolerance * fresh[usable].std()
