@@ -71,7 +71,7 @@ CALLS = {
     "num_beams": lambda _: {"num_beams": 3, "num_return_sequences": 2},
     "output_attentions": lambda _: {"output_attentions": True},
     "output_hidden_states": lambda _: {"output_hidden_states": True},
-    "prompt_lookup_num_tokens": lambda _: pad([[5, 6, 7] * 3]) | {"prompt_lookup_num_tokens": 2},
+    "prompt_lookup_num_tokens": lambda _: pad([[25, 26, 27] * 3]) | {"prompt_lookup_num_tokens": 2},
     "assistant_model": lambda _: pad(PROMPTS[:1]) | {"assistant_model": shared_model("gpt2")},
     "past_key_values": lambda model: {"past_key_values": filled_cache(model)},
     "attention_mask": lambda _: {"attention_mask": with_a_hole()},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sized
@@ -18,7 +17,7 @@ from ..core.request import Completion, Request, Update
 from ..core.rules import Rules
 from ..core.stats import Stats
 from ..decoding import noise_key
-from ..decoding.processors import DIALS
+from ..decoding.processors import dials_in
 from ..engine import Engine
 from ..model import compat
 from ..model.host import unwrap
@@ -51,9 +50,6 @@ _OF_A_BATCH = (
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
 )
-_DIALS = {
-    name: 1 if name.endswith("_p") else math.inf for name, _ in DIALS.values()
-}  # their bounds
 
 
 class ContinuousBatchGenerator:
@@ -224,7 +220,7 @@ class ContinuousBatchGenerator:
             ) from None
         options = {name: value for name, value in request.options.items() if value is not None}
         budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
-        dials = {name: options[name] for name in _DIALS if _is_dial(name, options.get(name))}
+        dials = dials_in(options)
         strings = options.get("stop_strings")
         # With stand-ins for these values, requests that differ only in them have the same rules.
         options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
@@ -293,11 +289,6 @@ class ContinuousBatchGenerator:
 
 def _cannot_run(reason: str) -> NeedsStock:
     return NeedsStock(f"requests cannot run here, since {reason}; use generate()")
-
-
-def _is_dial(name: str, value: object) -> bool:
-    """Any other value switches its processor off, or is for stock to refuse."""
-    return isinstance(value, float) and 0 < value < _DIALS[name] and value != 1
 
 
 def _completion(job: Job) -> Completion:

@@ -77,14 +77,28 @@ TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
 }
 
 
-# Their one number may be a column, so each job can have its own. Each entry names the option, and
-# the attribute that holds it.
+class Dial(NamedTuple):
+    option: str
+    attribute: str  # of the processor
+    bound: float
+
+
+# Their one number may be a column, so each job can have its own.
 DIALS = {
-    stock.TemperatureLogitsWarper: ("temperature", "temperature"),
-    stock.TopPLogitsWarper: ("top_p", "top_p"),
-    stock.MinPLogitsWarper: ("min_p", "min_p"),
-    stock.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
+    stock.TemperatureLogitsWarper: Dial("temperature", "temperature", np.inf),
+    stock.TopPLogitsWarper: Dial("top_p", "top_p", 1),
+    stock.MinPLogitsWarper: Dial("min_p", "min_p", 1),
+    stock.RepetitionPenaltyLogitsProcessor: Dial("repetition_penalty", "penalty", np.inf),
 }
+
+
+def dials_in(options: dict[str, object]) -> dict[str, float]:
+    """Any other value switches its processor off, or is for stock to refuse."""
+    return {
+        name: value
+        for name, _, bound in DIALS.values()
+        if isinstance(value := options.get(name), float) and 0 < value < bound and value != 1
+    }
 
 
 def dial_of(
@@ -208,7 +222,7 @@ def _on_histories(processor: Processor, jobs: list[Job], scores: torch.Tensor) -
 def _with_dial(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
-    option, attribute = DIALS[type(processor)]
+    option, attribute, _ = DIALS[type(processor)]
     twin = copy.copy(processor)
     setattr(twin, attribute, dial_of(jobs, option, getattr(twin, attribute), scores.device))
     return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)

@@ -14,6 +14,7 @@ from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
 from ...model.stock import NeedsStock
+from ...runners.base import Runner
 from ...runners.probe import choose_runner
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
@@ -71,8 +72,10 @@ class Inputs:
                 why = "stock runs this call, and its inputs cannot be cut between rows"
                 raise refusal("max_batch_size", why)
             return whole
-        if spans and not self._padding_matters(spans):
-            spans = None
+        if spans and (runner := self._slow_runner()):
+            size = runner.max_rows or size
+        elif spans and self.tensors["attention_mask"][:, -1].all():
+            spans = None  # padding on the left does no harm
         alike = defaultdict(list)
         for row in range(self.count):
             span = (spans[row].start, spans[row].stop) if spans else None
@@ -133,15 +136,15 @@ class Inputs:
         except ValueError:
             return None
 
-    def _padding_matters(self, spans: list[slice]) -> bool:
+    def _slow_runner(self) -> type[Runner] | None:
+        """That of a model whose rows cannot share a padded batch."""
         model = self.settings.model
-        if any(span.stop < self.tensors["attention_mask"].shape[1] for span in spans):
-            return True
         # A model that is told its positions and keeps only keys and values is spared the probe.
         takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
         if takes_positions and not compat.is_stateful(model):
-            return False
+            return None
         try:
-            return not choose_runner(Host(model)).runner.refills
+            runner = choose_runner(Host(model)).runner
         except NeedsStock:
-            return False
+            return None
+        return None if runner.refills else runner
