@@ -49,11 +49,14 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         backend.summon_full_params(wrapped, recurse=False) if backend else nullcontext(),
     ):
         output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
-    tokens, logprobs = output.sequences[:, ids.shape[1] :].tolist(), output.logprobs.tolist()
+
+    def cut(table: torch.Tensor) -> list[list[Any]]:
+        return [row[:length] for row, length in zip(table.tolist(), output.lengths, strict=True)]
+
+    # The trainer generates the turns after a tool call itself, and has no log-probabilities for them.
+    has_tools = bool(getattr(trainer, "tools", None))
     return {
         "prompt_ids": prompt_ids,
-        "completion_ids": [
-            row[:length] for row, length in zip(tokens, output.lengths, strict=True)
-        ],
-        "logprobs": [row[:length] for row, length in zip(logprobs, output.lengths, strict=True)],
+        "completion_ids": cut(output.sequences[:, ids.shape[1] :]),
+        "logprobs": None if has_tools else cut(output.logprobs),
     }

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from lm_eval import simple_evaluate
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -71,6 +72,22 @@ def test_scores_and_answers_are_the_stock_models(evaluate, saved_model):
         stats.peak_batch_size == 3 and stats.fallback_reason is None and stats.prefill_tokens < 120
     )
     assert evaluate("hf-cb", model_args={"pretrained": saved_model}, device="cpu") == expected
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_length": 24, "max_gen_toks": 9}, {"num_beams": 2, "max_gen_toks": 5}]
+)
+def test_a_requests_own_options(saved_model, options, recwarn):
+    def answers(kind):
+        own = [options if i % 4 else {"max_gen_toks": 3} for i in range(len(QUESTIONS))]
+        pairs = [(text, {"until": ["#"], **one}) for text, one in zip(QUESTIONS, own, strict=True)]
+        requests = [Instance("generate_until", {}, pair, idx=0) for pair in pairs]
+        return kind(saved_model, device="cpu").generate_until(requests)
+
+    assert answers(ContinuousLM) == answers(HFLM)
+    assert sum("one prompt at a time" in str(w.message) for w in recwarn) == (
+        "num_beams" in options
+    )
 
 
 def test_the_command(evaluate, saved_model, tmp_path):

@@ -11,6 +11,7 @@ from helpers import real_tokenizer, teacher_forced
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
+from trl.chat_template_utils import qwen3_chat_template
 
 from hf_cb.api import call
 from hf_cb.cache.pools import Layer
@@ -135,6 +136,36 @@ def test_rollout_func(parts, calls):
     ).train()
     assert_served(calls)
     assert checked == [True] * 8
+
+
+def test_rollout_func_with_tools(parts, calls):
+    def add(a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: A number.
+        """
+        used.append(a)
+        return a + 1
+
+    (model, _, common), used = parts, []
+    tokenizer, request = copy.deepcopy(real_tokenizer()), '{"name": "add", "arguments": {"a": 1}}'
+    tokenizer.chat_template = qwen3_chat_template
+    tokenizer.add_tokens([f"<tool_call>\n{request}\n</tool_call>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tool, end = len(tokenizer) - 1, tokenizer.eos_token_id
+    always_calls = FLAG | {"sequence_bias": [[[tool], 50.0], [[tool, end], 100.0]]}
+    trainer = grpo(
+        (model, tokenizer, common | {"max_steps": 1, "per_device_train_batch_size": 2}),
+        chats("user"),
+        {"rollout_func": rollout_func, "tools": [add]},
+        max_completion_length=48,
+        max_tool_calling_iterations=1,
+        generation_kwargs=always_calls,
+    )
+    trainer.train()
+    assert_served(calls)
+    assert used == [1, 1] and trainer.state.global_step == 1
 
 
 def chats(role):

@@ -19,9 +19,9 @@ from ..core.stats import Stats
 from ..decoding import noise_key
 from ..decoding.processors import dials_in
 from ..engine import Engine
-from ..model import compat
 from ..model.host import unwrap
 from ..model.stock import NeedsStock
+from .adapters import acts_in_generate, generate_through, peft_model_in
 from .call import generate
 from .checks import check_job
 from .numbering import Numbering
@@ -65,9 +65,10 @@ class ContinuousBatchGenerator:
         **default_options: Any,
     ) -> None:
         self.model = unwrap(model)
-        self._wrapper = model
+        self._peft = peft_model_in(model)
         self._defaults = {"tokenizer": tokenizer, **default_options}
-        Settings(self.model, self._defaults)
+        own = getattr(self._peft, "special_peft_forward_args", ())
+        Settings(self.model, {k: v for k, v in self._defaults.items() if k not in own})
         self._stats = Stats()
         self._order: deque[Job] | None  # of arrival, during an ordered run
         self._delivered: list[Job]  # by the last `step`, and not yet acknowledged
@@ -82,8 +83,9 @@ class ContinuousBatchGenerator:
     def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
         """The same as `model.generate(..., strategy="continuous")`."""
         arguments = {**self._defaults, "inputs": inputs, **options}
-        with compat.peft_hooks(self._wrapper, arguments) as rest:
-            return generate(self.model, rest)
+        if self._peft is None:
+            return generate(self.model, arguments)
+        return generate_through(self._peft, self.model, arguments)
 
     def run(self, requests: Iterable[Request], ordered: bool = False) -> Iterator[Completion]:
         """Yield completions as they end, or in input order. `requests` is read lazily, and may be endless.
@@ -175,6 +177,8 @@ class ContinuousBatchGenerator:
             defaults = Settings(self.model, self._defaults)
             if reason := reason_for_stock(defaults):
                 raise _cannot_run(reason)
+            if acts_in_generate(self._peft):
+                raise _cannot_run("this adapter acts in PEFT's own generate")
             if shared := defaults.callbacks.with_state():
                 raise ValueError(
                     f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"

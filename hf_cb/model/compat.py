@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -84,7 +83,7 @@ def prefill(
 
 
 def next_inputs(model: Model, outputs: ModelOutput, inputs: ModelInputs) -> ModelInputs:
-    return model._update_model_kwargs_for_generation(outputs, inputs)
+    return model._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=False)
 
 
 def sample_loop(model: Model, ids: torch.Tensor, **arguments: Any) -> Any:
@@ -106,18 +105,7 @@ def token_texts(tokenizer: PreTrainedTokenizerBase) -> dict[int, Any]:
     return dict(zip(ids, texts, strict=True))
 
 
-# PEFT and pipelines
-
-
-@contextmanager
-def peft_hooks(wrapper: Any, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """What PEFT's `generate` does around its model's. Yields the arguments that it passes on."""
-    own = getattr(wrapper, "special_peft_forward_args", None)
-    if own is None:
-        yield arguments
-        return
-    with wrapper._enable_peft_forward_hooks(**arguments):
-        yield {name: value for name, value in arguments.items() if name not in own}
+# Pipelines
 
 
 def pipeline_options(pipeline: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -134,10 +122,6 @@ def generates_as(pipeline: Any, kind: Any) -> bool:
 
 
 # What a model says of itself
-
-
-def is_stateful(model: Model) -> bool:
-    return bool(getattr(model, "_is_stateful", False))
 
 
 def attention_name(config: PreTrainedConfig) -> str:

@@ -139,9 +139,10 @@ class Inputs:
     def _slow_runner(self) -> type[Runner] | None:
         """That of a model whose rows cannot share a padded batch."""
         model = self.settings.model
-        # A model that is told its positions and keeps only keys and values is spared the probe.
+        # A model that is told its positions and has only plain attention is spared the probe.
         takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
-        if takes_positions and not compat.is_stateful(model):
+        kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+        if takes_positions and set(kinds) <= {"full_attention", "sliding_attention"}:
             return None
         try:
             runner = choose_runner(Host(model)).runner
