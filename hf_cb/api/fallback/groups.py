@@ -48,6 +48,9 @@ class Inputs:
         self.count = next((len(tensor) for tensor in first if tensor is not None), 1)
         ids = self.tensors.get("inputs", self.tensors.get("input_ids"))
         self.ids = None if ids is None or ids.is_floating_point() else ids
+        mask = self.tensors.get("attention_mask")
+        is_padded = not (mask is None or settings.model.config.is_encoder_decoder or mask.all())
+        self.mask = mask if is_padded else None  # of a decoder's prompts, if they have padding
 
     def of(self, group: Group) -> dict[str, torch.Tensor]:
         if len(group.rows) == self.count and group.columns is None:
@@ -125,8 +128,7 @@ class Inputs:
 
     def _padded_spans(self) -> list[slice] | None:
         """Where the prompts lie, if they are text with padding that could be taken off."""
-        mask = self.tensors.get("attention_mask")
-        if mask is None or self.settings.model.config.is_encoder_decoder or mask.all():
+        if (mask := self.mask) is None:
             return None
         is_text = all(tensor.shape[:2] == mask.shape for tensor in self.tensors.values())
         if not is_text or not set(self.tensors) <= _BY_TOKEN - {"position_ids"}:

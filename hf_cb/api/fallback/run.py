@@ -36,7 +36,7 @@ def run_stock(
         keys = noise_keys(seed_of_call(settings, "seed" in arguments), inputs.count, copies)
     can_mix_budgets = is_plain and config.forced_eos_token_id is None
     groups = inputs.groups(None if can_mix_budgets else budgets, must_stay_whole)
-    fall_back(stats, f"{reason}, so stock generate runs {_manner(groups, settings)}", settings)
+    fall_back(stats, f"{reason}, so stock generate runs {_manner(groups, inputs)}", settings)
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
     is_cut = len(groups) > 1 or groups[0].columns is not None
@@ -74,10 +74,13 @@ def run_stock(
     return finish(parts, inputs, is_cut, settings, stats)
 
 
-def _manner(groups: list[Group], settings: Settings) -> str:
+def _manner(groups: list[Group], inputs: Inputs) -> str:
     if groups[0].columns:
         return "the prompts of each width together, as padding would change their answers"
-    if len(groups) > 1:
-        return "it in smaller batches"
-    is_larger = len(groups[0].rows) > (settings.max_batch_size or len(groups[0].rows))
-    return "the batch as it came" + ", whatever max_batch_size says" * is_larger
+    manner, rows = "it in smaller batches", len(groups[0].rows)
+    if len(groups) == 1:
+        is_larger = rows > (inputs.settings.max_batch_size or rows)
+        manner = "the batch as it came" + ", whatever max_batch_size says" * is_larger
+    if inputs.mask is not None:
+        manner += "; its padding is kept, and counts wherever it does in a stock batch"
+    return manner
