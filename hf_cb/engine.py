@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -21,8 +22,12 @@ from .core.job import Job
 from .core.stats import Stats
 from .decoding import Draw, sample
 from .decoding.stopping import mark_finished
+from .model.hooks.check import Mode
 from .model.host import Host
+from .model.stock import NeedsStock
+from .runners.cohorts import AloneRunner, StockStepsRunner
 from .runners.probe import choose_runner
+from .runners.verdicts import Choice, repays_probe
 from .scheduling.plan import Allowance, Plan
 from .scheduling.scheduler import Scheduler
 from .scheduling.throttle import Throttle
@@ -38,16 +43,40 @@ class Shortage(NamedTuple):
     lost_cache: bool
 
 
+class StockCall(NamedTuple):
+    """What stock would have been given. Requests have no such thing."""
+
+    jobs: list[Job]
+    width: int | None  # of their batch, with padding; None if each is a call of its own
+
+    @property
+    def lone_job(self) -> Job | None:
+        """With one row and no padding, stock's steps on that row are all that stock does."""
+        is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].width)
+        return self.jobs[0] if is_lone else None
+
+
 class Engine:
-    def __init__(self, host: Host, max_rows: int | None, chunk_size: int | None) -> None:
-        self.host = host
-        self.choice = choose_runner(host)
-        self.stats = Stats(runner=self.choice.runner.name)
-        self.runner = self.choice.runner(host, self.stats)
-        self.free = free_bytes(host.device)
-        automatic = MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
-        self.max_rows = self.runner.max_rows or max_rows or automatic
-        self.chunk_size = chunk_size
+    def __init__(
+        self,
+        host: Host,
+        max_rows: int | None,
+        chunk_size: int | None,
+        call: StockCall | None = None,
+        fall_back: Callable[[Stats, str], None] | None = None,
+    ) -> None:
+        """`fall_back` is told if requests must go on one at a time, and why. It may raise."""
+        self.host, self.chunk_size, self.call, self.fall_back = host, chunk_size, call, fall_back
+        self.stats = Stats()
+        self.max_rows = max_rows or MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
+        self._lone_job = call.lone_job if call and not chunk_size else None
+        if self._lone_job and not repays_probe(host, self._lone_job):
+            self._adopt(Choice(StockStepsRunner), "live")
+        else:
+            self._adopt(choose_runner(host), "checked")
+        shares = self.choice.shares or {str(host.device): 1.0}
+        # The cache can grow until one device is full.
+        self.free = int(min(free_bytes(torch.device(d)) / share for d, share in shares.items()))
         self.throttle = Throttle()
         self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
         self._arrived: dict[Job, None] = {}  # an ordered set of those not yet scheduled
@@ -109,11 +138,50 @@ class Engine:
                 self.reported[job] = len(job.tokens)
 
     def _work(self, is_streamed: bool) -> None:
+        hooks = self.host.hooks
+        hooks.resume()
         self._queue_arrivals()
-        while self.scheduler and not self._turn(is_streamed):
-            pass
+        while self.scheduler:
+            try:
+                if hooks.in_mode(self._hook_mode, partial(self._turn, is_streamed)):
+                    break
+            except NeedsStock as need:
+                self._yield_to_hooks(need)
         if not self.scheduler:
             self._drop_cache()
+        if self._has_requests:
+            hooks.pause() if self.scheduler else hooks.begin()
+
+    @property
+    def _has_requests(self) -> bool:
+        return any(job.rules.fails_alone for job in islice(self.reported, 1))
+
+    def _adopt(self, choice: Choice, hook_mode: Mode) -> None:
+        runner = choice.runner(self.host, self.stats)
+        self.max_rows, self.stats.runner = runner.max_rows or self.max_rows, runner.name
+        self.choice, self.runner, self._hook_mode = choice, runner, hook_mode
+
+    def _yield_to_hooks(self, need: NeedsStock) -> None:
+        """A hook needs stock's shapes. Prompts that stock would run alone can get them here."""
+        self.host.hooks.take_back()
+        if self._has_requests and self.fall_back:
+            self.fall_back(self.stats, f"requests run one at a time, since {need}")
+        elif not self._lone_job or self.host.ranks:
+            if self.host.ranks and not self._has_requests:
+                self.host.ranks.call_all_to_stock()
+            raise need
+        self._is_torn = True
+        kind = AloneRunner if self.choice.runner is AloneRunner else StockStepsRunner
+        self._adopt(replace(self.choice, runner=kind), "live")
+        self._rebuild()
+        self._is_torn = True  # the step goes on
+        self._queue_arrivals()
+
+    def _tell_hooks_of_stock(self, jobs: list[Job]) -> None:
+        are_apart = self.call.width is None if self.call else self._has_requests
+        for batch in [[job] for job in jobs] if are_apart else [jobs]:
+            width = (self.call and self.call.width) or max(job.width for job in batch)
+            self.host.hooks.expect(len(batch), width, self.chunk_size, max(j.budget for j in batch))
 
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):
@@ -121,6 +189,7 @@ class Engine:
             accelerators.expect(jobs, self.max_rows, lambda _: True)
             self.stats.accelerators = accelerators.names
             self.scheduler.adopt(self.runner.traits(self.choice.costs))
+            self._tell_hooks_of_stock(jobs)
             self.scheduler.add(jobs)
             self._arrived = {}
 
@@ -249,10 +318,10 @@ class Engine:
         if self.runner.refills:
             used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
             stats.trim_count += layout.trimmed > 0
-            has_changed = plan.prompts or plan.joining
-            held = self.runner.held_bytes(self.scheduler.pieces() if has_changed else None)
-            stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
         else:
             used = capacity = max((job.length for job in jobs), default=0)
+        has_changed = plan.prompts or plan.joining
+        held = self.runner.held_bytes(self.scheduler.pieces() if has_changed else None)
+        stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
         stats.peak_cache_length = max(stats.peak_cache_length, used)
         stats.cache_capacity = max(stats.cache_capacity, capacity)

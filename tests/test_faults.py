@@ -1,5 +1,6 @@
 """Limits, lack of memory, NaN, interruptions and threads."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,10 +123,15 @@ def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path):
 
 @pytest.mark.parametrize("at", range(1, 14, 3))
 def test_an_error_during_the_probe_reaches_the_caller(at):
-    model = zoo.tiny_model("llama")
-    fault = Fault(model)
-    model.lm_head.register_forward_hook(lambda *_: None)  # a new arrangement, so it is probed again
-    fault.arm(ZeroDivisionError(), lambda _, passes: passes == at)
+    model, passes = zoo.tiny_model("llama"), itertools.count(1)
+
+    class Failing(type(model.model.norm)):  # a hook would not run in the probe
+        def forward(self, hidden):
+            if next(passes) == at:
+                raise ZeroDivisionError
+            return super().forward(hidden)
+
+    model.model.norm.__class__ = Failing
     with pytest.raises(ZeroDivisionError):
         continuous(model, PROMPTS, max_new_tokens=9)
     assert continuous(model, PROMPTS, max_new_tokens=1).stats.runner == "packed"

@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-import transformers
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
 from transformers import DynamicCache
@@ -54,23 +53,7 @@ def test_two_long_answers_among_short_ones(kind):
     assert stats.cache_memory_bytes <= 0.3 * 48 * 2010 * token_bytes(model)
 
 
-WINDOW_ONLY_IN_CACHE = pytest.mark.xfail(
-    transformers.__version__.startswith("5.17."),
-    reason="there, the probe misses that Moshi's window is in its cache alone",
-    strict=True,
-)
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "llama",
-        "gemma3_text",
-        "llama4_text",
-        "lfm2",
-        pytest.param("moshi", marks=WINDOW_ONLY_IN_CACHE),
-    ],
-)
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "llama4_text", "lfm2", "moshi"])
 def test_answers_that_outgrow_the_strip_many_times(kind, either_path, monkeypatch):
     monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 12)
     a, b, c = make_prompts(30, 4, 9)
@@ -142,18 +125,15 @@ def test_the_youngest_rows_wait_when_answers_outgrow_the_memory(model, monkeypat
 
 
 def fail_in_passes(model, when):
-    """Once it has been probed, the model runs out of memory in the passes for which `when(number)`."""
+    """The model runs out of memory in the passes for which `when(number)`."""
     passes = []
 
     def hook(*_):
-        if passes:
-            passes.append(1)
-            if when(len(passes) - 1):
-                raise torch.OutOfMemoryError("out of memory")
+        passes.append(1)
+        if when(len(passes)):
+            raise torch.OutOfMemoryError("out of memory")
 
     model.model.layers[2].register_forward_hook(hook)
-    continuous(model, [[5]], max_new_tokens=1)
-    passes.append(1)
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,6 @@ def record_inputs(model):
     handle = model.register_forward_pre_hook(
         lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True
     )
-    continuous(model, [[3]], max_new_tokens=1)  # the probe sees the hook too
-    calls.clear()
     return calls, handle
 
 

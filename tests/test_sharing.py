@@ -3,9 +3,15 @@
 import random
 
 import pytest
-from helpers import alone, assert_as_alone, continuous, make_prompts, shared_model
+import torch
+import zoo
+from helpers import alone, assert_as_alone, continuous, make_prompts, pad, shared_model
 
 import hf_cb
+from hf_cb.core.job import Job
+from hf_cb.core.window import FULL
+from hf_cb.scheduling.plan import Allowance, Traits
+from hf_cb.scheduling.scheduler import Scheduler
 
 pytestmark = pytest.mark.core
 
@@ -75,3 +81,53 @@ def test_a_late_request_finds_a_live_prefix(model):
     done = generator.run([hf_cb.Request(prompts[2])], ordered=True)
     assert [completion.tokens for completion in done] == alone(model, prompts, 6)
     assert generator.stats.prefill_tokens == 40 + 1 + 2 + 3
+
+
+def with_small_steps(kind):
+    """Zamba2 clamps its step size in prompts and not in decoding. Small steps make that count."""
+    model = zoo.tiny_model(kind)
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):
+            weight.data.fill_(-9.0)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["zamba2", "nemotron_h"])
+@pytest.mark.parametrize("chunk", [1, 2, 8, None])
+def test_no_part_of_a_prompt_passes_for_a_decode_step(kind, chunk):
+    model, (a, b, c) = with_small_steps(kind), make_prompts(17, 17, 17)
+    prompts = [a, [*b, 5], [*b, 6], [*c, 5, 6], [*c, 5, 7, 8], c, c, [*c, 9]]
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    output = continuous(model, prompts, prefill_chunk_size=chunk, **options)
+    for row, prompt in enumerate(prompts):
+        expected = torch.cat(model.generate(**pad([prompt]), **options).logits)
+        torch.testing.assert_close(torch.stack(output.logits)[:, row], expected, atol=2e-4, rtol=0)
+    assert output.stats.prefill_tokens < 0.6 * sum(map(len, prompts))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_prompt_never_goes_in_singly_and_an_answer_always(seed):
+    draw = random.Random(seed)
+    scheduler = Scheduler(
+        Traits({FULL: 1}, sharing="prefixes", prefill="chunks", steps_differ=True)
+    )
+    starts = make_prompts(16, 17)
+    for _ in range(3):
+        prompts = [
+            draw.choice(starts) + draw.choices([5, 6], k=draw.randrange(5)) for _ in range(20)
+        ]
+        scheduler.add([Job(0, tuple(prompt), 4) for prompt in prompts])
+        for _ in range(draw.randrange(5, 90)):
+            if not scheduler:
+                break
+            plan = scheduler.plan(Allowance(rows=draw.randint(1, 3), tokens=draw.randint(1, 9)))
+            for job, first, last, pieces, _ in plan.prompts:
+                assert (last - first == 1) == (first >= job.width) and (
+                    last <= job.width or last == first + 1
+                )
+                pieces[-1].filled, pieces[-1].logits = last, "some"
+            scheduler.advance(plan)
+            for job in plan.jobs:
+                job.tokens.append(3)
+                if len(job.tokens) == job.budget:
+                    scheduler.retire(job)

@@ -213,16 +213,6 @@ def test_a_call_frees_its_memory_without_the_garbage_collector():
         gc.enable()
 
 
-def test_a_hook_that_steers_the_last_position():
-    def steer(_, args, output):
-        output[:, -1] += 1
-
-    model = zoo.tiny_model("llama")
-    continuous(model, PROMPTS, max_new_tokens=1)
-    model.model.layers[1].mlp.register_forward_hook(steer)
-    assert assert_as_alone(model, PROMPTS, 6).stats.runner == "padded"
-
-
 def test_the_next_call_uses_the_current_weights():
     model, prompts = zoo.tiny_model("llama"), make_prompts(30) * 2
     first = completions(assert_as_alone(model, prompts, 5))

@@ -16,9 +16,11 @@ from transformers.utils import ModelOutput
 
 from . import compat
 from .compat import Model
+from .hooks.check import HookCheck
 from .patches import Patch, owner, undoing, with_patches
 from .ranks import Ranks
 from .rope import LengthDependentRope
+from .stock import NeedsStock
 
 # By config, not by model: the attention implementation is set there, and two models may share one.
 _locks: dict[int, threading.RLock] = {}
@@ -56,6 +58,8 @@ class Host:
         )
         self.cache_argument = cache_argument(model)
         self.ranks = Ranks(self.device) if synced else None
+        self.hooks = HookCheck(model, self.modules)
+        self._in_inference_mode = torch.is_inference_mode_enabled()
         with self.lock:
             self.rope = LengthDependentRope(model, self.modules)
             self._is_compiled = any(map(compat.is_compiled, self.modules))
@@ -65,6 +69,15 @@ class Host:
         """Of the inputs."""
         table = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
         return int(table or self.text_config.vocab_size)
+
+    @cached_property
+    def weights(self) -> int:
+        return int(self.model.num_parameters())
+
+    @cached_property
+    def is_spread(self) -> bool:
+        """Whether its layers compute on several devices."""
+        return len(set(map(compat.execution_device, self.modules)) - {None}) > 1
 
     @cached_property
     def max_positions(self) -> int | None:
@@ -92,7 +105,11 @@ class Host:
             ):  # cuDNN plans anew for each shape, and ours keep changing
                 cuda = torch.backends.cuda
                 action = partial(_without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
-            return _without(torch.set_grad_enabled, torch.is_grad_enabled(), action)
+            action = partial(_without, torch.set_grad_enabled, torch.is_grad_enabled(), action)
+            # The cache outlives a step, and only the mode that made it may write to it.
+            if torch.is_inference_mode_enabled() != self._in_inference_mode:
+                action = torch.inference_mode(self._in_inference_mode)(action)
+            return action()
 
     def forward(
         self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any
@@ -102,17 +119,24 @@ class Host:
             if optional not in self.arguments:
                 inputs.pop(optional, None)
         inputs[self.cache_argument] = inputs.pop("cache")
-        return self.call(
-            lambda: self.model(**inputs, use_cache=True, return_dict=True), patches, horizons
-        )
+        if torch.is_tensor(keep := inputs.get("logits_to_keep")) and self.is_spread:
+            inputs["logits_to_keep"] = keep.tolist()  # accelerate would put it on the first device
+        width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
+        forward = partial(self.model, **inputs, use_cache=True, return_dict=True)
+        return self.call(forward, patches, horizons, width)
 
     def call(
-        self, forward: Callable[[], T], patches: list[Patch], horizons: list[int] | None = None
+        self,
+        forward: Callable[[], T],
+        patches: list[Patch],
+        horizons: list[int] | None = None,
+        width: int | None = None,
     ) -> T:
         if self.ranks:
             self.ranks.announce_pass()
         patches = [*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]
-        return with_patches(patches, partial(_eagerly, forward) if self._is_compiled else forward)
+        forward = partial(self.hooks.run, partial(with_patches, patches, forward), width)
+        return _eagerly(forward) if self._is_compiled else forward()
 
     def tensor(self, values: list[int] | list[list[int]] | np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.array(values, np.int64)).to(self.device, non_blocking=True)
@@ -121,11 +145,15 @@ class Host:
         """Run idle passes until every process is done: a sharded model needs all of them in each pass."""
 
         def idle() -> None:
-            while self.ranks and self.ranks.others_are_busy():
+            while self.ranks and self.ranks.needs_idle_pass():
                 self.model(input_ids=self.tensor([[0]]), use_cache=False)
 
         if self.ranks:
-            self.borrow(idle)
+            try:
+                self.borrow(idle)
+            except NeedsStock:
+                self.borrow(self.hooks.take_back)
+                raise
 
 
 def _input_device(model: Model) -> torch.device:

@@ -8,6 +8,9 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .compat import Model
+from .stock import NeedsStock
+
+TO_STOCK = 1 << 20  # a vote that outweighs those of all processes
 
 
 def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
@@ -22,18 +25,43 @@ def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
 
 
 class Ranks:
-    """Before every pass, each process says whether it has work of its own."""
+    """Between passes, each process says whether it has work of its own.
+
+    It does so just as stock does, since another process may be in stock's loop, with a picture:
+    never before the first pass, twice before the second, then once before each.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.passes = 0
 
     def announce_pass(self) -> None:
-        self._count_busy(1)
+        self._vote(1)
+        self.passes += 1
 
-    def others_are_busy(self) -> bool:
-        return bool(self._count_busy(0).item())
+    def needs_idle_pass(self) -> bool:
+        """For a process that has no work left."""
+        others_are_busy = self._vote(0)
+        self.passes = self.passes + 1 if others_are_busy else 0
+        return others_are_busy
 
-    def _count_busy(self, mine: int) -> torch.Tensor:
-        count = torch.full((1,), mine, device=self.device)
-        dist.all_reduce(count)
-        return count
+    def call_all_to_stock(self) -> None:
+        """Stock starts with a pass, so it cannot join processes that are under way."""
+        if self.passes:
+            self._sum(TO_STOCK)
+            self.passes = 0
+
+    def _vote(self, mine: int) -> bool:
+        """Whether a pass follows."""
+        if not self.passes:
+            return True
+        for vote in (1, mine) if self.passes == 1 else (mine,):
+            if (total := self._sum(vote)) >= TO_STOCK:
+                self.passes = 0
+                raise NeedsStock("another process that shares the model has a hook that needs it")
+        return total > 0
+
+    def _sum(self, mine: int) -> float:
+        total = torch.tensor(float(mine), device=self.device)
+        dist.all_reduce(total)
+        return total.item()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,8 @@ from ..model.host import Host
 from ..model.patches import Patch
 from ..model.stock import stock_generate
 from ..scheduling.plan import Plan, Traits
-from .base import Runner
+from ..scheduling.tree import Piece
+from .base import Runner, bytes_in
 
 # Overrides whatever in the model's generation config would change how stock prepares a batch.
 _PLAIN: dict[str, Any] = {
@@ -93,6 +95,10 @@ class CohortRunner(Runner):
     def forget_rows(self) -> None:
         self.cohorts: list[tuple[list[Job], Cohort]] = []
 
+    def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
+        caches = (cohort.kwargs.get(self.host.cache_argument) for _, cohort in self.cohorts)
+        return bytes_in([vars(layer) for cache in caches for layer in getattr(cache, "layers", ())])
+
     def run(self, plan: Plan) -> torch.Tensor | None:
         for segment in plan.prompts:  # a cohort prefills when it starts
             segment.pieces[-1].filled = segment.last
@@ -127,11 +133,15 @@ class CohortRunner(Runner):
         return cohort
 
 
-class AloneRunner(CohortRunner):
-    """One job at a time, for a model that keeps state outside its cache. This is the reference itself."""
+class StockStepsRunner(CohortRunner):
+    """One job at a time. This is the reference itself, so it needs no probe."""
 
     name = "alone"
     max_rows = 1
+
+
+class AloneRunner(StockStepsRunner):
+    """For a model that keeps state outside its cache."""
 
     def _start(self, jobs: list[Job]) -> Cohort:
         for (
@@ -145,7 +155,8 @@ class AloneRunner(CohortRunner):
     def _state_attributes(self) -> list[tuple[dict[str, Any], str]]:
         """The tensors that a prefill leaves on the model's modules."""
         before = [dict(vars(module)) for module in self.host.modules]
-        Cohort(self.host, {"input_ids": self.host.tensor([[0, 0]])}, 1, [])
+        inputs = {"input_ids": self.host.tensor([[0, 0]])}
+        self.host.hooks.in_mode("muted", lambda: Cohort(self.host, inputs, 1, []))
         return [
             (vars(module), name)
             for module, old in zip(self.host.modules, before, strict=True)

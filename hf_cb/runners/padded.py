@@ -18,10 +18,13 @@ from ..core.job import Job
 from ..core.stats import Stats
 from ..model import compat
 from ..model.host import Host
+from ..model.patches import with_patches
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.tree import Piece
-from .base import Runner, Unsupported, bytes_in, step_logits
+from .base import Runner, Unsupported, WindowOnlyInCache, bytes_in, step_logits
 from .padded_cache import TENSORS, PaddedCache, State
+
+WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
 
 
 class PaddedRunner(Runner):
@@ -56,9 +59,28 @@ class PaddedRunner(Runner):
         return super().held_bytes(pieces) + bytes_in(self.batch.state())
 
     def check_assumptions(self, text: list[int]) -> None:
+        if self.resumes:
+            job = Job(0, tuple(text), 1)
+            self._check_state_is_kept(job)
+            self._check_window_is_in_mask(job)
+
+    def _check_window_is_in_mask(self, job: Job) -> None:
+        """Short prompts never reach the real window, so narrow it and see if a whole prompt notices."""
+        config = self.host.text_config
+        if not any(getattr(layer, "sliding_window", None) for layer in self.batch.layers):
+            return
+
+        def logits(window: int) -> torch.Tensor:
+            cache = DynamicCache(config=config)
+            sizes = [(vars(config), name, window) for name in WINDOWS if vars(config).get(name)]
+            return with_patches(sizes, partial(self._extend, job, cache, 0, job.width))
+
+        if logits(2).equal(logits(job.width)):
+            raise WindowOnlyInCache("its sliding window is in its cache alone")
+
+    def _check_state_is_kept(self, job: Job) -> None:
         """Some layers start from zero when they get several tokens. A NaN then goes unnoticed."""
-        job = Job(0, tuple(text), 1)
-        for name in TENSORS if self.resumes and self.batch.recurrent else ():
+        for name in TENSORS if self.batch.recurrent else ():
             cache = DynamicCache(config=self.host.text_config)
             self._extend(job, cache, 0, 2)
             held = [getattr(layer, name, {}) for layer in cache.layers]

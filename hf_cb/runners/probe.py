@@ -6,9 +6,10 @@ chunked prefill, a refill and a trim. The first that gives the same logits is th
 
 from __future__ import annotations
 
-import weakref
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -17,14 +18,16 @@ from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
 from ..core.window import FULL
-from ..model import compat
 from ..model.host import Host
+from ..model.stock import NeedsStock
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
 from .base import Runner, Unsupported, WindowOnlyInCache, tensors_in
 from .cohorts import AloneRunner, Cohort, CohortRunner
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
+from .padded_cache import TENSORS
+from .verdicts import Choice, kept_or_made
 
 LADDER: tuple[type[Runner], ...] = (
     PackedRunner,
@@ -35,7 +38,6 @@ LADDER: tuple[type[Runner], ...] = (
 )
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
-WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "layer_types")  # they decide the pools
 FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
 # Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
 TOLERANCE = {"full": 5e-4, "reduced": 0.12}
@@ -43,60 +45,26 @@ TOLERANCE = {"full": 5e-4, "reduced": 0.12}
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Choice:
-    runner: type[Runner]
-    why_not_faster: str | None
-    costs: Traits
-
-
-_choices: weakref.WeakKeyDictionary[compat.Model, dict[int, Choice]] = weakref.WeakKeyDictionary()
-
-
 def choose_runner(host: Host) -> Choice:
-    """Probes once for each arrangement of the model's layers, hooks and settings."""
-
-    def choose() -> Choice:
-        known = _choices.setdefault(host.model, {})
-        key = _fingerprint(host)
-        if key not in known:
-            with torch.random.fork_rng(devices=[]):
-                choice = _probe(host)
-            if len(known) >= 8:
-                known.clear()
-            known[key] = choice
-        return known[key]
-
-    return host.borrow(choose)
-
-
-def _fingerprint(host: Host) -> int:
-    """Hooks count too: one that edits "the last position" means something else in a pack."""
-    model = host.model
-    parts: list[object] = [
-        model.dtype,
-        host.device,
-        compat.attention_name(host.text_config),
-        torch.is_autocast_enabled(host.device.type),
-    ]
-    parts += [str(getattr(host.text_config, name, None)) for name in WINDOW_FIELDS]
-    parts += compat.global_hooks()
-    preparer = getattr(
-        model.prepare_inputs_for_generation, "__self__", model
-    )  # PEFT adds virtual tokens there
-    parts += [type(preparer), str(getattr(preparer, "active_adapter", ""))]
-    for module in host.modules:
-        forward = getattr(module.forward, "__func__", module.forward)
-        parts += [type(module), id(forward), getattr(forward, "__code__", None)]
-        parts += compat.hooks_of(module)
-    return hash(tuple(parts))
+    """Probes once for each arrangement of the model's layers and settings."""
+    return host.borrow(lambda: kept_or_made(host, partial(_probe, host), (*LADDER, AloneRunner)))
 
 
 def _probe(host: Host) -> Choice:
+    with torch.random.fork_rng(devices=[]):
+        try:
+            return host.hooks.in_mode("muted", partial(_try_runners, host))
+        except Exception as error:
+            if is_out_of_memory(error) or not host.hooks.find():
+                raise
+        return host.hooks.in_mode("live", partial(_try_runners, host))  # it cannot do without them
+
+
+def _try_runners(host: Host) -> Choice:
     texts = _texts(host)
     expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
-    held = tensors_in([vars(layer) for layer in getattr(cache, "layers", ())])
-    states = [state for state in held if state.ndim]
+    layers = getattr(cache, "layers", ())
+    states = [state for state in tensors_in([vars(layer) for layer in layers]) if state.ndim]
     tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, [expected, *states]) else "full"]
     problem: Unsupported | None = None
     reason = None
@@ -127,7 +95,13 @@ def _probe(host: Host) -> Choice:
         runner, PaddedRunner
     ):  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
-    return Choice(runner, reason, costs)
+    if any(tensor.numel() for tensor in tensors_in([vars(x).get(TENSORS[1]) for x in layers])):
+        costs = replace(costs, steps_differ=True)
+    held: Counter[str] = Counter()
+    for state in states:
+        held[str(state.device)] += state.nbytes
+    shares = {device: size / held.total() for device, size in held.items() if size}
+    return Choice(runner, reason, costs, shares)
 
 
 def _try(
@@ -143,6 +117,8 @@ def _try(
         logits, runner = attempt()
     except Unsupported as error:
         return error
+    except NeedsStock:
+        raise
     except Exception as error:
         if is_out_of_memory(error) or not _fails(
             attempt

@@ -25,6 +25,9 @@ class Traits:
     sharing: Sharing = "nothing"
     # Prompts share a pass and may be cut anywhere; or each takes its own, cut in chunks or whole.
     prefill: Literal["packed", "chunks", "whole"] = "packed"
+    # A recurrent layer has a formula for one token and one for several, which need not agree. So a
+    # prompt never goes in one token at a time, and an answer always does.
+    steps_differ: bool = False
     dense: bool = False  # the strip is read as a rectangle: no empty rows, and zeros around spans
     min_tokens_in_place: int = 128  # a shorter shared start is copied into each row
 

@@ -20,7 +20,7 @@ MIN_SLIDING_CHUNK = 512
 class Scheduler:
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
-        self.tree = Tree(traits.sharing)
+        self.tree = Tree(traits.sharing, traits.steps_differ)
         self.layout = Layout(traits)
         self.waiting: OrderedDict[Job, Seat] = OrderedDict()
         self.running: dict[Job, Seat] = {}  # oldest first, with those still being prefilled
@@ -152,6 +152,12 @@ class Scheduler:
         windows = [pool.size or 0 for pool in self.layout.stores]
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
+        if self.traits.steps_differ:
+            return (
+                first + 1
+                if first >= job.width
+                else _cut_no_single(first, most, min(piece.end, job.width))
+            )
         end = job.width if job.embeds is not None and first < job.width else piece.end
         return min(end, first + most)
 
@@ -253,3 +259,11 @@ class Scheduler:
         for store in stores:
             for piece in list(store.extents):
                 store.keep(piece, store.window.first_seen(earliest[piece]), piece.end)
+
+
+def _cut_no_single(first: int, most: int, end: int) -> int:
+    """So that neither this segment nor the rest is one token."""
+    last = min(first + max(most, 2), end)
+    if last != end - 1:
+        return last
+    return last - 1 if last - first > 2 else end

@@ -46,8 +46,9 @@ class Piece:
 
 
 class Tree:
-    def __init__(self, sharing: Sharing) -> None:
+    def __init__(self, sharing: Sharing, avoids_singles: bool = False) -> None:
         self.sharing = sharing
+        self.avoids_singles = avoids_singles  # what follows a piece is then never one token
         self.root = Piece(None, 0, 0, 0)
         self.shared: dict[Piece, None] = {}  # an ordered set
 
@@ -88,6 +89,8 @@ class Tree:
         def fits(piece: Piece) -> bool:
             if piece.end < len(prompt) and self.sharing != "prefixes":
                 return False
+            if self.avoids_singles and piece.end == len(prompt) - 1:
+                return False
             if piece.end == job.length == piece.filled and piece.logits is None:
                 return False
             return prompt[piece.start : piece.end] == piece.tokens
@@ -106,16 +109,20 @@ class Tree:
         while branches:
             prompts, parent = branches.pop()
             common = prompts[0][: _common_length(prompts[0], prompts[-1])]
-            ending = users.get(common, [])
-            own = len(common) - parent.end
+            end = len(common)
+            while self.avoids_singles and any(len(prompt) == end + 1 for prompt in prompts):
+                end -= 1
+            ending = users.get(common, []) if end == len(common) else []
+            own = end - parent.end
             saved = own * (sum(len(users[prompt]) for prompt in prompts) - 1)
             pays = len(ending) > 1 or (self.sharing == "prefixes" and saved >= MIN_TOKENS_SAVED)
-            piece = self._add(parent, common) if own and pays else parent
+            least = 2 if self.avoids_singles and parent.end else 1
+            piece = self._add(parent, common[:end]) if own >= least and pays else parent
             yield from ((job, piece) for job in ending)
             by_next_token = defaultdict(list)
             for prompt in prompts:
-                if len(prompt) > len(common):
-                    by_next_token[prompt[len(common)]].append(prompt)
+                if len(prompt) > end:
+                    by_next_token[prompt[len(common) : len(common) + 1]].append(prompt)
             inherited = piece if self.sharing == "prefixes" else parent
             branches += [(group, inherited) for group in by_next_token.values()]
 
