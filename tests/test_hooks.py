@@ -351,3 +351,22 @@ def test_steering_that_the_caller_turns_between_steps_keeps_refill():
     strength[0] = 1.0
     *_, late = generator.run([hf_cb.Request(PROMPTS[1])], ordered=True)
     assert [late.tokens] == alone(model, PROMPTS[1:2], 6) and generator.stats.runner == "packed"
+
+
+def test_a_hook_that_refuses_our_shapes_gets_stocks():
+    def edit(h):
+        if len(h) != len(PROMPTS):
+            raise ValueError("one vector for each row")
+        return h + V
+
+    assert assert_as_stock(on_output(edit)).runner == "stock"
+
+
+def test_requests_stay_refused_after_the_first_error():
+    model = zoo.tiny_model("llama")
+    on_output(add_at(np.s_[:, 24:]))(model)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=1, allow_fallback=False)
+    generator.submit(hf_cb.Request(PROMPTS[1]))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"layers\.1"):
+            generator.step()

@@ -29,7 +29,7 @@ from .spy import UNEVEN, Formula, Journal, Spy, leaves, take_back
 from .tokenwise import TokenSpy, primes_for
 
 MAX_REHEARSED_TOKENS = 1 << 14  # a larger pass is rehearsed with fewer rows
-MAX_REHEARSED_STEPS = 512
+MAX_REHEARSED_STEPS = 512  # in a run, beyond the first of each call
 _MISFITS = (LookupError, TypeError, AttributeError, ValueError, RuntimeError, AssertionError)
 _everywhere = threading.RLock()  # the tables of global hooks belong to the whole process
 
@@ -54,6 +54,7 @@ class HookCheck:
         self._journal: Journal = {}
         self._paused: Snapshot | None = None
         self._expected: dict[Shape, int] = {}  # stock's first passes, and the steps after each
+        self._steps_left = MAX_REHEARSED_STEPS
         self._forget_hooks()
 
     def _forget_hooks(self) -> None:
@@ -123,7 +124,7 @@ class HookCheck:
         if is_first:
             self._start = self._snapshot(hooks)
             self._start_hooks = [(h.table, dict(h.table)) for h in hooks if h.kind != "forward"]
-        self._problem, self._width, self._thread = None, width, threading.get_ident()
+        self._width, self._thread = width, threading.get_ident()
         try:
             result = _with_stand_ins([(hook, partial(self._call, hook)) for hook in hooks], forward)
         except Exception as error:
@@ -174,8 +175,14 @@ class HookCheck:
             self._spy = spy
             result = call.make(spy, self._inner[hook.identity])
         except _MISFITS as error:
-            is_new = key not in self._samples
-            if not _is_misfit(error, is_new and spy.is_curious) or spy.is_in_original:
+            refuses_shape = isinstance(error, AssertionError) or (
+                spy.is_curious and key not in self._samples
+            )
+            if (
+                spy.is_in_original
+                or is_out_of_memory(error)
+                or (_is_deliberate(error) and not refuses_shape)
+            ):
                 raise
             self._object(call, f"fails on our passes ({type(error).__name__}: {str(error)[:80]})")
             if hook.kind == "forward":
@@ -217,7 +224,8 @@ class HookCheck:
         now = self._snapshot(self._hooks)
         tables = [(h.table, dict(h.table)) for h in self._hooks if h.kind != "forward"]
         journal: Journal = {}
-        with torch.random.fork_rng(devices=[]):
+
+        def play() -> None:
             if self._curious:  # all take part, since one may tell another what it has seen
                 for shape in self._unseen:
                     (start or now).restore()
@@ -229,18 +237,24 @@ class HookCheck:
                 cast = [key for key in self._samples if self._curious or key in self._unproven]
                 self._play(cast, Shape(*primes), partial(TokenSpy, journal, primes))
                 self._unproven = set()
-        take_back(journal)
-        now.restore()
-        for table, hooks in tables:
-            table.update(hooks)
+
+        def forget() -> None:
+            take_back(journal)
+            now.restore()
+            for table, hooks in tables:
+                table.update(hooks)
+
+        with torch.random.fork_rng(devices=[]):
+            undoing(play, forget)
 
     def _play_call(self, first: Shape, before: Snapshot, journal: Journal) -> None:
         """Stock's prefill and a step; all its steps if a hook counts, as it may count positions."""
         rows = min(first.rows, max(MAX_REHEARSED_TOKENS // first.width, 2))
         self._play(self._samples, first._replace(rows=rows), partial(Spy, journal))
-        for step in range(min(self._expected[first], MAX_REHEARSED_STEPS)):
+        for step in range(min(self._expected[first], 1 + self._steps_left)):
             if step == 1 and not before.has_counted():
                 break
+            self._steps_left -= step > 0
             shape = Shape(first.rows, 1, first.past + first.width + step)
             self._play(self._samples, shape, partial(Spy, journal))
 
@@ -251,8 +265,12 @@ class HookCheck:
             call, spy = self._samples[key].call_for(shape), new_spy()
             try:
                 call.make(spy, self._inner[call.hook.identity], is_rehearsal=True)
-            except Exception as error:  # one that a watcher means to raise can wait for a real pass
-                if self._formulas[key] or _is_misfit(error, False, assertions=False):
+            except (Exception, KeyboardInterrupt) as error:
+                if isinstance(error, KeyboardInterrupt) and not _is_deliberate(error):
+                    raise
+                # What a watcher means to raise can wait for a real pass.
+                has_tripped = isinstance(error, _MISFITS) and not _is_deliberate(error)
+                if self._formulas[key] or (has_tripped and not is_out_of_memory(error)):
                     self._object(call, "depends on the shape of a pass")
             else:
                 self._compare(key, call, spy, "depends on the shape of a pass, or on its number")
@@ -264,15 +282,10 @@ def _with_stand_ins(stand_ins: list[tuple[Hook, Callable[..., Any]]], action: Ca
         return with_stand_ins(stand_ins, action)
 
 
-def _is_misfit(error: Exception, is_about_shape: bool, assertions: bool = True) -> bool:
-    """Whether a hook has tripped over what it was given, and has not raised on purpose."""
-    if is_out_of_memory(error) or not isinstance(error, _MISFITS):
-        return False
-    if isinstance(error, AssertionError):
-        return assertions
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether it comes from a `raise`, and not from tripping over a value."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     assert last
-    was_raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_about_shape or not was_raised
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
