@@ -22,7 +22,7 @@ from ..reasons import matters, users_hooks
 from ..settings import Settings
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
-_BY_ROW = {*_BY_TOKEN, "decoder_input_ids", "decoder_attention_mask", "input_features"}
+_BY_ROW = {*_BY_TOKEN, "decoder_input_ids", "decoder_attention_mask", "input_features", "input_values"}
 # With these options for stock, rows still do not depend on each other, and their results can be joined.
 _CAN_BE_CUT = {"num_beams", "cache_implementation", "cache_config", "compile_config"}
 _BY_STEP = ("output_scores", "output_logits")
@@ -44,7 +44,8 @@ class Inputs:
             for name, value in arguments.items()
             if torch.is_tensor(value) and value.ndim > 1
         }
-        first = (self.tensors.get(name) for name in ("inputs", "input_ids", *self.tensors))
+        first = [self.tensors.get(name) for name in ("inputs", "input_ids", *self.tensors)]
+        first += list((arguments.get("encoder_outputs") or ())[:1])
         self.count = next((len(tensor) for tensor in first if tensor is not None), 1)
         ids = self.tensors.get("inputs", self.tensors.get("input_ids"))
         self.ids = None if ids is None or ids.is_floating_point() else ids
