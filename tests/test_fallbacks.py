@@ -297,6 +297,18 @@ def test_no_cache_where_a_cache_changes_the_answer(make):
         generator.submit(hf_cb.Request(PROMPTS[0]))
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_no_cache_with_a_hook_that_steers_the_last_position(rows):
+    def steer(_, given, output):
+        output[:, -1] += 3
+
+    model, prompts = zoo.tiny_model("llama"), PROMPTS[:rows]
+    model.model.layers[0].register_forward_hook(steer)
+    expected = model.generate(**pad(prompts), max_new_tokens=8, use_cache=False)
+    assert not expected.equal(model.generate(**pad(prompts), max_new_tokens=8))
+    assert continuous(model, prompts, max_new_tokens=8, use_cache=False).sequences.equal(expected)
+
+
 @pytest.mark.parametrize("make", [dynamic_rope, lambda: shared_model("jamba")])
 def test_a_cache_where_it_changes_nothing(make):
     output = continuous(make(), PROMPTS, max_new_tokens=4, use_cache=False, allow_fallback=False)

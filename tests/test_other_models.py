@@ -5,18 +5,15 @@ import pytest
 import torch
 import transformers
 import zoo
-from helpers import alone, completions, continuous, make_prompts, pad
-from peft import LoraConfig, XLoraConfig, get_peft_model
+from helpers import alone, completions, continuous, make_prompts, pad, tensor
+from peft import LoraConfig, PolyConfig, XLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
 
 import hf_cb
 
 PROMPTS = make_prompts(9, 3, 6, 4)
-LORA = {
-    "task_type": "CAUSAL_LM",
-    "target_modules": ["q_proj", "v_proj"],
-    "init_lora_weights": False,
-}
+LORA_LAYERS = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
+LORA = LORA_LAYERS | {"init_lora_weights": False}
 
 
 def notices(recwarn):
@@ -36,6 +33,15 @@ def test_a_generator_takes_adapter_names(is_default):
         output = generator.generate(**batch, **{} if is_default else names)
     assert output.equal(model.generate(**batch, **names))
     assert not output.equal(model.generate(**batch)) and "generate" not in vars(generator.model)
+
+
+def test_an_adapter_that_routes_by_task():
+    config = PolyConfig(**LORA_LAYERS, n_tasks=2, n_skills=2, init_weights=False)
+    model = get_peft_model(zoo.tiny_model("llama"), config).eval()
+    batch = pad(PROMPTS) | {"max_new_tokens": 5, "task_ids": tensor([0, 1, 1, 0])}
+    with pytest.warns(UserWarning, match="routes each row"):
+        output = model.generate(**batch, strategy="continuous", max_batch_size=2)
+    assert output.equal(model.generate(**batch))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,11 +9,11 @@ from torch import nn
 
 from ..model import compat
 from ..model.compat import Model
+from ..model.hooks.foreign import Finder, Hook, package_of
 from .batch import PROMPT_INPUTS
 from .settings import Settings
 
 _PEFT_INPUTS = {"adapter_names", "alora_offsets"}
-_FRAMEWORKS = ("torch", "transformers", "accelerate", "deepspeed")
 
 
 def reason_for_stock(settings: Settings) -> str | None:
@@ -29,8 +29,9 @@ def reason_for_stock(settings: Settings) -> str | None:
     if settings.stop_length is not None and settings.config.forced_eos_token_id is not None:
         return "a `MaxLengthCriteria` and `forced_eos_token_id` count to different lengths"
     extra = [name for name, value in settings.model_inputs.items() if matters(name, value, model)]
-    extra += _peft_inputs_by_row(model)
-    return f"it has inputs other than text ({quoted(extra)})" if extra else None
+    if extra:
+        return f"it has inputs other than text ({quoted(extra)})"
+    return peft_routing(model)
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -46,18 +47,16 @@ def matters(name: str, value: Any, model: Model) -> bool:
     return not (is_multimodal and name.endswith("token_type_ids") and not value.any())
 
 
-def users_hooks(modules: Iterable[nn.Module]) -> list[str]:
-    """The names of the forward hooks, on these modules or on all, that are not a framework's."""
-    tables = [compat.global_hooks(), *map(compat.hooks_of, modules)]
-    hooks = [getattr(hook, "func", hook) for table in tables for hook in table.values()]
-    return [
-        getattr(hook, "__qualname__", type(hook).__name__)
-        for hook in hooks
-        if str(getattr(hook, "__module__", "")).partition(".")[0] not in _FRAMEWORKS
-    ]
+def users_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
+    return Finder(list(modules))()
 
 
-def _peft_inputs_by_row(model: Model) -> list[str]:
-    """PEFT takes these out of the call and hands them to its layers in hooks, which index them by row."""
-    hooks = (hook for module in model.modules() for hook in compat.hooks_of(module).values())
-    return sorted({name for hook in hooks for name in getattr(hook, "keywords", ())} & _PEFT_INPUTS)
+def peft_routing(model: Model) -> str | None:
+    """PEFT hands what belongs to a row to its layers, in hooks that it makes for the call."""
+    for module in model.modules():
+        for hook in compat.hook_tables(module)[0].values():
+            if names := _PEFT_INPUTS.intersection(getattr(hook, "keywords", ())):
+                return f"it has inputs other than text ({quoted(sorted(names))})"
+            if package_of(hook) == "peft" and "<locals>" in getattr(hook, "__qualname__", ""):
+                return "its adapter routes each row in a hook"
+    return None

@@ -10,36 +10,39 @@ import torch
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..engine import Engine
+from ..model.fingerprint import fingerprint
 from ..model.host import Host
 from ..model.rope import _unscaled_length
 from ..model.stock import NeedsStock
 from ..runners.base import tensors_in
 from ..runners.cohorts import Cohort
 from ..runners.probe import TOLERANCE, _is_reduced_precision
-from .reasons import users_hooks
 from .settings import Settings
 
-# For each model, what was found with each set of hooks on its outermost module.
-_found: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
+# For each model, what was found for each arrangement of its layers.
+_found: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, bool]] = weakref.WeakKeyDictionary()
 
 
 def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
     host = engine.host
     if settings.config.use_cache is not False or not jobs or jobs[0].embeds is not None:
         return  # stock too uses a cache for embeddings
+    # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
+    if engine.call and engine.call.lone_job and host.hooks.find():
+        raise NeedsStock("`use_cache=False` changes what the model's hooks see")
     if host.rope and host.rope.refill_length is None:
         switch = min(_unscaled_length(module.config) for module in host.rope.modules)
         if max(job.width + job.budget - 1 for job in jobs) > switch:
             raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
-    known, hooks = _found.setdefault(host.model, {}), str(users_hooks([host.model]))
-    if hooks not in known:
-        known[hooks] = host.borrow(partial(_changes_logits, host))
-    if known[hooks]:
+    known, key = _found.setdefault(host.model, {}), fingerprint(host)
+    if key not in known:
+        known[key] = host.borrow(partial(_changes_logits, host))
+    if known[key]:
         raise NeedsStock("`use_cache=False` changes this model's logits")
 
 
 def _changes_logits(host: Host) -> bool:
-    """As it does where tokens attend both ways, or where a hook runs the model a second time."""
+    """As it does where tokens attend both ways."""
     text = [host.text_config.vocab_size // 4 + step for step in range(6)]
     ids = host.tensor([text])
     try:

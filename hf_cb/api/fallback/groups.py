@@ -18,11 +18,17 @@ from ...runners.base import Runner
 from ...runners.probe import choose_runner
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
-from ..reasons import matters, users_hooks
+from ..reasons import matters, peft_routing, users_hooks
 from ..settings import Settings
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
-_BY_ROW = {*_BY_TOKEN, "decoder_input_ids", "decoder_attention_mask", "input_features", "input_values"}
+_BY_ROW = {
+    *_BY_TOKEN,
+    "decoder_input_ids",
+    "decoder_attention_mask",
+    "input_features",
+    "input_values",
+}
 # With these options for stock, rows still do not depend on each other, and their results can be joined.
 _CAN_BE_CUT = {"num_beams", "cache_implementation", "cache_config", "compile_config"}
 _BY_STEP = ("output_scores", "output_logits")
@@ -105,6 +111,7 @@ class Inputs:
             or compat.has_own_loop(model)
             or needs_sync(model, settings.synced_gpus)
             or users_hooks(modules)
+            or peft_routing(model)
             or LengthDependentRope(model, modules)
         )
 
