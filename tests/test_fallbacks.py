@@ -110,10 +110,21 @@ def test_as_stock_with_one_warning(model, name, size):
         model.generate(**arguments(), strategy="continuous", allow_fallback=False)
 
 
-def test_a_call_for_stock_makes_only_stocks_passes():
+def with_recording_head():
+    """A hook would keep the batch whole."""
+
+    class Head(torch.nn.Linear):
+        def forward(self, states):
+            shapes.append(states.shape)
+            return super().forward(states)
+
     model, shapes = zoo.tiny_model("llama"), []
-    head = model.lm_head.forward
-    model.lm_head.forward = lambda states: shapes.append(states.shape) or head(states)
+    model.lm_head.__class__ = Head
+    return model, shapes
+
+
+def test_a_call_for_stock_makes_only_stocks_passes():
+    model, shapes = with_recording_head()
     continuous(model, PROMPTS, max_new_tokens=3, num_beams=2, max_batch_size=None)
     assert shapes == [(8, 1, zoo.HIDDEN)] * 3
 
@@ -211,9 +222,7 @@ def test_our_options_with_beams(model):
 
 @pytest.mark.parametrize("more", [{"num_beams": 2}, {"cache_config": {}}])
 def test_max_time_is_for_the_whole_call(more, monkeypatch):
-    model, passes = zoo.tiny_model("llama"), []
-    head = model.lm_head.forward
-    model.lm_head.forward = lambda states: passes.append(1) or head(states)
+    model, passes = with_recording_head()
     for clock in ("time", "perf_counter"):  # a pass takes one second
         monkeypatch.setattr(time, clock, lambda: float(len(passes)))
     output = continuous(model, PROMPTS, max_new_tokens=4, max_time=5.5, max_batch_size=1, **more)

@@ -112,6 +112,14 @@ def test_one_at_a_time_warns_once(make, kind, options):
     assert "`batch_size`" in notice
 
 
+def test_a_generate_of_the_models_own_gets_no_keyword_of_ours(make):
+    model, seen = zoo.tiny_model("llama"), set()
+    model.generate = lambda input_ids, **options: seen.update(options) or input_ids
+    with pytest.warns(UserWarning, match="of its own.*batch_size"):
+        make(model)(TEXTS, **FLAG)
+    assert "strategy" in seen and ours.KEYWORD not in seen
+
+
 def test_unregister_undoes_it():
     assert "get_iterator" in vars(TextGenerationPipeline)
     hf_cb.unregister()

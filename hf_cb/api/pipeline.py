@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sized
 from itertools import islice
 from typing import Any
 
+from transformers import GenerationMixin
+
 from ..model import compat
 from ..model.compat import Model
 from ..model.stock import NeedsStock
@@ -23,7 +25,9 @@ DATASET_ROWS = 1024  # read at once. A list is read whole
 
 def read_ahead(pipeline: Any, kind: type, inputs: object, results: Any) -> None:
     """`results` is the iterator that postprocesses; it reads from one that calls `generate`."""
-    calls = results.loader
+    calls: Any = getattr(results, "loader", None)
+    if not hasattr(calls, "params"):  # another library has replaced them
+        return
     options = compat.pipeline_options(pipeline, calls.params)
     if calls.loader_batch_size or read_option("strategy", pipeline.model, options) is None:
         return
@@ -33,10 +37,17 @@ def read_ahead(pipeline: Any, kind: type, inputs: object, results: Any) -> None:
         return
     elif not compat.generates_as(pipeline, kind):
         _warn(f"{type(pipeline).__name__} calls `generate` in its own way")
+    elif not _reaches_us(pipeline.model):
+        _warn(f"{type(pipeline.model).__name__} has a `generate` of its own")
     else:
         size = len(inputs) if isinstance(inputs, list) else DATASET_ROWS
         calls.loader = ReadAhead(calls.loader, size, pipeline.device)
         calls.params = calls.params | {KEYWORD: calls.loader}
+
+
+def _reaches_us(model: Any) -> bool:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
+    return getattr(inner.generate, "__func__", None) is GenerationMixin.generate
 
 
 class ReadAhead:
