@@ -12,6 +12,8 @@ from helpers import shared_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from hf_cb.runners import probe
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -40,6 +42,14 @@ def _accelerators_as_the_run_asks(monkeypatch):
 def either_path(request, monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
     return request.param
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """One entry for each time that a model is really probed."""
+    seen, original = [], probe._probe
+    monkeypatch.setattr(probe, "_probe", lambda host: seen.append(1) or original(host))
+    return seen
 
 
 @pytest.fixture

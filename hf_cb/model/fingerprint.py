@@ -19,7 +19,6 @@ from .hooks.foreign import LIBRARIES, is_foreign, layers_of, package_of
 from .host import Host
 
 WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "layer_types")  # they decide the pools
-_PUBLISHED = LIBRARIES | sys.stdlib_module_names | {"transformers_modules", "huggingface_hub"}
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -42,7 +41,7 @@ def description(host: Host) -> str | None:
         functions += [value for value in vars(holder).values() if isinstance(value, FunctionType)]
     layers = [layer for function in functions if function for layer in layers_of(function)]
     authors = {package_of(x) for x in (*classes, *layers) if isinstance(x, type | FunctionType)}
-    if host.ranks or not authors <= _PUBLISHED | {"typing_extensions"}:
+    if host.ranks or host.hooks.find.helpers or not all(map(_is_installed, authors)):
         return None
     codes = _codes(layers)
     parts: list[object] = [_installation(), *_settings(host), *classes, vars(host.model.config)]
@@ -85,6 +84,14 @@ def _own_functions(module: nn.Module) -> list[object]:
 def _codes(functions: list[object]) -> list[CodeType]:
     layers = (layer for function in functions for layer in layers_of(function))
     return list(dict.fromkeys(x.__code__ for x in layers if isinstance(x, FunctionType)))
+
+
+def _is_installed(package: str) -> bool:
+    """Or a checkpoint's own code. The user's may read anything, and act otherwise next time."""
+    if package in LIBRARIES or package in sys.stdlib_module_names:
+        return True
+    place = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package == "transformers_modules" or "site-packages" in place or "dist-packages" in place
 
 
 @cache

@@ -1,0 +1,1 @@
+"""The subcommands of `hf-cb`. Each has `add_arguments(parser)` and `run(arguments)`."""

@@ -1,0 +1,105 @@
+"""Probe a model and compile its kernels now, so that no later process has to."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+import warnings
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from ..api.generator import ContinuousBatchGenerator
+from ..backends.switches import VARIABLE, read_switches
+from ..core import disk
+from ..core.stats import Stats
+from ..model.compat import Model
+from ..model.patches import undoing
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a Hub id or a folder")
+    add("--dtype", default="auto", choices=DTYPES, help="by default, the checkpoint's own")
+    add("--device", help="by default, the accelerator if there is one")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    read_switches()  # a misspelt word should not wait for the model
+    model = _load(arguments.model, arguments.dtype, _device(arguments.device))
+    started, words = time.perf_counter(), os.environ.get(VARIABLE)
+
+    def reset() -> None:
+        os.environ.pop(VARIABLE) if words is None else os.environ.update({VARIABLE: words})
+
+    os.environ[VARIABLE] = f"{words or ''},always"
+    stats = undoing(lambda: _generate(model), reset)
+    dtype = str(model.dtype).removeprefix("torch.")
+    print(
+        f"{arguments.model}, {dtype} on {model.device}: ready in {time.perf_counter() - started:.1f} s"
+    )
+    print(f"runner: {stats.runner}" + f" ({stats.fallback_reason})" * bool(stats.fallback_reason))
+    print(f"accelerators: {', '.join(stats.accelerators) or 'none'}")
+    print(f"kept in: {disk.folder()}")
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:  # its type depends on the device and on the build of torch
+        raise ValueError(f"cannot use the device {name!r}: {_first_line(error)}") from error
+
+
+def _load(name: str, dtype: str, device: torch.device) -> Model:
+    _check_folder()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(
+            device
+        )
+    except Exception as error:  # each format of weights has errors of its own
+        raise ValueError(f"cannot load {name!r}: {_first_line(error)}") from error
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _check_folder() -> None:
+    """Elsewhere a folder that cannot be written only costs time. Here it defeats the purpose."""
+    disk.save("warm-up", b"")
+    if disk.load("warm-up") is None:
+        raise OSError(
+            f"cannot write to {disk.folder()}; set NUMBA_CACHE_DIR to a folder that you can"
+        )
+
+
+def _generate(model: Model) -> Stats:
+    """A common start, prompts beside rows, a refill and sampling: all that a later call can need."""
+    middle = model.config.get_text_config(decoder=True).vocab_size // 2
+    ids = middle + torch.arange(24, device=model.device).repeat(5, 1)
+    ids[:, -2] += torch.arange(5, device=model.device)
+    generator = ContinuousBatchGenerator(model, max_batch_size=3, return_dict_in_generate=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "strategy=")  # the report says it
+        for do_sample in (False, True):
+            output = generator.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=[2, 3, 4, 2, 2],
+                do_sample=do_sample,
+                num_beams=1,
+                pad_token_id=0,
+            )
+    stats: Stats = output.stats
+    return stats
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
