@@ -9,6 +9,8 @@ import torch
 import zoo
 from helpers import alone, completions, continuous, make_prompts, pad, shared_model, snapshot
 
+import hf_cb
+
 PROMPTS = make_prompts(12, 3, 9, 5, 7, 4)
 
 
@@ -147,6 +149,32 @@ def test_two_threads(either_path):
             )
         )
     assert results == [alone(model, prompts, 8) for prompts in batches]
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "bart", "recurrent_gemma"])
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.filterwarnings("ignore:strategy=")
+def test_two_threads_with_a_generator_each(kind, is_hooked):
+    """They take turns step by step, so each runs while the other's rows are under way."""
+    models, turn = [zoo.tiny_model(kind) for _ in range(5)], threading.Barrier(2, timeout=60)
+    for model in models * is_hooked:
+        model.lm_head.register_forward_pre_hook(lambda _, args: args[0] + 0.5)
+    model, prompts = models.pop().train(), make_prompts(9, 4, 6, 12)
+    before = snapshot(model)
+
+    def work(mine):
+        generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=5, max_batch_size=1)
+        ids, done = [generator.submit(hf_cb.Request(prompt)) for prompt in mine], {}
+        for _ in range(10):
+            turn.wait()
+            done |= {u.id: u.completion.tokens for u in generator.step() if u.completion}
+        return [done[id] for id in ids]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(work, [prompts[:2], prompts[2:]])
+    # A fresh model for each, since stock lets recurrent_gemma's state leak.
+    assert first + second == [alone(m, [p], 5)[0] for m, p in zip(models, prompts, strict=True)]
+    assert snapshot(model) == before
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])

@@ -176,3 +176,23 @@ def test_a_change_of_autocast_between_steps_is_an_error_and_loses_nothing(model,
     with torch.autocast(zoo.DEVICE, torch.bfloat16), pytest.raises(ValueError, match="autocast"):
         generator.step()
     assert [completion.tokens for completion in generator.run([])] == alone(model, [prompt], 4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "bart"])
+@pytest.mark.parametrize("at", [0, 1, 3])
+@pytest.mark.parametrize("is_submitted_in_it", [False, True])
+@pytest.mark.filterwarnings("ignore:strategy=")
+def test_inference_mode_around_one_step_of_several(kind, at, is_submitted_in_it):
+    model, prompts, done = shared_model(kind), make_prompts(9, 3, 14, 5), {}
+    generator = ContinuousBatchGenerator(model, max_batch_size=2, repetition_penalty=1.3)
+    with torch.inference_mode(is_submitted_in_it):
+        for row, prompt in enumerate(prompts):
+            generator.submit(Request(prompt, max_new_tokens=3 + row))
+    for step in itertools.count():
+        with torch.inference_mode(step == at):
+            updates = generator.step()
+        if not updates:
+            break
+        done |= {update.id: update.completion.tokens for update in updates if update.completion}
+    assert done == dict(enumerate(alone(model, prompts, [3, 4, 5, 6], repetition_penalty=1.3)))
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 import zoo
 from datasets import Dataset
-from helpers import alone, completions, continuous, make_prompts
+from helpers import alone, completions, continuous, make_prompts, pad
 from torch.distributed.fsdp import fully_shard
+from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 from trl import GRPOConfig, GRPOTrainer
 
 import hf_cb
@@ -34,6 +35,46 @@ def sharded(kind, rank):
     counts = [None, None]
     dist.all_gather_object(counts, len(passes))
     assert counts[0] == counts[1]
+
+
+def with_a_picture(rank):
+    """One process goes to stock's loop, and the other refills rows."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = CLIPVisionConfig(**sizes, num_hidden_layers=2, image_size=8, patch_size=4)
+    text = zoo.tiny_model("llama").config.to_dict()
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=1)
+    model = LlavaForConditionalGeneration(config).eval()
+    model.generation_config.eos_token_id = None
+    prompts = make_prompts(9, 3, 5)
+    picture = pad([[1] * 4 + prompts[0]]) | {"pixel_values": torch.randn(1, 3, 8, 8)}
+    texts, described = alone(model, prompts, 30), model.generate(**picture, max_new_tokens=30)
+    seeing = {
+        *model.model.vision_tower.parameters(),
+        *model.model.multi_modal_projector.parameters(),
+    }
+    for module in (*model.model.language_model.layers, model):
+        fully_shard(module, ignored_params=seeing)  # stock encodes pictures outside `forward`
+    for budgets in ((1, 4), (30, 1), (3, 3)):  # either may end first
+        flags = {"max_new_tokens": budgets[rank], "synced_gpus": True}
+        if rank:
+            output = continuous(model, prompts, **flags)
+            assert completions(output) == [tokens[: budgets[1]] for tokens in texts]
+            assert output.stats.runner == "packed"
+        else:
+            output = model.generate(**picture, **flags, strategy="continuous")
+            assert output.equal(described[:, : 13 + budgets[0]])
+
+
+def with_a_hook_that_needs_stock(rank):
+    """Only the wide batch shows that, and the other process has to come along."""
+    model, batch = zoo.tiny_model("llama"), pad(make_prompts(*[(30, 4), (5, 3, 4)][rank]))
+    model.model.norm.register_forward_hook(lambda _, args, h: -h if h.shape[1] == 30 else None)
+    expected = model.generate(**batch, max_new_tokens=4)
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    flags = {"max_new_tokens": 4, "synced_gpus": True, "strategy": "continuous"}
+    assert model.generate(**batch, **flags).equal(expected)
 
 
 def grpo(model, folder):
@@ -68,5 +109,7 @@ if __name__ == "__main__":
     grpo(*sys.argv[1:])
     for kind in ("llama", "lfm2"):
         sharded(kind, dist.get_rank())
+    with_a_picture(dist.get_rank())
+    with_a_hook_that_needs_stock(dist.get_rank())
     Path(sys.argv[2], f"done-{dist.get_rank()}").touch()
     dist.destroy_process_group()

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 from ..core.job import Job
 from ..model import compat
 from ..model.host import Host
-from ..model.patches import Patch
+from ..model.patches import Patch, with_patches
 from ..model.stock import stock_generate
 from ..scheduling.plan import Plan, Traits
 from ..scheduling.tree import Piece
@@ -143,13 +143,22 @@ class StockStepsRunner(CohortRunner):
 class AloneRunner(StockStepsRunner):
     """For a model that keeps state outside its cache."""
 
-    def _start(self, jobs: list[Job]) -> Cohort:
-        for (
-            attributes,
-            name,
-        ) in self._state_attributes:  # or a one-token prompt would pass for a decode step
-            attributes[name] = None
-        return super()._start(jobs)
+    def forget_rows(self) -> None:
+        super().forget_rows()
+        self._state: list[Patch] = []
+
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        """The state is on the model only during a step: others may use the model between two."""
+        places, step = self._state_attributes, super().run
+        # Without the None, a one-token prompt would pass for a decode step.
+        fresh: list[Patch] = [(attributes, name, None) for attributes, name in places]
+
+        def with_state() -> torch.Tensor | None:
+            logits = step(plan)
+            self._state = [(attributes, name, attributes.get(name)) for attributes, name in places]
+            return logits
+
+        return with_patches(self._state if plan.decoding else fresh, with_state)
 
     @cached_property
     def _state_attributes(self) -> list[tuple[dict[str, Any], str]]:
