@@ -181,7 +181,8 @@ class Engine:
         are_apart = self.call.width is None if self.call else self._has_requests
         for batch in [[job] for job in jobs] if are_apart else [jobs]:
             width = (self.call and self.call.width) or max(job.width for job in batch)
-            self.host.hooks.expect(len(batch), width, self.chunk_size, max(j.budget for j in batch))
+            chunk_size = None if self._has_requests else self.chunk_size
+            self.host.hooks.expect(len(batch), width, chunk_size, max(j.budget for j in batch))
 
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):

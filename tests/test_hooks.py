@@ -247,6 +247,22 @@ def wrapped(edit, place="model.layers.1"):
     return make
 
 
+def by_a_weight(model):
+    scale = model.model.norm.weight.detach().clone()
+
+    def hook(module, args):
+        module.weight.data.copy_(-scale if args[0].shape[1] > 24 else scale)
+
+    model.model.norm.register_forward_pre_hook(hook)
+
+
+def on_logits(place, index):
+    def hook(module, args, output):
+        getattr(output, "logits", output)[index] += 9
+
+    return lambda model: model.get_submodule(place).register_forward_hook(hook)
+
+
 def rewritten(model):
     def forward(self, x):
         return type(self).forward(self, x) + V * (x.shape[1] > 1)
@@ -272,6 +288,9 @@ KINDS = {
     "on the head": lambda model: model.lm_head.register_forward_hook(
         lambda _, args, logits: logits[0, :, 7].add_(9) is None or None
     ),
+    "the head's last position": on_logits("lm_head", np.s_[:, -1, 7]),
+    "the model's last position": on_logits("", np.s_[:, -1, 7]),
+    "by a weight": by_a_weight,
     "a wrapped forward": wrapped(to_a_copy(add_at(np.s_[:, 24:]))),
     "a wrapped forward, only prompts": wrapped(lambda h: h + V if h.shape[1] > 24 else h),
     "a rewritten forward": rewritten,
@@ -286,6 +305,61 @@ def test_other_ways_to_know_the_batch(kind):
 @pytest.mark.parametrize("place", ["model.layers.1", "model.layers.2.mlp"])
 def test_a_wrapped_forward_that_treats_tokens_alike(place, either_path):
     assert assert_as_stock(wrapped(lambda h: h + V, place)).runner == "packed"
+
+
+@pytest.mark.parametrize(("index", "runner"), [(np.s_[0, 24:], "stock"), (..., "packed")])
+def test_a_hook_of_accelerates_kind(index, runner):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Steering(hooks.ModelHook):
+        def post_forward(self, module, h):
+            return to_a_copy(add_at(index))(h)
+
+    stats = assert_as_stock(lambda m: hooks.add_hook_to_module(m.model.layers[1], Steering()))
+    assert stats.runner == runner
+
+
+def under_autocast(model):
+    model.forward = torch.autocast("cpu", torch.float16)(model.forward)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, h: h + h @ W[:, :64])
+
+
+def on_dropout(model):
+    model.transformer.drop.register_forward_hook(lambda _, args, h: add_at(...)(h))
+
+
+def on_one_head(model):
+    def hook(module, args, queries):
+        queries[:, :, 2] = 0
+
+    model.model.layers[1].self_attn.q_norm.register_forward_hook(hook)
+
+
+def by_token(model):
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, args, h: h + (args[0] > 60)[..., None] * V
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        ("llama", on_logits("lm_head", np.s_[..., 7])),
+        ("llama", on_logits("", np.s_[:, :, 7])),
+        ("llama", by_token),
+        ("gpt2", on_dropout),
+        ("lfm2", on_output(EVEN["a projection"])),
+        ("qwen3", on_one_head),
+    ],
+)
+def test_other_places_that_keep_refill(kind, make):
+    assert assert_as_stock(make, kind=kind).fallback_reason is None
+
+
+def test_a_hook_under_autocast_that_the_forward_enters():
+    model = zoo.tiny_model("llama")
+    under_autocast(model)
+    assert continuous(model, PROMPTS, max_new_tokens=2).stats.fallback_reason is None
 
 
 @pytest.mark.parametrize(("edit", "runner"), [("row 0", "stock"), ("in place", "packed")])

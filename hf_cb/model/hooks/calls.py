@@ -98,7 +98,16 @@ class Call:
 
     def changed(self, change: Callable[[Any, Any], Any]) -> Call:
         """With `change(key, leaf)` in the place of each leaf."""
-        args, kwargs, results = _mapped(change, None, (self.args, self.kwargs, self.inner_results))
+        made: dict[int, Any] = {}
+
+        def once(key: object, leaf: Any) -> Any:  # a module may return its very input
+            if not isinstance(leaf, Tensor | _Token):
+                return change(key, leaf)
+            return (
+                made[id(leaf)] if id(leaf) in made else made.setdefault(id(leaf), change(key, leaf))
+            )
+
+        args, kwargs, results = _mapped(once, None, (self.args, self.kwargs, self.inner_results))
         return replace(self, args=args, kwargs=kwargs, inner_results=results)
 
 
@@ -106,14 +115,21 @@ class Sample:
     """One token of a real call, from which calls of any shape are made."""
 
     def __init__(self, call: Call, width: int | None, is_head: bool, is_model: bool) -> None:
-        """`width` is that of the pass, if known. A head sees only the last position."""
+        """`width` is that of the pass, if known."""
         self.is_head, self.is_model = is_head, is_model
         self.sizes: set[int] = set()  # of the axes that do not run over tokens
         self.device = torch.device("cpu")
+        self._is_convolution = isinstance(call.module, nn.Conv1d)
         self.call = call.changed(partial(self._cut, width))
+        kind = self.device.type if torch.amp.is_autocast_available(self.device.type) else "cpu"
+        # A trainer enters it inside `forward`, so it has ended by the time of a rehearsal.
+        self.autocast = partial(
+            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        )
 
-    def call_for(self, shape: Shape) -> Call:
-        call = self.call.changed(partial(self._grown, shape))
+    def call_for(self, shape: Shape, is_stocks: bool) -> Call:
+        """Stock's head sees only the last position. Ours sees one for each row, side by side."""
+        call = self.call.changed(partial(self._grown, shape, is_stocks))
         if self.is_model and call.takes_keywords:
             keywords = call.kwargs if call.hook.kind == "forward" else call.args[1]
             size = shape.rows, shape.past + shape.width
@@ -128,14 +144,21 @@ class Sample:
         self.device = leaf.device
         if key == "attention_mask":
             return None
-        axes: tuple[int, ...] = (0,)
-        if leaf.ndim > 2 or (leaf.ndim == 2 and not leaf.is_floating_point()):
-            axes = (0, 2) if leaf.shape[1] != width and leaf.shape[2:3] == (width,) else (0, 1)
+        axes = self._token_axes(leaf, width)
         self.sizes |= {size for axis, size in enumerate(leaf.shape) if axis not in axes}
         first = leaf[tuple(slice(1 if axis in axes else None) for axis in range(leaf.ndim))]
         return _Token(first.clone(), axes)
 
-    def _grown(self, shape: Shape, key: object, leaf: Any) -> Any:
+    def _token_axes(self, tensor: Tensor, width: int | None) -> tuple[int, ...]:
+        """In doubt an axis counts, which can only send a harmless hook to stock."""
+        if tensor.ndim < 3:
+            return (0,) if tensor.is_floating_point() else (0, 1)[: tensor.ndim]
+        wide = [axis for axis in range(1, tensor.ndim) if tensor.shape[axis] == width]
+        if tensor.ndim == 3:
+            return (0, 1, 2) if self._is_convolution or wide == [2] else (0, 1)
+        return (0, *(wide or range(1, tensor.ndim - 1)))
+
+    def _grown(self, shape: Shape, is_stocks: bool, key: object, leaf: Any) -> Any:
         if isinstance(leaf, _StandInCache):
             return _StandInCache(shape.past)
         if key == "attention_mask":  # a layer's; ours is not even a tensor
@@ -143,13 +166,14 @@ class Sample:
             return seen.expand(shape.rows, 1, shape.width, shape.past + shape.width)
         if not isinstance(leaf, _Token):
             return leaf
-        rows, width = shape.rows, 1 if self.is_head or key == "logits" else shape.width
+        is_narrow = is_stocks and (self.is_head or key == "logits")
+        rows, width = shape.rows, 1 if is_narrow else shape.width
         if not leaf.values.numel():  # an expert that got no token
             leaf = _Token(leaf.values.new_zeros([max(n, 1) for n in leaf.values.shape]), leaf.axes)
         size = list(leaf.values.shape)
-        lengths = (rows, width) if len(leaf.axes) == 2 else (rows * width,)
-        for axis, length in zip(leaf.axes, lengths, strict=True):
-            size[axis] = length
+        for axis in leaf.axes:
+            size[axis] = width
+        size[0] = rows if len(leaf.axes) > 1 else rows * width
         if key == "position_ids" and len(size) == 2:
             positions = torch.arange(shape.past, shape.past + width, device=leaf.values.device)
             return positions.repeat(rows, 1)
@@ -178,11 +202,14 @@ def inner_places(hook: Hook) -> list[Place]:
         return []
     found = Snapshot([hook.function, hook.module])
     places = [place for place, _ in found.places]
+    if hook.module is not None:
+        places.append(Place(hook.table, compat.forward_name(hook.module)))
     places += [Place(c, key) for c, *_ in found.containers if isinstance(c, dict) for key in c]
 
     def holds_it(value: object) -> bool:
         return any(_is_inner(hook.module, v) for v in (value if type(value) is tuple else [value]))
 
+    places = [place for place in places if place.get() is not hook.function]
     unique = {(id(place.holder), place.name): place for place in places if holds_it(place.get())}
     return [place for place in unique.values() if not isinstance(place.holder, type)]
 

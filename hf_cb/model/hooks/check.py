@@ -140,7 +140,8 @@ class HookCheck:
 
     def _snapshot(self, hooks: list[Hook]) -> Snapshot:
         hosts = [hook.module for hook in hooks if hook.module is not None]
-        return Snapshot([*(hook.function for hook in hooks), *hosts])
+        helpers = [helper for module in hosts for helper in self.find.helpers.get(module, ())]
+        return Snapshot([*(hook.function for hook in hooks), *hosts, *helpers])
 
     def take_back(self) -> None:
         """Let the hooks forget the run, unless the caller has had tokens of it."""
@@ -262,9 +263,11 @@ class HookCheck:
         for key in cast:
             if self._problem:
                 return
-            call, spy = self._samples[key].call_for(shape), new_spy()
+            sample, spy = self._samples[key], new_spy()
+            call = sample.call_for(shape, is_stocks=not isinstance(spy, TokenSpy))
             try:
-                call.make(spy, self._inner[call.hook.identity], is_rehearsal=True)
+                with sample.autocast():
+                    call.make(spy, self._inner[call.hook.identity], is_rehearsal=True)
             except (Exception, KeyboardInterrupt) as error:
                 if isinstance(error, KeyboardInterrupt) and not _is_deliberate(error):
                     raise

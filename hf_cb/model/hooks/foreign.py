@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -41,19 +41,33 @@ class Finder:
             (m, *compat.hook_tables(m), {} if m is None else vars(m)) for m in (None, *modules)
         ]
 
+        # The user's subclasses of accelerate's `ModelHook`, which its `forward` calls.
+        wrapped = (m for m in modules if compat.forward_name(m) != "forward")
+        self.helpers = {m: own for m in wrapped if (own := _model_hooks(vars(m).values()))}
+
     def __call__(self) -> list[Hook]:
-        found = []
+        found: list[Hook] = []
         for module, before, after, attributes in self._tables:
             if before:
-                found += [Hook("before", module, before, *entry) for entry in before.items()]
+                found += (Hook("before", module, before, *entry) for entry in _foreign(before))
             if after:
-                found += [Hook("after", module, after, *entry) for entry in after.items()]
+                found += (Hook("after", module, after, *entry) for entry in _foreign(after))
             if module is not None and "forward" in attributes:
-                for name in dict.fromkeys((compat.forward_name(module), "forward")):
-                    if is_foreign(attributes[name], module):
-                        found.append(Hook("forward", module, attributes, name, attributes[name]))
-                        break
-        return [hook for hook in found if is_foreign(hook.function, hook.module)]
+                name = "forward" if module in self.helpers else compat.forward_name(module)
+                name = name if is_foreign(attributes[name], module) else "forward"
+                if module in self.helpers or is_foreign(attributes[name], module):
+                    found.append(Hook("forward", module, attributes, name, attributes[name]))
+        return found
+
+
+def _foreign(table: dict[int, Any]) -> list[tuple[int, Any]]:
+    return [(key, function) for key, function in table.items() if is_foreign(function)]
+
+
+def _model_hooks(values: Iterable[object]) -> list[object]:
+    hooks = [value for value in values if hasattr(type(value), "post_forward")]
+    hooks += [inner for hook in hooks for inner in _model_hooks(getattr(hook, "hooks", ()))]
+    return [hook for hook in hooks if package_of(hook) not in LIBRARIES]
 
 
 def is_foreign(function: object, module: nn.Module | None = None) -> bool:

@@ -71,7 +71,7 @@ class Snapshot:
         self._tensors: list[tuple[torch.Tensor, int]] = []  # with version
         self._counters: dict[int, str] = {}
         self._generators: list[Callable[[], object]] = []  # each sets one back
-        self._names = {"__call__"}
+        self._names = {"__call__", "pre_forward", "post_forward"}  # the last two are accelerate's
         self._seen: dict[int, object] = {}
         self._objects: list[tuple[object, set[str]]] = []  # with the names looked up so far
         found = list(roots)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
@@ -43,6 +44,7 @@ class Spy(TorchFunctionMode):
         self._given: list[tuple[Path, Tensor, int]] = []  # with version
         self._exported: list[tuple[Tensor, Tensor]] = []  # with a copy
         self._made: dict[int, Tensor] = {}  # by storage
+        self._weights: set[int] = set()  # the storages of parameters that it has touched
 
     def run(self, action: Callable[[], T]) -> T:
         entered: list[object] = []
@@ -134,11 +136,26 @@ class Spy(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", name)
         inputs = list(leaves((args, kwargs)))
         target = _target(name, args, kwargs)
-        if target is not None and not self.follows(target):
+        self._weights |= {_storage(leaf) for _, leaf in inputs if isinstance(leaf, nn.Parameter)}
+        is_weight = target is not None and _storage(target) in self._weights
+        if target is not None and name != "__set__" and not self.follows(target):
             self._note_write(target)
-        if not any(self.follows(leaf) for _, leaf in inputs):
-            return self._note_made(func(*args, **kwargs), inputs)
+        if any(self.follows(leaf) for _, leaf in inputs):
+            result = self._follow(name, partial(func, *args, **kwargs), args, inputs, target)
+        else:
+            result = self._note_made(func(*args, **kwargs), inputs)
+        if is_weight:
+            self.edits.append(("a weight", self.formula(target)))
+        return result
 
+    def _follow(
+        self,
+        name: str,
+        call: Callable[[], T],
+        args: tuple[Any, ...],
+        inputs: list[tuple[Path, object]],
+        target: Tensor | None,
+    ) -> T:
         steps = [
             self.formula(leaf)
             for _, leaf in inputs
@@ -146,7 +163,7 @@ class Spy(TorchFunctionMode):
         ]
         if name in _EXPORTS and any(_storage(t) == _storage(args[0]) for _, t, _ in self._given):
             self._exported.append((args[0], args[0].clone()))
-        result, is_uneven = self.apply(name, lambda: func(*args, **kwargs), args)
+        result, is_uneven = self.apply(name, call, args)
         formula = UNEVEN if is_uneven or name == "__set__" else _combined([name, *steps])
         if target is not None:
             self._writes[_storage(target)] = formula
