@@ -30,7 +30,7 @@ from .reasons import reason_for_stock
 from .seeds import fresh_seed
 from .settings import Settings
 from .start import announce, start_engine
-from .uncached import require_harmless_cache
+from .uncached import require_harmless_cache, require_short_enough
 
 LOOK_AHEAD = (
     8  # batches of requests that `run` reads at once, to sort them and to find common prefixes
@@ -239,7 +239,7 @@ class ContinuousBatchGenerator:
             job.stop_strings = (
                 settings.spelling.spell(strings) if strings else settings.stop_strings
             )
-        require_harmless_cache(self._start()[0], settings, [job])
+        require_short_enough(self._start()[0], settings, [job])
         return job
 
     def _settings_for(self, options: dict[str, Any]) -> tuple[Settings, Rules]:
@@ -268,6 +268,7 @@ class ContinuousBatchGenerator:
             )
         if reason := reason_for_stock(settings):
             raise _cannot_run(reason)
+        require_harmless_cache(self._start()[0], settings, [])
         made = settings, settings.rules(fails_alone=True)
         if key is not None:
             if len(self._settings) >= MAX_SETTINGS:

@@ -24,21 +24,28 @@ _found: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, bool]] = weakref.We
 
 
 def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
-    host = engine.host
-    if settings.config.use_cache is not False or not jobs or jobs[0].embeds is not None:
+    """Raises `NeedsStock`."""
+    if settings.config.use_cache is not False or any(job.embeds is not None for job in jobs):
         return  # stock too uses a cache for embeddings
+    require_short_enough(engine, settings, jobs)
+    host = engine.host
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
     if engine.call and engine.call.lone_job and host.hooks.find():
         raise NeedsStock("`use_cache=False` changes what the model's hooks see")
-    if host.rope and host.rope.refill_length is None:
-        switch = min(_unscaled_length(module.config) for module in host.rope.modules)
-        if max(job.width + job.budget - 1 for job in jobs) > switch:
-            raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
     known, key = _found.setdefault(host.model, {}), fingerprint(host)
     if key not in known:
         known[key] = host.borrow(partial(_changes_logits, host))
     if known[key]:
         raise NeedsStock("`use_cache=False` changes this model's logits")
+
+
+def require_short_enough(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
+    """Past its switch, a RoPE that depends on the length turns all earlier keys anew in each pass."""
+    rope = engine.host.rope
+    if settings.config.use_cache is False and rope and rope.refill_length is None:
+        switch = min(_unscaled_length(module.config) for module in rope.modules)
+        if any(job.width + job.budget - 1 > switch for job in jobs):
+            raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
 
 
 def _changes_logits(host: Host) -> bool:
