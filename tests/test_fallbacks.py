@@ -110,6 +110,12 @@ def test_as_stock_with_one_warning(model, name, size):
         model.generate(**arguments(), strategy="continuous", allow_fallback=False)
 
 
+def test_a_start_token_that_is_the_pad_token(model):
+    options = {"bos_token_id": zoo.PAD, "max_new_tokens": 3}
+    with one_warning("only the pad token"):
+        assert model.generate(**options, strategy="continuous").equal(model.generate(**options))
+
+
 def with_recording_head():
     """A hook would keep the batch whole."""
 

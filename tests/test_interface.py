@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import zoo
-from helpers import alone, completions, continuous, make_prompts, pad
+from helpers import alone, completions, continuous, make_prompts, pad, tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -141,6 +141,11 @@ def test_missing_mask_pad_token_and_prompt(model):
     assert completions(model.generate(bos_token_id=7, max_new_tokens=3, **options)) == alone(
         model, [[7]], 3
     )
+
+
+def test_a_mask_without_a_prompt_gives_the_number_of_rows(model):
+    options = {"bos_token_id": 7, "max_new_tokens": 3, "attention_mask": tensor([[1], [1]])}
+    assert model.generate(**options, strategy="continuous").equal(model.generate(**options))
 
 
 def test_empty_batch(model):

@@ -180,10 +180,11 @@ def test_an_id_past_the_logits_is_not_taken_for_padding():
     assert_as_alone(model, [[9, 120], [4, 5, 6, 7, 8]], 3, no_repeat_ngram_size=2)
 
 
-def test_negative_prompts(model):
+@pytest.mark.parametrize("scale", [1.0, 2.0])
+def test_negative_prompts(model, scale):
     negatives, settings = (
         make_prompts(2, 4, 3, seed=5),
-        {"guidance_scale": 2.0, "max_new_tokens": 5},
+        {"guidance_scale": scale, "max_new_tokens": 5},
     )
     padded = pad(negatives)
     given = {

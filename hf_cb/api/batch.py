@@ -47,7 +47,8 @@ def read_batch(arguments: dict[str, Any], settings: Settings) -> Batch:
             raise ValueError(
                 "there is no prompt; pass `input_ids`, `inputs_embeds` or a `bos_token_id` to start from"
             )
-        ids = torch.tensor([[settings.config.bos_token_id]], device=settings.device)
+        rows = len(mask) if torch.is_tensor(mask) and mask.ndim else 1
+        ids = torch.tensor([[settings.config.bos_token_id]] * rows, device=settings.device)
     _check_tensor("input_ids", ids, 2, "[prompts, tokens]")
     if ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"`input_ids` must hold int64 or int32 token ids, not {ids.dtype}")
@@ -88,7 +89,11 @@ def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
 def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
     """As stock does: the pad token marks padding, unless it also is an EOS token."""
     pad = compat.pad_token(settings.config)
-    return torch.ones_like(ids) if pad is None or pad in settings.eos else ids.ne(pad)
+    if pad is None or pad in compat.eos_tokens(settings.config):
+        return torch.ones_like(ids)
+    if ids.shape[1] and ids.eq(pad).all(1).any():  # as where the BOS token is the pad token
+        raise NeedsStock("a prompt holds only the pad token, and there is no `attention_mask`")
+    return ids.ne(pad)
 
 
 def _check_tensor(name: str, value: object, dimensions: int, layout: str) -> None:

@@ -132,10 +132,10 @@ def _make_jobs(
 
 def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...] | None]:
     ids, mask = settings.negative_prompts
-    if ids is None:
+    if ids is None or settings.config.guidance_scale == 1:
         return [None] * count
-    if settings.config.guidance_scale in (None, 1):
-        raise ValueError("`negative_prompt_ids` needs a `guidance_scale` other than 1")
+    if settings.config.guidance_scale is None:
+        raise ValueError("`negative_prompt_ids` needs a `guidance_scale`")
     if len(ids) not in (1, count):
         raise ValueError(
             f"`negative_prompt_ids` has {len(ids)} rows for {count} prompts; pass one for each"
