@@ -19,7 +19,7 @@ from transformers import (
 )
 
 import hf_cb
-from hf_cb.api import call
+from hf_cb.engine import Engine
 from hf_cb.model.stock import NeedsStock
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
@@ -243,20 +243,21 @@ def test_a_call_that_goes_to_stock_half_way_has_stocks_samples(model, monkeypatc
     options = {"do_sample": True, "max_new_tokens": 5}
     torch.manual_seed(1)
     expected = model.generate(**pad(PROMPTS), **options)
-    monkeypatch.setattr(call.Engine, "step", gives_up)
+    monkeypatch.setattr(Engine, "step", gives_up)
     torch.manual_seed(1)
     with one_warning("of a hook"):
         assert continuous(model, PROMPTS, **options).sequences.equal(expected)
 
 
-def test_a_streamer_is_fed_once_whatever_a_hook_does_later():
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 9}])
+def test_a_streamer_is_fed_once_whatever_a_hook_does_later(options):
     def late(_, given, output):
         return output + (torch.arange(output.shape[1], device=output.device) > 7)[:, None]
 
     model, ours, stock = zoo.tiny_model("llama"), Tape(), Tape()
     model.model.layers[1].mlp.register_forward_hook(late)
-    continuous(model, PROMPTS[:1], max_new_tokens=4, streamer=ours)
-    model.generate(**pad(PROMPTS[:1]), max_new_tokens=4, streamer=stock)
+    continuous(model, PROMPTS[:1], max_new_tokens=4, streamer=ours, **options)
+    model.generate(**pad(PROMPTS[:1]), max_new_tokens=4, streamer=stock, **options)
     assert ours.seen == stock.seen
 
 

@@ -25,7 +25,7 @@ def runs(monkeypatch):
     """The rows of each run of the engine."""
     seen, run = [], call._run
     monkeypatch.setattr(
-        call, "_run", lambda jobs, *rest: seen.append(len(jobs)) or run(jobs, *rest)
+        call, "_run", lambda one, *rest: seen.append(len(one.jobs)) or run(one, *rest)
     )
     return seen
 

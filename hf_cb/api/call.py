@@ -16,20 +16,18 @@ from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
-from ..engine import Engine
+from ..engine import StockCall
 from ..model.compat import Model
 from ..model.host import lock_of
 from ..model.stock import NeedsStock
 from .batch import Batch, read_batch, read_mask
-from .checks import check_job
 from .fallback import run_stock
 from .options import is_list, per_prompt
 from .output import build_output, pad_token
-from .reasons import quoted, reason_for_stock, users_hooks
+from .reasons import quoted, reason_for_stock
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
-from .start import announce, start_engine
-from .uncached import require_harmless_cache
+from .start import start_call
 
 
 def generate(model: Model, arguments: dict[str, Any], warns: bool = True) -> Any:
@@ -67,7 +65,7 @@ def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, 
         copies = settings.config.num_return_sequences
         for batch, budget, seed in zip(batches, budgets, seeds, strict=True):
             jobs += _make_jobs(batch, settings, rules, [budget], seed, first=len(jobs))
-        stats = _run(jobs, settings)
+        stats = _run(StockCall(jobs, width=None), settings)
         return [
             build_output(_prompts(batch, settings), jobs[i : i + copies], settings, stats)
             for batch, i in zip(batches, range(0, len(jobs), copies), strict=True)
@@ -87,14 +85,11 @@ def _refill(batch: Batch, settings: Settings, seed: Any) -> Any:
     prompts, callbacks = _prompts(batch, settings), settings.callbacks.with_state()
     if settings.streamer is not None and len(prompts) != 1:
         raise NeedsStock("a `streamer` sees all rows at once")
-    # A hook can send a call to stock at any step, and what these have seen cannot be taken back.
-    witnesses = callbacks + ["streamer"] * (settings.streamer is not None)
-    if witnesses and users_hooks(settings.model.modules()):
-        raise NeedsStock(f"it has {quoted(witnesses)}, and the model has a hook")
     lockstep = Lockstep(prompts, pad_token(settings) or 0) if callbacks else None
     budgets = _budgets(settings, len(batch.spans))
     jobs = _make_jobs(batch, settings, settings.rules(lockstep), budgets, seed)
-    return build_output(prompts, jobs, settings, _run(jobs, settings, prompts))
+    stats = _run(StockCall(jobs, batch.width), settings, prompts)
+    return build_output(prompts, jobs, settings, stats)
 
 
 def _prompts(batch: Batch, settings: Settings) -> torch.Tensor:
@@ -146,13 +141,9 @@ def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...
     return prompts * (count // len(ids))
 
 
-def _run(jobs: list[Job], settings: Settings, prompts: torch.Tensor | None = None) -> Stats:
+def _run(call: StockCall, settings: Settings, prompts: torch.Tensor | None = None) -> Stats:
     """`prompts` are for the streamer."""
-    engine, streamer = start_engine(settings), settings.streamer
-    for row, job in enumerate(jobs[:: settings.config.num_return_sequences]):
-        check_job(engine, job, f"row {row}")
-    require_harmless_cache(engine, settings, jobs)
-    announce(engine, settings, *_show_callbacks_the_batch(engine, settings, len(jobs)))
+    jobs, engine, streamer = call.jobs, start_call(call, settings), settings.streamer
     if streamer is not None and prompts is not None:
         streamer.put(prompts.cpu())
     for job in jobs:
@@ -174,21 +165,6 @@ def _run(jobs: list[Job], settings: Settings, prompts: torch.Tensor | None = Non
     engine.host.wait_for_ranks()
     engine.stats.add_time(time.perf_counter() - settings.started - engine.stats.seconds)
     return engine.stats
-
-
-def _show_callbacks_the_batch(engine: Engine, settings: Settings, rows: int) -> list[str]:
-    """Returns the reason, if that costs refill."""
-    callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
-    if not callbacks or rows <= 1:
-        return []
-    if engine.runner.max_rows == 1:
-        why = engine.choice.why_not_faster
-        raise NeedsStock(f"{callbacks} must see all rows, but padding may change them, since {why}")
-    engine.max_rows = rows
-    return [
-        f"{callbacks} may keep state by row, so all rows run in lockstep, whatever max_batch_size "
-        "says (give each hf_cb.Request its own to keep refill)"
-    ]
 
 
 def _report(job: Job) -> None:

@@ -2,25 +2,73 @@
 
 from __future__ import annotations
 
-from ..engine import Engine
+from ..core.stats import Stats
+from ..engine import Engine, StockCall
 from ..model.host import Host
 from ..model.ranks import needs_sync
+from ..model.stock import NeedsStock
+from .checks import check_job
 from .notices import fall_back, warn_of_foreign_fields
+from .reasons import quoted, users_hooks
 from .settings import Settings
+from .uncached import require_harmless_cache
 
 
-def start_engine(settings: Settings) -> Engine:
+def start_engine(settings: Settings, call: StockCall | None = None) -> Engine:
+    def on_fallback(stats: Stats, reason: str) -> None:
+        if settings.config.use_cache is False:
+            raise NeedsStock(f"{reason}, but not with `use_cache=False`; use generate()")
+        fall_back(stats, reason, settings)
+
     model = settings.model
     host = Host(model, needs_sync(model, settings.synced_gpus))
-    return Engine(host, settings.max_batch_size, settings.config.prefill_chunk_size)
+    rows, chunk_size = settings.max_batch_size, settings.config.prefill_chunk_size
+    return Engine(host, rows, chunk_size, call, on_fallback)
 
 
 def announce(engine: Engine, settings: Settings, *reasons: str) -> None:
     """Once it is sure that the engine will run, say if it cannot refill, for these reasons or its own."""
     warn_of_foreign_fields(settings)
-    if not engine.runner.refills:
+    if engine.choice.why_not_faster and not engine.runner.refills:
         how = "one at a time" if engine.runner.max_rows == 1 else "in batches of equal width"
         name, why = type(settings.model).__name__, engine.choice.why_not_faster
         reasons = (f"{name} runs its prompts {how}, since {why}", *reasons)
     if reasons:
         fall_back(engine.stats, "; ".join(reasons), settings)
+
+
+def start_call(call: StockCall, settings: Settings) -> Engine:
+    """An engine that can take these jobs. Or it raises `NeedsStock`."""
+    # A hook can send a batch to stock at any step, and what these have seen cannot be taken back.
+    witnesses = settings.callbacks.with_state() + ["streamer"] * (settings.streamer is not None)
+    is_synced = needs_sync(settings.model, settings.synced_gpus)
+    stays = call.lone_job and not (settings.config.prefill_chunk_size or is_synced)
+    if witnesses and not stays and users_hooks(settings.model.modules()):
+        raise NeedsStock(f"it has {quoted(witnesses)}, and the model has a hook")
+    engine = start_engine(settings, call)
+    for row, job in enumerate(call.jobs[:: settings.config.num_return_sequences]):
+        check_job(engine, job, f"row {row}")
+    try:
+        require_harmless_cache(engine, settings, call.jobs)
+        reasons = _show_callbacks_the_batch(engine, settings, len(call.jobs))
+    except NeedsStock:
+        if engine.host.ranks:
+            engine.host.ranks.call_all_to_stock()
+        raise
+    announce(engine, settings, *reasons)
+    return engine
+
+
+def _show_callbacks_the_batch(engine: Engine, settings: Settings, rows: int) -> list[str]:
+    """Returns the reason, if that costs refill."""
+    callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
+    if not callbacks or rows <= 1:
+        return []
+    if engine.runner.max_rows == 1:
+        why = engine.choice.why_not_faster
+        raise NeedsStock(f"{callbacks} must see all rows, but padding may change them, since {why}")
+    engine.max_rows = rows
+    return [
+        f"{callbacks} may keep state by row, so all rows run in lockstep, whatever max_batch_size "
+        "says (give each hf_cb.Request its own to keep refill)"
+    ]
