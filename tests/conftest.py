@@ -1,10 +1,18 @@
+import atexit
 import os
+import shutil
 import string
+import tempfile
 
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
+# Not the user's cache. Workers and other child processes inherit the folder.
+if "HF_CB_TEST_CACHE" not in os.environ:
+    os.environ["HF_CB_TEST_CACHE"] = tempfile.mkdtemp(prefix="hf-cb-tests-")
+    atexit.register(shutil.rmtree, os.environ["HF_CB_TEST_CACHE"], ignore_errors=True)
+os.environ["NUMBA_CACHE_DIR"] = os.environ["HF_CB_TEST_CACHE"]
 
 import pytest
 import zoo

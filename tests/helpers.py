@@ -1,14 +1,17 @@
 """Ways to call the product and its reference."""
 
 import random
+import sys
 from functools import cache
+from pathlib import Path
 
 import torch
 import zoo
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-import hf_cb  # noqa: F401
+import hf_cb
 
+PACKAGE = str(Path(hf_cb.__file__).parent)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 shared_model = cache(zoo.tiny_model)  # for tests that leave it as they found it
 
@@ -123,6 +126,21 @@ def teacher_forced(model, prompt, tokens, temperature=1.0):
     with torch.no_grad():
         logits = model(tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float()
     return (logits / temperature).log_softmax(-1).gather(1, tensor(tokens)[:, None])[:, 0]
+
+
+def traced(action, on_line):
+    """Calls `on_line(frame)` before each line of ours that the action runs."""
+
+    def trace(frame, event, _):
+        if event == "line":
+            on_line(frame)
+        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    sys.settrace(trace)
+    try:
+        return action()
+    finally:
+        sys.settrace(None)
 
 
 def snapshot(model):

@@ -1,15 +1,17 @@
 """A hook that knows rows, positions or passes gets stock's batch. Any other keeps refill."""
 
+import contextlib
 import itertools
 import random
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from helpers import alone, assert_as_alone, continuous, make_prompts, pad, snapshot
+from helpers import alone, assert_as_alone, continuous, make_prompts, pad, snapshot, traced
 
 import hf_cb
 
@@ -17,6 +19,7 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
 PROMPTS = make_prompts(30, 3, 26, 7)
 DRAW = torch.Generator().manual_seed(0)
 V, W = 3 * torch.randn(64, generator=DRAW), torch.randn(64, 200, generator=DRAW) / 8
+POINTS = 1000
 UNIT = V / V.norm()
 
 
@@ -425,6 +428,30 @@ def test_steering_that_the_caller_turns_between_steps_keeps_refill():
     strength[0] = 1.0
     *_, late = generator.run([hf_cb.Request(PROMPTS[1])], ordered=True)
     assert [late.tokens] == alone(model, PROMPTS[1:2], 6) and generator.stats.runner == "packed"
+
+
+def test_ctrl_c_while_a_hook_is_followed():
+    model, (prompt,) = zoo.tiny_model("llama"), make_prompts(9)
+    on_output(EVEN["flat"])(model)
+    expected, before, lines = alone(model, [prompt], 3), snapshot(model), {}
+
+    def stream(on_line):
+        generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3, allow_fallback=False)
+        generator.submit(hf_cb.Request(prompt))
+        with contextlib.suppress(KeyboardInterrupt):
+            traced(generator.step, on_line)
+        assert snapshot(model) == before and not torch.overrides.has_torch_function([V])
+        return [completion.tokens for completion in generator.run([])]
+
+    stream(lambda frame: lines.setdefault((frame.f_code, frame.f_lineno)))
+    ours = [line for line in lines if "hooks" in Path(line[0].co_filename).parts]
+    for line in random.Random(0).sample(ours, min(len(ours), POINTS)):
+
+        def interrupt(frame, line=line):
+            if (frame.f_code, frame.f_lineno) == line:
+                raise KeyboardInterrupt
+
+        assert stream(interrupt) == expected, line
 
 
 def test_a_hook_that_refuses_our_shapes_gets_stocks():

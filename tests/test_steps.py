@@ -2,36 +2,17 @@
 
 import itertools
 import random
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
 import zoo
-from helpers import alone, make_prompts, shared_model, snapshot
+from helpers import alone, make_prompts, shared_model, snapshot, traced
 
-import hf_cb
 from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.core.job import Job
 
 pytestmark = pytest.mark.core
-PACKAGE = str(Path(hf_cb.__file__).parent)
-
-
-def traced(action, on_line):
-    """Calls `on_line(frame)` before each line of ours that the action runs."""
-
-    def trace(frame, event, _):
-        if event == "line":
-            on_line(frame)
-        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
-
-    sys.settrace(trace)
-    try:
-        return action()
-    finally:
-        sys.settrace(None)
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])

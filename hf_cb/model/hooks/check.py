@@ -48,7 +48,7 @@ class HookCheck:
 
     def begin(self) -> None:
         """Forget all. From here on, the run can be taken back."""
-        self.can_take_back = True
+        self._can_take_back = True
         self._start: Snapshot | None = None
         self._start_hooks: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._journal: Journal = {}
@@ -75,12 +75,12 @@ class HookCheck:
         first, last = Shape(rows, chunk), Shape(rows, width - past, past)
         for shape, steps in {first: 0, last: budget - 1}.items():
             if self._expected.get(shape, -1) < steps:
-                self._expected[shape] = steps
                 self._unseen.append(shape)
+                self._expected[shape] = steps
 
     def pause(self) -> None:
         """The caller has the tokens so far, and may now change a hook on purpose."""
-        self.can_take_back, self._start, self._journal = False, None, {}
+        self._can_take_back, self._start, self._journal = False, None, {}
         self._paused = self._snapshot(self._hooks) if self._hooks else None
 
     def resume(self) -> None:
@@ -120,7 +120,7 @@ class HookCheck:
             self._hooks, self._inner = hooks, {h.identity: inner_places(h) for h in hooks}
         if not hooks:
             return forward()
-        is_first = self._start is None and self.can_take_back
+        is_first = self._start is None and self._can_take_back
         if is_first:
             self._start = self._snapshot(hooks)
             self._start_hooks = [(h.table, dict(h.table)) for h in hooks if h.kind != "forward"]
@@ -193,12 +193,12 @@ class HookCheck:
             self._spy = outer
         if key not in self._samples:
             is_head = call.module is self.model.get_output_embeddings()
-            self._samples[key] = Sample(call, self._width, is_head, call.module is self.model)
             self._formulas[key] = spy.edits
             self._unproven |= {key} if spy.edits else set()
+            self._samples[key] = Sample(call, self._width, is_head, call.module is self.model)
         if (spy.is_curious or call.takes_keywords) and key not in self._curious:
-            self._curious.add(key)
             self._unseen = list(self._expected)
+            self._curious.add(key)
         self._compare(key, call, spy, "does not do the same in every pass")
         return None if self._problem and hook.kind != "forward" else result
 

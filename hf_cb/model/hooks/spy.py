@@ -57,8 +57,7 @@ class Spy(TorchFunctionMode):
         def leave() -> None:
             self.is_paused = True
             while entered:
-                entered.clear()
-                self.__exit__(None, None, None)
+                self.__exit__(entered.pop(), None, None)
 
         return undoing(spied, leave)
 
