@@ -72,6 +72,7 @@ class Engine:
         self._lone_job = call.lone_job if call and not chunk_size else None
         if self._lone_job and not repays_probe(host, self._lone_job):
             self._adopt(Choice(StockStepsRunner), "live")
+            self.runner.accelerators.switch_off()  # nor would they be earned back
         else:
             self._adopt(choose_runner(host), "checked")
         shares = self.choice.shares or {str(host.device): 1.0}

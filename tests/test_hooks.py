@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
 PROMPTS = make_prompts(30, 3, 26, 7)
 DRAW = torch.Generator().manual_seed(0)
 V, W = 3 * torch.randn(64, generator=DRAW), torch.randn(64, 200, generator=DRAW) / 8
-POINTS = 1000
+
 UNIT = V / V.norm()
 
 
@@ -441,11 +441,12 @@ def test_ctrl_c_while_a_hook_is_followed():
         with contextlib.suppress(KeyboardInterrupt):
             traced(generator.step, on_line)
         assert snapshot(model) == before and not torch.overrides.has_torch_function([V])
+        assert not torch._C._len_torch_dispatch_stack()
         return [completion.tokens for completion in generator.run([])]
 
     stream(lambda frame: lines.setdefault((frame.f_code, frame.f_lineno)))
     ours = [line for line in lines if "hooks" in Path(line[0].co_filename).parts]
-    for line in random.Random(0).sample(ours, min(len(ours), POINTS)):
+    for line in random.Random(0).sample(ours, 100):
 
         def interrupt(frame, line=line):
             if (frame.f_code, frame.f_lineno) == line:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import nn
@@ -34,6 +35,21 @@ def undoing(action: Callable[[], T], undo: Callable[[], object]) -> T:
         undo()
         raise
     return result
+
+
+def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
+    """A `with` statement that a Ctrl-C cannot leave open."""
+    entered: list[Any] = []
+
+    def inside() -> T:
+        entered.append(context.__enter__())
+        return action()
+
+    def leave() -> None:
+        while entered:
+            _ = entered.pop(), context.__exit__(None, None, None)  # one statement, so both or none
+
+    return undoing(inside, leave)
 
 
 def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:

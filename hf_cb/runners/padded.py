@@ -72,7 +72,8 @@ class PaddedRunner(Runner):
 
         def logits(window: int) -> torch.Tensor:
             cache = DynamicCache(config=config)
-            sizes = [(vars(config), name, window) for name in WINDOWS if vars(config).get(name)]
+            names = (config.attribute_map.get(name, name) for name in WINDOWS)
+            sizes = [(vars(config), name, window) for name in names if vars(config).get(name)]
             return with_patches(sizes, partial(self._extend, job, cache, 0, job.width))
 
         if logits(2).equal(logits(job.width)):

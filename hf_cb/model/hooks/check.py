@@ -20,7 +20,7 @@ from torch import nn
 
 from ...cache.memory import is_out_of_memory
 from ..compat import Model
-from ..patches import undoing, with_patches
+from ..patches import undoing, with_patches, within
 from ..stock import NeedsStock
 from .calls import Call, Sample, Shape, inner_places
 from .foreign import Finder, Hook, with_stand_ins
@@ -266,10 +266,11 @@ class HookCheck:
             sample, spy = self._samples[key], new_spy()
             call = sample.call_for(shape, is_stocks=not isinstance(spy, TokenSpy))
             try:
-                with sample.autocast():
-                    call.make(spy, self._inner[call.hook.identity], is_rehearsal=True)
+                inner = self._inner[call.hook.identity]
+                within(sample.autocast(), partial(call.make, spy, inner, is_rehearsal=True))
             except (Exception, KeyboardInterrupt) as error:
-                if isinstance(error, KeyboardInterrupt) and not _is_deliberate(error):
+                is_staged = _is_deliberate(error) and not self._formulas[key]
+                if isinstance(error, KeyboardInterrupt) and not is_staged:
                     raise
                 # What a watcher means to raise can wait for a real pass.
                 has_tripped = isinstance(error, _MISFITS) and not _is_deliberate(error)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
-from ..patches import undoing
+from ..patches import with_patches, within
 
 Path = tuple[Hashable, ...]
 # How a value follows from what the hook was given. It holds no shape, so it is the same in every
@@ -47,19 +47,7 @@ class Spy(TorchFunctionMode):
         self._weights: set[int] = set()  # the storages of parameters that it has touched
 
     def run(self, action: Callable[[], T]) -> T:
-        entered: list[object] = []
-
-        def spied() -> T:
-            entered.append(self.__enter__())
-            self.is_paused = False
-            return action()
-
-        def leave() -> None:
-            self.is_paused = True
-            while entered:
-                self.__exit__(entered.pop(), None, None)
-
-        return undoing(spied, leave)
+        return within(self, partial(with_patches, [(vars(self), "is_paused", False)], action))
 
     def give(self, name: str, values: object) -> dict[Path, object]:
         """Values of the pass that the hook gets to see. Returns them, for `take`."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from .. import compat
+from ..patches import within
 from .spy import UNEVEN, Formula, Journal, Spy, leaves
 
 PRIMES = (13, 17, 19, 23, 31, 37, 41, 47, 53, 59)
@@ -52,9 +53,7 @@ class TokenSpy(Spy):
         self.operations.is_uneven = name in ("__getitem__", "__setitem__") and self._picks(
             *args[:2]
         )
-        with self.operations:
-            result = call()
-        return result, self.operations.is_uneven
+        return within(self.operations, call), self.operations.is_uneven
 
     def _picks(self, tensor: Tensor, index: Any) -> bool:
         """Whether an index picks among tokens. ATen is not told of a slice that happens to take all."""
@@ -84,8 +83,8 @@ class _Operations(compat.TorchDispatchMode):
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with self:  # inference mode hands over composite operations whole
-            result = func.decompose(*args, **kwargs)
+        # Inference mode hands over composite operations whole.
+        result = within(self, lambda: func.decompose(*args, **kwargs))
         if result is NotImplemented:
             result = func(*args, **kwargs)
             given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
