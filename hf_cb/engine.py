@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -150,12 +149,8 @@ class Engine:
                 self._yield_to_hooks(need)
         if not self.scheduler:
             self._drop_cache()
-        if self._has_requests:
-            hooks.pause() if self.scheduler else hooks.begin()
-
-    @property
-    def _has_requests(self) -> bool:
-        return any(job.rules.fails_alone for job in islice(self.reported, 1))
+        if self.call is None:  # requests, whose tokens go out now
+            (hooks.pause if self.scheduler else hooks.begin)()
 
     def _adopt(self, choice: Choice, hook_mode: Mode) -> None:
         runner = choice.runner(self.host, self.stats)
@@ -165,10 +160,10 @@ class Engine:
     def _yield_to_hooks(self, need: NeedsStock) -> None:
         """A hook needs stock's shapes. Prompts that stock would run alone can get them here."""
         self.host.hooks.take_back()
-        if self._has_requests and self.fall_back:
+        if self.call is None and self.fall_back:
             self.fall_back(self.stats, f"requests run one at a time, since {need}")
         elif not self._lone_job or self.host.ranks:
-            if self.host.ranks and not self._has_requests:
+            if self.host.ranks and self.call:
                 self.host.ranks.call_all_to_stock()
             raise need
         self._is_torn = True
@@ -179,11 +174,12 @@ class Engine:
         self._queue_arrivals()
 
     def _tell_hooks_of_stock(self, jobs: list[Job]) -> None:
-        are_apart = self.call.width is None if self.call else self._has_requests
-        for batch in [[job] for job in jobs] if are_apart else [jobs]:
-            width = (self.call and self.call.width) or max(job.width for job in batch)
-            chunk_size = None if self._has_requests else self.chunk_size
-            self.host.hooks.expect(len(batch), width, chunk_size, max(j.budget for j in batch))
+        expect, call = self.host.hooks.expect, self.call
+        if call and call.width is not None:
+            expect(len(jobs), call.width, self.chunk_size, max(job.budget for job in jobs))
+        else:
+            for job in jobs:
+                expect(1, job.width, self.chunk_size if call else None, job.budget)
 
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):

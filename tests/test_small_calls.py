@@ -48,7 +48,12 @@ def test_the_runner_follows_from_the_call_alone(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make", [on_output(UNEVEN["only prompts"]), KINDS["from the fifth call on"]]
+    "make",
+    [
+        on_output(UNEVEN["only prompts"]),
+        KINDS["from the fifth call on"],
+        on_output(UNEVEN["torch's noise"]),
+    ],
 )
 def test_one_prompt_under_a_hook_that_knows_the_batch_is_no_fallback(make):
     stats = assert_as_stock(make, make_prompts(30))
@@ -92,3 +97,13 @@ def test_requests_go_on_one_at_a_time_under_such_a_hook(edit, kind):
     assert [completion.tokens for completion in done] == alone(model, prompts, 6)
     assert generator.stats.runner == "alone" and "layers.1" in generator.stats.fallback_reason
     assert sum("one at a time" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:strategy=")
+def test_a_bad_request_does_not_get_in_the_way_of_that():
+    model, prompts = zoo.tiny_model("llama"), make_prompts(9, 4)
+    on_output(add_at(np.s_[:, -1]))(model)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3)
+    requests = map(hf_cb.Request, [[], *prompts])
+    bad, first, last = generator.run(requests, ordered=True)
+    assert [first.tokens, last.tokens] == alone(model, prompts, 3) and bad.error

@@ -141,7 +141,8 @@ class HookCheck:
     def _snapshot(self, hooks: list[Hook]) -> Snapshot:
         hosts = [hook.module for hook in hooks if hook.module is not None]
         helpers = [helper for module in hosts for helper in self.find.helpers.get(module, ())]
-        return Snapshot([*(hook.function for hook in hooks), *hosts, *helpers])
+        noise = torch.default_generator, *torch.cuda.default_generators
+        return Snapshot([*(hook.function for hook in hooks), *hosts, *helpers, *noise])
 
     def take_back(self) -> None:
         """Let the hooks forget the run, unless the caller has had tokens of it."""
@@ -151,6 +152,7 @@ class HookCheck:
             for table, hooks in self._start_hooks:
                 table.clear()
                 table.update(hooks)
+            self._start = None
 
     def _object(self, call: Call | None, what: str) -> None:
         if self._problem is None:
@@ -245,8 +247,7 @@ class HookCheck:
             for table, hooks in tables:
                 table.update(hooks)
 
-        with torch.random.fork_rng(devices=[]):
-            undoing(play, forget)
+        undoing(play, forget)
 
     def _play_call(self, first: Shape, before: Snapshot, journal: Journal) -> None:
         """Stock's prefill and a step; all its steps if a hook counts, as it may count positions."""
