@@ -52,7 +52,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add(
         "--prompts",
-        help="a JSONL, CSV or Parquet file; by default our own prompts for chat, else the Hub's GSM8K",
+        help="a JSONL, CSV or Parquet file; by default our own prompts for chat and single, else the Hub's GSM8K",
     )
     add(
         "--column",
@@ -119,8 +119,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         "a model with random weights has no tokenizer; pass --prompt-length": arguments.model
         in SHAPES
         and not synthetic,
-        "--openvino runs in float32 on the CPU": arguments.openvino
-        and (arguments.dtype, arguments.device) != ("float32", "cpu"),
+        "--openvino runs on the CPU, in float32 or bfloat16": arguments.openvino
+        and (arguments.dtype == "float16" or arguments.device != "cpu"),
         "--rounds needs the contender hf-cb, and --openvino or --baseline": arguments.rounds > 1
         and not (peers and "hf-cb" in arguments.contenders),
         "--scaling times hf-cb alone, and takes no --openvino or --baseline": arguments.scaling
@@ -182,7 +182,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         )
     if arguments.floor and rows:
         result["floor"] = floor(
-            model(), work.prompts, rows.get("hf-cb") or next(iter(rows.values()))
+            model(), work.prompts, rows.get("hf-cb") or next(iter(rows.values())), work.apart
         )
     return result
 

@@ -1,9 +1,13 @@
-"""Where hf-cb's time goes on a CPU. Takes the model and workload options of benchmark.py."""
+"""Where hf-cb's time goes on a CPU. Takes the model and workload options of benchmark.py.
+
+Each kernel of a replayed pass is launched and timed by itself. The time that this adds is left out.
+"""
 
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -14,64 +18,100 @@ from bench.models import load_model, load_tokenizer
 from benchmark import parse
 
 from hf_cb import engine
-from hf_cb.backends.cpu import fusion
-from hf_cb.backends.cpu.linears import Linears
-from hf_cb.backends.cpu.product import PanelProduct
+from hf_cb.backends.cpu import lowering, openmp, program
 from hf_cb.cache import Pools
 from hf_cb.model.host import Host
-from hf_cb.runners.pack import Pack
+from hf_cb.runners.recordings import Replayer
 
-PARTS: dict[str, list[tuple[Any, str]]] = {
-    "matrix products": [(Linears, "__call__"), (fusion, "_mlp")],
-    "attention": [(Pack, "attend")],
-    "fused norms and RoPE": [(fusion, "rms_norm"), (fusion, "rotate")],
-    "the rest of the model's forward": [(Host, "forward")],
-    "sampling and stopping": [(engine, "sample"), (engine, "mark_finished")],
-    "packing the weights": [(PanelProduct, "__init__")],
-    "trimming": [(Pools, "follow")],
+KERNELS = {
+    "product": "matrix products",
+    "decode": "attention of rows",
+    "block": "attention of prompts and shared starts",
+    "attention": "writing the cache, merging attention",
+    "pointwise": "norms, RoPE, gates and residuals",
 }
+PARTS: dict[str, list[tuple[Any, str]]] = {
+    "the rest of a replay": [(Replayer, "__call__")],
+    "the model's own forward": [(Host, "forward")],
+    "sampling and stopping": [(engine, "sample"), (engine, "mark_finished")],
+    "moves in the cache": [(Pools, "follow")],
+}
+REST, ADDED = "scheduling and set-up", "added"
 
 
-def main() -> None:
-    arguments = parse()
-    model, tokenizer = (
-        load_model(arguments.model, arguments.dtype, arguments.device),
-        load_tokenizer(arguments.model),
-    )
-    vocabulary = model.config.get_text_config().vocab_size
-    work = workloads.load(arguments, tokenizer, vocabulary)
-    ours(model, tokenizer, work.for_warming_up(vocabulary), arguments.batch_size)
-    seconds: Any = Counter()
-    open_parts = ["scheduling and set-up"]
+class Clock:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.open_parts = [REST]
 
-    def timed(name: str, function: Any) -> Any:
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            open_parts.append(name)
+            self.open_parts.append(name)
             started = time.perf_counter()
             result = function(*args, **kwargs)
             spent = time.perf_counter() - started
-            seconds[open_parts.pop()] += spent
-            seconds[open_parts[-1]] -= spent  # a part does not include those that it calls
+            self.seconds[self.open_parts.pop()] += spent
+            self.seconds[self.open_parts[-1]] -= spent  # a part leaves out those that it calls
             return result
 
         return run
 
+
+def instrument(clock: Clock, stack: ExitStack) -> None:
+    names: dict[int, str] = {}
+    compile_kernel, launch = program._kernel, openmp.in_parallel
+
+    def named(body: Callable[..., None], *rest: Any) -> int:
+        address = compile_kernel(body, *rest)
+        names[address] = KERNELS.get(body.__module__.rpartition(".")[2], body.__name__)
+        return address
+
+    class OneByOne(program.Program):
+        def __init__(self, stages: list[program.Stage]) -> None:
+            super().__init__(stages)
+            self.parts = [(names[stage.kernel], program.Program([stage])) for stage in stages]
+
+        def run(self, values: Any) -> None:
+            clock.timed(ADDED, self.run_each)(values)
+
+        def run_each(self, values: Any) -> None:
+            for name, part in self.parts:
+                openmp.in_parallel = clock.timed(name, launch)
+                part.run(values)
+            openmp.in_parallel = launch
+
+    stack.enter_context(patch.object(program, "_kernel", named))
+    stack.enter_context(patch.object(lowering, "Program", OneByOne))
+    for name, places in PARTS.items():
+        for owner, attribute in places:
+            timed = clock.timed(name, getattr(owner, attribute))
+            stack.enter_context(patch.object(owner, attribute, timed))
+
+
+def main() -> None:
+    arguments, clock = parse(), Clock()
+    model = load_model(arguments.model, arguments.dtype, arguments.device)
+    tokenizer, vocabulary = (
+        load_tokenizer(arguments.model),
+        model.config.get_text_config().vocab_size,
+    )
+    work = workloads.load(arguments, tokenizer, vocabulary)
     with ExitStack() as stack:
-        for name, places in PARTS.items():
-            for owner, attribute in places:
-                stack.enter_context(
-                    patch.object(owner, attribute, timed(name, getattr(owner, attribute)))
-                )
+        instrument(clock, stack)
+        ours(model, tokenizer, work.for_warming_up(vocabulary), arguments.batch_size)
+        clock.seconds.clear()
         stats = ours(model, tokenizer, work, arguments.batch_size)[1]["stats"]
-    seconds[open_parts[0]] += stats["seconds"]
+    clock.seconds[REST] += stats["seconds"]
+    clock.seconds.pop(ADDED, None)
+    total = sum(clock.seconds.values())
     rows = [
         [
             name,
             f"{spent:.2f}",
             f"{1000 * spent / stats['decode_steps']:.1f}",
-            f"{spent / stats['seconds']:.0%}",
+            f"{spent / total:.0%}",
         ]
-        for name, spent in seconds.most_common()
+        for name, spent in sorted(clock.seconds.items(), key=lambda part: -part[1])
     ]
     print(report.markdown([["part", "seconds", "ms per step", "share"], *rows]))
 

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from processors import PROCESSORS
 
 from hf_cb.backends import portable, tiles
 from hf_cb.backends.base import Call
+from hf_cb.backends.cpu import compiler
 from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL, Window
@@ -126,9 +128,10 @@ def test_portable_sums_scores_in_float32(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_cpu(seed):
+def test_cpu(seed, monkeypatch):
     backend = CpuBackend()
-    backend.threads = 1 + seed % 5
+    monkeypatch.setattr(torch, "get_num_threads", lambda: [1, 2, 3, 7][seed % 4])
+    monkeypatch.setattr(compiler, "PROCESSOR", PROCESSORS[seed // 10 % len(PROCESSORS)])
     dims = (2, 16, 16) if seed % 3 == 0 else None
     assert_is_attention(
         backend, seed, torch.float32 if seed % 3 else torch.bfloat16, "cpu", longest=300, dims=dims

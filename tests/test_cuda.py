@@ -17,8 +17,9 @@ pytest.importorskip("triton", reason="Triton is for Linux")
 import hf_cb
 from hf_cb.backends.cuda import tables
 from hf_cb.backends.cuda.attention import CudaBackend
-from hf_cb.backends.cuda.graphs import CannotReplay, signature
-from hf_cb.runners import replay
+from hf_cb.backends.cuda.graphs import check_replayable
+from hf_cb.backends.traces import CannotReplay
+from hf_cb.runners import graphs, recordings
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -30,17 +31,21 @@ def passes(monkeypatch):
     """Switches graphs on, and notes for each pass of the model whether it was replayed."""
     monkeypatch.setenv("HF_CB_ACCELERATORS", GRAPHS)
     if zoo.DEVICE == "cpu":  # the interpreter takes long even for programs that do nothing
-        for module in (tables, replay):
+        for module in (tables, graphs):
             monkeypatch.setattr(module, "EXTRA_PARTS", 2)
-    seen, call = [], replay.Replayer.__call__
+    seen, call = [], graphs.GraphReplayer.__call__
 
     def noting(*arguments):
         logits = call(*arguments)
         seen.append(logits is not None)
         return logits
 
-    monkeypatch.setattr(replay.Replayer, "__call__", noting)
+    monkeypatch.setattr(graphs.GraphReplayer, "__call__", noting)
     return seen
+
+
+def newest_graphs(model):
+    return list(recordings.kept[model].values())[-1]
 
 
 def one_layer(kind="llama"):
@@ -100,13 +105,13 @@ def test_replayed_passes_give_the_tokens_of_each_prompt_alone(passes):
         passes.clear()
         assert "graphs" in assert_as_alone(model, prompts, BUDGETS, 3).stats.accelerators
     assert len(passes) > 15 and sum(passes) >= 0.95 * len(passes)
-    assert {bucket.has_prompts for bucket in replay._recordings[model].packs} == {True, False}
+    assert {bucket.has_prompts for bucket in newest_graphs(model).packs} == {True, False}
 
 
 def test_calls_of_many_sizes_share_a_few_recordings(passes):
     model = one_layer()
     continuous(model, PROMPTS, max_new_tokens=2)
-    recordings = replay._recordings[model]
+    first = newest_graphs(model)
     for seed in range(12):
         continuous(
             model,
@@ -114,7 +119,7 @@ def test_calls_of_many_sizes_share_a_few_recordings(passes):
             max_new_tokens=3,
             max_batch_size=4,
         )
-    assert replay._recordings[model] is recordings and 3 <= len(recordings.packs) <= 4
+    assert newest_graphs(model) is first and 3 <= len(first.packs) <= 4
 
 
 def replace_a_weight(model):
@@ -142,7 +147,7 @@ def test_a_recording_never_serves_old_weights_or_adapters(change, is_stale, pass
         base, LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
     )
     before = completions(continuous(model, PROMPTS[:2], max_new_tokens=6))
-    recordings = replay._recordings[base]
+    first = newest_graphs(base)
     change(model)
     passes.clear()
     assert (
@@ -150,7 +155,7 @@ def test_a_recording_never_serves_old_weights_or_adapters(change, is_stale, pass
         == alone(model, PROMPTS[:2], 6)
         != before
     )
-    assert passes[-1] and (replay._recordings[base] is not recordings) == is_stale
+    assert passes[-1] and (newest_graphs(base) is not first) == is_stale
 
 
 def test_a_replay_never_reads_a_cache_of_another_dtype(passes):
@@ -179,9 +184,9 @@ def test_a_hook_sees_every_pass(passes):
 )
 def test_work_that_depends_on_the_data_or_the_host_is_not_recorded(reads):
     x = tensor([1, 0, 2])
-    assert signature(lambda: x[x] + 1, x.device) != signature(lambda: x[x] + 2, x.device)
+    check_replayable(lambda: x[x] + 1, x.device)
     with pytest.raises(CannotReplay):
-        signature(lambda: reads(x), x.device)
+        check_replayable(lambda: reads(x), x.device)
 
 
 @pytest.mark.gpu

@@ -7,13 +7,13 @@ import torch
 import zoo
 from accelerate import cpu_offload
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, snapshot
+from hf_cb.backends.cpu.linears import Linears
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, pipeline
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_cb
-from hf_cb.backends.cpu.linears import Linears
 from hf_cb.cache.pools import Layer
 
 pytestmark = pytest.mark.usefixtures("either_path")

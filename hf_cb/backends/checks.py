@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
-from ..model.compat import TorchDispatchMode
 from ..scheduling.reach import Reach
 from .base import Backend, Call
+from .linears import DTYPES, Multiply
 from .portable import Portable
-
-_RESHAPING = frozenset(
-    "view _unsafe_view reshape t transpose unsqueeze expand slice alias detach clone _to_copy".split()
-)
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
@@ -55,39 +50,20 @@ def passes(name: str, check: Callable[[], bool]) -> bool:
     return problem is None
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
+def product_agrees(multiply: Multiply, dtype: torch.dtype) -> bool:
+    """With few rows and with many. It is asked once in a process."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.overloadpacket.__name__.rstrip("_"))
-        return func(*args, **kwargs or {})
+    def check() -> bool:
+        weight, bias = noise(70, 96).to(dtype), noise(70, seed=1).to(dtype)
+        inputs = [noise(1, rows, 96, seed=2).to(dtype) for rows in (1, 5, 13)]
+        expected = (x.float() @ weight.float().T + bias for x in inputs)
+        with torch.autocast("cpu", enabled=False):
+            return all(is_close(multiply(x, weight, bias), next(expected), dtype) for x in inputs)
 
-
-def does_the_same(
-    original: Callable[..., Any], ours: Callable[..., Any], inputs: Iterable[Any], operations: str
-) -> bool:
-    """Whether a piece of the model gives our result, using only the named operations.
-
-    Numbers alone would miss a clamp that the test inputs do not reach.
-    """
-    inputs = tuple(inputs)
-    try:
-        with _Recorder() as recorder:
-            expected = original(*inputs)
-    except Exception:  # it takes other arguments, so it is something else
-        return False
-    if not recorder.names <= _RESHAPING.union(operations.split()):
-        return False
-    actual = ours(*inputs)
-    if torch.is_tensor(actual):
-        return torch.is_tensor(expected) and is_close(actual, expected)
-    return (
-        isinstance(expected, tuple)
-        and len(actual) == len(expected)
-        and all(map(is_close, actual, expected))
-    )
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
+    if (multiply, dtype) not in _verdicts:
+        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
+    return _verdicts[multiply, dtype]
 
 
 def attention_agrees(backend: Backend, like: Call) -> bool:

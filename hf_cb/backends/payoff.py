@@ -1,15 +1,12 @@
-"""Whether a call is large enough to earn back the time that accelerators take to set up."""
+"""Whether a run is large enough to earn back the time that accelerators take to set up.
+
+It depends on the run and the model alone. Kernels round differently, so a choice by the clock, by
+earlier calls or by what is on disk would change tokens in half precision.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import sys
 from dataclasses import dataclass
-from functools import cache
-from importlib import metadata
-from pathlib import Path
 
 from ..core.job import Job
 
@@ -17,10 +14,8 @@ from ..core.job import Job
 SECONDS_PER_WEIGHT_READ = 4e-10
 SECONDS_PER_WEIGHT_USED = 2e-11
 
-MIN_PASSES = 8  # packing the weights costs a few passes over them, in every call
-MIN_SECONDS = 0.3  # less is not worth checking and patching the model for
-MIN_SECONDS_TO_LOAD = 1.5  # importing Numba and reading compiled kernels, once in a process
-MIN_SECONDS_TO_COMPILE = 10.0  # once on a machine
+MIN_PASSES = 8  # recording a pass and checking it cost a few
+MIN_SECONDS = 1.0  # less is not worth loading kernels and recording a pass for
 
 
 @dataclass
@@ -29,51 +24,19 @@ class Work:
 
     weights: int
     seconds: float = 0.0
-    in_process = 0.0  # of all runs, so that many small calls also come to be compiled for
+    passes: float = 0.0
+    rows: int = 0  # at once
 
     def add(self, jobs: list[Job], rows: int) -> None:
         new_tokens = sum(job.budget for job in jobs)
         passes = max(new_tokens / rows, *(job.budget for job in jobs))
+        self.passes += passes
+        self.rows = min(self.rows + len(jobs), rows)
         tokens = new_tokens + sum(job.width for job in jobs)
-        seconds = self.weights * (
+        self.seconds += self.weights * (
             passes * SECONDS_PER_WEIGHT_READ + tokens * SECONDS_PER_WEIGHT_USED
         )
-        self.seconds += seconds
-        Work.in_process += seconds
 
     @property
     def repays_packing(self) -> bool:
         return self.seconds >= max(MIN_SECONDS, MIN_PASSES * self.weights * SECONDS_PER_WEIGHT_READ)
-
-    def repays_numba(self, variant: str) -> bool:
-        return Work.in_process >= (
-            MIN_SECONDS_TO_LOAD if _marker(variant).exists() else MIN_SECONDS_TO_COMPILE
-        )
-
-
-def note_compiled(variant: str) -> None:
-    """Numba's own cache cannot be asked without importing it, so leave an empty file that says it is warm."""
-    with contextlib.suppress(OSError):
-        _marker(variant).parent.mkdir(parents=True, exist_ok=True)
-        _marker(variant).touch()
-
-
-def _marker(variant: str) -> Path:
-    home = (
-        os.environ.get("NUMBA_CACHE_DIR")
-        or os.environ.get("XDG_CACHE_HOME")
-        or os.path.expanduser("~/.cache")
-    )
-    return Path(
-        home, "hf_cb", hashlib.sha256(f"{variant} {_installation()}".encode()).hexdigest()[:16]
-    )
-
-
-@cache
-def _installation() -> str:
-    sources = [
-        (str(path), path.stat().st_mtime) for path in sorted(Path(__file__).parent.glob("cpu/*.py"))
-    ]
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return f"{sys.version} {metadata.version('numba')} {sources}"
-    return ""

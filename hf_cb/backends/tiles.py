@@ -124,11 +124,16 @@ def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut each size into stretches. Returns whose each is, where in that it starts, and its size."""
+    counts = -(-sizes // most)
+    owner, start = np.arange(len(sizes)).repeat(counts), spread(counts * 0, counts) * most
+    return owner, start, np.minimum(sizes[owner] - start, most)
+
+
 def _in_parts(sights: Sights, most: int) -> Sights:
     """The same, with at most `most` tokens in a sight."""
-    parts = -(-sights.counts // most)
-    whole = np.repeat(np.arange(len(parts)), parts)
-    counts = np.minimum(sights.counts[whole] - spread(parts * 0, parts) * most, most)
+    whole, _, counts = cut(sights.counts, most)
     ends = np.cumsum(counts)
     low, high = sights.low[ends - counts], sights.high[ends - 1]
     shift = np.repeat(low, counts)

@@ -14,6 +14,8 @@ from ..scheduling.reach import Reach
 
 
 class Pack:
+    is_live = True  # and not being recorded
+
     def __init__(
         self,
         reach: Callable[[Window], Reach],

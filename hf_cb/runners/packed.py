@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
@@ -20,9 +20,7 @@ from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
 from .base import Runner, Unsupported, WindowOnlyInCache, step_logits
 from .pack import Pack
-
-if TYPE_CHECKING:
-    from .replay import Replayer
+from .recordings import Replayer
 
 
 class PackedRunner(Runner):
@@ -48,6 +46,7 @@ class PackedRunner(Runner):
         self.config_patches = interface.config_patches(host)
         self.windows: list[Window] = []
         self.layer_count: int | None = None  # once a pass has been through them all
+        self._replayer: Replayer[Any] | None = None
 
     def traits(self, costs: Traits) -> Traits:
         backend = self.accelerators.backend
@@ -101,7 +100,7 @@ class PackedRunner(Runner):
         else:
             ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
             if self._may_replay():
-                logits = self._replayer(self._model, pack, ids, positions, wanted)
+                logits = self._replay(pack, ids, positions, wanted)
                 if logits is not None:
                     return logits
             inputs = {"input_ids": host.tensor([ids])}
@@ -111,14 +110,26 @@ class PackedRunner(Runner):
         return logits[: len(wanted)]
 
     def _may_replay(self) -> bool:
-        has_cache = len(self.pools.layers) == self.layer_count  # a live pass allocates it
-        return self.can_replay and has_cache and self.accelerators.replays and not self.host.rope
+        if not self.accelerators.replays:
+            self._replayer = None  # frees its buffers
+        return self.can_replay and self.accelerators.replays and not self.host.rope
 
-    @cached_property
-    def _replayer(self) -> Replayer:
-        from .replay import Replayer  # it imports Triton
+    def _replay(
+        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
+    ) -> torch.Tensor | None:
+        names, work = self.accelerators.names, self.accelerators.work
+        if "graphs" in names:
+            from .graphs import GraphReplayer  # it imports Triton
 
-        return Replayer(self.host)
+            if len(self.pools.layers) != self.layer_count:  # a live pass allocates the cache
+                return None
+            self._replayer = self._replayer or GraphReplayer(self.host)
+        elif self._replayer is None and work:
+            from .recorded import CpuReplayer  # it imports LLVM
+
+            self._replayer = CpuReplayer(self.host, "products" in names, work)
+        assert self._replayer
+        return self._replayer(self._model, pack, ids, positions, wanted)
 
     def _model(
         self,
@@ -128,8 +139,9 @@ class PackedRunner(Runner):
         keep: torch.Tensor,
         horizons: list[int] | None = None,
     ) -> torch.Tensor:
+        faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
-            [*self.config_patches, *self.accelerators.patches, (vars(owner), "pack", pack)],
+            [*self.config_patches, *faster, (vars(owner), "pack", pack)],
             horizons,
             **inputs,
             position_ids=positions,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hf_cb.backends.cpu.products import onednn, plain
+from hf_cb.backends.linears import DTYPES, library_product
 
 from .worker import synchronize
 
@@ -26,18 +26,20 @@ def best_seconds(action: Callable[[], Any], device: torch.device, repeats: int =
 
 
 def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
-    size, methods = (1024 if device.type == "cpu" else 8192), [plain]
+    size = 1024 if device.type == "cpu" else 8192
     x, weight = (torch.randn(size, size, device=device).to(dtype) for _ in range(2))
-    if device.type == "cpu" and dtype is torch.float32 and torch.backends.mkldnn.is_available():
-        from hf_cb.backends.cpu.product import PanelProduct
+    methods: list[Callable[..., torch.Tensor]] = [torch.nn.functional.linear]
+    if device.type == "cpu" and dtype in DTYPES:
+        from hf_cb.backends.cpu.multiply import multiply
 
-        methods += [onednn, PanelProduct]
-    products = [method([weight], [None]) for method in methods]
-    seconds = min(best_seconds(partial(product, x), device, 30) for product in products)
+        methods += [library_product, multiply]
+    seconds = min(best_seconds(partial(method, x, weight, None), device, 30) for method in methods)
     return 2 * size**3 / seconds
 
 
-def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) -> dict[str, float]:
+def floor(
+    model: Any, prompts: list[list[int]], completions: list[list[int]], apart: bool = False
+) -> dict[str, float]:
     """Prompt tokens that several rows start with are counted once, and read once in each step."""
     config, head = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
     tables = sum(
@@ -75,8 +77,7 @@ def floor(model: Any, prompts: list[list[int]], completions: list[list[int]]) ->
         "cache_bytes": cache_bytes,
         "bytes_per_second": bandwidth,
     }
-    weight_bytes = (
-        (body + head) * model.dtype.itemsize * max(map(len, completions))
-    )  # once in each step
+    steps = new if apart else max(map(len, completions))
+    weight_bytes = (body + head) * model.dtype.itemsize * steps
     products = max(flops / rate, weight_bytes / bandwidth)
     return rates | {"weight_bytes": weight_bytes, "seconds": products + cache_bytes / bandwidth}

@@ -1,4 +1,4 @@
-"""The process in which OpenVINO GenAI runs, at its best and in float32. See `make openvino` for its environment."""
+"""The process in which OpenVINO GenAI runs, at its best. See `make openvino` for its environment."""
 
 from __future__ import annotations
 
@@ -15,18 +15,11 @@ LONG_PREFIX = 64
 BLOCK = 32  # tokens in a block of its cache
 
 
-def _export(model: str) -> Path:
-    folder = Path(sys.prefix, "exported", model.strip("/").replace("/", "--"))
+def _export(model: str, weights: str) -> Path:
+    folder = Path(sys.prefix, "exported", weights, model.strip("/").replace("/", "--"))
     if not (folder / "openvino_detokenizer.xml").exists():
-        options = [
-            "--model",
-            model,
-            "--weight-format",
-            "fp32",
-            "--task",
-            "text-generation-with-past",
-            str(folder),
-        ]
+        options = ["--model", model, "--weight-format", weights]
+        options += "--task", "text-generation-with-past", str(folder)
         subprocess.run(
             [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *options],
             check=True,
@@ -36,7 +29,13 @@ def _export(model: str) -> Path:
 
 class Contender:
     def __init__(self, task: dict[str, Any]) -> None:
-        self.task, self.folder = task, _export(task["model"])
+        """For bfloat16 it gets half-size weights, and computes in bfloat16 if the processor can."""
+        import openvino
+
+        is_half = task["dtype"] == "bfloat16"
+        self.task, self.folder = task, _export(task["model"], "fp16" if is_half else "fp32")
+        abilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.precision = "bf16" if is_half and "BF16" in abilities else "f32"
 
     def before(self) -> None:
         """A new pipeline, so that its prefix cache never holds the timed prompts, warmed on others."""
@@ -53,8 +52,8 @@ class Contender:
         scheduler.max_num_batched_tokens = 512
         scheduler.max_num_seqs = task["batch_size"] or 256
         exact = {
-            "INFERENCE_PRECISION_HINT": "f32",
-            "KV_CACHE_PRECISION": "f32",
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "KV_CACHE_PRECISION": self.precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
         self.pipeline: Any = None  # frees the last one first
@@ -84,7 +83,8 @@ class Contender:
         else:
             requests = [(prompt, budget, 1) for prompt, budget in rows]
         tokens = self._generate(requests, options)
-        return tokens, {"computed_tokens": sum(map(len, tokens)), "version": genai.__version__}
+        details = {"version": genai.__version__, "precision": self.precision}
+        return tokens, details | {"computed_tokens": sum(map(len, tokens))}
 
     def _generate(
         self, requests: list[tuple[list[int], int, int]], options: dict[str, Any]

@@ -29,7 +29,7 @@ def header(device: str) -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "device": torch.cuda.get_device_name(device) if device.startswith("cuda") else device,
     }
-    versions = {name: metadata.version(name) for name in ("torch", "transformers", "numba")}
+    versions = {name: metadata.version(name) for name in ("torch", "transformers", "llvmlite")}
     versions |= {"hf-cb": hf_cb.__version__, "python": platform.python_version()}
     return {"format_version": FORMAT_VERSION, "versions": versions, "hardware": hardware}
 

@@ -24,7 +24,7 @@ def serve(prepare: Callable[[dict[str, Any]], Any]) -> None:
     def timed(work: dict[str, Any]) -> tuple[float, Any]:
         contender.before()
         started = time.perf_counter()
-        outcome = contender.run(work)
+        outcome = _one_by_one(contender, work) if work["apart"] else contender.run(work)
         return time.perf_counter() - started, outcome
 
     warm_up = [timed(task["warm_up"])[0] for _ in range(task["warmup"])]
@@ -40,6 +40,14 @@ def serve(prepare: Callable[[dict[str, Any]], Any]) -> None:
         "peak_memory_bytes": _peak_memory(),
     }
     Path(sys.argv[2]).write_text(json.dumps(result | details | {"tokens": tokens}))
+
+
+def _one_by_one(contender: Any, work: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
+    """Besides the computed tokens, the details are the last call's."""
+    rows = zip(work["prompts"], work["budgets"], strict=True)
+    calls = [contender.run(work | {"prompts": [p], "budgets": [budget]}) for p, budget in rows]
+    computed = sum(details["computed_tokens"] for _, details in calls)
+    return [row for (row,), _ in calls], calls[-1][1] | {"computed_tokens": computed}
 
 
 def _peak_memory() -> int:

@@ -12,7 +12,7 @@ from hf_cb.data import read_rows
 from hf_cb.data.job import encode
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
-NAMES = ("chat", "rollout", "fewshot", "uniform", "documents")
+NAMES = ("chat", "rollout", "fewshot", "uniform", "documents", "single")
 WARM_UP_BUDGET = 32
 
 
@@ -22,6 +22,7 @@ class Workload:
     budgets: list[int]
     options: dict[str, Any] = field(default_factory=dict)  # of generate, besides the budget
     has_callback: bool = False  # a logits processor that does nothing, but makes hf-cb fall back
+    apart: bool = False  # each prompt has a call of its own
 
     def take(self, rows: list[int]) -> Workload:
         return replace(
@@ -56,14 +57,15 @@ def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Work
         return encode(tokenizer, text, chat=bool(tokenizer.chat_template))
 
     gsm8k = arguments.prompts or "openai/gsm8k"
-    if name == "chat":
+    if name in ("chat", "single"):
+        count, budget = (64, 256) if name == "chat" else (6, 96)
         tasks = rows(
-            arguments.prompts or OWN_PROMPTS, arguments.count or 64, [arguments.column], ("input",)
+            arguments.prompts or OWN_PROMPTS,
+            arguments.count or count,
+            [arguments.column],
+            ("input",),
         )
-        prompts, budget = (
-            [chat(f"{task[arguments.column]}\n\n{task['input']}".strip()) for task in tasks],
-            256,
-        )
+        prompts = [chat(f"{task[arguments.column]}\n\n{task['input']}".strip()) for task in tasks]
     elif name == "rollout":
         problems = rows(gsm8k, arguments.count or 8, ["question"])
         prompts, budget = [chat(problem["question"]) for problem in problems for _ in range(8)], 384
@@ -103,4 +105,5 @@ def load(arguments: argparse.Namespace, tokenizer: Any, vocabulary: int) -> Work
         [budgets[row % len(budgets)] for row in range(len(prompts))],
         options,
         arguments.callback,
+        apart=name == "single",
     )

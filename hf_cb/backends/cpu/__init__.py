@@ -1,4 +1,5 @@
-"""CPU kernels, compiled just in time by Numba. Importing this package imports Numba, so do it only when it pays.
+"""The CPU back end: kernels that LLVM compiles for this processor, and a recorded pass that runs them.
 
-Numba's cache watches only a kernel's own file: after editing `simd.py` or `tile.py`, delete `__pycache__/*.nb?`.
+`language`, `compiler` and `program` make and run kernels. `product`, `decode`, `block` and
+`pointwise` are the kernels. `recording` and `lowering` turn a model's own pass into a program.
 """

@@ -2,29 +2,114 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...scheduling.reach import Reach
-from ...scheduling.slots import spread
 from ..base import Call
+from ..linears import DTYPES
 from ..portable import Portable
-from .block import block_kernel
-from .decode import decode_kernel
-from .simd import PANEL
+from .block import attend_panels
+from .compiler import Processor, processor
+from .decode import attend_parts
+from .language import Pointer, Value, Variable, floats, fma, loop, maximum, when
+from .maths import LOWEST, exp, stretches
+from .program import Argument, Late, Program, Stage, Team, float_bits, kernel
+from .tables import Heads, table, tables_of
 
-MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a panel, goes as a block
+
+class Source(NamedTuple):
+    """New queries, keys or values. The steps are in elements."""
+
+    address: Argument
+    token_step: Argument
+    head_step: Argument
 
 
-class _Tables(NamedTuple):
-    """See the two kernels."""
+class Cached(NamedTuple):
+    """A layer's cache."""
 
-    rows: np.ndarray
-    longest: int
-    panels: np.ndarray
-    tokens: np.ndarray
+    keys: Argument
+    values: Argument
+    slots: Argument
+
+
+def heads_of(call: Call) -> Heads | None:
+    """None if the kernels cannot serve it."""
+    (_, queries, _, key_dim), (_, count, _, value_dim) = call.query.shape, call.value.shape
+    if not call.value.is_cpu or call.value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
+        return None
+    return Heads(call.value.dtype, count, queries // count, key_dim, value_dim, call.softcap)
+
+
+def attention_stages(
+    heads: Heads,
+    header: Argument,
+    cached: Cached,
+    new: list[Source],
+    scale: Argument,
+    sinks: Argument,
+    out: Argument,
+) -> list[Stage]:
+    """`sinks` are float32, or at address 0 if there are none. `out` is contiguous."""
+    query, key, value = new
+    attending = header, *cached, *query, scale
+    return [
+        Stage(kernel(_write, heads=heads), (header, *cached, *key, *value)),
+        Stage(kernel(attend_panels, heads=heads), attending),
+        Stage(kernel(attend_parts, heads=heads), attending, waits=False),
+        Stage(kernel(_merge, heads=heads), (header, sinks, out)),
+    ]
+
+
+def _write(team: Team, header: Value, *, heads: Heads) -> None:
+    writes, count = table(header, "writes")
+    keys, values, slots, *new = map(team.argument, range(1, 10))
+    for unit, _ in team.share(count * heads.shared, turns=4):
+        head, place = unit // count, unit % count
+        for buffer, dim, (address, token_step, head_step) in (
+            (keys, heads.key_dim, new[:3]),
+            (values, heads.value_dim, new[3:]),
+        ):
+            source = Pointer(address, heads.dtype) + place * token_step + head * head_step
+            target = Pointer(buffer, heads.dtype) + (head * slots + writes[place]) * dim
+            words = dim * heads.dtype.itemsize // 4
+            Pointer(target.address).store(Pointer(source.address).load(words))
+
+
+def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads) -> None:
+    (merges, count), (partials, _) = table(header, "merges"), table(header, "partials")
+    dim, queries = heads.value_dim, heads.shared * heads.group
+    for unit, _ in team.share(count * queries, turns=1):
+        own, head = merges + unit // queries * 2, unit % queries
+        first, last, step = own[0] * queries + head, own[1] * queries, queries
+        best, total = Variable(floats(LOWEST)), Variable(floats(0))
+        for index in loop(first, last, step):
+            best.set(maximum(best, partials[index * heads.partial + dim]))
+        with when(sinks.differs(0)):
+            best.set(maximum(best, Pointer(sinks)[head]))
+            total.set(exp(Pointer(sinks)[head] - best))
+        for index in loop(first, last, step):
+            totals = partials + index * heads.partial + dim
+            totals.store(share := exp(totals[0] - best))
+            total.set(fma(totals[1], share, total))
+        for at, lanes in stretches(dim, 4 * processor().lanes):
+            mixed = Variable(floats(0, lanes))
+            for index in loop(first, last, step):
+                partial = partials + index * heads.partial
+                mixed.set(fma((partial + at).load(lanes), partial[dim], mixed))
+            (Pointer(out, heads.dtype) + unit * dim + at).store(mixed * (1.0 / total))
+
+
+@cache
+def _program(heads: Heads, _: Processor) -> Program:
+    header, keys, values, slots, scale, sinks, out, *new = map(Late, range(16))
+    sources = [Source(*new[i : i + 3]) for i in (0, 3, 6)]
+    cached = Cached(keys, values, slots)
+    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out))
 
 
 class CpuBackend:
@@ -32,65 +117,24 @@ class CpuBackend:
     min_tokens_in_place = 16
     tokens_per_step = 512  # more would only push the activations out of the processor's cache
 
-    def __init__(self) -> None:
-        self.threads = torch.get_num_threads()
-
-    @staticmethod
-    def serves(dtype: torch.dtype, softcap: float | None) -> bool:
-        return softcap is None and dtype in (torch.float32, torch.bfloat16)
-
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
-        if not (keys.is_cpu and self.serves(keys.dtype, call.softcap)):
+        if not (heads := heads_of(call)):
             return Portable().attend(call, keys, values, reach)
-        new = [
-            t if t.stride(3) == 1 else t.contiguous() for t in (call.query, call.key, call.value)
-        ]
-        query, key, value = ((t.data_ptr(), t.stride(1), t.stride(2)) for t in new)
-        (heads, slots, key_dim), value_dim = keys.shape, values.shape[2]
-        _, query_heads, count, _ = call.query.shape
-        group, is_half = query_heads // heads, keys.dtype is torch.bfloat16
-        tables = reach.built(("cpu", group), lambda: _tables(reach, group))
-        output = keys.new_empty((1, count, query_heads, value_dim), dtype=torch.float32)
-        log_sum = output.new_empty((count, query_heads))
-        layer = keys.data_ptr(), values.data_ptr()
-        results = float(call.scale), output.data_ptr(), log_sum.data_ptr(), self.threads
-
-        decode_kernel(is_half, group, key_dim, value_dim)(
-            query, key, value, (*layer, slots), heads,
-            reach.writes, tables.rows, reach.extents, tables.longest, *results,
-        )  # fmt: skip
-        if len(tables.panels):
-            sizes = heads, group, slots, key_dim, value_dim
-            block = tables.panels, tables.tokens, reach.extents
-            block_kernel(is_half)(query, *layer, sizes, *block, *results)
-        if call.sinks is not None:
-            output.mul_(torch.sigmoid(log_sum - call.sinks.float())[..., None])
-        return output.to(values.dtype)
-
-
-def _tables(reach: Reach, group: int) -> _Tables:
-    n, bounds = reach.decoding, reach.extent_bounds
-    rows = np.stack([bounds[:n], bounds[1 : n + 1]], axis=1)
-    # A block is a run of `tokens` with its extents: each prompt, then each group's common start.
-    tokens = [np.arange(n, len(reach.positions))]
-    blocks = [np.stack([reach.counts[n:], bounds[n:-1], bounds[n + 1 :], bounds[n:-1] * 0], axis=1)]
-    for members, common in reach.common_starts(-(-PANEL // group), MIN_KEYS_APART):
-        start = bounds[members[0]]
-        tokens.append(members)
-        blocks.append(np.array([[len(members), start, start + common, 1]]))
-        rows[members, 0] += common
-
-    listed, table = np.concatenate(tokens), np.concatenate(blocks)
-    lanes = table[:, 0] * group
-    counts = -(-lanes // PANEL)
-    block, within = np.repeat(np.arange(len(table)), counts), spread(counts * 0, counts) * PANEL
-    starts, widths = (
-        (np.cumsum(lanes) - lanes)[block] + within,
-        (lanes[block] - within).clip(0, PANEL),
-    )
-    panels = np.column_stack([starts, widths, table[block, 1:]])[::-1]  # last tokens take longest
-    sights = np.column_stack([listed, reach.first[listed], reach.positions[listed]])
-    longest = int(reach.sizes[:n].max(initial=0))
-    return _Tables(rows, longest, np.ascontiguousarray(panels), sights)
+        new = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
+        _, queries, count, _ = call.query.shape
+        tables = reach.built(
+            ("cpu", heads), lambda: tables_of(reach, heads, np.arange(count), count)
+        )
+        header = reach.built(("header", heads), tables.header)
+        sinks = None if call.sinks is None else call.sinks.float().contiguous()
+        output = values.new_empty((1, count, queries, heads.value_dim))
+        arguments = [header.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[1]]
+        arguments += float_bits(call.scale), 0 if sinks is None else sinks.data_ptr()
+        arguments += (
+            output.data_ptr(),
+            *(n for t in new for n in (t.data_ptr(), *t.stride()[2:0:-1])),
+        )
+        _program(heads, processor()).run(dict(enumerate(arguments)))
+        return output

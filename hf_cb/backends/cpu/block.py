@@ -1,185 +1,199 @@
-"""Attention of many tokens to the same extents, as two matrix products with a softmax between them."""
+"""Attention of many tokens to the same extents, as two matrix products with a softmax between them.
+
+A *panel* is several registers wide, with a query in each lane. So all is transposed: queries are
+`[dim, lanes]`, scores `[keys, lanes]`, and the result `[dim, lanes]`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-from numba import prange
+import torch
 
-from .simd import (
-    LANES,
-    LOWEST,
-    PANEL,
+from .compiler import processor
+from .language import (
     Pointer,
-    advance,
-    claim,
-    exp,
+    Value,
+    Variable,
     floats,
     fma,
-    helper,
-    kernel,
-    largest,
-    load,
-    load_one,
+    loop,
     maximum,
-    pointer,
-    splat,
-    store,
-    unless_negative,
-    words,
+    minimum,
+    scratch,
+    when,
+    where,
 )
-from .tile import times_panel
+from .maths import LOWEST, exp, stretches, tanh, transpose
+from .program import Team, as_float
+from .tables import Heads, panel_lanes, table
 
-KEYS_AT_ONCE = 126  # a multiple of the tile's rows; their scores stay in the first-level cache
+TILE_ROWS = 6
+KEYS_AT_ONCE = 10 * TILE_ROWS  # their scores stay in the first-level cache
 
 
-@helper
-def _attend_panel(
-    queries: Pointer,
-    first: Pointer,
-    last: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    extents: np.ndarray,
-    key_dim: int,
-    value_dim: int,
-    mixed: Pointer,
+@dataclass
+class _Panel:
+    queries: Pointer
+    scores: Pointer
+    mixed: Pointer  # and after its rows, those of the best scores and of the sums of the weights
+    first: Pointer  # position that each lane sees
+    last: Pointer
+
+
+def attend_panels(
+    team: Team,
+    header: Value,
+    keys: Value,
+    values: Value,
+    slots: Value,
+    query: Value,
+    token_step: Value,
+    head_step: Value,
+    scale: Value,
+    *,
+    heads: Heads,
 ) -> None:
-    """PANEL queries, one in each lane, by online softmax. All is transposed: `queries` is [dim, PANEL].
+    panels, count = table(header, "panels")
+    sights, extents, partials = (table(header, n)[0] for n in ("sights", "extents", "partials"))
+    lanes, (dtype, _, group, key_dim, value_dim, _) = panel_lanes(), heads
+    panel = _Panel(*(scratch(n * lanes) for n in (key_dim, KEYS_AT_ONCE, value_dim + 4, 1, 1)))
+    for unit, _ in team.share(count * heads.shared, turns=64):
+        head, entry = unit // count, panels + unit % count * 4
 
-    A lane sees the positions from `first` to `last`. `mixed` gets the unnormalised output, a row of
-    softmax denominators and a row of top scores; the memory after those is for our own use.
-    """
-    work = advance(mixed, (value_dim + 2) * PANEL)
-    zeros, scores = work, advance(work, PANEL)
-    added = advance(scores, KEYS_AT_ONCE * PANEL)
-    store(zeros, 0, splat(0.0, PANEL))
-    for element in range(value_dim):
-        store(mixed, element * PANEL, splat(0.0, PANEL))
-    low, high = load(first, 0, PANEL), load(last, 0, PANEL)
-    best, sums = splat(LOWEST, PANEL), splat(0.0, PANEL)
-    any_see_from, any_see_to = int(-largest(low * -1.0)), int(largest(high))
-    all_see_from, all_see_to = int(largest(low)), int(-largest(high * -1.0))
-    for index in range(len(extents)):
-        slot, position, size = extents[index, 0], extents[index, 1], extents[index, 2]
-        end = min(position + size, any_see_to + 1)
-        for start in range(max(position, any_see_from), end, KEYS_AT_ONCE):
-            count, at = min(KEYS_AT_ONCE, end - start), slot + start - position
-            some = advance(keys, at * key_dim)
-            times_panel(some, count, key_dim, 1, queries, key_dim, zeros, scores, PANEL, queries)
-            before = best
-            for column in range(count):
-                score = load(scores, column * PANEL, PANEL)
-                if not all_see_from <= start + column <= all_see_to:
-                    score = unless_negative(score, high - (start + column), -np.inf)
-                    score = unless_negative(score, splat(start + column, PANEL) - low, -np.inf)
-                    store(scores, column * PANEL, score)
-                best = maximum(best, score)
-            decay = exp(before - best)
-            sums = sums * decay
-            for column in range(count):
-                weights = exp(load(scores, column * PANEL, PANEL) - best)
-                store(scores, column * PANEL, weights)
-                sums = sums + weights
-            some = advance(values, at * value_dim)
-            times_panel(some, value_dim, 1, value_dim, scores, count, zeros, added, PANEL, scores)
-            for element in range(value_dim):
-                at = element * PANEL
-                store(mixed, at, fma(load(mixed, at, PANEL), decay, load(added, at, PANEL)))
-    store(mixed, value_dim * PANEL, sums)
-    store(mixed, (value_dim + 1) * PANEL, best)
+        def owner(lane: Value, head: Value = head, entry: Pointer = entry) -> tuple[Pointer, Value]:
+            """Its sight and its query head. Spare lanes repeat the last."""
+            index = entry[0] + minimum(lane, entry[1] - 1)
+            return sights + index // group * 4, head * group + index % group
 
+        seen_from, seen_to = Variable(1 << 62), Variable(0)  # by any lane
+        clear_from, clear_to = Variable(0), Variable(1 << 62)  # by all
+        for lane in loop(0, lanes, 4):
+            sources = []
+            for i in range(4):
+                sight, query_head = owner(lane + i)
+                sources.append(
+                    Pointer(query, dtype) + sight[0] * token_step + query_head * head_step
+                )
+                (panel.first + lane + i).store(floats(sight[1]))
+                (panel.last + lane + i).store(floats(sight[2]))
+                seen_from.set(minimum(seen_from, sight[1]))
+                seen_to.set(maximum(seen_to, sight[2] + 1))
+                clear_from.set(maximum(clear_from, sight[1]))
+                clear_to.set(minimum(clear_to, sight[2] + 1))
+            for at in loop(0, key_dim, 4):
+                for i, four in enumerate(transpose([(some + at).load(4) for some in sources])):
+                    (panel.queries + (at + i) * lanes + lane).store(four * as_float(scale))
+        for element in loop(0, value_dim + 2):
+            fresh = where(element.equals(value_dim), floats(LOWEST), floats(0))
+            (panel.mixed + element * lanes).store(floats(fresh, lanes))
 
-@helper
-def _write_lane(
-    mixed: Pointer, value_dim: int, out: Pointer, log_sum: Pointer, merge: bool
-) -> None:
-    denominator = mixed[value_dim * PANEL]
-    own = mixed[(value_dim + 1) * PANEL] + math.log(denominator)
-    if merge:
-        both = max(own, log_sum[0]) + math.log1p(math.exp(-abs(own - log_sum[0])))
-        old, new = math.exp(log_sum[0] - both), math.exp(own - both) / denominator
-        for element in range(value_dim):
-            out[element] = out[element] * old + mixed[element * PANEL] * new
-        log_sum[0] = both
-    else:
-        for element in range(value_dim):
-            out[element] = mixed[element * PANEL] * (np.float32(1) / denominator)
-        log_sum[0] = own
+        for index in loop(entry[2], entry[3]):
+            slot, position, size = (extents[index * 3 + i] for i in range(3))
+            end = minimum(position + size, seen_to)
+            for start in loop(maximum(position, seen_from), end, KEYS_AT_ONCE):
+                some, at = (
+                    minimum(end - start, KEYS_AT_ONCE),
+                    head * slots + slot + start - position,
+                )
+                _score(
+                    panel, _widened(Pointer(keys, dtype) + at * key_dim, some, key_dim), some, heads
+                )
+                with when((start < clear_from) | (start + some > clear_to)):
+                    _hide(panel, start, some)
+                own = _widened(Pointer(values, dtype) + at * value_dim, some, value_dim)
+                _mix(panel, own, some, value_dim, _exponentiate(panel, some, value_dim))
+
+        for lane in loop(0, entry[1], 4):
+            targets = [
+                partials + (sight[3] * (heads.shared * group) + query_head) * heads.partial
+                for sight, query_head in (owner(lane + i) for i in range(4))
+            ]
+            for at in loop(0, value_dim + 2, 4):
+                rows = [(panel.mixed + (at + i) * lanes + lane).load(4) for i in range(4)]
+                for target, four in zip(targets, transpose(rows), strict=True):
+                    (target + at).store(four)
 
 
-@helper
-def _block_share(
-    query: Pointer,
-    steps: tuple[int, int],
-    keys: Pointer,
-    values: Pointer,
-    sizes: tuple[int, ...],
-    panels: np.ndarray,
-    tokens: np.ndarray,
-    extents: np.ndarray,
-    scale: float,
-    out: Pointer,
-    log_sum: Pointer,
-    counter: Pointer,
-) -> None:
-    heads, group, slots, key_dim, value_dim = sizes
-    memory = np.empty((key_dim + 2 * value_dim + KEYS_AT_ONCE + 5) * PANEL + LANES, np.float32)
-    queries = floats(-(-np.int64(memory.ctypes.data) // 64) * 64)
-    low, high = advance(queries, key_dim * PANEL), advance(queries, (key_dim + 1) * PANEL)
-    mixed = advance(high, PANEL)
-    unit = claim(counter)
-    while unit < len(panels) * heads:
-        head, panel = divmod(unit, len(panels))
-        start, lanes, seen_from, seen_to, merge = panels[panel]
-        for lane in range(PANEL):
-            index, member = divmod(start + min(lane, lanes - 1), group)
-            low[lane], high[lane] = tokens[index, 1], tokens[index, 2]
-            at = (head * group + member) * steps[0] + tokens[index, 0] * steps[1]
-            for element in range(key_dim):
-                queries[element * PANEL + lane] = load_one(query, at + element) * np.float32(scale)
-        own = advance(keys, head * slots * key_dim), advance(values, head * slots * value_dim)
-        seen = extents[seen_from:seen_to]
-        _attend_panel(queries, low, high, own[0], own[1], seen, key_dim, value_dim, mixed)
-        for lane in range(lanes):
-            index, member = divmod(start + lane, group)
-            at = (tokens[index, 0] * heads + head) * group + member
-            results = advance(out, at * value_dim), advance(log_sum, at)
-            _write_lane(advance(mixed, lane), value_dim, results[0], results[1], merge != 0)
-        unit = claim(counter)
-    memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
+def _widened(rows: Pointer, count: Value, dim: int) -> Pointer:
+    """Single elements are read from it, and only those of float32 spread to all lanes for free."""
+    if rows.dtype is torch.float32:
+        return rows
+    copy = scratch(KEYS_AT_ONCE * dim)
+    for row in loop(0, count):
+        for at, lanes in stretches(dim, processor().lanes):
+            (copy + row * dim + at).store((rows + row * dim + at).load(lanes))
+    return copy
 
 
-@cache
-def block_kernel(is_half: bool) -> Callable[..., None]:
-    def block(
-        query: tuple[int, int, int],
-        keys: int,
-        values: int,
-        sizes: tuple[int, ...],
-        panels: np.ndarray,
-        tokens: np.ndarray,
-        extents: np.ndarray,
-        scale: float,
-        out: int,
-        log_sum: int,
-        threads: int,
-    ) -> None:
-        """`tokens[i]` is (token of the pass, first position seen, last position seen).
+def _times_panel(
+    rows: list[Pointer], step: int, panel: Pointer, depth: Value | int, first: list[Value]
+) -> list[Variable]:
+    """`first[r] + sum(rows[r][k * step] * panel[k] for k < depth)`."""
+    lanes, sums = panel_lanes(), list(map(Variable, first))
+    for k in loop(0, depth):
+        vector = (panel + k * lanes).load(lanes)
+        for row, total in zip(rows, sums, strict=True):
+            total.set(fma(vector, row[k * step], total))
+    return sums
 
-        With its query heads, each makes `group` lanes. `panels[i]` is (first lane, lanes, first
-        extent, end of the extents, whether to merge with what the tokens have seen so far).
-        """
-        counter = np.empty(1, np.uint32)
-        counter[0] = 0
-        for _ in prange(threads):
-            _block_share(
-                pointer(query[0], is_half), (query[1], query[2]),
-                pointer(keys, is_half), pointer(values, is_half), sizes, panels, tokens, extents,
-                scale, floats(out), floats(log_sum), words(counter.ctypes.data),
-            )  # fmt: skip
 
-    return kernel(block)
+def _score(panel: _Panel, keys: Pointer, count: Value, heads: Heads) -> None:
+    lanes, dim, softcap = panel_lanes(), heads.key_dim, heads.softcap
+    for column in loop(0, count, TILE_ROWS):
+        rows = [keys + minimum(column + i, count - 1) * dim for i in range(TILE_ROWS)]
+        sums = _times_panel(rows, 1, panel.queries, dim, [floats(0, lanes)] * TILE_ROWS)
+        for i, total in enumerate(sums):
+            (panel.scores + (column + i) * lanes).store(total)
+    if softcap:
+        for _, scores in _rows(panel, count):
+            scores.store(tanh(scores.load(lanes) / softcap) * softcap)
+
+
+def _rows(panel: _Panel, count: Value) -> Iterator[tuple[Value, Pointer]]:
+    return ((column, panel.scores + column * panel_lanes()) for column in loop(0, count))
+
+
+def _hide(panel: _Panel, start: Value, count: Value) -> None:
+    lanes = panel_lanes()
+    for column, scores in _rows(panel, count):
+        position = floats(start + column, lanes)
+        is_seen = (panel.first.load(lanes) <= position) & (position <= panel.last.load(lanes))
+        scores.store(where(is_seen, scores.load(lanes), -math.inf))
+
+
+def _exponentiate(panel: _Panel, count: Value, dim: int) -> Value:
+    """One step of an online softmax. Returns the factor for what has been mixed so far."""
+    lanes = panel_lanes()
+    bests, totals = panel.mixed + dim * lanes, panel.mixed + (dim + 1) * lanes
+    best = Variable(bests.load(lanes))
+    for _, scores in _rows(panel, count):
+        best.set(maximum(best, scores.load(lanes)))
+    decay = exp(bests.load(lanes) - best)
+    total = Variable(totals.load(lanes) * decay)
+    for _, scores in _rows(panel, count):
+        weights = exp(scores.load(lanes) - best)
+        scores.store(weights)
+        total.set(total + weights)
+    bests.store(best)
+    totals.store(total)
+    return decay
+
+
+def _mix(panel: _Panel, values: Pointer, count: Value, dim: int, decay: Value) -> None:
+    lanes, whole = panel_lanes(), dim // TILE_ROWS * TILE_ROWS
+
+    def add(start: Value | int, rows: int) -> None:
+        places = [panel.mixed + (start + i) * lanes for i in range(rows)]
+        before = [place.load(lanes) * decay for place in places]
+        sums = _times_panel(
+            [values + start + i for i in range(rows)], dim, panel.scores, count, before
+        )
+        for place, total in zip(places, sums, strict=True):
+            place.store(total)
+
+    for start in loop(0, whole, TILE_ROWS):
+        add(start, TILE_ROWS)
+    add(whole, dim - whole)

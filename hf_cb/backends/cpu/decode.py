@@ -1,250 +1,128 @@
-"""Attention of one new token in each row, to its pieces where they lie and to its span.
+"""Attention of one new token to one run of keys, where they lie.
 
-A unit of work is one key head of one token. Its keys and values are a list of parts: (address of the keys, address of
-the values, columns). Memory sets the pace, so each unit fetches the next one's own span as it goes.
+Memory sets the pace. So a unit fetches its values while it scores its keys, and the next unit's keys
+while it mixes its values.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
+from itertools import product
 
-import numpy as np
-from numba import prange
+from .compiler import processor
+from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, scratch
+from .maths import LINE, LOWEST, exp, fold, four_sums, tanh
+from .program import Team, as_float
+from .tables import MAX_PART, Heads, table
 
-from .simd import (
-    LANES,
-    LOWEST,
-    Pointer,
-    advance,
-    claim,
-    exp,
-    floats,
-    fma,
-    four_dots,
-    helper,
-    inline,
-    kernel,
-    largest,
-    load,
-    maximum,
-    pointer,
-    prefetch,
-    splat,
-    store,
-    total,
-    words,
-)
-
-Source = tuple[int, int, int]  # new tokens: address, step between heads, step between tokens
-Layer = tuple[int, int, int]  # address of the keys, address of the values, slots
-
-COLUMNS_AT_ONCE = 32  # they stay in the first-level cache for all the heads that share them
+_STRIDE = MAX_PART + 32  # between the scores of two heads
 
 
-@inline
-def _fetch(ahead: Pointer, pace: int, group: int, dim: int) -> Pointer:
-    """`pace` elements, up to one head's share of four columns. A constant count of instructions is the fastest."""
-    lines = -(-4 * dim // (group * LANES))
-    pace = min(pace, lines * LANES)
-    for line in range(lines):
-        prefetch(ahead, line * (pace // lines))
-    return advance(ahead, pace)
-
-
-@helper
-def _score(
-    query: Pointer,
-    keys: Pointer,
-    count: int,
-    scores: Pointer,
-    stride: int,
-    ahead: Pointer,
-    pace: int,
-    group: int,
-    dim: int,
-) -> Pointer:
-    """Meanwhile fetches from `ahead`, in steps of `pace`. Returns where it got to."""
-    fours = count // 4 * 4
-    for start in range(0, fours, COLUMNS_AT_ONCE):
-        for head in range(group):
-            own = load(query, head * dim, dim)
-            for column in range(start, min(start + COLUMNS_AT_ONCE, fours), 4):
-                store(scores, head * stride + column, four_dots(own, keys, column * dim))
-                ahead = _fetch(ahead, pace, group, dim)
-    for column in range(fours, count):
-        for head in range(group):
-            scores[head * stride + column] = total(
-                load(query, head * dim, dim) * load(keys, column * dim, dim)
-            )
-    return ahead
-
-
-@helper
-def _softmax(scores: Pointer, count: int, stride: int) -> float:
-    """In place. Returns the log of the denominator."""
-    for column in range(count, stride):
-        scores[column] = -np.inf
-    best, sums = splat(LOWEST, LANES), splat(0.0, LANES)
-    for column in range(0, stride, LANES):
-        best = maximum(best, load(scores, column, LANES))
-    peak = largest(best)
-    for column in range(0, stride, LANES):
-        weights = exp(load(scores, column, LANES) - peak)
-        store(scores, column, weights)
-        sums = sums + weights
-    share = 1 / total(sums)
-    for column in range(0, stride, LANES):
-        store(scores, column, load(scores, column, LANES) * share)
-    return float(peak + math.log(total(sums)))
-
-
-@helper
-def _mix(
-    weights: Pointer,
-    stride: int,
-    values: Pointer,
-    count: int,
-    out: Pointer,
-    ahead: Pointer,
-    pace: int,
-    group: int,
-    dim: int,
-) -> Pointer:
-    """Adds to `out`. Fetches as `_score` does."""
-    for start in range(0, count, COLUMNS_AT_ONCE):
-        end = min(start + COLUMNS_AT_ONCE, count)
-        for head in range(group):
-            own, mixed = advance(weights, head * stride), load(out, head * dim, dim)
-            for four in range(start, end - 3, 4):
-                for column in range(four, four + 4):
-                    mixed = fma(load(values, column * dim, dim), own[column], mixed)
-                ahead = _fetch(ahead, pace, group, dim)
-            for column in range(end // 4 * 4, end):
-                mixed = fma(load(values, column * dim, dim), own[column], mixed)
-            store(out, head * dim, mixed)
-    return ahead
-
-
-@helper
-def _attend(
-    query: Pointer,
-    parts: np.ndarray,
-    ahead: tuple[int, int, int],
-    scores: Pointer,
-    out: Pointer,
-    log_sum: Pointer,
-    is_half: bool,
-    group: int,
-    key_dim: int,
-    value_dim: int,
+def attend_parts(
+    team: Team,
+    header: Value,
+    keys: Value,
+    values: Value,
+    slots: Value,
+    query: Value,
+    token_step: Value,
+    head_step: Value,
+    scale: Value,
+    *,
+    heads: Heads,
 ) -> None:
-    """The `group` query heads of one unit. `ahead` is the part to fetch meanwhile."""
-    count = 0
-    for part in range(len(parts)):
-        count += parts[part, 2]
-    stride, fetches = -(-count // LANES) * LANES, -(-count // 4) * group
-    done, later, pace = 0, pointer(ahead[0], is_half), ahead[2] * key_dim // fetches
-    for part in range(len(parts)):
-        keys, columns = pointer(parts[part, 0], is_half), parts[part, 2]
-        later = _score(
-            query, keys, columns, advance(scores, done), stride, later, pace, group, key_dim
+    (parts, count), (partials, _) = table(header, "parts"), table(header, "partials")
+    scaled, scores = scratch(heads.group * heads.key_dim), scratch(heads.group * _STRIDE)
+
+    def start_of(unit: Value, buffer: Value, dim: int) -> Pointer:
+        return (
+            Pointer(buffer, heads.dtype)
+            + (unit // count * slots + parts[unit % count * 4 + 1]) * dim
         )
-        done += columns
-    for head in range(group):
-        log_sum[head] = _softmax(advance(scores, head * stride), count, stride)
-        store(out, head * value_dim, splat(0.0, value_dim))
-    done, later, pace = 0, pointer(ahead[1], is_half), ahead[2] * value_dim // fetches
-    for part in range(len(parts)):
-        values, columns = pointer(parts[part, 1], is_half), parts[part, 2]
-        later = _mix(
-            advance(scores, done), stride, values, columns, out, later, pace, group, value_dim
-        )
-        done += columns
 
-
-@helper
-def _locate(
-    layer: Layer, extent: np.ndarray, head: int, key_bytes: int, value_bytes: int
-) -> tuple[int, int, int]:
-    slot = head * layer[2] + extent[0]
-    return layer[0] + slot * key_bytes, layer[1] + slot * value_bytes, extent[2]
-
-
-@helper
-def _copy(source: Source, token: int, head: int, target: int, dim: int, is_half: bool) -> None:
-    new = advance(pointer(source[0], is_half), head * source[1] + token * source[2])
-    slot = pointer(target, is_half)
-    for element in range(dim):
-        slot[element] = new[element]
-
-
-@cache
-def decode_kernel(is_half: bool, group: int, key_dim: int, value_dim: int) -> Callable[..., None]:
-    key_bytes, value_bytes = (dim * (2 if is_half else 4) for dim in (key_dim, value_dim))
-
-    def decode(
-        query: Source,
-        key: Source,
-        value: Source,
-        layer: Layer,
-        heads: int,
-        writes: np.ndarray,
-        rows: np.ndarray,
-        extents: np.ndarray,
-        longest: int,
-        scale: float,
-        out: int,
-        log_sum: int,
-        threads: int,
-    ) -> None:
-        """Writes every token of the pass. Then row i attends to extents `rows[i, 0]` to `rows[i, 1]`."""
-        units, counter = len(rows) * heads, np.empty(1, np.uint32)
-        counter[0] = threads
-        for pair in prange(len(writes) * heads):
-            new_head, new = divmod(int(np.int64(pair)), len(writes))
-            slot = new_head * layer[2] + writes[new]
-            _copy(key, new, new_head, layer[0] + slot * key_bytes, key_dim, is_half)
-            _copy(value, new, new_head, layer[1] + slot * value_bytes, value_dim, is_half)
-        for thread in prange(threads):
-            memory = np.empty(group * (key_dim + longest + LANES), np.float32)
-            parts = np.empty((len(extents), 3), np.int64)
-            scaled, unit = floats(memory.ctypes.data), np.int64(thread)
-            while unit < units:
-                later = claim(words(counter.ctypes.data))
-                # Neighbouring units share a piece, which is then still in the processor's cache.
-                head, token = divmod(min(later, units - 1), len(rows))
-                ahead = _locate(layer, extents[rows[token, 1] - 1], head, key_bytes, value_bytes)
-                head, token = divmod(unit, len(rows))
-                own = parts[: rows[token, 1] - rows[token, 0]]
-                for i in range(len(own)):
-                    found = _locate(
-                        layer, extents[rows[token, 0] + i], head, key_bytes, value_bytes
-                    )
-                    own[i, 0], own[i, 1], own[i, 2] = found
-                for member in range(group):
-                    at = (head * group + member) * query[1] + token * query[2]
-                    store(
-                        scaled,
-                        member * key_dim,
-                        load(pointer(query[0], is_half), at, key_dim) * scale,
-                    )
-                scores, first = advance(scaled, group * key_dim), (token * heads + head) * group
-                results = advance(floats(out), first * value_dim), advance(floats(log_sum), first)
-                _attend(
-                    scaled,
-                    own,
-                    ahead,
-                    scores,
-                    results[0],
-                    results[1],
-                    is_half,
-                    group,
-                    key_dim,
-                    value_dim,
+    for unit, later in team.share(count * heads.shared, turns=8):
+        first_head, part = unit // count * heads.group, parts + unit % count * 4
+        place, size, width = part[0], part[2], _width(heads.key_dim)
+        for member in range(heads.group):
+            own = (
+                Pointer(query, heads.dtype) + place * token_step + (first_head + member) * head_step
+            )
+            for at in range(0, heads.key_dim, width):
+                (scaled + member * heads.key_dim + at).store(
+                    (own + at).load(width) * as_float(scale)
                 )
-                unit = later
-            memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
+        own_values = start_of(unit, values, heads.value_dim)
+        _score(scaled, start_of(unit, keys, heads.key_dim), size, scores, own_values, heads)
+        out = partials + (part[3] * (heads.shared * heads.group) + first_head) * heads.partial
+        for own_head in loop(0, heads.group):
+            totals = out + own_head * heads.partial + heads.value_dim
+            _exponentiate(scores + own_head * _STRIDE, size, totals, heads.softcap)
+        _mix(scores, own_values, size, out, start_of(later, keys, heads.key_dim), heads)
 
-    return kernel(decode)
+
+def _width(dim: int) -> int:
+    return math.gcd(dim, processor().lanes)
+
+
+def _in_runs(whole: range, most: int) -> list[range]:
+    size = -(-len(whole) // -(-len(whole) // most))
+    return [whole[i : i + size] for i in range(0, len(whole), size)]
+
+
+def _fetch(ahead: Variable, size: int) -> None:
+    for line in range(0, size, LINE):
+        Pointer(ahead + line).prefetch()
+    ahead.set(ahead + size)
+
+
+def _score(
+    query: Pointer, keys: Pointer, count: Value, scores: Pointer, later: Pointer, heads: Heads
+) -> None:
+    dim, width, ahead = heads.key_dim, _width(heads.key_dim), Variable(later.address)
+    batches = _in_runs(range(heads.group), processor().sums // 4)
+    for column in loop(0, count, 4):
+        four = [keys + minimum(column + i, count - 1) * dim for i in range(4)]
+        for members in batches:
+            sums = [[floats(0, width)] * 4 for _ in members]
+            for at in range(0, dim, width):
+                queries = [(query + member * dim + at).load(width) for member in members]
+                for i, key in enumerate((key + at).load(width) for key in four):
+                    for own, q in zip(sums, queries, strict=True):
+                        own[i] = fma(key, q, own[i])
+            for member, own in zip(members, sums, strict=True):
+                (scores + member * _STRIDE + column).store(fold(four_sums(*own), 4))
+        _fetch(ahead, 4 * heads.value_dim * heads.dtype.itemsize)
+
+
+def _exponentiate(scores: Pointer, count: Value, totals: Pointer, softcap: float | None) -> None:
+    """In place. `totals` get the best score, and the sum of the weights."""
+    lanes = processor().lanes
+    for at in loop(0, count, lanes) if softcap else ():
+        (scores + at).store(tanh((scores + at).load(lanes) / (softcap or 1)) * (softcap or 1))
+    (scores + count).store(floats(-math.inf, lanes))
+    best, sums = Variable(floats(LOWEST, lanes)), Variable(floats(0, lanes))
+    for at in loop(0, count, lanes):
+        best.set(maximum(best, (scores + at).load(lanes)))
+    peak = fold(best, 1, maximum)
+    for at in loop(0, count, lanes):
+        weights = exp((scores + at).load(lanes) - peak)
+        (scores + at).store(weights)
+        sums.set(sums + weights)
+    totals.store(peak.pick([0, 1], fold(sums)))
+
+
+def _mix(
+    weights: Pointer, values: Pointer, count: Value, out: Pointer, later: Pointer, heads: Heads
+) -> None:
+    dim, width, ahead = heads.value_dim, _width(heads.value_dim), Variable(later.address)
+    batches = _in_runs(range(heads.group), processor().sums // 4)
+    stretches = _in_runs(range(0, dim, width), processor().sums // len(batches[0]))
+    for members, elements in product(batches, stretches):
+        sums = {pair: Variable(floats(0, width)) for pair in product(elements, members)}
+        for column in loop(0, count):
+            own = {member: weights[column + member * _STRIDE] for member in members}
+            for (at, member), total in sums.items():
+                total.set(fma((values + column * dim + at).load(width), own[member], total))
+            _fetch(ahead, heads.key_dim * heads.dtype.itemsize // (len(batches) * len(stretches)))
+        for (at, member), total in sums.items():
+            (out + member * heads.partial + at).store(total)

@@ -1,238 +1,217 @@
-"""`x @ weight.T + bias` in float32, on weights laid out in panels.
+"""`x @ weight.T + bias`, on weights where they lie. So there is no copy to make, hold or go stale.
 
-Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero. Those are stored without
-it: half the memory to copy and to read on every step, and exactly the same numbers.
+Only `x` is laid out anew. A register holds four 32-bit words each of several rows, and is multiplied
+by four words of one output's weights, repeated. With few rows, a register holds one row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from numba import prange
 
-from .simd import (
-    LANES,
-    PANEL,
+from .compiler import processor
+from .language import (
+    BFLOAT,
     Pointer,
-    advance,
-    claim,
+    Value,
+    Variable,
+    call,
     floats,
-    helper,
-    kernel,
-    load,
-    pointer,
-    silu,
-    store,
-    words,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    scratch,
+    when,
+    where,
 )
-from .tile import TILE_ROWS, times_panel
+from .maths import LINE, fold, four_sums
+from .program import Argument, Stage, Team, kernel
 
-ROWS_AT_ONCE = 16 * TILE_ROWS  # they stay in the second-level cache while the panels pass
-FEW_ROWS = (
-    2 * TILE_ROWS
-)  # with so few, memory sets the pace, and each thread does best on one unbroken run of panels
-
-
-@helper
-def _multiply_share(
-    x: Pointer,
-    rows: int,
-    depth: int,
-    panels: Pointer,
-    count: int,
-    bias: Pointer,
-    out: Pointer,
-    is_gated: bool,
-    thread: int,
-    threads: int,
-    counter: Pointer,
-) -> None:
-    """A unit of work is a block of rows times a panel. A thread claims one ahead, to know what to fetch.
-
-    If gated, `count` panels of the gate are followed by as many that it scales.
-    """
-    memory = np.empty(ROWS_AT_ONCE * PANEL, np.float32)
-    gates, size, width = floats(memory.ctypes.data), depth * PANEL, count * PANEL
-    tiles, blocks = -(-rows // TILE_ROWS), -(-rows // ROWS_AT_ONCE)
-    unit, end = thread, blocks * count
-    if rows <= FEW_ROWS:
-        unit, end = end * thread // threads, end * (thread + 1) // threads
-    while unit < end:
-        later = unit + 1 if rows <= FEW_ROWS else claim(counter)
-        block, index = divmod(unit, count)
-        first = tiles * block // blocks * TILE_ROWS
-        height = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - first
-        a, target = advance(x, first * depth), advance(out, first * width + index * PANEL)
-        b, start = advance(panels, index * size), advance(bias, index * PANEL)
-        if is_gated:
-            times_panel(
-                a, height, depth, 1, b, depth, start, gates, PANEL, advance(b, count * size)
-            )
-            b, start = advance(b, count * size), advance(start, width)
-        times_panel(
-            a,
-            height,
-            depth,
-            1,
-            b,
-            depth,
-            start,
-            target,
-            width,
-            advance(panels, later % count * size),
-        )
-        for row in range(height if is_gated else 0):
-            for lane in range(0, PANEL, LANES):
-                at = row * width + lane
-                store(
-                    target,
-                    at,
-                    silu(load(gates, row * PANEL + lane, LANES)) * load(target, at, LANES),
-                )
-        unit = later
-    memory[0] = 0  # keeps it alive: Numba does not know that a pointer uses it
+MAX_DEPTH = 1 << 16  # a unit's weights must fit on a thread's stack
+DEPTH_STEP = 32  # the inputs of a layer must be a multiple of this
+FEW_ROWS = 9  # up to so many, memory sets the pace
+REGISTERS_OF_X = 3  # in the inner loop
+BLOCK_BYTES = 3 << 17  # of x, which stay in the second-level cache while the weights pass
+MIN_BLOCK_ROWS = 48  # with fewer, reading the weights again for each block would set the pace
 
 
-@cache
-def _multiply(is_half: bool) -> Callable[..., None]:
-    def multiply(
-        x: int,
-        rows: int,
-        depth: int,
-        panels: int,
-        count: int,
-        bias: int,
-        out: int,
-        is_gated: bool,
-        threads: int,
-    ) -> None:
-        counter = np.empty(1, np.uint32)
-        counter[0] = threads
-        for thread in prange(threads):
-            weights, shared = pointer(panels, is_half), words(counter.ctypes.data)
-            _multiply_share(
-                floats(x),
-                rows,
-                depth,
-                weights,
-                count,
-                floats(bias),
-                floats(out),
-                is_gated,
-                np.int64(thread),
-                threads,
-                shared,
-            )
+class Form(NamedTuple):
+    """All that the kernels of a product are compiled for."""
 
-    return kernel(multiply)
+    dtype: torch.dtype  # of x, the bias and the result
+    weights: torch.dtype
+    is_few: bool
+
+    @property
+    def rows(self) -> int:
+        """In one register."""
+        return 1 if self.is_few else processor().lanes // 4
+
+    @property
+    def words(self) -> int:
+        """Of one row in one register."""
+        return processor().lanes // self.rows
+
+    @property
+    def outputs(self) -> int:
+        """Of one unit of work."""
+        return processor().sums // REGISTERS_OF_X
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether the processor multiplies two bfloat16 in a word at once."""
+        return self.dtype is torch.bfloat16 and processor().has("avx512bf16")
+
+    def as_words(self, start: Pointer) -> Pointer:
+        """What reads words: pairs as they are, or else each element as a float32."""
+        return Pointer(start.address) if self.in_pairs else start
 
 
-@helper
-def _lay_out_panel(
-    weights: Pointer, row_step: int, step: int, depth: int, panel: Pointer, is_half: bool
-) -> int:
-    dropped = 0
-    for block in range(0, depth, 16):  # one cache line of each row at a time
-        for lane in range(PANEL // 2):
-            for k in range(block, min(block + 16, depth)):
-                low, high = (
-                    weights[lane * row_step + k * step],
-                    weights[(lane + PANEL // 2) * row_step + k * step],
-                )
-                if is_half:
-                    panel[k * PANEL // 2 + lane] = low >> 16 | high & 0xFFFF0000
-                    dropped |= (low | high) & 0xFFFF
-                else:
-                    panel[k * PANEL + lane], panel[k * PANEL + lane + PANEL // 2] = low, high
-    return dropped
+def serves(dtype: torch.dtype, depth: int, is_few: bool) -> bool:
+    """Intel's matrix unit is several times faster than vectors, and oneDNN has kernels for it."""
+    has_better = dtype is torch.bfloat16 and processor().has("amx-bf16") and not is_few
+    return not (has_better or depth % DEPTH_STEP or depth > MAX_DEPTH)
 
 
-@kernel
+def room_for(rows: int, depth: int) -> int:
+    """The bytes that `lay_out` may write."""
+    return (rows + processor().lanes // 4 - 1) * depth * 4
+
+
+def lay_out(
+    form: Form, x: Argument, step: Argument, rows: Argument, depth: Argument, to: Argument
+) -> Stage:
+    """`step` elements lie between the rows of `x`."""
+    return Stage(kernel(_lay_out, form=form), (x, step, rows, depth, to))
+
+
+def multiply(
+    form: Form,
+    laid_out: Argument,
+    rows: Argument,
+    shape: tuple[Argument, Argument],
+    weight: Argument,
+    bias: Argument,
+    out: Argument,
+) -> Stage:
+    """The weight is a contiguous `[outputs, inputs]`. A bias at address 0 is none."""
+    return Stage(kernel(_multiply, form=form), (laid_out, rows, *shape, weight, bias, out))
+
+
 def _lay_out(
-    source: int, row_step: int, step: int, count: int, depth: int, target: int, is_half: bool
-) -> int:
-    """Returns a number above 0 if `is_half` dropped any bit."""
-    dropped = 0
-    for index in prange(count):
-        weights = advance(words(source), index * PANEL * row_step)
-        panel = advance(words(target), index * depth * (PANEL // 2 if is_half else PANEL))
-        dropped += _lay_out_panel(weights, row_step, step, depth, panel, is_half)
-    return dropped
+    team: Team, x: Value, step: Value, rows: Value, depth: Value, to: Value, *, form: Form
+) -> None:
+    words = depth // (1 + form.in_pairs)
+    for group, _ in team.share((rows + form.rows - 1) // form.rows, turns=1):
+        target = Pointer(to) + group * words * form.rows
+        members = [minimum(group * form.rows + i, rows - 1) for i in range(form.rows)]
+        for word in loop(0, words, form.words):
+            for i, row in enumerate(members):
+                source = form.as_words(Pointer(x, form.dtype) + row * step) + word
+                (target + word * form.rows + i * form.words).store(source.load(form.words))
 
 
-class PanelProduct:
-    """The products of one input with one or more `[outputs, inputs]` weights, side by side."""
+def _multiply(
+    team: Team,
+    x: Value,
+    rows: Value,
+    width: Value,
+    depth: Value,
+    weight: Value,
+    bias: Value,
+    out: Value,
+    *,
+    form: Form,
+) -> None:
+    """A unit of work is a block of rows times a few outputs."""
+    words, matrix = depth // (1 + form.in_pairs), form.as_words(Pointer(weight, form.weights))
+    widens = matrix.dtype is not torch.float32 and not form.is_few  # once, for all of a unit's rows
+    wide = scratch(words * form.outputs if widens else 0)
+    group_size = words * form.rows
+    groups, columns = (
+        (rows + form.rows - 1) // form.rows,
+        (width + form.outputs - 1) // form.outputs,
+    )
+    tiles = (groups + REGISTERS_OF_X - 1) // REGISTERS_OF_X
+    most = maximum(BLOCK_BYTES // (group_size * 4), MIN_BLOCK_ROWS // form.rows)
+    blocks = (groups + most - 1) // most
+    for unit, later in team.share(blocks * columns, turns=1 if form.is_few else 16):
+        block, column = unit // columns, unit % columns * form.outputs
+        first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+        count = minimum(width - column, form.outputs)
+        own = matrix + column * words
+        if widens:
+            for at in loop(0, count * words, DEPTH_STEP):
+                (wide + at).store((own + at).load(DEPTH_STEP))
+            own = wide
+        weights = [own + minimum(count - 1, i) * words for i in range(form.outputs)]
+        start = _biases(Pointer(bias, form.dtype), column, count, form.outputs)
+        ahead = Variable((matrix + later % columns * form.outputs * words).address)
+        for tile in loop(first, last):
+            group = tile * REGISTERS_OF_X
+            for registers in range(1, REGISTERS_OF_X + 1):
+                with when(minimum(groups - group, REGISTERS_OF_X).equals(registers)):
+                    inputs = [Pointer(x) + (group + i) * group_size for i in range(registers)]
+                    results = _tile(inputs, weights, words, ahead, last - first, form)
+                    for row, result in enumerate(results):
+                        at = group * form.rows + row
+                        with when(at < rows):
+                            target = Pointer(out, form.dtype) + at * width + column
+                            _store_first(target, result + start, count)
 
-    def __init__(self, weights: list[torch.Tensor], biases: list[torch.Tensor | None]) -> None:
-        self.depth, self.threads = weights[0].shape[1], torch.get_num_threads()
-        widths = [-(-len(weight) // PANEL) * PANEL for weight in weights]
-        self.width = sum(widths)
-        self.columns = [
-            slice(sum(widths[:i]), sum(widths[:i]) + len(weight))
-            for i, weight in enumerate(weights)
-        ]
-        # Each weight's outputs, and between them any padding up to a whole panel.
-        pieces = [
-            size
-            for w, width in zip(weights, widths, strict=True)
-            for size in (len(w), width - len(w))
-        ]
-        self._pieces, self._step = (pieces, 2) if any(pieces[1::2]) else (pieces[::2], 1)
-        self.bias = torch.zeros(self.width, dtype=torch.float32, device="cpu")
-        for columns, bias in zip(self.columns, biases, strict=True):
-            if bias is not None:
-                self.bias[columns] = bias
-        is_half = self._pack(weights, is_half=True)
-        if not is_half:
-            self._pack(weights, is_half=False)
-        self._kernel = _multiply(is_half)
-        self._addresses = self.panels.data_ptr(), self.bias.data_ptr()
-        self.can_gate = pieces == [self.width // 2, 0] * 2
 
-    def _pack(self, weights: list[torch.Tensor], is_half: bool) -> bool:
-        dtype = torch.bfloat16 if is_half else torch.float32
-        self.panels = self.bias.new_empty(self.width * self.depth, dtype=dtype)
-        for columns, weight in zip(self.columns, weights, strict=True):
-            weight, whole = weight.float(), len(weight) // PANEL * PANEL
-            parts = [(0, weight[:whole])]
-            if whole < len(weight):
-                parts.append((whole, F.pad(weight[whole:], (0, 0, 0, whole + PANEL - len(weight)))))
-            for row, part in parts:
-                target = (
-                    self.panels.data_ptr() + (columns.start + row) * self.depth * dtype.itemsize
-                )
-                if _lay_out(
-                    part.data_ptr(), *part.stride(), len(part) // PANEL, self.depth, target, is_half
-                ):
-                    return False
-        return True
+def _tile(
+    inputs: list[Pointer],
+    weights: list[Pointer],
+    words: Value,
+    ahead: Variable,
+    tiles: Value,
+    form: Form,
+) -> list[Value]:
+    """The outputs of each row. Meanwhile it fetches its share, of `tiles`, of the next unit's weights."""
+    lanes = processor().lanes
+    sums = [[Variable(floats(0, lanes)) for _ in weights] for _ in inputs]
+    size = len(weights) * form.words * (4 if form.in_pairs else form.weights.itemsize)
+    lines = -(-size // LINE)
+    pace = (tiles + size // lines - 1) // tiles
+    for word in loop(0, words, form.words):
+        xs = [(x + word * form.rows).load(lanes) for x in inputs]
+        for output, weight in enumerate(weights):
+            w = (weight + word).load(form.words).pick([*range(form.words)] * form.rows)
+            for x, own in zip(xs, sums, strict=True):
+                own[output].set((_dot_pairs if form.in_pairs else fma)(x, w, own[output]))
+        for line in range(lines):
+            Pointer(ahead + pace * line).prefetch()
+        ahead.set(ahead + pace * lines)
+    results = []
+    for own in sums:
+        fours = [fold(four_sums(*own[i : i + 4]), 4 * form.rows) for i in range(0, len(own), 4)]
+        for row in range(form.rows):
+            chosen = [i * 4 * form.rows + 4 * row + j for i in range(len(fours)) for j in range(4)]
+            results.append(fours[0].pick(chosen, fours[-1]))
+    return results
 
-    def __call__(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
-        if x.dtype is not torch.float32:
-            return [result.to(x.dtype) for result in self(x.float())]
-        out = self._run(x, self.width, False)
-        return (
-            (out,)
-            if len(self._pieces) == 1
-            else out.split_with_sizes(self._pieces, -1)[:: self._step]
-        )
 
-    def gated(self, x: torch.Tensor) -> torch.Tensor:
-        """`silu(first result) * second result`, if `can_gate` and `x` is float32. Neither is written to memory."""
-        return self._run(x, self.width // 2, True)
+def _dot_pairs(a: Value, b: Value, sums: Value) -> Value:
+    pairs = (vector.as_type(BFLOAT).raw for vector in (a, b))
+    return call("llvm.x86.avx512bf16.dpbf16ps.512", sums.raw.type, sums.raw, *pairs)
 
-    def _run(self, x: torch.Tensor, width: int, is_gated: bool) -> torch.Tensor:
-        out, depth, (panels, bias) = (
-            x.new_empty((*x.shape[:-1], width)),
-            self.depth,
-            self._addresses,
-        )
-        rows, count = x.numel() // depth, width // PANEL
-        self._kernel(
-            x.data_ptr(), rows, depth, panels, count, bias, out.data_ptr(), is_gated, self.threads
-        )
-        return out
+
+def _biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:
+    found = scratch(lanes)
+    found.store(floats(0, lanes))
+    for i in loop(0, where(bias.address.equals(0), 0, count)):
+        (found + i).store(bias[column + i])
+    return found.load(lanes)
+
+
+def _store_first(target: Pointer, vector: Value, count: Value) -> None:
+    with when(count.equals(vector.lanes)):
+        target.store(vector)
+    with when(count < vector.lanes):
+        whole = scratch(vector.lanes)
+        whole.store(vector)
+        for i in loop(0, count):
+            (target + i).store(whole[i])

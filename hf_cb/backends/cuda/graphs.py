@@ -1,22 +1,17 @@
-"""Captures a function's launches as a CUDA graph, and tells whether a graph of it still holds."""
+"""Captures a function's launches as a CUDA graph."""
 
 from __future__ import annotations
 
 import gc
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...model.compat import TorchDispatchMode
 from ...model.patches import undoing
-
-_READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-class CannotReplay(Exception):
-    """What the function launches depends on its data, or on more than its device's memory."""
+from ..traces import CannotReplay, leaves, reads_data
 
 
 class Capturer:
@@ -67,63 +62,24 @@ def _run_without_waiting(function: Callable[[], None]) -> None:
         raise CannotReplay
 
 
-def signature(function: Callable[[], None], device: torch.device) -> int:
-    """Runs it, and hashes all that a graph would fix: operations, numbers, and weights' addresses."""
+def check_replayable(function: Callable[[], None], device: torch.device) -> None:
+    """Runs it, and raises `CannotReplay` if it reads data back, or uses more than its device's memory."""
     with _Trace(device) as trace:
         function()
     if not trace.can_replay:
         raise CannotReplay
-    return hash(tuple(trace.facts))
 
 
 class _Trace(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.facts: list[Hashable] = []
         self.can_replay = True
-        self.is_outside: dict[int, bool] = {}  # for each allocation, whether it was there before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = list(_leaves([args, list((kwargs or {}).values())]))
-        tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
-        if func is torch.ops.aten.index.Tensor:  # its shape depends on the data only with a mask
-            self.can_replay &= all(tensor.dtype is not torch.bool for tensor in tensors[1:])
-        elif func is torch.ops.aten.lift_fresh.default:  # a new constant, from Python's numbers
+        tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
+        if func is torch.ops.aten.lift_fresh.default:  # a new constant, from Python's numbers
             self.can_replay &= tensors[0].is_cpu and not tensors[0].ndim
-        else:
-            self.can_replay &= _READS_DATA.isdisjoint(func.tags)
-        self.facts += [func, *map(self._describe, given)]
-        result = func(*args, **kwargs or {})
-        for leaf in _leaves([result]):
-            if isinstance(leaf, torch.Tensor) and self._is_plain(leaf):
-                self.is_outside.setdefault(leaf.untyped_storage().data_ptr(), False)
-        return result
-
-    def _describe(self, argument: object) -> Hashable:
-        if not isinstance(argument, torch.Tensor):
-            return "storage" if isinstance(argument, torch.UntypedStorage) else repr(argument)
-        if argument.is_cpu and not argument.ndim:
-            return argument.item()
-        if not self._is_plain(argument):
-            return None
-        is_outside = self.is_outside.setdefault(argument.untyped_storage().data_ptr(), True)
-        return is_outside and (
-            argument.data_ptr(),
-            argument.shape,
-            argument.stride(),
-            argument.dtype,
-        )
-
-    def _is_plain(self, tensor: torch.Tensor) -> bool:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        self.can_replay &= is_plain and (tensor.device == self.device or not tensor.ndim)
-        return is_plain
-
-
-def _leaves(things: list[Any] | tuple[Any, ...]) -> Iterator[object]:
-    for thing in things:
-        if isinstance(thing, list | tuple):
-            yield from _leaves(thing)
-        else:
-            yield thing
+        self.can_replay &= not (types or reads_data(func, tensors))
+        self.can_replay &= all(t.device == self.device or not t.ndim for t in tensors)
+        return func(*args, **kwargs or {})

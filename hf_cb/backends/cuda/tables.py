@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...scheduling.reach import Reach
-from ...scheduling.slots import spread
+from ..tiles import cut
 
 WIDTH = 6  # of every table; even, so that each starts at a multiple of 16 bytes
 TILE_TOKENS = 64  # of a prompt, in one program
@@ -34,12 +34,12 @@ def tables_of(reach: Reach) -> list[np.ndarray]:
 
     sizes = positions[:n] + 1 - first[:n]
     part = max(-(-int(sizes.sum()) // (EXTRA_PARTS * MIN_PART)), 1) * MIN_PART
-    row, start, size = _cut(sizes, part)
+    row, start, size = cut(sizes, part)
     low = first[row] + start
     parts = [row, row * 0 + 1, low, low + size, bounds[row], bounds[row + 1]]
     own_parts = np.searchsorted(row, np.arange(len(positions) + 1))
 
-    prompt, start, size = (column[::-1] for column in _cut(reach.counts[n:], TILE_TOKENS))
+    prompt, start, size = (column[::-1] for column in cut(reach.counts[n:], TILE_TOKENS))
     prompt = prompt + n  # in reverse, since a prompt's last tokens take longest
     token = reach.token_bounds[prompt] + start
     tiles = [token, size, first[token], positions[token] + size, bounds[prompt], bounds[prompt + 1]]
@@ -56,10 +56,3 @@ def packed(tables: list[np.ndarray], room: Room) -> np.ndarray:
         numbers[start : start + len(table), : table.shape[1]] = table
         start += length
     return numbers.ravel()
-
-
-def _cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cut each size into stretches. Returns whose each is, where in that it starts, and its size."""
-    counts = -(-sizes // most)
-    owner, start = np.repeat(np.arange(len(sizes)), counts), spread(counts * 0, counts) * most
-    return owner, start, np.minimum(sizes[owner] - start, most)

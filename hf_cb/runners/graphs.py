@@ -6,9 +6,8 @@ one array of numbers. So a refill, a trim or a new cache needs no new graph.
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,19 +17,16 @@ import torch
 from ..backends.base import Call
 from ..backends.checks import is_close, passes
 from ..backends.cuda.attention import launch, place_of
-from ..backends.cuda.graphs import CannotReplay, Capturer, signature
+from ..backends.cuda.graphs import Capturer, check_replayable
 from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
+from ..backends.traces import CannotReplay
 from ..core.window import Window
-from ..model import compat
-from ..model.host import Host
-from ..model.patches import undoing
+from ..model.watch import Watch
 from .pack import Pack
+from .recordings import Forward, Replayer, without_cached_casts
 
 MAX_TOKENS = 2048  # a larger pass keeps the device busier than its launches keep the host
 USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many live passes, and one more
-
-# The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
-Forward = Callable[[Pack, dict[str, torch.Tensor], torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Bucket(NamedTuple):
@@ -64,7 +60,6 @@ class StaticPack(Pack):
         self.tables = dict(zip(self.kinds, map(bucket.room.split, parts), strict=True))
         self.places = places.split(4)
         self._upload([packed([], bucket.room)] * len(self.kinds))
-        self.layout = self.windows, self.kinds, len(self.places), device
         self.dtypes: dict[int, torch.dtype] = {}  # in which each layer computed when it last ran
         self.replay: Callable[[], None] | None = None
 
@@ -98,11 +93,11 @@ class StaticPack(Pack):
         self.numbers[: len(numbers)].copy_(numbers, non_blocking=True)
 
 
-class Recordings:
-    """Of one model, as long as its pass keeps one signature."""
+class Graphs:
+    """Of one model."""
 
-    def __init__(self, device: torch.device, idle: StaticPack, signature: int) -> None:
-        self.idle, self.signature = idle, signature
+    def __init__(self, device: torch.device, dtypes: dict[int, torch.dtype]) -> None:
+        self.dtypes = dtypes  # in which each layer computes
         self.capturer = Capturer(device) if device.type == "cuda" else None
         self.packs: dict[Bucket, StaticPack] = {}
         self.uses: Counter[Bucket] = Counter()
@@ -110,87 +105,62 @@ class Recordings:
         self.has_failed = False
 
 
-_recordings: weakref.WeakKeyDictionary[compat.Model, Recordings] = weakref.WeakKeyDictionary()
+class GraphReplayer(Replayer[Graphs]):
+    """Without CUDA it keeps the same books, and a replay runs the padded pass live."""
 
+    def depends_on(self, watch: Watch) -> Hashable:
+        """A graph reads the weights where they lie, so their values may change."""
+        return *watch.addresses, torch.backends.cuda.matmul.fp32_precision
 
-class Replayer:
-    """For one run. Without CUDA it keeps the same books, and a replay runs the padded pass live."""
+    def record(self, forward: Forward, pack: Pack, watch: Watch) -> Graphs:
+        device = self.host.device
+        idle = StaticPack(Bucket(2, 2, False), pack, device)
+        check_replayable(partial(self._run, forward, idle, None), device)
+        return Graphs(device, idle.dtypes)
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self.recordings: Recordings | None = None
-        self.weights = [*host.model.parameters(), *host.model.buffers()]
-        self.state: object = None  # when the signature was last taken
-
-    def __call__(
-        self, forward: Forward, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
+    def replay(
+        self,
+        graphs: Graphs,
+        forward: Forward,
+        pack: Pack,
+        ids: list[int],
+        positions: list[int],
+        keep: list[int],
     ) -> torch.Tensor | None:
-        """The logits of the tokens to `keep`, or None if this pass has to run live."""
-        if len(ids) > MAX_TOKENS or not (recordings := self._current(forward, pack)):
-            return None
-        has_prompts = pack.reach(recordings.idle.kinds[0]).decoding < len(ids)
+        layers = pack.pools.layers
+        dtypes = {index: layer.values.dtype for index, layer in layers.items()}
+        if len(ids) > MAX_TOKENS or dtypes != graphs.dtypes:
+            return None  # if autocast has changed, the live pass will say so
+        has_prompts = pack.reach(layers[0].window).decoding < len(ids)
         bucket = Bucket.around(len(ids), len(keep), has_prompts)
-        recordings.uses[bucket] += 1
-        if recordings.has_failed or recordings.uses[bucket] <= USES_BEFORE_CAPTURE:
+        graphs.uses[bucket] += 1
+        if graphs.has_failed or graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
             return None
-        if bucket not in recordings.packs:
+        if bucket not in graphs.packs:
             with torch.inference_mode(False):  # a later call may come from outside it
-                recordings.packs[bucket] = StaticPack(bucket, pack, self.host.device)
-        static = recordings.packs[bucket]
+                graphs.packs[bucket] = StaticPack(bucket, pack, self.host.device)
+        static = graphs.packs[bucket]
         if not static.load(pack, ids, positions, keep):
             return None
-        run = partial(self._run, forward, static, recordings.outputs)
+        run = partial(self._run, forward, static, graphs.outputs)
         if static.replay:
             static.replay()
-        elif recordings.capturer is None:
+        elif graphs.capturer is None:
             run()
-        elif not passes("graphs", partial(_capture, recordings, static, run, len(keep))):
-            recordings.has_failed = True
-        if recordings.has_failed:
+        elif not passes("graphs", partial(_capture, graphs, static, run, len(keep))):
+            graphs.has_failed = True
+        if graphs.has_failed:
             return None
-        return recordings.outputs[bucket.logits][: len(keep)].clone()
-
-    def _current(self, forward: Forward, pack: Pack) -> Recordings | None:
-        """A graph reads the weights where they lie. So it goes stale only if the launches change."""
-        host, kind = self.host, self.host.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        state = autocast, [weight.data_ptr() for weight in self.weights]
-        if state != self.state:
-            self.recordings = (
-                None if _has_foreign_code(host) else self._look_up(forward, pack, state)
-            )
-            self.state = state
-        return self.recordings
-
-    def _look_up(self, forward: Forward, pack: Pack, state: object) -> Recordings | None:
-        host = self.host
-        known = _recordings.get(host.model)
-        with torch.inference_mode(False):
-            idle = StaticPack(Bucket(2, 2, False), pack, host.device)
-        if known and known.idle.layout == idle.layout:
-            idle = known.idle  # its addresses are part of the signature
-        try:
-            traced = signature(partial(self._run, forward, idle, None), host.device)
-        except CannotReplay:
-            return None
-        if idle.dtypes != {index: layer.values.dtype for index, layer in pack.pools.layers.items()}:
-            return None  # autocast has changed, and the live pass will say so
-        traced = hash((traced, str(state), torch.backends.cuda.matmul.fp32_precision))
-        if not known or known.signature != traced:
-            known = _recordings[host.model] = Recordings(host.device, idle, traced)
-        return known
+        return graphs.outputs[bucket.logits][: len(keep)].clone()
 
     def _run(
         self, forward: Forward, pack: StaticPack, outputs: dict[int, torch.Tensor] | None
     ) -> None:
-        caches_casts = torch.is_autocast_cache_enabled()
-
         def run() -> torch.Tensor:
-            torch.set_autocast_cache_enabled(False)  # a graph would outlive the cached weights
             pack.masks = pack.calls = 0
             return forward(pack, {"input_ids": pack.ids[None]}, pack.positions[None], pack.keep)
 
-        logits = undoing(run, lambda: torch.set_autocast_cache_enabled(caches_casts))
+        logits = without_cached_casts(run)
         if outputs is not None:
             if len(logits) not in outputs:
                 with torch.inference_mode(False):
@@ -198,31 +168,20 @@ class Replayer:
             outputs[len(logits)].copy_(logits)
 
 
-def _capture(recordings: Recordings, pack: StaticPack, run: Callable[[], None], count: int) -> bool:
+def _capture(graphs: Graphs, pack: StaticPack, run: Callable[[], None], count: int) -> bool:
     """Whether all is well. A pass may be repeated: it writes the same keys to the same slots."""
-    assert recordings.capturer
+    assert graphs.capturer
     try:
-        replay = recordings.capturer.capture(run)
+        replay = graphs.capturer.capture(run)
     except CannotReplay:
-        recordings.has_failed = True
+        graphs.has_failed = True
         return True
-    output = recordings.outputs[pack.bucket.logits][:count]
+    output = graphs.outputs[pack.bucket.logits][:count]
     live = output.nan_to_num()
     output.zero_()
     replay()
     pack.replay = replay
     return is_close(output.nan_to_num(), live, output.dtype)
-
-
-def _has_foreign_code(host: Host) -> bool:
-    """A graph would skip whatever Python a hook or a replaced `forward` runs."""
-    hooks = [hook for module in host.modules for hook in compat.hooks_of(module).values()]
-    is_foreign = (not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return (
-        any(is_foreign)
-        or bool(compat.global_hooks())
-        or any("forward" in vars(m) for m in host.modules)
-    )
 
 
 def _rounded(count: int) -> int:

@@ -1,0 +1,77 @@
+"""Functions of vectors, for kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+
+from .language import FLOAT, INT32, Value, fma, integer, intrinsic, loop, maximum, minimum, where
+
+LINE = 64  # bytes of the processor's cache
+LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
+_ROUNDER = (
+    1.5 * 2**23 + 127
+)  # adding it leaves the nearest integer, as an exponent, in the low bits
+
+
+def exp(x: Value) -> Value:
+    """A power of two, times a Taylor series of the rest. It levels off at 88."""
+    bounded = minimum(maximum(x, -87.0), 88.0)
+    rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
+    power = rounded - _ROUNDER
+    rest = fma(power, 2.12194440e-4, fma(power, -0.693359375, bounded))  # ln 2, in two parts
+    series = _polynomial(rest, 1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1)
+    return where(x < -87.0, 0.0, series * (rounded.as_type(INT32) << 23).as_type(FLOAT))
+
+
+def sigmoid(x: Value) -> Value:
+    return where(x < -88.0, 0.0, 1.0 / (exp(x * -1.0) + 1.0))
+
+
+def tanh(x: Value) -> Value:
+    near_zero = x * _polynomial(x * x, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1)
+    return where(intrinsic("fabs", x) < 0.3, near_zero, 1.0 - 2.0 / (exp(x + x) + 1.0))
+
+
+def _polynomial(x: Value, first: float, second: float, *rest: float) -> Value:
+    result = fma(x, first, second)
+    for coefficient in rest:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def fold(
+    vector: Value, lanes: int = 1, combine: Callable[[Value, Value], Value] = operator.add
+) -> Value:
+    """Combine its halves until so many lanes are left. Its own are a power of two."""
+    while vector.lanes > lanes:
+        half = vector.lanes // 2
+        vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
+    return vector
+
+
+def four_sums(a: Value, b: Value, c: Value, d: Value) -> Value:
+    """In each four lanes, their sum in each of the four vectors. Shuffles are cheap within those."""
+
+    def neighbours(x: Value, y: Value) -> Value:
+        even = [four + i for four in range(0, x.lanes, 4) for i in (0, 2, x.lanes, x.lanes + 2)]
+        return x.pick(even, y) + x.pick((i + 1 for i in even), y)
+
+    return neighbours(neighbours(a, b), neighbours(c, d))
+
+
+def stretches(count: int, most: int) -> Iterator[tuple[Value, int]]:
+    """Covers `count` elements with (start, lanes), where lanes are a power of two up to `most`."""
+    done = count // most * most
+    for start in loop(0, done, most) if done else ():
+        yield start, most
+    while done < count:
+        lanes = 1 << (count - done).bit_length() - 1
+        yield integer(done), lanes
+        done += lanes
+
+
+def transpose(rows: list[Value]) -> list[Value]:
+    """Of four vectors of four lanes."""
+    upper, lower = rows[0].pick(range(8), rows[1]), rows[2].pick(range(8), rows[3])
+    return [upper.pick(range(column, 16, 4), lower) for column in range(4)]

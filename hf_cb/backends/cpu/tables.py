@@ -1,0 +1,123 @@
+"""A `Reach` as units of work for the attention kernels.
+
+Each unit leaves a *partial* result: for one token and each of its heads, the weighted values, the
+best score and the sum of the weights. The last kernel merges a token's partials.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...scheduling.reach import Reach
+from ..tiles import cut
+from .compiler import processor
+from .language import Pointer, Value
+
+MIN_PART, MAX_PART = 8, 256  # keys of one row in a unit
+MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a panel, goes as a block
+
+
+class Heads(NamedTuple):
+    """All that a layer's attention kernels are compiled for."""
+
+    dtype: torch.dtype
+    shared: int  # heads of keys
+    group: int  # query heads for each
+    key_dim: int
+    value_dim: int
+    softcap: float | None
+
+    @property
+    def partial(self) -> int:
+        """Floats in one head's partial result, up to whole cache lines."""
+        return (self.value_dim + 2 + 15) // 16 * 16
+
+
+def panel_lanes() -> int:
+    """Queries that the block kernel takes at once."""
+    return processor().lanes * processor().sums // 6
+
+
+class Tables(NamedTuple):
+    """A token is known by its *place* in the tensors of the pass."""
+
+    writes: np.ndarray  # the slot of each place
+    parts: np.ndarray  # of rows: place, slot, size, partial
+    panels: np.ndarray  # first lane, lanes, extents from and to; a sight makes `group` lanes
+    sights: np.ndarray  # place, first and last position seen, partial
+    extents: np.ndarray
+    merges: np.ndarray  # for each place that asks: partials from and to
+    partials: np.ndarray
+
+    def header(self) -> np.ndarray:
+        """What a kernel gets; see `table`."""
+        return np.array([(array.ctypes.data, len(array)) for array in self], np.int64)
+
+
+def table(header: Value, name: str) -> tuple[Pointer, Value]:
+    """In a kernel: one of the tables, and its length."""
+    entry = Pointer(header, torch.int64) + 2 * list(Tables.__annotations__).index(name)
+    return Pointer(entry[0], torch.float32 if name == "partials" else torch.int64), entry[1]
+
+
+def tables_of(reach: Reach, heads: Heads, tokens: np.ndarray, asking: int) -> Tables:
+    """`tokens` are those at each place, rows first. The first so many attend; all are stored."""
+    units = -(-2 * torch.get_num_threads() // heads.shared)  # to aim for, with each head
+    groups = reach.common_starts(-(-panel_lanes() // heads.group), MIN_KEYS_APART)
+    parts = _parts(reach, groups, units)
+    panels, sights = np.empty((2, 0, 4), np.int64)
+    if groups or asking > reach.decoding:
+        panels, sights = _panels(reach, groups, tokens[:asking], heads.group, units)
+
+    places = np.concatenate([parts[:, 0], sights[:, 0]])
+    partials = np.empty_like(places)
+    partials[places.argsort(kind="stable")] = np.arange(len(places))
+    parts[:, 3], sights[:, 3] = partials[: len(parts)], partials[len(parts) :]
+    counts = np.bincount(places, minlength=asking)
+    merges = counts.cumsum().repeat(2).reshape(-1, 2)
+    merges[:, 0] -= counts
+    room = torch.empty(
+        len(places) * heads.shared * heads.group * heads.partial, dtype=torch.float32, device="cpu"
+    )
+    return Tables(reach.writes[tokens], parts, panels, sights, reach.extents, merges, room.numpy())
+
+
+def _parts(reach: Reach, groups: list[tuple[np.ndarray, int]], units: int) -> np.ndarray:
+    bounds = reach.extent_bounds[: reach.decoding + 1]
+    rows = np.arange(reach.decoding).repeat(bounds[1:] - bounds[:-1])
+    slots, sizes = reach.extents[: len(rows), 0], reach.extents[: len(rows), 2].copy()
+    for members, common in groups:
+        sizes[bounds[members, None] + np.arange(common)] = 0
+    extent, start, size = cut(sizes, min(max(int(sizes.sum()) // units, MIN_PART), MAX_PART))
+    parts = np.array([rows[extent], slots[extent] + start, size, size]).T
+    # Those that share a piece become neighbours, and find it in the processor's cache.
+    return np.ascontiguousarray(parts[parts[:, 1].argsort(kind="stable")])
+
+
+def _panels(
+    reach: Reach, groups: list[tuple[np.ndarray, int]], tokens: np.ndarray, group: int, units: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A block is a run of sights with the same extents: a prompt, or some of a shared start."""
+    bounds, n, lanes = reach.extent_bounds, reach.decoding, panel_lanes()
+    places = n + tokens[n:].argsort()
+    own = tokens[places]
+    sights = [np.column_stack([places, reach.first[own], reach.positions[own], places])]
+    counts = np.diff(own.searchsorted(reach.token_bounds[n:]))
+    blocks = [np.column_stack([counts, bounds[n:-1], bounds[n + 1 :]])]
+    for members, common in groups:
+        first = bounds[members[0]]
+        keys = int(reach.extents[first + common, 1])
+        cuts = -(-units // -(-len(members) * group // lanes))
+        for low in range(0, keys, step := max(-(-keys // cuts), MIN_PART)):
+            seen = np.full((len(members), 2), (low, min(low + step, keys) - 1))
+            sights.append(np.column_stack([members, seen, members]))
+            blocks.append(np.array([[len(members), first, first + common]]))
+
+    whole = np.concatenate(blocks)
+    widths = whole[:, 0] * group
+    block, start, width = cut(widths, lanes)
+    panels = np.column_stack([(widths.cumsum() - widths)[block] + start, width, whole[block, 1:]])
+    return np.ascontiguousarray(panels[::-1]), np.concatenate(sights)  # last tokens take longest

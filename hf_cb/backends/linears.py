@@ -1,0 +1,73 @@
+"""A faster product for the plain linear layers of a model that runs live. A layer that does more is left alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeGuard
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..model import compat
+from ..model.patches import Patch, replace_forward
+
+Linear: TypeAlias = nn.Linear | Conv1D
+DTYPES = (torch.float32, torch.bfloat16)
+_TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}
+Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+def linear_patches(modules: list[nn.Module], multiply: Multiply) -> list[Patch]:
+    return [replace_forward(m, _Forward(m, multiply)) for m in modules if _is_plain_linear(m)]
+
+
+def _is_plain_linear(module: Any) -> TypeGuard[Linear]:
+    """A subclass or a replaced forward may do anything. Hooks run as ever."""
+    kind = type(module)
+    return (
+        kind in _TRUSTED
+        and kind.forward.__globals__["__name__"] == _TRUSTED[kind]
+        and "forward" not in vars(module)
+    )
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Not quantised, sharded or offloaded."""
+    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.is_cpu and tensor.dtype in DTYPES
+
+
+class _Forward:
+    def __init__(self, layer: Linear, multiply: Multiply) -> None:
+        self.layer, self.multiply = layer, multiply
+        self._copy: tuple[object, torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        layer = self.layer
+        weight, bias = layer.weight, layer.bias
+        is_cast = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        fits = all(_is_plain(t) and (is_cast or t.dtype is dtype) for t in tensors)
+        by_output = weight.T if fits and isinstance(layer, Conv1D) else weight
+        if not (fits and dtype in DTYPES and x.shape[-1:] == by_output.shape[1:] and x.numel()):
+            return type(layer).forward(layer, x, *args, **kwargs)
+        if weight.dtype is not dtype or not by_output.is_contiguous():
+            state = weight.data_ptr(), compat.version_of(weight), dtype
+            if not self._copy or self._copy[0] != state:
+                self._copy = state, weight.detach(), by_output.to(dtype).contiguous()
+            by_output = self._copy[2]
+        bias = None if bias is None else bias.to(dtype).contiguous()
+        return self.multiply(x.to(dtype).contiguous(), by_output, bias)
+
+
+def library_product(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """oneDNN's, with the operands swapped: it then lays out the small one anew, not the large one."""
+    has_it = torch.backends.mkldnn.is_available() and x.numel() > x.shape[-1]
+    if not (has_it and (x.dtype is torch.float32 or compat.onednn_has_bfloat16())):
+        return nn.functional.linear(x, weight, bias)
+    swapped = compat.onednn_product(x.reshape(-1, x.shape[-1]), None)(weight)
+    result = swapped.T.contiguous().view(*x.shape[:-1], -1)
+    return result if bias is None else result.add_(bias)

@@ -1,0 +1,146 @@
+"""Replays the packed runner's passes on a CPU, from one recording that is kept from call to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..backends.base import Call
+from ..backends.checks import passes
+from ..backends.cpu.compiler import processor
+from ..backends.cpu.lowering import Lowered
+from ..backends.cpu.playback import Playback
+from ..backends.cpu.product import FEW_ROWS
+from ..backends.cpu.recording import Constant, Recorder
+from ..backends.payoff import Work
+from ..backends.traces import CannotReplay
+from ..cache import Pools
+from ..core.window import FULL, Window
+from ..model.host import Host
+from ..model.patches import undoing
+from ..model.watch import Watch
+from ..scheduling.reach import Reach
+from .pack import Pack
+from .recordings import Forward, Replayer
+
+# So many narrow passes earn back the pass over all weights that half-size copies need in each run.
+PASSES_BEFORE_HALVES = 16
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the logits, relative to their spread
+
+
+@dataclass
+class Recorded:
+    lowered: Lowered
+    halves: dict[Constant, torch.Tensor] = field(default_factory=dict)
+
+
+class CpuReplayer(Replayer[Recorded]):
+    def __init__(self, host: Host, has_products: bool, work: Work) -> None:
+        super().__init__(host)
+        self.has_products = has_products
+        self.playback: Playback | None = None
+        self._narrow = work.passes if work.rows <= FEW_ROWS else 0  # passes, done or foreseen
+        self._has_halves = False
+
+    def replay(
+        self,
+        recorded: Recorded,
+        forward: Forward,
+        pack: Pack,
+        ids: list[int],
+        positions: list[int],
+        keep: list[int],
+    ) -> torch.Tensor:
+        def run() -> torch.Tensor:
+            assert self.playback
+            self._narrow += len(ids) <= FEW_ROWS
+            if self._narrow > PASSES_BEFORE_HALVES and not self._has_halves:
+                self.playback.use_halves(recorded.halves)
+                self._has_halves = True
+            return self.playback.run(pack.reach, pack.pools, ids, positions, keep)
+
+        return _without_autocast(run)
+
+    def depends_on(self, watch: Watch) -> Hashable:
+        return self.has_products, processor()
+
+    def attach(self, recorded: Recorded, watch: Watch) -> None:
+        self.playback = Playback(recorded.lowered, watch.tensors)
+        self._has_halves = False
+
+    def record(self, forward: Forward, pack: Pack, watch: Watch) -> Recorded | None:
+        """The check has made-up tokens, so that its verdict does not depend on the first call."""
+        host, size = self.host, self.host.text_config.vocab_size
+        ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
+        positions, keep = [0, 1, 2, 0, 1], [2, 4]
+        live = Pack(_two_prompts, _small_pools(), pack.backend, pack.windows)
+        inputs = {"input_ids": host.tensor([ids])}
+        expected = forward(live, inputs, host.tensor([positions]), host.tensor(keep))
+        if getattr(pack.backend, "has_declined", False):
+            raise CannotReplay
+
+        recorder = Recorder(watch.tensors)
+        recording = _RecordingPack(recorder, pack.windows)
+        lowered = Lowered(
+            recorder.record(
+                lambda: forward(
+                    recording, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
+                )
+            ),
+            self.has_products,
+        )
+
+        def agrees() -> bool:
+            playback = Playback(lowered, watch.tensors)
+            logits = _without_autocast(
+                lambda: playback.run(_two_prompts, _small_pools(), ids, positions, keep)
+            )
+            dtype = next(iter(live.pools.layers.values())).values.dtype
+            return _distance(logits, expected) <= TOLERANCE[dtype]
+
+        return Recorded(lowered) if passes("fusion", agrees) else None
+
+
+class _RecordingPack(Pack):
+    is_live = False
+
+    def __init__(self, recorder: Recorder, windows: list[Window]) -> None:
+        self.recorder, self.windows = recorder, windows
+        self.masks = self.calls = 0
+
+    def attend(self, call: Call, window: Window) -> torch.Tensor:
+        self.calls += 1
+        return self.recorder.attend(call, window)
+
+
+def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """The recording has its casts."""
+    if not torch.is_autocast_enabled("cpu"):
+        return action()
+
+    def switched_off() -> torch.Tensor:
+        torch.set_autocast_enabled("cpu", False)
+        return action()
+
+    return undoing(switched_off, lambda: torch.set_autocast_enabled("cpu", True))
+
+
+def _two_prompts(window: Window) -> Reach:
+    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [3, 0, 2]])
+    return Reach(window, FULL, 0, bounds, np.arange(3), extents, rectangle=None)
+
+
+def _small_pools() -> Pools:
+    pools = Pools()
+    pools.sizes[FULL] = 5
+    return pools
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Where the live pass is not finite, or bans a token by a huge number, ours need only do the same."""
+    logits, expected = (t.float().nan_to_num().clamp(-1e4, 1e4) for t in (logits, expected))
+    spread = expected[expected.abs() < 1e4].std().clamp(min=1e-12)
+    return float((logits - expected).square().mean().sqrt() / spread)

@@ -1,0 +1,119 @@
+"""The CPU kernels against PyTorch, and how they share their work."""
+
+import ctypes
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from processors import PROCESSORS
+
+from hf_cb.backends.cpu import attention, compiler, halves, maths, product
+from hf_cb.backends.cpu.language import Pointer, loop
+from hf_cb.backends.cpu.multiply import multiply
+from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
+from hf_cb.backends.cpu.tables import Heads, tables_of
+from hf_cb.backends.linears import library_product
+from hf_cb.core.window import FULL
+from hf_cb.scheduling.reach import Reach
+
+THREADS = 64
+
+
+@pytest.mark.parametrize("method", [multiply, library_product])
+@pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: str(processor.lanes))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_products(method, processor, dtype, monkeypatch):
+    monkeypatch.setattr(compiler, "PROCESSOR", processor)
+    for seed, rows in enumerate([*range(1, 27), 97, 301, 700]):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)  # noqa: B023
+        depth, width = draw.choice([32, 96, 1056, 37]), draw.randint(1, 70)
+        weight = (
+            torch.randn(width * depth + 1).to(dtype)[1:].view(width, depth)
+        )  # as mapped files lie
+        x, bias = torch.randn(1, rows, depth).to(dtype), draw.choice([None, torch.randn(width)])
+        ours = method(x, weight, None if bias is None else bias.to(dtype))
+        expected = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+        atol, rtol = (2e-4, 1e-5) if dtype is torch.float32 else (3e-2, 1e-2)
+        torch.testing.assert_close(ours.double(), expected, atol=atol, rtol=rtol)
+
+
+def apply(team, source, target, count, *, name):
+    for at in loop(0, count, 16):
+        (Pointer(target) + at).store(getattr(maths, name)((Pointer(source) + at).load(16)))
+
+
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh"])
+def test_functions_over_their_whole_range(name):
+    special = torch.tensor([0, -1e30, -torch.inf, torch.nan, 1e-20, *[1e30 * (name != "exp")] * 11])
+    x = torch.cat([torch.linspace(-120, 88, 4096), torch.linspace(-1, 1, 4096), special])
+    ours = torch.empty_like(x)
+    Program([Stage(kernel(apply, name=name), (x.data_ptr(), ours.data_ptr(), len(x)))]).run({})
+    torch.testing.assert_close(ours, getattr(x, name)(), atol=1e-37, rtol=2e-6, equal_nan=True)
+
+
+def narrow(team, source, target, count):
+    for at in loop(0, count, 16):
+        (Pointer(target, torch.bfloat16) + at).store((Pointer(source) + at).load(16))
+
+
+def test_bfloat16_is_rounded_as_pytorch_rounds_it():
+    torch.manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (8192,), dtype=torch.int32)
+    x = torch.cat([bits, bits & -65536 | 0x8000, bits | 0x7FFF8000]).view(torch.float32)
+    ours = torch.empty_like(x, dtype=torch.bfloat16)
+    Program([Stage(kernel(narrow), (x.data_ptr(), ours.data_ptr(), len(x)))]).run({})
+    torch.testing.assert_close(ours, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_weights_are_halved_only_if_no_bit_is_lost():
+    weights = [torch.randn(130, 64).bfloat16().float() for _ in range(2)]
+    copies = halves.room_for(weights)
+    for change in (0, 1):
+        weights[0][77, 3] *= 1 + change
+        assert halves.refresh(weights, copies) == [True, True]
+        assert copies[0].view(torch.bfloat16).float().equal(weights[0].flatten())
+    weights[1][129, 63] = torch.nextafter(weights[1][129, 63], torch.tensor(9.0))
+    assert halves.refresh(weights, copies) == [True, False]
+
+
+def results_by_thread(stage, result):
+    """How many numbers each of many threads writes, if the others claim all that is left to claim."""
+    counts = []
+    for thread in range(THREADS):
+        result.fill_(torch.nan)
+        table = np.array([0, 0, 0, 1 << 30, *stage.arguments], np.int64)
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(stage.kernel)(
+            table.ctypes.data, thread, THREADS
+        )
+        counts.append(int(result.isfinite().sum()))
+    return counts
+
+
+@pytest.mark.parametrize("rows", [1, 32, 512])
+def test_each_of_many_threads_has_a_part_of_a_small_product(rows):
+    form = product.Form(torch.float32, torch.float32, rows <= product.FEW_ROWS)
+    x, weight, out = torch.ones(rows + 4, 576), torch.ones(576, 576), torch.empty(rows, 576)
+    stage = product.multiply(
+        form, x.data_ptr(), rows, (576, 576), weight.data_ptr(), 0, out.data_ptr()
+    )
+    counts = results_by_thread(stage, out)
+    assert min(counts) > 0 and max(counts) <= out.numel() // THREADS
+
+
+@pytest.mark.parametrize(("rows", "shared", "own"), [(1, 0, 200), (1, 0, 9000), (32, 600, 1)])
+def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: THREADS)
+    start = [(0, 0, shared)] if shared else []
+    extents = [e for row in range(rows) for e in (*start, (shared + row * own, shared, own))]
+    bounds = np.arange(rows + 1)
+    reach = Reach(FULL, FULL, rows, bounds, bounds * (1 + len(start)), np.array(extents), None)
+    heads, slots = Heads(torch.float32, 3, 3, 64, 64, None), shared + rows * own
+    tables, ones = tables_of(reach, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
+    header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
+    new = [attention.Source(ones.data_ptr(), 576, 64)] * 3
+    stages = attention.attention_stages(heads, header.ctypes.data, cached, new, float_bits(1), 0, 0)
+    assert min(results_by_thread(stages[1 if shared else 2], torch.from_numpy(tables.partials))) > 0
