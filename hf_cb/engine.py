@@ -47,6 +47,7 @@ class StockCall(NamedTuple):
 
     jobs: list[Job]
     width: int | None  # of their batch, with padding; None if each is a call of its own
+    calls_back: bool = False  # the user's code runs between its passes
 
     @property
     def lone_job(self) -> Job | None:
@@ -154,6 +155,7 @@ class Engine:
 
     def _adopt(self, choice: Choice, hook_mode: Mode) -> None:
         runner = choice.runner(self.host, self.stats)
+        runner.is_undisturbed = self.call is not None and not self.call.calls_back
         self.max_rows, self.stats.runner = runner.max_rows or self.max_rows, runner.name
         self.choice, self.runner, self._hook_mode = choice, runner, hook_mode
 
@@ -184,7 +186,7 @@ class Engine:
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):
             accelerators = self.runner.accelerators
-            accelerators.expect(jobs, self.max_rows, lambda _: True)
+            accelerators.expect(jobs, self.max_rows)
             self.stats.accelerators = accelerators.names
             self.scheduler.adopt(self.runner.traits(self.choice.costs))
             self._tell_hooks_of_stock(jobs)

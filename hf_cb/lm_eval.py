@@ -15,6 +15,7 @@ from .api.generator import ContinuousBatchGenerator
 from .api.reasons import reason_for_stock
 from .api.settings import Settings
 from .core.request import Request
+from .decoding.stopping import OnHost
 from .model.patches import with_patches
 from .model.stock import NeedsStock
 
@@ -98,7 +99,9 @@ class ContinuousLM(HFLM):
             Request(
                 prompt,
                 # The harness's criteria keep state for a whole batch, so each gets a batch of one.
-                stopping_criteria=stop_sequences_criteria(self.tokenizer, stop, len(prompt), 1),
+                stopping_criteria=[
+                    OnHost(stop_sequences_criteria(self.tokenizer, stop, len(prompt), 1))
+                ],
                 # In stock, a checkpoint's own budget outranks `max_length`.
                 **options | {"max_new_tokens": settings.config.max_new_tokens or budget},
             )

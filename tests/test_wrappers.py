@@ -7,13 +7,13 @@ import torch
 import zoo
 from accelerate import cpu_offload
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, snapshot
-from hf_cb.backends.cpu.linears import Linears
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, pipeline
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_cb
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.cache.pools import Layer
 
 pytestmark = pytest.mark.usefixtures("either_path")
@@ -208,7 +208,7 @@ def test_a_call_frees_its_memory_without_the_garbage_collector():
     try:
         continuous(model, PROMPTS * 2, max_new_tokens=3)
         list(hf_cb.ContinuousBatchGenerator(model).run(map(hf_cb.Request, PROMPTS * 2)))
-        assert not [thing for thing in gc.get_objects() if type(thing) in (Layer, Linears)]
+        assert not [thing for thing in gc.get_objects() if type(thing) in (Layer, Playback)]
     finally:
         gc.enable()
 

@@ -88,7 +88,8 @@ def _refill(batch: Batch, settings: Settings, seed: Any) -> Any:
     lockstep = Lockstep(prompts, pad_token(settings) or 0) if callbacks else None
     budgets = _budgets(settings, len(batch.spans))
     jobs = _make_jobs(batch, settings, settings.rules(lockstep), budgets, seed)
-    stats = _run(StockCall(jobs, batch.width), settings, prompts)
+    calls_back = bool(callbacks) or settings.streamer is not None
+    stats = _run(StockCall(jobs, batch.width, calls_back), settings, prompts)
     return build_output(prompts, jobs, settings, stats)
 
 

@@ -12,11 +12,11 @@ from ..core.job import Job
 from ..engine import Engine
 from ..model.fingerprint import fingerprint
 from ..model.host import Host
-from ..model.rope import _unscaled_length
+from ..model.rope import unscaled_length
 from ..model.stock import NeedsStock
 from ..runners.base import tensors_in
 from ..runners.cohorts import Cohort
-from ..runners.probe import TOLERANCE, _is_reduced_precision
+from ..runners.probe import TOLERANCE, is_reduced_precision
 from .settings import Settings
 
 # For each model, what was found for each arrangement of its layers.
@@ -43,7 +43,7 @@ def require_short_enough(engine: Engine, settings: Settings, jobs: list[Job]) ->
     """Past its switch, a RoPE that depends on the length turns all earlier keys anew in each pass."""
     rope = engine.host.rope
     if settings.config.use_cache is False and rope and rope.refill_length is None:
-        switch = min(_unscaled_length(module.config) for module in rope.modules)
+        switch = min(unscaled_length(module.config) for module in rope.modules)
         if any(job.width + job.budget - 1 > switch for job in jobs):
             raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
 
@@ -63,7 +63,7 @@ def _changes_logits(host: Host) -> bool:
         return True
     layers = getattr(cohort.kwargs.get(host.cache_argument), "layers", ())
     seen = [whole.logits, *tensors_in([vars(layer) for layer in layers])]
-    tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, seen) else "full"]
+    tolerance = TOLERANCE["reduced" if is_reduced_precision(host, seen) else "full"]
     cached, fresh = cohort.logits[0].float(), whole.logits[0, -1].float()
     usable = fresh.abs() < 1e4  # the others ban a token
     return not (cached - fresh)[usable].square().mean().sqrt() <= tolerance * fresh[usable].std()

@@ -12,7 +12,7 @@ from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
 from .base import Backend
-from .checks import Checked, passes, product_agrees
+from .checks import Checked, is_close, noise, passes, product_agrees
 from .linears import Multiply, library_product, linear_patches
 from .payoff import Work
 from .portable import Portable
@@ -33,7 +33,7 @@ class Accelerators:
 
     @property
     def tunes_cpu(self) -> bool:
-        return bool(self.names) and self.host.device.type == "cpu"
+        return "numba" in self.names
 
     @property
     def replays(self) -> bool:
@@ -41,13 +41,18 @@ class Accelerators:
         is_on = "fusion" in self.names or "graphs" in self.names
         return is_on and isinstance(self.backend, Checked) and not self.backend.has_declined
 
-    def expect(self, jobs: list[Job], rows: int, _: object = None) -> None:
+    @property
+    def runs_behind(self) -> bool:
+        """Whether a pass is only launched, and the host is free while the device works on it."""
+        return "graphs" in self.names
+
+    def expect(self, jobs: list[Job], rows: int) -> None:
         """Switch on once there is enough work."""
         if self.names or not self.switches:
             return
-        self.work = self.work or Work(self.host.model.num_parameters())
+        self.work = self.work or Work(self.host.weights)
         self.work.add(jobs, rows)
-        if "always" in self.switches or self.work.repays_packing:
+        if "always" in self.switches or self.work.repays_accelerators:
             try:
                 self.names = (*self._for_cpu(), *self._for_cuda())
                 if not self.names:
@@ -102,7 +107,7 @@ class Accelerators:
 
 
 def _start_kernels() -> bool:
-    from .cpu.program import Program
+    from .cpu.sampling import log_sums
 
-    Program([]).run({})
-    return True
+    scores = noise(3, 2, 256)
+    return is_close(log_sums(scores), scores.logsumexp(-1))

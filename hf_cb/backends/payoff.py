@@ -38,5 +38,5 @@ class Work:
         )
 
     @property
-    def repays_packing(self) -> bool:
+    def repays_accelerators(self) -> bool:
         return self.seconds >= max(MIN_SECONDS, MIN_PASSES * self.weights * SECONDS_PER_WEIGHT_READ)

@@ -81,7 +81,7 @@ def _check_folder() -> None:
 
 
 def _generate(model: Model) -> Stats:
-    """A common start, prompts beside rows, a refill and sampling: all that a later call can need."""
+    """A common start, prompts beside rows, a refill, a long tail and sampling: all that calls need."""
     middle = model.config.get_text_config(decoder=True).vocab_size // 2
     ids = middle + torch.arange(24, device=model.device).repeat(5, 1)
     ids[:, -2] += torch.arange(5, device=model.device)
@@ -92,7 +92,7 @@ def _generate(model: Model) -> Stats:
             output = generator.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
-                max_new_tokens=[2, 3, 4, 2, 2],
+                max_new_tokens=[2, 3, 20, 2, 2],
                 do_sample=do_sample,
                 num_beams=1,
                 pad_token_id=0,

@@ -12,9 +12,6 @@ import torch
 import torch.nn.functional as F
 
 BLOCK = 256
-CPU_SCORES_AT_ONCE = (
-    1 << 18
-)  # what is computed from them then stays in the cache, and takes no fresh pages
 # SplitMix64's constants. Signed 64-bit arithmetic wraps around to the same bits as unsigned.
 _GOLDEN, _FIRST, _SECOND = (
     c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -49,8 +46,16 @@ def _gumbel(keys: list[int], steps: list[int], count: int, device: torch.device)
     return uniform.log_().neg_().log_().neg_().float().to(device)
 
 
+def _log_sums(blocks: torch.Tensor, has_kernels: bool) -> torch.Tensor:
+    if has_kernels and blocks.dtype is torch.float32:
+        from ..backends.cpu.sampling import log_sums  # it imports LLVM
+
+        return log_sums(blocks)
+    return blocks.logsumexp(-1)
+
+
 def draw(
-    scores: torch.Tensor, keys: list[int], steps: list[int], in_parts: bool = False
+    scores: torch.Tensor, keys: list[int], steps: list[int], has_kernels: bool = False
 ) -> torch.Tensor:
     """One token for each row, from the softmax of `scores`; -1 where that is no distribution."""
     rows, vocabulary = scores.shape
@@ -58,7 +63,6 @@ def draw(
         scores = F.pad(scores, (0, -vocabulary % BLOCK), value=-torch.inf)
     blocks = scores.reshape(rows, -1, BLOCK)
     noise = _gumbel(keys, steps, blocks.shape[1] + BLOCK, scores.device)
-    parts = blocks.split(max(CPU_SCORES_AT_ONCE // vocabulary, 1)) if in_parts else [blocks]
-    best, block = (torch.cat([part.logsumexp(-1) for part in parts]) + noise[:, BLOCK:]).max(-1)
+    best, block = (_log_sums(blocks, has_kernels) + noise[:, BLOCK:]).max(-1)
     within = (blocks[torch.arange(rows, device=scores.device), block] + noise[:, :BLOCK]).argmax(-1)
     return torch.where(best.isfinite(), block * BLOCK + within, -1)

@@ -44,7 +44,7 @@ class _Group(NamedTuple):
 def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, Draw]:
     """A job that is missing from the result has failed.
 
-    `tunes_cpu` takes more operations, or NumPy, where a CPU is faster so. The tokens are the same.
+    `tunes_cpu` takes our kernels and NumPy, where they are faster.
     """
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
@@ -85,7 +85,7 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
         scores = stage(jobs, scores)
     if rules.do_sample:
         keys, steps = [job.noise_key for job in jobs], [len(job.tokens) for job in jobs]
-        tokens = draw(scores, keys, steps, in_parts=tunes_cpu)
+        tokens = draw(scores, keys, steps, has_kernels=tunes_cpu)
     elif tunes_cpu:  # NumPy's is several times faster, and treats ties and NaN alike
         tokens = torch.from_numpy(scores.numpy().argmax(-1))
     else:

@@ -11,6 +11,10 @@ from transformers import StoppingCriteriaList
 from ..core.job import Job, by_rules
 
 
+class OnHost(partial[torch.Tensor]):
+    """A criterion that needs no device. Its ids stay on the host, so it reads nothing back."""
+
+
 def mark_finished(jobs: list[Job]) -> None:
     """Set `finish_reason` on those jobs that end with the token they just got."""
     stopped = {
@@ -39,10 +43,10 @@ def is_overdue(job: Job) -> bool:
 
 def met_criteria(criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
     """The user's criteria see each job alone."""
-    stopped = []
+    stopped, on_host = [], all(isinstance(criterion, OnHost) for criterion in criteria)
     for job in jobs:
         try:
-            ids = torch.tensor([job.history()], device=job.rules.device)
+            ids = torch.tensor([job.history()], device="cpu" if on_host else job.rules.device)
             if job.ask_once("stopping_criteria", partial(criteria, ids, None)):
                 stopped.append(job)
         except Exception as error:

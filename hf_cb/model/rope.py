@@ -80,7 +80,7 @@ def _embed(
 ) -> Any:
     if horizons is None:
         return _fresh(module, x, position_ids, *args, **kwargs)
-    unscaled = _unscaled_length(module.config)
+    unscaled = unscaled_length(module.config)
     groups: dict[int, list[int]] = {}
     for token, horizon in enumerate(horizons):
         groups.setdefault(max(horizon, unscaled), []).append(token)
@@ -105,7 +105,7 @@ def _embed(
     return tuple(tables) if isinstance(result, tuple) else tables[0]
 
 
-def _unscaled_length(config: PreTrainedConfig) -> int:
+def unscaled_length(config: PreTrainedConfig) -> int:
     """All horizons up to this one have the same frequencies."""
     parameters = config.rope_parameters
     sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]

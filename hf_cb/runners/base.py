@@ -46,6 +46,7 @@ class Runner(ABC):
     name: ClassVar[str]
     refills: ClassVar[bool] = True
     max_rows: ClassVar[int | None] = None
+    is_undisturbed = False  # no code of the user's runs between its passes
     can_repeat = True  # whether its rows are still whole after a step that failed
 
     def __init__(self, host: Host, stats: Stats) -> None:

@@ -20,7 +20,7 @@ from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
 from .base import Runner, Unsupported, WindowOnlyInCache, step_logits
 from .pack import Pack
-from .recordings import Replayer
+from .recordings import Replayer, kept
 
 
 class PackedRunner(Runner):
@@ -78,8 +78,7 @@ class PackedRunner(Runner):
         }
         logits = self._forward(plan, rows + prompts, [*range(len(rows)), *ending.values()])
         if ending:
-            kept = logits[len(rows) :].clone().unbind()
-            for piece, row in zip(ending, kept, strict=True):
+            for piece, row in zip(ending, logits[len(rows) :].clone().unbind(), strict=True):
                 piece.logits = row
         for segment in prompts:
             segment.pieces[-1].filled = segment.last
@@ -110,8 +109,9 @@ class PackedRunner(Runner):
         return logits[: len(wanted)]
 
     def _may_replay(self) -> bool:
-        if not self.accelerators.replays:
-            self._replayer = None  # frees its buffers
+        if self._replayer and not self.accelerators.replays:  # memory has run out
+            self._replayer = None
+            kept.pop(self.host.model, None)
         return self.can_replay and self.accelerators.replays and not self.host.rope
 
     def _replay(
@@ -129,6 +129,7 @@ class PackedRunner(Runner):
 
             self._replayer = CpuReplayer(self.host, "products" in names, work)
         assert self._replayer
+        self._replayer.is_undisturbed = self.is_undisturbed
         return self._replayer(self._model, pack, ids, positions, wanted)
 
     def _model(

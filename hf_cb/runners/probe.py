@@ -65,7 +65,7 @@ def _try_runners(host: Host) -> Choice:
     expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
     layers = getattr(cache, "layers", ())
     states = [state for state in tensors_in([vars(layer) for layer in layers]) if state.ndim]
-    tolerance = TOLERANCE["reduced" if _is_reduced_precision(host, [expected, *states]) else "full"]
+    tolerance = TOLERANCE["reduced" if is_reduced_precision(host, [expected, *states]) else "full"]
     problem: Unsupported | None = None
     reason = None
     for runner in LADDER:
@@ -184,7 +184,7 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float(error.nan_to_num(nan=torch.inf))
 
 
-def _is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
+def is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
     tensor_cores = (
         host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )

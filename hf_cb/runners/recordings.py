@@ -27,6 +27,8 @@ kept: weakref.WeakKeyDictionary[compat.Model, dict[Hashable, Any]] = weakref.Wea
 class Replayer(ABC, Generic[R]):
     """For one run. A recording `R` must not refer to the model, which could then never be freed."""
 
+    is_undisturbed = False  # nothing can change the model during the run
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self._current: tuple[Watch, object, R | None] | None = None
@@ -39,15 +41,18 @@ class Replayer(ABC, Generic[R]):
             return None
         kind = self.host.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        if not (self._current and self._current[1] == autocast and self._current[0].is_unchanged()):
+        known = self._current
+        if not (
+            known and known[1] == autocast and (self.is_undisturbed or known[0].is_unchanged())
+        ):
             watch = Watch(list(self.host.model.modules()))
             found = (
                 None if watch.has_foreign_code else self._look_up(forward, pack, watch, autocast)
             )
             if found is not None:
                 self.attach(found, watch)
-            self._current = watch, autocast, found
-        recording = self._current[2]
+            known = self._current = watch, autocast, found
+        recording = known[2]
         return (
             None
             if recording is None

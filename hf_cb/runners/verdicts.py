@@ -45,7 +45,7 @@ def repays_probe(host: Host, job: Job) -> bool:
         return True
     work = Work(host.weights)
     work.add([job], 1)
-    return bool(switches) and job.budget > MIN_BUDGET and work.repays_packing
+    return bool(switches) and job.budget > MIN_BUDGET and work.repays_accelerators
 
 
 def kept_or_made(host: Host, probe: Callable[[], Choice], kinds: Sequence[type[Runner]]) -> Choice:

@@ -29,7 +29,10 @@ def _best_and_sum(team: Team, scores: Value, blocks: Value, size: Value, out: Va
     lanes = processor().lanes
     for block, _ in team.share(blocks, turns=1):
         own = Pointer(scores) + block * size
-        best, sums = Variable(floats(torch.finfo(torch.float32).min, lanes)), Variable(floats(0, lanes))
+        best, sums = (
+            Variable(floats(torch.finfo(torch.float32).min, lanes)),
+            Variable(floats(0, lanes)),
+        )
         for at in loop(0, size, lanes):
             best.set(maximum(best, (own + at).load(lanes)))
         peak = fold(best, 1, maximum)
