@@ -83,6 +83,8 @@ class Engine:
         self._arrived: dict[Job, None] = {}  # an ordered set of those not yet scheduled
         self._news: dict[Job, None] = {}  # and of those with something to report
         self._is_torn = False  # a change has begun and not ended
+        self._ahead: Plan | None  # planned and followed, and still to run
+        self.scheduler: Scheduler
         self._drop_cache()
         reuse_freed_pages()
 
@@ -196,24 +198,52 @@ class Engine:
     def _turn(self, is_streamed: bool) -> bool:
         """One plan. Returns whether there is news: it may all have gone into a long prompt."""
         allowance = self._allowance(is_streamed)
-        plan = self.scheduler.plan(allowance)
-        draws = self._draw(plan, allowance)
+        is_followed, plan = self._ahead is not None, self._ahead or self.scheduler.plan(allowance)
+        self._ahead = None
+        jobs = [job for job in plan.jobs if not job.finish_reason]
+        draws = self._draw(plan, allowance, is_followed)
         if isinstance(draws, Shortage):
             return self._give_way(plan, allowance, draws)
-        self._count(plan, len(draws))
+        for job in jobs:
+            if job in draws:
+                draws[job].append_to(job)
+                self.stats.generated_tokens += 1
+        self._settle(jobs)
+        self._news |= dict.fromkeys(jobs)
+        self._retire(plan.jobs)
+        return bool(jobs)
+
+    def _advance(self, plan: Plan, allowance: Allowance) -> None:
+        """The plan has been launched. If the device takes its time, plan the next step meanwhile."""
+        self._count(plan)
         self.throttle.ease()
         self.scheduler.advance(plan)
-        for job, draw in draws.items():
-            draw.append_to(job)
-        jobs = plan.jobs
-        self._settle(jobs)
-        for job in jobs:
-            self._news[job] = None
-            if job.finish_reason:
-                self.scheduler.retire(job)
-            elif self.runner.refills and job.length == self.host.rope.refill_length:
-                self.scheduler.redo(job)
-        return bool(jobs)
+        if plan.jobs and self.runner.plans_ahead:
+            for job in plan.jobs:
+                job.awaited = 1
+                if job.finish_reason or len(job.tokens) + 1 == job.budget:
+                    self.scheduler.retire(job)
+            if self.scheduler:
+                ahead = self.scheduler.plan(allowance)
+                self.runner.follow(ahead)
+                self.runner.prepare(ahead)
+                self._ahead = ahead
+            for job in plan.jobs:
+                job.awaited = 0
+
+    def _retire(self, jobs: list[Job]) -> None:
+        """A row that stops after the next step was planned rides along in it: that beats a new plan."""
+        scheduler, limit = self.scheduler, self.host.max_positions or sys.maxsize
+        ended = [job for job in jobs if job.finish_reason and job in scheduler]
+        planned = set(self._ahead.jobs if self._ahead and ended else ())
+        if planned > set(ended) and not any(job.error or job.length > limit for job in ended):
+            return
+        for job in ended:
+            scheduler.retire(job)
+            self._ahead = None
+        for job in jobs if self.runner.refills and self.host.rope else ():
+            if not job.finish_reason and job.length == self.host.rope.refill_length:
+                scheduler.redo(job)
 
     def _allowance(self, is_streamed: bool) -> Allowance:
         tokens = self.chunk_size or self.runner.accelerators.backend.tokens_per_step
@@ -227,16 +257,27 @@ class Engine:
         allowance = self.throttle.applied_to(allowance)
         return allowance if self.runner.refills else replace(allowance, tokens=sys.maxsize)
 
-    def _draw(self, plan: Plan, allowance: Allowance) -> dict[Job, Draw] | Shortage:
+    def _draw(
+        self, plan: Plan, allowance: Allowance, is_followed: bool
+    ) -> dict[Job, Draw] | Shortage:
         is_whole = False  # whether the cache would serve for another try
         may_repeat = self.host.ranks is None  # other processes would be left inside a pass
+
+        def advance() -> None:
+            nonlocal is_whole
+            is_whole = False
+            self._advance(plan, allowance)
+
         try:
-            self.runner.follow(plan)
+            if not is_followed:
+                self.runner.follow(plan)
             is_whole = True
             logits = self.runner.run(plan)
             may_repeat &= not allowance.lockstep
-            is_tuned = self.runner.accelerators.tunes_cpu
-            return {} if logits is None else sample(plan.jobs, logits, is_tuned)
+            if logits is not None:
+                return sample(plan.jobs, logits, self.runner.accelerators.tunes_cpu, advance)
+            advance()
+            return {}
         except BaseException as error:
             for job in plan.jobs:
                 job.own_processors.clear()  # they may have seen this step
@@ -248,7 +289,7 @@ class Engine:
     def _give_way(self, plan: Plan, allowance: Allowance, shortage: Shortage) -> bool:
         """After memory ran out. Returns whether jobs failed, since nothing was left to give."""
         self.stats.out_of_memory_count += 1
-        jobs = list(self.scheduler.running)
+        jobs = [job for job in self.scheduler.running if not job.finish_reason]
         rows = 1 if allowance.lockstep else len(jobs)
         can_go_on = self.throttle.tighten(rows, sum(s.last - s.first for s in plan.prompts))
         if not can_go_on:
@@ -264,6 +305,8 @@ class Engine:
             self._is_torn = True  # the step goes on
             self._queue_arrivals()
         else:
+            for job in self.scheduler.running.keys() - set(jobs):  # it was riding along
+                self.scheduler.retire(job)
             self.scheduler.drop_idle_pieces()
             if not self.runner.can_repeat:
                 self.runner.forget_rows()
@@ -306,14 +349,14 @@ class Engine:
         self._is_torn = False
 
     def _drop_cache(self) -> None:
+        self._ahead = None
         self.runner.drop_cache()
         self.scheduler = Scheduler(self.runner.traits(self.choice.costs))
 
-    def _count(self, plan: Plan, tokens: int) -> None:
+    def _count(self, plan: Plan) -> None:
         stats, layout, jobs = self.stats, self.scheduler.layout, plan.jobs
         stats.decode_steps += bool(jobs)
         stats.computed_tokens += len(jobs)
-        stats.generated_tokens += tokens
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
         if self.runner.refills:
             used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity

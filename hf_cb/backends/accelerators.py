@@ -11,6 +11,7 @@ from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
+from ..scheduling.reach import Reach
 from .base import Backend
 from .checks import Checked, is_close, noise, passes, product_agrees
 from .linears import Multiply, library_product, linear_patches
@@ -45,6 +46,13 @@ class Accelerators:
     def runs_behind(self) -> bool:
         """Whether a pass is only launched, and the host is free while the device works on it."""
         return "graphs" in self.names
+
+    def prepare(self, reach: Reach) -> None:
+        """Build the tables of a pass that is yet to come."""
+        if "triton" in self.names:
+            from .cuda.tables import tables_of
+
+            tables_of(reach)
 
     def expect(self, jobs: list[Job], rows: int) -> None:
         """Switch on once there is enough work."""

@@ -35,6 +35,9 @@ class Job:
     logprobs: list[float] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
+    awaited: int = (
+        0  # 1 while the next step is planned, and the newest token is still on the device
+    )
     finish_reason: FinishReason | None = None
     error: str | None = None
 
@@ -49,7 +52,7 @@ class Job:
 
     @property
     def length(self) -> int:
-        return self.width + len(self.tokens)
+        return self.width + len(self.tokens) + self.awaited
 
     def ids(self, first: int, last: int) -> list[int]:
         """The tokens at positions `first` to `last`, exclusive."""
@@ -74,6 +77,7 @@ class Job:
         for kept in (self.logprobs, self.scores, self.logits):
             del kept[len(self.tokens) :]
         self.own_processors.clear()
+        self.awaited = 0
 
     def fail(self, error: str) -> None:
         self.error, self.finish_reason = error, "error"

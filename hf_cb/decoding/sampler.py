@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,10 +41,13 @@ class _Group(NamedTuple):
     logits: Sequence[torch.Tensor] | None
 
 
-def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, Draw]:
+def sample(
+    jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool, meanwhile: Callable[[], object] = tuple
+) -> dict[Job, Draw]:
     """A job that is missing from the result has failed.
 
-    `tunes_cpu` takes our kernels and NumPy, where they are faster.
+    `tunes_cpu` takes our kernels and NumPy, where they are faster. `meanwhile` is called once all
+    is launched, before we wait for the device.
     """
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
@@ -60,6 +63,7 @@ def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, 
                 raise
             for job in members:
                 job.fail(f"a logits processor raised {error!r}")
+    meanwhile()
     if not groups:
         return {}
     # float32 holds token ids exactly up to 16 million.
@@ -69,6 +73,8 @@ def sample(jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> dict[Job, 
     draws = {}
     for group in groups:
         for row, (job, (token, logprob)) in enumerate(zip(group.jobs, results, strict=False)):
+            if job.finish_reason:  # it rides along
+                continue
             if token < 0:
                 job.fail(NOT_FINITE)
                 continue

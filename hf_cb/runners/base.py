@@ -64,6 +64,14 @@ class Runner(ABC):
     def run(self, plan: Plan) -> torch.Tensor | None:
         """Fill the plan's pieces, and return the logits of `plan.jobs`, if it has any."""
 
+    @property
+    def plans_ahead(self) -> bool:
+        """Whether the next step may be planned and prepared before this one's tokens are known."""
+        return False
+
+    def prepare(self, plan: Plan) -> None:  # noqa: B027
+        """Do now what `run` will need, and what does not depend on the newest tokens."""
+
     def follow(self, plan: Plan) -> None:
         started = time.perf_counter()
         self.stats.trim_bytes_moved += self.pools.follow(plan.upkeep)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from operator import is_
 from typing import Any
 
 import torch
@@ -48,6 +49,9 @@ class PackedRunner(Runner):
         self.layer_count: int | None = None  # once a pass has been through them all
         self._replayer: Replayer[Any] | None = None
 
+    def forget_rows(self) -> None:
+        self._prepared: tuple[list[Segment], Pack] | None = None
+
     def traits(self, costs: Traits) -> Traits:
         backend = self.accelerators.backend
         return replace(
@@ -57,6 +61,24 @@ class PackedRunner(Runner):
             dense=backend.dense,
             min_tokens_in_place=backend.min_tokens_in_place,
         )
+
+    @property
+    def plans_ahead(self) -> bool:
+        return self.accelerators.runs_behind and self.is_undisturbed and not self.host.rope
+
+    def prepare(self, plan: Plan) -> None:
+        segments = plan.decoding + plan.prompts
+        pack = self._pack(plan, segments)
+        for window in self.windows if segments else ():
+            self.accelerators.prepare(pack.reach(window))
+        self._prepared = segments, pack
+
+    def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
+        prepared, self._prepared = self._prepared, None
+        if prepared and len(prepared[0]) == len(segments) and all(map(is_, prepared[0], segments)):
+            return prepared[1]
+        reach = partial(plan.reach, segments)
+        return Pack(reach, self.pools, self.accelerators.backend, self.windows)
 
     def run(self, plan: Plan) -> torch.Tensor | None:
         # A pass takes ids or embeddings, not both.
@@ -87,8 +109,7 @@ class PackedRunner(Runner):
 
     def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
         """The logits of the `wanted` tokens."""
-        host, backend = self.host, self.accelerators.backend
-        pack = Pack(partial(plan.reach, segments), self.pools, backend, self.windows)
+        host, pack = self.host, self._pack(plan, segments)
         positions = [position for s in segments for position in range(s.first, s.last)]
         horizons = None
         if host.rope:

@@ -29,6 +29,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    def __contains__(self, job: Job) -> bool:
+        return job in self.running or job in self.waiting
+
     def pieces(self) -> set[Piece]:
         own = (seat.pieces[-1] for seat in self.running.values() if seat.pieces)
         return {*self.tree.shared, *own}

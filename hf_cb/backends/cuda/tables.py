@@ -29,6 +29,10 @@ class Room(NamedTuple):
 
 
 def tables_of(reach: Reach) -> list[np.ndarray]:
+    return reach.built("cuda", lambda: _tables(reach))
+
+
+def _tables(reach: Reach) -> list[np.ndarray]:
     n, bounds = reach.decoding, reach.extent_bounds
     first, positions = reach.first, reach.positions
 
