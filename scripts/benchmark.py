@@ -180,6 +180,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         result["contenders"][name]["agreement"] = (
             agreement(tokens, rows["alone"], work, model) if comparable else None
         )
+    if {"hf-cb", "baseline"} <= rows.keys():
+        pairs = zip(rows["hf-cb"], rows["baseline"], strict=True)
+        result["contenders"]["hf-cb"]["rows_as_baseline"] = sum(a == b for a, b in pairs)
     if arguments.floor and rows:
         result["floor"] = floor(
             model(), work.prompts, rows.get("hf-cb") or next(iter(rows.values())), work.apart
