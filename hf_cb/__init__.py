@@ -3,6 +3,7 @@
 Only the names below, and the modules that docs/reference.md lists, are public.
 """
 
+from .api.asynchronous import AsyncBatchGenerator
 from .api.generator import ContinuousBatchGenerator
 from .api.registry import register, unregister
 from .cache import TrimmableStaticCache
@@ -11,6 +12,7 @@ from .core.stats import Stats
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncBatchGenerator",
     "Completion",
     "ContinuousBatchGenerator",
     "Request",

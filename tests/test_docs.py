@@ -7,6 +7,7 @@ import shlex
 import pytest
 from helpers import REAL_MODEL
 from programs import ROOT, run_here
+from texts import save_chat_model
 
 import hf_cb
 from hf_cb.api import options
@@ -30,6 +31,8 @@ def test_readme_on_the_real_model(capsys):
 )
 def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page == "requests":  # it needs a chat template, and a tokenizer that can spell JSON
+        saved_model = save_chat_model(tmp_path / "model")
     row = '{"instruction": "one", "question": "two", "answer": "#### 3", "document": "four", "summary": "five"}\n'
     for name in ("prompts.jsonl", "problems.jsonl", "articles.jsonl"):
         (tmp_path / name).write_text(row * 3)

@@ -8,6 +8,7 @@ import torch
 from bench import contenders, judge, report, workloads
 from helpers import alone, make_prompts
 from programs import ROOT, run_here
+from texts import save_chat_model
 from transformers import T5Config, T5ForConditionalGeneration
 
 BENCHMARK = "scripts/benchmark.py"
@@ -228,3 +229,13 @@ def test_demo_picture_and_profile(saved_model, tmp_path, capsys, monkeypatch):
         is None
     )
     assert "| attention " in capsys.readouterr().out
+
+
+def test_agents_call_their_tools_in_one_batch(tmp_path, capsys):
+    arguments = "--model", save_chat_model(tmp_path), "--agents", 5, "--max-new-tokens", 4
+    assert run_here("examples/agents.py", *arguments) is None
+    *lines, summary = capsys.readouterr().out.splitlines()
+    reports = list(map(json.loads, lines))
+    assert len({one["question"] for one in reports}) == 5 and "up to 5 rows" in summary
+    for one in reports:
+        assert all(word in one["result"] for word in one["call"].values()) and one["answer"]

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
 
 FinishReason = Literal["eos", "stop", "length", "time", "cancelled", "error"]
+Chat = Sequence[Mapping[str, Any]]
 
 
 class Request:
-    """One prompt, without padding, and the `generate` options in which it differs from the generator's defaults.
+    """One prompt, and the options in which it differs from the generator's defaults.
 
+    The prompt is a string, a list of chat messages, token ids without padding, or a tokenizer's
+    output for one row. The options are those of `generate`, and `json_schema`.
     `id` names its completion. Without one, requests are numbered from 0 in order of arrival.
     """
 
     def __init__(
         self,
-        prompt_ids: Iterable[int] | torch.Tensor,
+        prompt_ids: str | Chat | Iterable[int] | torch.Tensor | Mapping[str, Any],
         *,
         id: Hashable | None = None,
         **options: Any,
@@ -46,6 +49,8 @@ class Completion:
     logprobs: list[float] | None
     finish_reason: FinishReason
     error: str | None = None
+    # Without special tokens; None without a tokenizer. It follows from the tokens, so `==` skips it.
+    text: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -55,3 +60,5 @@ class Update:
     id: Hashable
     token: int | None
     completion: Completion | None
+    # What it adds to the completion's text. That is "" while the next tokens may still change it.
+    text: str | None = field(default=None, compare=False)

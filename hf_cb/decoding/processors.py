@@ -23,6 +23,7 @@ from ..core.rules import Stage
 from ..model import compat
 from ..model.compat import Model
 from .lockstep import Lockstep
+from .schema import Schemas
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids and scores to scores
 GAP = -1
@@ -141,6 +142,8 @@ class Processors:
         callbacks: Callbacks,
         lockstep: Lockstep | None,
     ) -> None:
+        if getattr(config, "json_schema", None) is not None:
+            raise ValueError("`json_schema` goes on an hf_cb.Request, not in a generation config")
         self.model, self.config, self.callbacks, self.lockstep = model, config, callbacks, lockstep
         self.device = scores_device(model)
 
@@ -169,6 +172,8 @@ class Processors:
         )
 
     def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
+        if isinstance(processor, Schemas):
+            return processor
         kind = type(processor)
         is_users = any(processor is given for given in self.callbacks.processors)
         if kind in DIALS and not is_users:

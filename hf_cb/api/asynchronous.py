@@ -1,0 +1,160 @@
+"""The request interface under asyncio. The event loop only passes messages; see `worker.py`."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..core.request import Completion, Request, Update
+from ..core.stats import Stats
+from .worker import Inbox, Mail, Outcome, Ticket, Worker, modes_of_this_thread
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+
+class AsyncBatchGenerator:
+    """One batch for the requests of many coroutines. The arguments are `ContinuousBatchGenerator`'s.
+
+    Use it in `async with`. The model runs in a thread of its own, in the torch modes of that line.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+        **default_options: Any,
+    ) -> None:
+        self._make_worker = partial(Worker, model, tokenizer, **default_options)
+        self._line: _Line | None = None
+
+    @property
+    def stats(self) -> Stats:
+        """Of the current or last block."""
+        worker = self._line and self._line.worker
+        return worker.stats if worker else Stats()
+
+    async def __aenter__(self) -> AsyncBatchGenerator:
+        if self._line and not self._line.has_ended.is_set():
+            raise RuntimeError("this generator is in an `async with` block already")
+        self._line = line = _Line(self._make_worker)
+        try:
+            if error := await line.started.get():
+                raise error
+        except BaseException:
+            await line.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Requests that are still open end as "cancelled"."""
+        if self._line:
+            await self._line.close()
+
+    async def complete(self, request: Request) -> Completion:
+        """Cancelling the task cancels the request. A bad request's reason is "error"."""
+        async with aclosing(self._updates(request, is_streamed=False)) as updates:
+            completion = (await anext(updates)).completion
+        assert completion
+        return completion
+
+    def stream(self, request: Request) -> AsyncGenerator[Update, None]:
+        """An update for each token; the last has the completion. Closing it cancels the request."""
+        return self._updates(request, is_streamed=True)
+
+    async def _updates(self, request: Request, is_streamed: bool) -> AsyncGenerator[Update, None]:
+        line = self._line
+        if line is None or not line.is_open or line.loop is not asyncio.get_running_loop():
+            raise RuntimeError(
+                "use this generator inside its `async with` block, and on that block's event loop"
+            )
+        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        ticket, has_ended = Ticket(request, is_streamed, outcomes.put_nowait), False
+        line.post(ticket)
+        try:
+            while not has_ended:
+                outcome = await outcomes.get()
+                has_ended = not isinstance(outcome, Update) or outcome.completion is not None
+                if not isinstance(outcome, Update):
+                    raise outcome
+                yield outcome
+        finally:
+            if not has_ended and line.is_open:
+                ticket.is_abandoned = True
+                line.post(ticket)
+
+
+class _Line:
+    """The way between an event loop and a worker, for one `async with` block."""
+
+    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.worker: Worker | None = None
+        self.is_open = True
+        self.started: asyncio.Queue[BaseException | None] = asyncio.Queue()
+        self.has_ended = asyncio.Event()
+        self._inbox = Inbox()
+        self._unsent: list[Ticket] = []
+        work = partial(copy_context().run, self._work, make_worker, modes_of_this_thread())
+        # A daemon, or a block that is never left would keep the process alive.
+        self._thread = threading.Thread(target=work, name="hf-cb", daemon=True)
+        self._thread.start()
+
+    def post(self, ticket: Ticket) -> None:
+        """Those of one turn of the loop go together, so a `gather` is sorted and shares prefixes."""
+        if not self._unsent:
+            self.loop.call_soon(self._flush)
+        self._unsent.append(ticket)
+
+    async def close(self) -> None:
+        """Even if it is cancelled, it returns only when the model is the user's again."""
+        self.is_open = False
+        self._flush()
+        self._inbox.put(None)
+        cancelled = None
+        while not self.has_ended.is_set():
+            try:
+                await self.has_ended.wait()
+            except asyncio.CancelledError as error:
+                cancelled = error
+        self._thread.join()  # it has nothing left to do
+        if cancelled:
+            raise cancelled
+
+    def _flush(self) -> None:
+        tickets, self._unsent = self._unsent, []
+        if tickets:
+            self._inbox.put(tickets)
+
+    def _work(
+        self, make_worker: Callable[[], Worker], modes: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        """All that the thread does."""
+        try:
+            with modes():
+                self.worker = make_worker()
+                self.worker.prepare()
+                self._on_loop(self.started.put_nowait, None)
+                self.worker.serve(self._inbox, partial(self._on_loop, _deliver))
+        except BaseException as error:  # of the start; `serve` hands its own to those who wait
+            self._on_loop(self.started.put_nowait, error)
+        finally:
+            if self.worker:
+                self.worker.reset()
+            self._on_loop(self.has_ended.set)
+
+    def _on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed, so nobody waits
+            self.loop.call_soon_threadsafe(function, *arguments)
+
+
+def _deliver(mail: Mail) -> None:
+    for ticket, outcome in mail:
+        ticket.tell(outcome)

@@ -1,0 +1,177 @@
+"""A `Request` to a job."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..core.job import Job
+from ..core.request import Request
+from ..core.rules import Rules
+from ..decoding import noise_key
+from ..decoding.processors import dials_in
+from ..decoding.schema import GuidedJob, Schemas, schema_text
+from ..decoding.text import Decoder, Transcript
+from ..engine import Engine
+from ..model.stock import NeedsStock
+from .checks import check_job
+from .options import is_list, whole_number
+from .prompts import read_prompt, tokenizer_in
+from .reasons import reason_for_stock
+from .seeds import fresh_seed
+from .settings import Settings
+from .uncached import require_harmless_cache, require_short_enough
+
+MAX_SETTINGS = 256  # distinct sets of options that are remembered
+_OF_THE_RUN = (
+    "max_batch_size",
+    "allow_fallback",
+    "progress_bar",
+    "prefill_chunk_size",
+    "synced_gpus",
+)
+_OF_A_BATCH = (
+    "streamer",
+    "output_scores",
+    "output_logits",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+)
+
+
+class Defaults(NamedTuple):
+    """What a generator was given."""
+
+    options: dict[str, Any]  # of `generate`
+    processor: Any  # or a tokenizer, or None
+    schema: str | None
+
+
+class _Kind(NamedTuple):
+    """What requests with equal options share."""
+
+    settings: Settings
+    rules: Rules
+    schemas: Schemas | None
+
+
+class Intake:
+    """It lasts as long as its engine. `settings` are those of the defaults alone."""
+
+    def __init__(self, engine: Engine, defaults: Defaults, settings: Settings) -> None:
+        self._engine, self._defaults, self.settings = engine, defaults, settings
+        self._kinds: dict[str, _Kind] = {}
+        self._decoder = None if settings.tokenizer is None else Decoder(settings.tokenizer)
+
+    def job(self, request: Request, id: Hashable, arrival: int) -> Job:
+        """Raises if the request is bad."""
+        name = f"request {id!r}"
+        if not isinstance(request, Request):
+            raise ValueError(f"{name} is a {type(request).__name__}; wrap it in hf_cb.Request")
+        options = {key: value for key, value in request.options.items() if value is not None}
+        budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
+        schema = self._defaults.schema
+        if "json_schema" in options:
+            schema = schema_text(options.pop("json_schema"))
+        processor = options.get("tokenizer", self._defaults.processor)
+        dials, strings = dials_in(options), options.get("stop_strings")
+        # With stand-ins for these values, requests that differ only in them have the same rules.
+        options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
+        settings, rules, schemas = self._kind(options, has_schema=schema is not None)
+
+        prompt = read_prompt(request.prompt_ids, processor, settings, name)
+        if seed is not None:
+            key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
+        else:
+            seed = fresh_seed(settings) if settings.seed is None else settings.seed
+            key = noise_key(seed, arrival, 0)
+        basics = id, prompt, settings.budget(len(prompt), own=budget), rules, key
+        job = (
+            GuidedJob(*basics, guide=schemas.guide(schema)) if schemas and schema else Job(*basics)
+        )
+        job.dials = dials
+        if settings.spelling:
+            job.stop_strings = (
+                settings.spelling.spell(strings) if strings else settings.stop_strings
+            )
+        require_short_enough(self._engine, settings, [job])
+        check_job(self._engine, job, name)
+        return job
+
+    def failed_job(self, id: Hashable, error: Exception) -> Job:
+        job = Job(id, (), 0, Rules(keeps_logprobs=self.settings.output_logprobs))
+        job.fail(str(error))
+        return job
+
+    def transcript(self, request: Request, job: Job) -> Transcript | None:
+        """For the job's text, if there is a tokenizer."""
+        own = None if job.error else request.options.get("tokenizer")
+        decoder = self._decoder if own is None else Decoder(tokenizer_in(own))
+        return Transcript(decoder) if decoder else None
+
+    def _kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
+        """Requests with equal options get the same rules, and so are sampled together."""
+        if not all(map(_is_plain, options.values())):
+            return self._new_kind(options, has_schema)
+        key = repr((sorted(options.items()), has_schema))
+        if key not in self._kinds:
+            if len(self._kinds) >= MAX_SETTINGS:
+                self._kinds.clear()
+            self._kinds[key] = self._new_kind(options, has_schema)
+        return self._kinds[key]
+
+    def _new_kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
+        settings = self._settings_for(options)
+        if not has_schema:
+            return _Kind(settings, settings.rules(fails_alone=True), None)
+        schemas = Schemas(settings.tokenizer, settings.eos)
+        # Stock puts the user's processors before top-k and the like, which must see the bans.
+        settings.callbacks.processors.insert(0, schemas)
+        rules = settings.rules(fails_alone=True)
+        stoppers = [*rules.stoppers, schemas.check]
+        rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
+        return _Kind(settings, rules, schemas)
+
+    def _settings_for(self, options: dict[str, Any]) -> Settings:
+        for name in options:
+            if name in _OF_THE_RUN:
+                raise ValueError(f"`{name}` belongs to the generator, not to one request")
+        merged = {
+            "output_logprobs": True,
+            **self._defaults.options,
+            **({"max_new_tokens": None} if "max_length" in options else {}),
+            **options,
+        }
+        merged["tokenizer"] = tokenizer_in(merged["tokenizer"])
+        settings = Settings(self.settings.model, merged)
+        unfit = [
+            name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))
+        ]
+        unfit += ["num_return_sequences"] * (settings.config.num_return_sequences != 1)
+        unfit += [name for name in ("max_new_tokens", "seed") if is_list(merged.get(name))]
+        if unfit:
+            raise ValueError(
+                f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()"
+            )
+        if reason := reason_for_stock(settings):
+            raise cannot_run(reason)
+        require_harmless_cache(self._engine, settings, [])
+        return settings
+
+
+def cannot_run(reason: str) -> NeedsStock:
+    return NeedsStock(f"requests cannot run here, since {reason}; use generate()")
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False
+
+
+def _is_plain(value: object) -> bool:
+    """Whether its repr says all there is to say."""
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, int | float | str)
+    )

@@ -1,0 +1,108 @@
+"""The thread behind `AsyncBatchGenerator`. It alone touches the model, the tokenizer and the jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import torch
+
+from ..core.job import Job
+from ..core.request import Request, Update
+from .generator import ContinuousBatchGenerator
+
+Outcome = Update | BaseException
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One coroutine's wait for one request. It is sent to the worker again when it is abandoned."""
+
+    request: Request
+    is_streamed: bool
+    tell: Callable[[Outcome], None]  # only for the event loop to call
+    is_abandoned: bool = False
+    job: Job | None = None
+
+
+Inbox = SimpleQueue[list[Ticket] | None]  # None asks the worker to end
+Mail = list[tuple[Ticket, Outcome]]
+
+
+class Worker(ContinuousBatchGenerator):
+    """A generator that drives itself."""
+
+    def prepare(self) -> None:
+        """Start the engine now, so that what would fail every request is raised once."""
+        engine, intake = self._start()
+        if engine.host.ranks:
+            raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
+        if intake.settings.progress_bar:
+            raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")
+        self._tickets: dict[Job, Ticket] = {}
+
+    def serve(self, inbox: Inbox, send: Callable[[Mail], None]) -> None:
+        is_open = True
+        while is_open or self._tickets:
+            # Wait only when idle. What comes in meanwhile is left for later, so rows go on.
+            letters = [inbox.get() for _ in range(inbox.qsize() or int(not self._tickets))]
+            is_open = is_open and None not in letters
+            tickets = [ticket for letter in letters for ticket in letter or ()]
+            if mail := self._turn(tickets, is_open):
+                send(mail)
+
+    def _turn(self, tickets: list[Ticket], is_open: bool) -> Mail:
+        mail: Mail = []
+        # First, since a new request may want the id of one that was given up.
+        for ticket in tickets:
+            if ticket.is_abandoned and ticket.job:
+                self._forget_id(ticket.job)
+        for ticket in tickets:
+            if not ticket.is_abandoned:
+                try:
+                    ticket.job = self._accept(ticket.request, strict=False)
+                    self._tickets[ticket.job] = ticket
+                except BaseException as error:
+                    mail.append((ticket, error))
+        try:
+            unwanted = [t.job for t in tickets if t.is_abandoned] if is_open else self._tickets
+            self._cancel([job for job in unwanted if job and job in self._tickets])
+            for update, job in zip(self.step(), self._delivered, strict=True):
+                ticket = self._tickets.pop(job) if update.completion else self._tickets[job]
+                if update.completion or ticket.is_streamed:
+                    mail.append((ticket, update))
+        except BaseException as error:  # the model's or the engine's, so no one request is to blame
+            mail += [(ticket, error) for ticket in self._tickets.values()]
+            self._tickets = {}
+            self.reset()
+        return mail
+
+    def _cancel(self, jobs: list[Job]) -> None:
+        """By job, and not by id, which another request may have too."""
+        self._acknowledge()
+        for job in jobs:
+            self._start()[0].cancel(job)
+
+
+def modes_of_this_thread() -> Callable[[], ExitStack]:
+    """A way to enter them in another. torch keeps them for each thread, and a new one has none."""
+    in_inference_mode, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+    casts = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+    keeps_casts = torch.is_autocast_cache_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def enter() -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(torch.inference_mode(in_inference_mode))
+        stack.enter_context(torch.set_grad_enabled(has_grad))
+        for kind, dtype in casts.items():
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=keeps_casts))
+        if stream is not None:
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
+        return stack
+
+    return enter

@@ -1,0 +1,181 @@
+"""`json_schema`: llguidance says which tokens may come next, and we ban the others."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ..core.job import Job
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# The compiler recurses in native code, where a stack that runs out ends the process.
+MAX_CHARACTERS, MAX_DEPTH, MAX_CHAIN = 100_000, 64, 1000
+_TOO_DEEP = f"`json_schema` is nested more than {MAX_DEPTH} deep"
+# With llguidance's own default, any whitespace, a model can spend its whole budget on newlines.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def schema_text(schema: object) -> str:
+    """The option `json_schema`, checked against our limits. Later edits of it change nothing."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps(parsed, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`json_schema` must be a dict, or its JSON text: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"`json_schema` must be a dict, or its JSON text, not {text[:40]}")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"`json_schema` takes {len(text):,} characters as JSON; the limit is {MAX_CHARACTERS:,}"
+        )
+    references: dict[tuple[str, str], int] = {}
+    _measure(json.loads(text), 1, "", references)
+    # No chain of references meets a target twice, so none goes deeper than this.
+    if (total := sum(references.values())) > MAX_CHAIN:
+        raise ValueError(
+            f"`json_schema` has too many `$ref`s: their depths add up to {total:,}, "
+            f"with each target counted once; the limit is {MAX_CHAIN:,}"
+        )
+    return text
+
+
+def _measure(node: object, depth: int, base: str, references: dict[tuple[str, str], int]) -> None:
+    """Note the depth of the deepest `$ref` to each target. An `$id` changes what one means."""
+    if isinstance(node, dict | list) and depth > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(node, dict):
+        base += str(node.get("$id", ""))
+        if "$ref" in node:
+            target = base, str(node["$ref"])
+            references[target] = max(depth, references.get(target, 0))
+        node = list(node.values())
+    for part in node if isinstance(node, list) else ():
+        _measure(part, depth + 1, base, references)
+
+
+class Guide:
+    """Where one answer stands in its schema. That follows from its tokens, so it outlasts any fault."""
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start = start
+        self._place: tuple[LLMatcher, int] | None = None
+
+    def after(self, tokens: list[int]) -> LLMatcher:
+        place, self._place = self._place, None  # if a Ctrl-C lands below, start again
+        matcher, read = place or (self._start.deep_copy(), 0)
+        if read < len(tokens):
+            matcher.consume_tokens(tokens[read:])
+        self._place = matcher, len(tokens)
+        return matcher
+
+
+@dataclass(eq=False, slots=True)
+class GuidedJob(Job):
+    guide: Guide | None = None
+
+
+class Schemas:
+    """A stage and a stopper. Each job brings its own schema, so all are masked as one batch."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int]) -> None:
+        """If the tokenizer knows none of the model's `eos`, its own ends a value."""
+        if tokenizer is None:
+            raise ValueError("`json_schema` needs the model's tokenizer; give it to the generator")
+        size = len(tokenizer)
+        ends = {token for token in eos if token < size} or {tokenizer.eos_token_id} - {None}
+        if not ends:
+            raise ValueError("`json_schema` needs an `eos_token_id`, to end the answer with")
+        self.eos = eos | ends
+        self._vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
+
+    def guide(self, schema: str) -> Guide:
+        """For what `schema_text` gave. Raises if it is wrong."""
+        return Guide(_compiled(self._vocabulary, schema))
+
+    def __call__(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        width = scores.shape[1]  # often not the tokenizer's
+        allowed = np.zeros((len(jobs), (width + 7) // 8), np.uint8)
+        for row, job in zip(allowed, jobs, strict=True):
+            bits = np.frombuffer(_matcher(job, job.tokens).compute_bitmask(), np.uint8)[: len(row)]
+            row[: len(bits)] = bits
+        # They cross to the device as bits.
+        packed = torch.from_numpy(allowed).to(scores.device, non_blocking=True).flatten()
+        banned = _clear_bits(scores.device).index_select(0, packed.int()).view(torch.bool)
+        return scores.masked_fill_(banned.view(len(jobs), -1)[:, :width], -torch.inf)
+
+    def check(self, jobs: list[Job]) -> list[Job]:
+        """Fail those that have left their schema. It stops none: a whole value is followed by EOS."""
+        for job in jobs:
+            has_ended = job.tokens[-1] in self.eos
+            matcher = _matcher(job, job.tokens[:-1] if has_ended else job.tokens)
+            if matcher.is_error() or (has_ended and not matcher.is_accepting()):
+                why = _error_of(matcher) or "it ended inside the value"
+                job.fail(
+                    "its `json_schema` cannot be met, as when another option bans or forces "
+                    f"a token: {why}"
+                )
+        return []
+
+
+def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
+    guide = cast(GuidedJob, job).guide
+    assert guide
+    return guide.after(tokens)
+
+
+def _error_of(matcher: LLMatcher) -> str:
+    """Without the dump of the parser that follows it."""
+    return matcher.get_error().partition("\n<state>")[0]
+
+
+@cache
+def _clear_bits(device: torch.device) -> torch.Tensor:
+    """For each byte, whether each of its bits is 0: eight bools, held as one int64."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+    return torch.from_numpy((bits == 0).view(np.int64)).to(device)
+
+
+def _llguidance() -> ModuleType:
+    try:
+        import llguidance.hf
+    except ImportError as error:
+        raise ValueError("`json_schema` needs llguidance: pip install 'hf-cb[json]'") from error
+    return llguidance
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: PreTrainedTokenizerBase, size: int, eos: frozenset[int]) -> LLTokenizer:
+    """The size is in the key since tokens can be added."""
+    build = _llguidance().hf.from_tokenizer
+    try:
+        return build(tokenizer, eos_token=sorted(eos))
+    except ValueError as error:
+        raise ValueError(
+            f"`json_schema` needs a fast tokenizer that is byte-level or has byte fallback: {error}"
+        ) from None
+
+
+@lru_cache(maxsize=64)
+def _compiled(vocabulary: LLTokenizer, schema: str) -> LLMatcher:
+    kind = _llguidance().LLMatcher
+    defaults = None if "x-guidance" in json.loads(schema) else ONE_LINE
+    try:
+        matcher = kind(vocabulary, kind.grammar_from_json_schema(schema, defaults), log_level=0)
+        matcher.compute_bitmask()  # only this shows that no value can begin
+        problem = _error_of(matcher)
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        raise ValueError(f"`json_schema` is wrong, or beyond llguidance: {problem}")
+    return matcher

@@ -1,0 +1,125 @@
+"""An answer's tokens to its text, at once or as they come.
+
+The text is always what the tokenizer's own `decode` makes of the whole answer. A later token can
+change the end of that, so a stream gives out only the part that is settled.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+import warnings
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+UNTIDY = "Well , it 's so ."  # `clean_up_tokenization_spaces` takes a space out at each mark
+HELD_BACK = 8  # characters; that clean-up reaches less far back
+WINDOW = 32  # tokens
+
+
+class Decoder:
+    """What the answers of one tokenizer have in common."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self._settles: dict[int, bool] = {}
+
+    def decode(self, tokens: list[int]) -> str:
+        if self.backend is None:  # a model may have more ids, which only the Rust back end skips
+            tokens = [token for token in tokens if token < self._size]
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def settles(self, token: int) -> bool:
+        """Byte tokens are decoded as a run, which one bad byte spoils and no skipped token ends."""
+        if token not in self._settles:
+            name = self.decode([token]) and self.tokenizer.convert_ids_to_tokens(token)
+            self._settles[token] = bool(name) and not BYTE_TOKEN.fullmatch(name)
+        return self._settles[token]
+
+    @cached_property
+    def beginning(self) -> Streamed | Windowed:
+        """The stream decoder serves unless transformers edits the text after it."""
+        if self.backend is None:
+            return Windowed()
+        try:
+            ids = self.backend.encode(UNTIDY, add_special_tokens=False).ids
+        except Exception:  # it lacks these words, and has no token for unknown ones
+            ids = []
+        text = self.decode(ids)
+        # Most tokenizers that ask for the clean-up do not get it.
+        is_tidied = self.tokenizer.clean_up_tokenization_spaces and " ," not in text
+        if is_tidied or text != self.backend.decode(ids, skip_special_tokens=True):
+            return Windowed()
+        return Streamed(DecodeStream(skip_special_tokens=True))
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
+
+class Streamed(NamedTuple):
+    """A place in an answer, kept by the tokenizers library."""
+
+    stream: DecodeStream
+    read: int = 0  # tokens
+    text: str = ""
+
+    def after(self, tokens: list[int], decoder: Decoder) -> Streamed:
+        stream = copy.copy(self.stream)
+        try:
+            piece = stream.step(decoder.backend, tokens[self.read :]) or ""
+        except Exception:  # it has no narrower type to say that earlier text has changed
+            return self
+        return Streamed(stream, len(tokens), self.text + piece)
+
+
+class Windowed(NamedTuple):
+    """The same for any other tokenizer: decode the last tokens again, and hold back their end."""
+
+    first: int = 0  # token of the window
+    taken: int = 0  # characters of the window's text
+    text: str = ""
+
+    def after(self, tokens: list[int], decoder: Decoder) -> Windowed:
+        first, window = self.first, decoder.decode(tokens[self.first :])
+        taken = max(self.taken, len(window) - HELD_BACK)
+        text = self.text + window[self.taken : taken]
+        if len(tokens) - first > 2 * WINDOW:
+            shorter = decoder.decode(tokens[-WINDOW:])
+            if shorter[1:].endswith(window[-2 * HELD_BACK :]):
+                first, taken = len(tokens) - WINDOW, taken + len(shorter) - len(window)
+        return Windowed(first, taken, text)
+
+
+class Transcript:
+    """The text of one answer. Each change is one assignment, so a Ctrl-C cannot leave half of it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._place: Streamed | Windowed | None = None
+        self._told = ""
+
+    def whole(self, tokens: list[int]) -> str:
+        return self._decoder.decode(tokens)
+
+    def news(self, tokens: list[int]) -> str:
+        """What has settled since `acknowledge`."""
+        place = self._place or self._decoder.beginning
+        if tokens and self._decoder.settles(tokens[-1]):
+            self._place = place = place.after(tokens, self._decoder)
+        return place.text[len(self._told) :]
+
+    def rest_of(self, whole: str) -> str:
+        if not whole.startswith(self._told):
+            notice = "this tokenizer rewrote text that was streamed; trust `completion.text`"
+            warnings.warn(notice, stacklevel=2)
+        return whole[len(self._told) :]
+
+    def acknowledge(self) -> None:
+        if self._place:
+            self._told = self._place.text
