@@ -52,7 +52,7 @@ async def agent(generator: hf_cb.AsyncBatchGenerator, question: str) -> dict[str
     result = await TOOLS[call["tool"]](call["item"])
     chat += [
         {"role": "assistant", "content": asked.text},
-        {"role": "user", "content": f"The tool says: {result} {question}"},
+        {"role": "user", "content": f"{result} Tell the customer so, in plain words."},
     ]
     answer = await generator.complete(hf_cb.Request(chat))
     return {"question": question, "call": call, "result": result, "answer": answer.text}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import PreTrainedTokenizerBase
 
 from ..core.job import Job
@@ -109,10 +110,10 @@ class Schemas:
         for row, job in zip(allowed, jobs, strict=True):
             bits = np.frombuffer(_matcher(job, job.tokens).compute_bitmask(), np.uint8)[: len(row)]
             row[: len(bits)] = bits
-        # They cross to the device as bits.
-        packed = torch.from_numpy(allowed).to(scores.device, non_blocking=True).flatten()
-        banned = _clear_bits(scores.device).index_select(0, packed.int()).view(torch.bool)
-        return scores.masked_fill_(banned.view(len(jobs), -1)[:, :width], -torch.inf)
+        # They cross to the device as bits. `masked_fill_` would take several times as long.
+        packed = torch.from_numpy(allowed).to(scores.device, non_blocking=True)
+        ceilings = F.embedding(packed.int(), _ceilings(scores.device)).flatten(1)
+        return scores.clamp_(max=ceilings[:, :width])
 
     def check(self, jobs: list[Job]) -> list[Job]:
         """Fail those that have left their schema. It stops none: a whole value is followed by EOS."""
@@ -140,10 +141,10 @@ def _error_of(matcher: LLMatcher) -> str:
 
 
 @cache
-def _clear_bits(device: torch.device) -> torch.Tensor:
-    """For each byte, whether each of its bits is 0: eight bools, held as one int64."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
-    return torch.from_numpy((bits == 0).view(np.int64)).to(device)
+def _ceilings(device: torch.device) -> torch.Tensor:
+    """For each byte of a mask, the most that each of its eight tokens may score."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(bits, np.inf, -np.inf)).float().to(device)
 
 
 def _llguidance() -> ModuleType:
