@@ -1,4 +1,4 @@
-"""`json_schema`. The reference is stock `generate` on each prompt alone, with llguidance's own masks."""
+"""`json_schema`. The reference is stock on each prompt alone, with llguidance's own masks."""
 
 import copy
 import json
@@ -85,7 +85,11 @@ def test_samples_fit_even_where_top_k_would_leave_no_token(tokenizer):
 
 def test_different_schemas_are_masked_as_one_batch(monkeypatch):
     rows, mask = [], schema_module.Schemas.__call__
-    counted = lambda self, jobs, scores: rows.append(len(jobs)) or mask(self, jobs, scores)  # noqa: E731
+
+    def counted(self, jobs, scores):
+        rows.append(len(jobs))
+        return mask(self, jobs, scores)
+
     monkeypatch.setattr(schema_module.Schemas, "__call__", counted)
     tokens_of(make(max_new_tokens=2))
     assert rows == [5, 5]

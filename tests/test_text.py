@@ -152,6 +152,13 @@ def test_without_a_tokenizer_or_a_template():
     assert own.text == tokenizer.decode(own.tokens)
 
 
+def test_what_is_no_tokenizer_gives_no_text_and_spoils_no_other_request():
+    generator = ContinuousBatchGenerator(text_model(), byte_level(), max_new_tokens=2)
+    asked = [Request(prompt, tokenizer="a name") for prompt in ([5], "goat")] + [Request("goat")]
+    ids, text, other = generator.run(asked, ordered=True)
+    assert (len(ids.tokens), ids.text) == (2, None) and "tokenised" in text.error and other.text
+
+
 def test_records_are_made_and_compared_without_their_text():
     generator = ContinuousBatchGenerator(text_model(), byte_level(), output_logprobs=False)
     generator.submit(Request([5], **saying([70, 71])))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class AsyncBatchGenerator:
-    """One batch for the requests of many coroutines. The arguments are `ContinuousBatchGenerator`'s.
+    """One batch for many coroutines. The arguments are `ContinuousBatchGenerator`'s.
 
     Use it in `async with`. The model runs in a thread of its own, in the torch modes of that line.
     """
@@ -108,7 +108,7 @@ class _Line:
         self._thread.start()
 
     def post(self, ticket: Ticket) -> None:
-        """Those of one turn of the loop go together, so a `gather` is sorted and shares prefixes."""
+        """Those of one turn of the loop go together, so a `gather` arrives as one batch."""
         if not self._unsent:
             self.loop.call_soon(self._flush)
         self._unsent.append(ticket)

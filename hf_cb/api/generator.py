@@ -35,8 +35,8 @@ LOOK_AHEAD = 8  # batches that `run` reads at once, to sort them and to find com
 class ContinuousBatchGenerator:
     """Continuous batching on a model that you hold.
 
-    `default_options` are any options of `generate`, and `json_schema`. The tokenizer may be a processor.
-    Use one generator from one thread; several generators may share a model.
+    `default_options` are any options of `generate`, and `json_schema`. The tokenizer may be a
+    processor. Use one generator from one thread; several generators may share a model.
     """
 
     def __init__(

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from ..core.job import Job
 from ..core.request import Request
 from ..core.rules import Rules
@@ -62,7 +64,7 @@ class Intake:
     def __init__(self, engine: Engine, defaults: Defaults, settings: Settings) -> None:
         self._engine, self._defaults, self.settings = engine, defaults, settings
         self._kinds: dict[str, _Kind] = {}
-        self._decoder = None if settings.tokenizer is None else Decoder(settings.tokenizer)
+        self._decoder = _decoder_of(settings.tokenizer)
 
     def job(self, request: Request, id: Hashable, arrival: int) -> Job:
         """Raises if the request is bad."""
@@ -107,7 +109,7 @@ class Intake:
     def transcript(self, request: Request, job: Job) -> Transcript | None:
         """For the job's text, if there is a tokenizer."""
         own = None if job.error else request.options.get("tokenizer")
-        decoder = self._decoder if own is None else Decoder(tokenizer_in(own))
+        decoder = self._decoder if own is None else _decoder_of(tokenizer_in(own))
         return Transcript(decoder) if decoder else None
 
     def _kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
@@ -162,6 +164,11 @@ class Intake:
 
 def cannot_run(reason: str) -> NeedsStock:
     return NeedsStock(f"requests cannot run here, since {reason}; use generate()")
+
+
+def _decoder_of(tokenizer: object) -> Decoder | None:
+    """Like stock, we let any object pass as the tokenizer until something needs one."""
+    return Decoder(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
 
 
 def _is_set(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""The thread behind `AsyncBatchGenerator`. It alone touches the model, the tokenizer and the jobs."""
+"""The thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ Mail = list[tuple[Ticket, Outcome]]
 class Worker(ContinuousBatchGenerator):
     """A generator that drives itself."""
 
+    _tickets: dict[Job, Ticket]  # of the jobs whose end is not yet reported
+
     def prepare(self) -> None:
         """Start the engine now, so that what would fail every request is raised once."""
         engine, intake = self._start()
@@ -41,7 +43,7 @@ class Worker(ContinuousBatchGenerator):
             raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
         if intake.settings.progress_bar:
             raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")
-        self._tickets: dict[Job, Ticket] = {}
+        self._tickets = {}
 
     def serve(self, inbox: Inbox, send: Callable[[Mail], None]) -> None:
         is_open = True

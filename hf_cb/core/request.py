@@ -42,14 +42,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """An ended request. `tokens` are the new ones, EOS included; `error` says why, if the reason is "error"."""
+    """An ended request. `tokens` are the new ones, EOS included; `error` says why it failed."""
 
     id: Hashable
     tokens: list[int]
     logprobs: list[float] | None
     finish_reason: FinishReason
     error: str | None = None
-    # Without special tokens; None without a tokenizer. It follows from the tokens, so `==` skips it.
+    # Without special tokens; None without a tokenizer. `==` goes by the tokens alone.
     text: str | None = field(default=None, compare=False)
 
 

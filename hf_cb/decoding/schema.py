@@ -66,7 +66,7 @@ def _measure(node: object, depth: int, base: str, references: dict[tuple[str, st
 
 
 class Guide:
-    """Where one answer stands in its schema. That follows from its tokens, so it outlasts any fault."""
+    """Where one answer stands in its schema. It follows from the tokens, so outlasts a fault."""
 
     def __init__(self, start: LLMatcher) -> None:
         self._start = start
@@ -91,7 +91,7 @@ class Schemas:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int]) -> None:
         """If the tokenizer knows none of the model's `eos`, its own ends a value."""
-        if tokenizer is None:
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ValueError("`json_schema` needs the model's tokenizer; give it to the generator")
         size = len(tokenizer)
         ends = {token for token in eos if token < size} or {tokenizer.eos_token_id} - {None}
@@ -116,7 +116,7 @@ class Schemas:
         return scores.clamp_(max=ceilings[:, :width])
 
     def check(self, jobs: list[Job]) -> list[Job]:
-        """Fail those that have left their schema. It stops none: a whole value is followed by EOS."""
+        """Fail those that have left their schema. It stops none: EOS follows a whole value."""
         for job in jobs:
             has_ended = job.tokens[-1] in self.eos
             matcher = _matcher(job, job.tokens[:-1] if has_ended else job.tokens)

@@ -97,7 +97,7 @@ class Windowed(NamedTuple):
 
 
 class Transcript:
-    """The text of one answer. Each change is one assignment, so a Ctrl-C cannot leave half of it."""
+    """The text of one answer. Each change is one assignment, which a Ctrl-C cannot split."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
