@@ -25,9 +25,10 @@ from .model.hooks.check import Mode
 from .model.host import Host
 from .model.stock import NeedsStock
 from .runners.cohorts import AloneRunner, StockStepsRunner
+from .runners.keeper import Keeper, discard
 from .runners.probe import choose_runner
 from .runners.verdicts import Choice, repays_probe
-from .scheduling.plan import Allowance, Plan
+from .scheduling.plan import Allowance, Plan, Traits
 from .scheduling.scheduler import Scheduler
 from .scheduling.throttle import Throttle
 
@@ -40,6 +41,10 @@ class Shortage(NamedTuple):
     """A step ran out of memory."""
 
     lost_cache: bool
+
+
+class HookEdits(Exception):
+    """It may act otherwise at any time, by settings that we cannot see, so nothing can be kept."""
 
 
 class StockCall(NamedTuple):
@@ -64,20 +69,27 @@ class Engine:
         chunk_size: int | None,
         call: StockCall | None = None,
         fall_back: Callable[[Stats, str], None] | None = None,
+        keep_cache: bool = False,
+        cannot_keep: Callable[[str], None] = lambda reason: None,
     ) -> None:
-        """`fall_back` is told if requests must go on one at a time, and why. It may raise."""
+        """Two callbacks are told what turns out during the run, and why. They may raise.
+
+        `fall_back`: requests must go on one at a time. `cannot_keep`: `keep_cache` has no effect.
+        """
         self.host, self.chunk_size, self.call, self.fall_back = host, chunk_size, call, fall_back
-        self.stats = Stats()
+        self.stats, self.cannot_keep = Stats(), cannot_keep
         self.max_rows = max_rows or MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
         self._lone_job = call.lone_job if call and not chunk_size else None
-        if self._lone_job and not repays_probe(host, self._lone_job):
+        if self._lone_job and not keep_cache and not repays_probe(host, self._lone_job):
             self._adopt(Choice(StockStepsRunner), "live")
             self.runner.accelerators.switch_off()  # nor would they be earned back
         else:
             self._adopt(choose_runner(host), "checked")
+        self.keeper = Keeper(host, keep_cache, self.runner.traits(self.choice.costs))
         shares = self.choice.shares or {str(host.device): 1.0}
         # The cache can grow until one device is full.
         self.free = int(min(free_bytes(torch.device(d)) / share for d, share in shares.items()))
+        self.free += self.keeper.shelved_bytes()
         self.throttle = Throttle()
         self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
         self._arrived: dict[Job, None] = {}  # an ordered set of those not yet scheduled
@@ -108,6 +120,7 @@ class Engine:
             if job in self._arrived:
                 del self._arrived[job]
             else:
+                self.scheduler.take_snapshots([job], self.runner.state_of)
                 self.scheduler.retire(job)
         self._is_torn = False
         return is_open
@@ -142,7 +155,7 @@ class Engine:
 
     def _work(self, is_streamed: bool) -> None:
         hooks = self.host.hooks
-        hooks.resume()
+        self._check_model(hooks.resume())
         self._queue_arrivals()
         while self.scheduler:
             try:
@@ -150,10 +163,46 @@ class Engine:
                     break
             except NeedsStock as need:
                 self._yield_to_hooks(need)
+            except HookEdits:
+                hooks.take_back()
+                self._start_over("a hook edits what the model computes")
         if not self.scheduler:
-            self._drop_cache()
+            self._rest()
         if self.call is None:  # requests, whose tokens go out now
             (hooks.pause if self.scheduler else hooks.begin)()
+
+    def _check_model(self, hooks_have_changed: bool) -> None:
+        """New jobs may go on from what is kept or running only if the model is still the same."""
+        keeper, has_arrivals = self.keeper, bool(self._arrived)
+        if not self.scheduler:
+            self._rest()  # the last job may have been cancelled
+        if has_arrivals:
+            is_due = keeper.is_on or (self.call is None and self.runner.refills)
+        else:
+            is_due = keeper.is_on and bool(self.scheduler) and not self.runner.is_undisturbed
+        has_changed = is_due and keeper.has_changed(by_content=has_arrivals)
+        if has_changed and has_arrivals:
+            self.runner.forget_weights()
+        if self.scheduler and (has_changed or hooks_have_changed):
+            self.scheduler.outdate()
+        elif not self.scheduler and has_arrivals and (shelved := keeper.take()):
+            self.scheduler = shelved.scheduler
+            self.runner.drop_cache(shelved.pools)
+
+    def _rest(self) -> None:
+        """No job is left. What is kept goes to whichever run of this model comes next."""
+        if self.scheduler.kept.pieces:
+            try:
+                self.runner.pools.follow(self.scheduler.rest(int(MEMORY_SHARE * self.free)))
+                self.keeper.put(self.scheduler, self.runner.pools)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        self._drop_cache()
+
+    def _traits(self) -> Traits:
+        keeps = self.runner.keeps if self.keeper.is_on else "nothing"
+        return replace(self.runner.traits(self.choice.costs), keeps=keeps)
 
     def _adopt(self, choice: Choice, hook_mode: Mode) -> None:
         runner = choice.runner(self.host, self.stats)
@@ -173,8 +222,16 @@ class Engine:
         self._is_torn = True
         kind = AloneRunner if self.choice.runner is AloneRunner else StockStepsRunner
         self._adopt(replace(self.choice, runner=kind), "live")
+        self._start_over(str(need))
+
+    def _start_over(self, why_not_keep: str | None = None) -> None:
+        """Rebuild in the middle of a step, which goes on."""
+        self._is_torn = True
+        if why_not_keep and self.keeper.is_on:
+            self.keeper.is_on = False
+            self.cannot_keep(why_not_keep)
         self._rebuild()
-        self._is_torn = True  # the step goes on
+        self._is_torn = True
         self._queue_arrivals()
 
     def _tell_hooks_of_stock(self, jobs: list[Job]) -> None:
@@ -190,7 +247,7 @@ class Engine:
             accelerators = self.runner.accelerators
             accelerators.expect(jobs, self.max_rows)
             self.stats.accelerators = accelerators.names
-            self.scheduler.adopt(self.runner.traits(self.choice.costs))
+            self.scheduler.adopt(self._traits())
             self._tell_hooks_of_stock(jobs)
             self.scheduler.add(jobs)
             self._arrived = {}
@@ -210,6 +267,7 @@ class Engine:
                 self.stats.generated_tokens += 1
         self._settle(jobs)
         self._news |= dict.fromkeys(jobs)
+        self.scheduler.take_snapshots(jobs, self.runner.state_of)
         self._retire(plan.jobs)
         return bool(jobs)
 
@@ -273,6 +331,8 @@ class Engine:
                 self.runner.follow(plan)
             is_whole = True
             logits = self.runner.run(plan)
+            if self.keeper.is_on and self.host.hooks.have_edited:
+                raise HookEdits
             may_repeat &= not allowance.lockstep
             if logits is not None:
                 return sample(plan.jobs, logits, self.runner.accelerators.tunes_cpu, advance)
@@ -289,6 +349,7 @@ class Engine:
     def _give_way(self, plan: Plan, allowance: Allowance, shortage: Shortage) -> bool:
         """After memory ran out. Returns whether jobs failed, since nothing was left to give."""
         self.stats.out_of_memory_count += 1
+        discard(self.host.model)
         jobs = [job for job in self.scheduler.running if not job.finish_reason]
         rows = 1 if allowance.lockstep else len(jobs)
         can_go_on = self.throttle.tighten(rows, sum(s.last - s.first for s in plan.prompts))
@@ -301,9 +362,7 @@ class Engine:
             self.runner.accelerators.switch_off()  # frees their copy of the weights
 
         if shortage.lost_cache or not can_go_on:
-            self._rebuild()
-            self._is_torn = True  # the step goes on
-            self._queue_arrivals()
+            self._start_over()
         else:
             for job in self.scheduler.running.keys() - set(jobs):  # it was riding along
                 self.scheduler.retire(job)
@@ -351,12 +410,13 @@ class Engine:
     def _drop_cache(self) -> None:
         self._ahead = None
         self.runner.drop_cache()
-        self.scheduler = Scheduler(self.runner.traits(self.choice.costs))
+        self.scheduler = Scheduler(self._traits())
 
     def _count(self, plan: Plan) -> None:
         stats, layout, jobs = self.stats, self.scheduler.layout, plan.jobs
         stats.decode_steps += bool(jobs)
         stats.computed_tokens += len(jobs)
+        stats.reused_tokens += sum(self.scheduler.reused(j) for j in plan.starting if not j.tokens)
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
         if self.runner.refills:
             used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
@@ -365,6 +425,7 @@ class Engine:
             used = capacity = max((job.length for job in jobs), default=0)
         has_changed = plan.prompts or plan.joining
         held = self.runner.held_bytes(self.scheduler.pieces() if has_changed else None)
+        held += self.scheduler.snapshot_bytes()
         stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
         stats.peak_cache_length = max(stats.peak_cache_length, used)
         stats.cache_capacity = max(stats.cache_capacity, capacity)

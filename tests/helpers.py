@@ -70,22 +70,33 @@ def alone(model, prompts, max_new_tokens, **options):
 
 
 def assert_as_alone(
-    model, prompts, max_new_tokens, max_batch_size=2, reference=None, equal_nan=False, **options
+    model,
+    prompts,
+    max_new_tokens,
+    max_batch_size=2,
+    reference=None,
+    equal_nan=False,
+    ours=None,
+    **options,
 ):
     """Tokens and scores, step by step. Rows may part only where the reference's top two scores are a near-tie."""
     options |= {"return_dict_in_generate": True, "output_scores": True}
     output = continuous(
-        model, prompts, max_new_tokens=max_new_tokens, max_batch_size=max_batch_size, **options
+        model,
+        prompts,
+        max_new_tokens=max_new_tokens,
+        max_batch_size=max_batch_size,
+        **options | (ours or {}),
     )
     budgets = (
         max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * len(prompts)
     )
-    for row, (prompt, ours) in enumerate(zip(prompts, completions(output), strict=True)):
+    for row, (prompt, answer) in enumerate(zip(prompts, completions(output), strict=True)):
         stock = (reference() if reference else model).generate(
             **pad([prompt]), max_new_tokens=budgets[row], **options
         )
         expected = stock.sequences[0, len(prompt) :].tolist()
-        for step, (token, true) in enumerate(zip(ours, expected, strict=False)):
+        for step, (token, true) in enumerate(zip(answer, expected, strict=False)):
             scores = stock.scores[step][0]
             torch.testing.assert_close(
                 output.scores[step][row], scores, atol=2e-3, rtol=1e-3, equal_nan=equal_nan
@@ -96,7 +107,7 @@ def assert_as_alone(
                 )
                 break
         else:
-            assert ours == expected
+            assert answer == expected
     return output
 
 

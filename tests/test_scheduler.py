@@ -11,6 +11,7 @@ import pytest
 from hf_cb.core.job import Job
 from hf_cb.core.window import FULL, Window
 from hf_cb.scheduling import sizing
+from hf_cb.scheduling.kept import is_whole
 from hf_cb.scheduling.plan import Allowance, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.slots import spread
@@ -30,11 +31,11 @@ class Simulation:
     def __init__(self, traits):
         self.scheduler, self.traits = Scheduler(traits), traits
         self.buffers = {pool: np.zeros(0, np.int64) for pool in traits.token_bytes}
-        self.prefilled = 0
+        self.prefilled = self.reused = 0
 
     def step(self, allowance, fails=False):
         plan = self.scheduler.plan(allowance)
-        self.follow(plan)
+        self.follow(plan.upkeep)
         check_integrity(self.scheduler)
         if segments := plan.decoding + plan.prompts:
             self.attend(plan, segments)
@@ -42,6 +43,13 @@ class Simulation:
             return plan
         for segment in plan.prompts:
             piece = segment.pieces[-1]
+            if self.traits.recurrent:
+                known = names(segment.job)
+                before = piece if segment.first > piece.start else segment.pieces[-2:][0]
+                assert not segment.first or before.state == known[segment.first - 1]
+                piece.state = known[segment.last - 1]
+            if self.traits.steps_differ and 0 < segment.first < segment.job.width:
+                assert segment.last - segment.first > 1
             piece.filled, self.prefilled = (
                 segment.last,
                 self.prefilled + segment.last - segment.first,
@@ -49,16 +57,29 @@ class Simulation:
             if piece.wants_logits and piece.filled == piece.end:
                 piece.logits = names(segment.job)[piece.end - 1]
         assert all(piece.logits == names(job)[-1] for job, piece in plan.starting.items())
+        if self.traits.recurrent:
+            assert all(state == names(job)[-2] for job, state in plan.joining.items())
+        self.reused += sum(map(self.scheduler.reused, plan.starting))
         self.scheduler.advance(plan)
         for job in plan.jobs:
             job.tokens.append(job.id % 3)
             if len(job.tokens) == job.budget:
                 job.finish_reason = "length"
+        self.scheduler.take_snapshots(plan.jobs, lambda job: names(job)[-2])
+        for job in plan.jobs:
+            if job.finish_reason:
                 self.scheduler.retire(job)
         return plan
 
-    def follow(self, plan):
-        for pool, work in plan.upkeep.items():
+    def run(self, jobs, **allowance):
+        self.scheduler.add(jobs)
+        plans = []
+        while self.scheduler:
+            plans.append(self.step(Allowance(**{"rows": 8} | allowance)))
+        return plans
+
+    def follow(self, upkeep):
+        for pool, work in upkeep.items():
             old = self.buffers[pool]
             moves, cleared = (
                 np.array(rows, int).reshape(-1, 3) for rows in (work.moves, work.cleared)
@@ -94,19 +115,30 @@ def check_integrity(scheduler):
     layout, strip, seats = scheduler.layout, scheduler.layout.strip, scheduler.running.values()
     everyone = [*seats, *scheduler.waiting.values()]
     users = Counter(piece for seat in everyone for piece in seat.shared.chain())
-    assert users == {piece: piece.users for piece in scheduler.tree.shared}
-    parents = [scheduler.tree.root, *users]
-    assert Counter(c for p in parents for some in p.children.values() for c in some) == Counter(
-        set(users)
+    tree, kept = scheduler.tree, scheduler.kept.pieces
+    assert users == {piece: piece.users for piece in tree.shared if piece not in kept}
+    parents = {tree.root, *tree.shared, *(piece.parent for piece in tree.shared)}
+    assert Counter(child for parent in parents for child in parent.children) == Counter(
+        set(tree.shared)
     )
+    for parent in parents:
+        assert parent.children == sorted(parent.children, key=lambda child: child.tokens)
+        for child in parent.children:
+            assert child.parent is parent and child.start == parent.end
+            assert child.end - child.start == len(child.tokens) > 0
+    older = set()
+    for piece in kept:  # the oldest can always go
+        assert not piece.users and is_whole(piece) and set(piece.children) <= older
+        older.add(piece)
 
     for store in layout.stores.values():
-        assert set(store.extents) <= scheduler.pieces()  # nothing leaks
+        assert set(store.extents) <= scheduler.pieces() | set(kept)  # nothing leaks
         end = store.start
         for slot, _, size in sorted(extent for some in store.extents.values() for extent in some):
             assert slot >= end and size > 0  # no slot has two owners
             end = slot + size
-        assert store.start == strip.size and end <= store.start + store.size
+        assert end <= store.start + store.size
+        assert store.start >= strip.size if layout.keeps else store.start == strip.size
 
     rows = [seat for seat in seats if seat.row is not None]
     assert len({seat.row for seat in rows}) == len(rows) <= strip.rows
@@ -133,16 +165,34 @@ def random_jobs(draw, count, first_id):
     ]
 
 
-@pytest.mark.parametrize("seed", range(120))
+def next_turn(draw, job, id):
+    """It goes on from all of an earlier job's tokens, or from some."""
+    history = job.history()
+    start = history[: draw.choice([None, None, job.width, draw.randint(1, len(history))])]
+    more = draw.choices(range(3), k=draw.choice([0, 1, 2, 20]))
+    return Job(id, (*start[:200], *more), draw.choice([1, 2, 3, 20, 70]))
+
+
+@pytest.mark.parametrize("seed", range(160))
 def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([8, 24, 512]))
     monkeypatch.setattr("hf_cb.scheduling.scheduler.MIN_SLIDING_CHUNK", 16)
     pools = draw.sample([FULL, Window(6), Window(30), Window(8, chunked=True)], draw.randint(1, 2))
     prefill = draw.choice(["packed", "packed", "chunks", "whole"])
+    sharing = draw.choice(["nothing", "prompts"] + ["prefixes"] * 8 * (prefill != "whole"))
+    recurrent = prefill == "chunks" and draw.random() < 0.7
+    monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
+    monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", draw.choice([10, 1000]))
     traits = Traits(
         dict.fromkeys(pools, 1),
-        sharing=draw.choice(["nothing", "prompts"] + ["prefixes"] * 4 * (prefill != "whole")),
+        sharing=sharing,
+        keeps=draw.choice(
+            ["nothing"] + ["prompts", "answers", "answers"] * (sharing == "prefixes")
+        ),
+        recurrent=recurrent,
+        state_bytes=3 * recurrent,
+        steps_differ=recurrent and draw.random() < 0.5,
         prefill=prefill,
         dense=draw.random() < 0.5,
         min_tokens_in_place=draw.choice([4, 40]),
@@ -155,27 +205,34 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     )
     simulation, throttle, jobs = Simulation(traits), Throttle(), []
     scheduler = simulation.scheduler
-    for step in range(5000):
-        if step < 60 and draw.random() < 0.1 + (not step):
-            jobs += (arrivals := random_jobs(draw, draw.randint(1, 8), len(jobs)))
+    for step in range(9000):
+        if step < 100 and draw.random() < 0.1 + (not step):
+            arrivals = random_jobs(draw, draw.randint(1, 4), len(jobs))
+            for earlier in draw.sample(jobs[-12:], min(len(jobs), draw.randint(0, 4))):
+                arrivals.append(next_turn(draw, earlier, len(jobs) + len(arrivals)))
+            jobs += arrivals
             scheduler.add(arrivals)
+        if draw.random() < 0.005:
+            scheduler.outdate()
         if scheduler and draw.random() < 0.05 and step < 200:
             job = draw.choice([*scheduler.running, *scheduler.waiting])
             if job in scheduler.running and draw.random() < 0.5:
                 draw.choice([scheduler.evict, scheduler.redo])(job)
             else:
                 job.finish_reason = "cancelled"
+                scheduler.take_snapshots([job], lambda job: names(job)[-2])
                 scheduler.retire(job)
         if not scheduler:
-            if step >= 60:
+            simulation.follow(scheduler.rest(allowance.memory))
+            if step >= 100:
                 break
             continue
-        runs_out = step < 200 and draw.random() < 0.08
+        runs_out = step < 200 and draw.random() < (0.08 if seed % 2 else 0.005)
         plan = simulation.step(throttle.applied_to(allowance), fails=runs_out)
         tokens = sum(segment.last - segment.first for segment in plan.prompts)
         assert plan.jobs or tokens
         assert len(plan.jobs) <= allowance.rows and (
-            prefill == "whole" or tokens <= allowance.tokens
+            prefill == "whole" or tokens <= allowance.tokens + 2 * traits.steps_differ
         )
         if allowance.one_prefill_pass and plan.decoding and prefill != "packed":
             assert len(plan.prompts) <= 1
@@ -185,15 +242,22 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         else:
             throttle.ease()
     assert all(job.finish_reason for job in jobs)
+    assert set(scheduler.tree.shared) == set(scheduler.kept.pieces)
+    if traits.keeps != "nothing":
+        assert scheduler.layout.allocated_bytes() <= 0.4 * allowance.memory
+        scheduler.drop_idle_pieces()
     assert not scheduler.tree.shared and not scheduler.tree.root.children
     assert not any(store.extents for store in scheduler.layout.stores.values())
 
 
+@pytest.mark.parametrize("keeps", ["nothing", "answers"])
 @pytest.mark.parametrize("seed", range(20))
-def test_the_cache_stays_within_its_memory(seed, monkeypatch):
+def test_the_cache_stays_within_its_memory(seed, keeps, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([24, 512]))
-    simulation = Simulation(Traits({FULL: 1}, sharing="prefixes", min_tokens_in_place=16))
+    simulation = Simulation(
+        Traits({FULL: 1}, sharing="prefixes", keeps=keeps, min_tokens_in_place=16)
+    )
     allowance = Allowance(rows=40, tokens=100, memory=draw.randint(1000, 3000))
     simulation.scheduler.add(random_jobs(draw, 60, 0))
     most_bytes = most_rows = 0
@@ -237,6 +301,50 @@ def test_idle_pieces_go_before_the_youngest_row():
     assert len(simulation.step(replace(allowance, memory=100)).jobs) == 3 and piece.filled == 0
     simulation.step(replace(allowance, memory=60))
     assert list(scheduler.running) == rows[:2] and next(iter(scheduler.waiting)) is rows[2]
+
+
+def keeping(*pools):
+    return Simulation(
+        Traits(dict.fromkeys(pools or [FULL], 1), sharing="prefixes", keeps="answers")
+    )
+
+
+def test_the_least_recently_used_goes_first(monkeypatch):
+    monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", 160)
+    simulation = keeping()
+
+    def is_found(token):
+        before = simulation.reused
+        simulation.run([Job(0, (token,) * 50, 1)])
+        simulation.scheduler.rest(sys.maxsize)
+        return simulation.reused > before
+
+    found = [is_found(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)]
+    assert found == [False, False, False, True, False, True, True, False]
+
+
+@pytest.mark.parametrize("pool", [FULL, Window(6)])
+def test_a_thousand_turns_leave_few_pieces_and_are_seldom_copied(pool, monkeypatch):
+    monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", 1000)
+    simulation, sizes, copies = keeping(pool), set(), 0
+    for number in range(1000):
+        if number % 5 == 0:
+            history = [7, number]
+        plans = simulation.run([job := Job(number, (*history, *[5] * 8), 2)])
+        history = job.history()
+        if number >= 200:
+            sizes.add(simulation.scheduler.layout.allocated_bytes())
+            copies += any(sum(move.size for move in p.upkeep[pool].moves) > 200 for p in plans)
+    assert len(sizes) == 1 and copies <= 8 and simulation.prefilled == 200 * (10 + 4 * 9)
+    assert len(simulation.scheduler.tree.shared) <= 1000 // 51 + 2  # one for each conversation
+
+
+def test_a_prompt_is_compared_with_few_of_many_that_begin_alike():
+    tree = Tree("prefixes")
+    for number in range(2000):
+        tree.add(tree.root, (1, 1, number, 5))
+    matches = dict(tree.matches((1, 1, 700, 5, 9)))
+    assert len(matches) <= 4 and max(matches.values()) == 4
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,7 +5,15 @@ import random
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, continuous, make_prompts, pad, shared_model
+from helpers import (
+    alone,
+    assert_as_alone,
+    assert_cache_is_a_fresh_prefill,
+    continuous,
+    make_prompts,
+    pad,
+    shared_model,
+)
 
 import hf_cb
 from hf_cb.core.job import Job
@@ -79,6 +87,25 @@ def test_a_late_request_finds_a_live_prefix(model):
     done = generator.run([hf_cb.Request(prompts[2])], ordered=True)
     assert [completion.tokens for completion in done] == alone(model, prompts, 6)
     assert generator.stats.prefill_tokens == 40 + 1 + 2 + 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "gemma3_text", "lfm2", "bamba"])
+@pytest.mark.parametrize(("length", "steps"), [(20, 1), (20, 3), (140, 1), (140, 3), (600, 3)])
+def test_requests_that_come_one_by_one_share_a_start(kind, length, steps, either_path):
+    model, prompts = shared_model(kind), with_tails(make_prompts(length)[0], 4, 10)
+    generator, done = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=9), []
+    for prompt in prompts:
+        generator.submit(hf_cb.Request([*prompt, 9]))
+        done += [update for _ in range(steps) for update in generator.step()]
+        if kind == "llama":
+            assert_cache_is_a_fresh_prefill(generator)
+    done += [update for updates in iter(generator.step, []) for update in updates]
+    answers = [[update.token for update in done if update.id == id] for id in range(4)]
+    assert answers == alone(model, [[*prompt, 9] for prompt in prompts], 9)
+    # The first row's window or state may have moved on. The second then leaves a piece.
+    stats, least = generator.stats, 3 if kind in ("llama", "bloom") else 2
+    assert stats.reused_tokens >= least * length
+    assert stats.reused_tokens + stats.prefill_tokens == sum(map(len, prompts)) + 4
 
 
 def with_small_steps(kind):

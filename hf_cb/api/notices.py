@@ -18,6 +18,19 @@ def fall_back(stats: Stats, reason: str, settings: Settings) -> None:
         warnings.warn(notice, stacklevel=2)
 
 
+def cannot_keep(settings: Settings, reason: str) -> None:
+    """The tokens are right all the same, so this is no error unless the caller wants it to be."""
+    notice = f"`keep_cache` has no effect, since {reason}"
+    if not settings.allow_fallback:
+        raise ValueError(f"allow_fallback=False, but {notice}")
+    warnings.warn(notice, stacklevel=2)
+
+
+def also_unkept(reason: str, settings: Settings) -> str:
+    """The reason for a fallback that has no store."""
+    return reason + "; `keep_cache` has no effect there" * settings.keep_cache
+
+
 def warn_of_foreign_fields(settings: Settings) -> None:
     """Stock ignores them too, but one may be an option of ours, misspelt."""
     for name in () if settings.has_own_generate else settings.foreign_fields:

@@ -10,7 +10,15 @@ from transformers import GenerationConfig, GenerationMixin
 
 from ..model import compat
 
-OURS = ("strategy", "max_batch_size", "seed", "output_logprobs", "allow_fallback", "progress_bar")
+OURS = (
+    "strategy",
+    "max_batch_size",
+    "seed",
+    "output_logprobs",
+    "allow_fallback",
+    "progress_bar",
+    "keep_cache",
+)
 
 # They act as they would on each prompt alone.
 HONOURED = frozenset(

@@ -112,7 +112,7 @@ class Settings:
             raise ValueError(
                 f"unknown `strategy` {ours['strategy']!r}; pass {STRATEGY!r}, or None for stock generate"
             )
-        for name in ("output_logprobs", "allow_fallback", "progress_bar"):
+        for name in ("output_logprobs", "allow_fallback", "progress_bar", "keep_cache"):
             if ours[name] not in (None, True, False):
                 raise ValueError(f"`{name}` must be True or False, not {ours[name]!r}")
         size, seed = ours["max_batch_size"], ours["seed"]
@@ -121,6 +121,7 @@ class Settings:
         self.output_logprobs = bool(ours["output_logprobs"])
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
+        self.keep_cache = bool(ours["keep_cache"])
         self.warns_of_fallback = True
 
     def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:

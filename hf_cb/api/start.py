@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..core.stats import Stats
 from ..engine import Engine, StockCall
 from ..model.host import Host
 from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
 from .checks import check_job
-from .notices import fall_back, warn_of_foreign_fields
+from .notices import also_unkept, cannot_keep, fall_back, warn_of_foreign_fields
 from .reasons import quoted, users_hooks
 from .settings import Settings
 from .uncached import require_harmless_cache
@@ -23,7 +25,8 @@ def start_engine(settings: Settings, call: StockCall | None = None) -> Engine:
     model = settings.model
     host = Host(model, needs_sync(model, settings.synced_gpus))
     rows, chunk_size = settings.max_batch_size, settings.config.prefill_chunk_size
-    return Engine(host, rows, chunk_size, call, on_fallback)
+    keep = settings.keep_cache, partial(cannot_keep, settings)
+    return Engine(host, rows, chunk_size, call, on_fallback, *keep)
 
 
 def announce(engine: Engine, settings: Settings, *reasons: str) -> None:
@@ -32,7 +35,9 @@ def announce(engine: Engine, settings: Settings, *reasons: str) -> None:
     if engine.choice.why_not_faster and not engine.runner.refills:
         how = "one at a time" if engine.runner.max_rows == 1 else "in batches of equal width"
         name, why = type(settings.model).__name__, engine.choice.why_not_faster
-        reasons = (f"{name} runs its prompts {how}, since {why}", *reasons)
+        reasons = (also_unkept(f"{name} runs its prompts {how}, since {why}", settings), *reasons)
+    elif engine.keeper.obstacle:
+        cannot_keep(settings, engine.keeper.obstacle)
     if reasons:
         fall_back(engine.stats, "; ".join(reasons), settings)
 
@@ -56,6 +61,8 @@ def start_call(call: StockCall, settings: Settings) -> Engine:
             engine.host.ranks.call_all_to_stock()
         raise
     announce(engine, settings, *reasons)
+    if engine.keeper.is_on and any(job.embeds is not None for job in call.jobs):
+        cannot_keep(settings, "the prompts are embeddings, and the store is searched by tokens")
     return engine
 
 

@@ -26,6 +26,7 @@ class Stats:
     runner: str = ""
     accelerators: tuple[str, ...] = ()
     fallback_reason: str | None = None
+    reused_tokens: int = 0
 
     def add_time(self, seconds: float) -> None:
         self.seconds += seconds

@@ -29,6 +29,8 @@ ATTENTION_FIELD = (
     "_attn_implementation_internal"  # of a config; setting it skips the property's checks
 )
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
+# Attributes of modules that only training reads, and that trainers set anew around every call.
+OF_TRAINING = ("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
 
 
 # The steps of stock `generate`
@@ -193,6 +195,12 @@ def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
 def version_of(tensor: torch.Tensor) -> int:
     """Counts changes in place, except those through `.data` or in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a subclass wraps, as a quantized weight does its integers and scales."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [getattr(tensor, name) for name in names]
 
 
 def is_compiled(module: nn.Module) -> bool:

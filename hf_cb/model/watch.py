@@ -13,7 +13,7 @@ from . import compat
 
 # Their modules keep what they depend on in attributes, and have no effects of their own.
 _LIBRARIES = ("torch.", "transformers.", "transformers_modules.", "kernels.", "peft.")
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_UNREAD = frozenset([*vars(torch.nn.Module()), *compat.OF_TRAINING])
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _CONTAINERS = (dict, list, set, tuple)
 
@@ -90,7 +90,7 @@ class Watch:
         elif isinstance(thing, torch.nn.Module):
             own = vars(thing)
             self._live += own, *compat.hook_tables(thing)
-            facts += type(thing), thing.training, *(names := sorted(own.keys() - _OF_EVERY_MODULE))
+            facts += type(thing), thing.training, *(names := sorted(own.keys() - _UNREAD))
             tables = (
                 compat.parameters_of(thing),
                 compat.buffers_of(thing),

@@ -15,7 +15,7 @@ from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
 from ..model.host import Host
-from ..scheduling.plan import Plan, Traits
+from ..scheduling.plan import Keeping, Plan, Traits
 from ..scheduling.tree import Piece
 
 
@@ -48,6 +48,7 @@ class Runner(ABC):
     max_rows: ClassVar[int | None] = None
     is_undisturbed = False  # no code of the user's runs between its passes
     can_repeat = True  # whether its rows are still whole after a step that failed
+    keeps: Keeping = "answers"  # what a later prompt can go on from
 
     def __init__(self, host: Host, stats: Stats) -> None:
         self.host = host
@@ -77,13 +78,23 @@ class Runner(ABC):
         self.stats.trim_bytes_moved += self.pools.follow(plan.upkeep)
         self.stats.trim_seconds += time.perf_counter() - started
 
-    def drop_cache(self) -> None:
-        self.pools = Pools()
+    def drop_cache(self, kept: Pools | None = None) -> None:
+        """Go on with empty pools, or with those of an earlier run."""
+        self.pools = kept or Pools()
         self._piece_bytes = 0
         self.forget_rows()
 
     def forget_rows(self) -> None:  # noqa: B027
         """Drop what is held for the running jobs outside the pools."""
+
+    def forget_weights(self) -> None:
+        """Drop what was derived from them. The accelerators come back with the next arrivals."""
+        work, self.accelerators = self.accelerators.work, Accelerators(self.host)
+        self.accelerators.work = work
+
+    def state_of(self, job: Job) -> object:
+        """A copy of the recurrent state of a row that has just been through a pass."""
+        return None
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
         """All that lasts from step to step. `pieces` are the live ones, if they have changed."""

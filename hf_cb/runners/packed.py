@@ -52,6 +52,10 @@ class PackedRunner(Runner):
     def forget_rows(self) -> None:
         self._prepared: tuple[list[Segment], Pack] | None = None
 
+    def forget_weights(self) -> None:
+        super().forget_weights()
+        self._replayer = None
+
     def traits(self, costs: Traits) -> Traits:
         backend = self.accelerators.backend
         return replace(

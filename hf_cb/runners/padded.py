@@ -36,6 +36,8 @@ class PaddedRunner(Runner):
             raise Unsupported("it has a cache of its own")
         super().__init__(host, stats)
         self.can_repeat = not self.batch.recurrent  # that state advances in place
+        if any(map(_clamps_only_prompts, host.modules)):
+            self.keeps = "prompts"
 
     def traits(self, costs: Traits) -> Traits:
         return replace(
@@ -43,6 +45,7 @@ class PaddedRunner(Runner):
             sharing="prefixes" if self.resumes and not self.host.rope else "prompts",
             prefill="chunks" if self.resumes else "whole",
             dense=True,
+            recurrent=bool(self.batch.recurrent),
         )
 
     def forget_rows(self) -> None:
@@ -54,6 +57,9 @@ class PaddedRunner(Runner):
             ) from error
         self.holders: list[Job] = []  # whose recurrent state each row of the batch holds
         self.joining: dict[Job, State] = {}
+
+    def state_of(self, job: Job) -> State:
+        return self.batch.state(self.holders.index(job))
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
         return super().held_bytes(pieces) + bytes_in(self.batch.state())
@@ -155,3 +161,11 @@ class WholePromptRunner(PaddedRunner):
     """For a model that takes a prompt only in one piece, as some state-space layers do."""
 
     resumes = False
+
+
+def _clamps_only_prompts(module: torch.nn.Module) -> bool:
+    """Mamba-2 limits its step size in a prompt and not in decoding.
+
+    The state after an answer is then not the one that stock has when the answer is part of a prompt.
+    """
+    return tuple(vars(module).get("time_step_limit") or (0, torch.inf)) != (0, torch.inf)

@@ -70,10 +70,18 @@ class PaddedCache(TrimmableStaticCache):
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.past
 
-    def state(self) -> State:
-        names = (*TENSORS, *FLAGS.split())
+    def state(self, row: int | None = None) -> State:
+        """Of all rows as it lies, or a copy of one row's."""
+
+        def part(value: Any) -> Any:
+            is_cut = row is not None and torch.is_tensor(value)
+            return value.narrow(0, row, 1).clone() if is_cut else value
+
         return {
-            index: {name: dict(getattr(layer, name)) for name in names}
+            index: {
+                name: {key: part(value) for key, value in getattr(layer, name).items()}
+                for name in (*TENSORS, *FLAGS.split())
+            }
             for index, layer in self.recurrent.items()
         }
 

@@ -24,17 +24,23 @@ Sources = dict[Seat, dict[Window, list[Extent]]]  # where new rows' spans are to
 
 class Layout:
     def __init__(self, traits: Traits) -> None:
-        self.stores = {pool: Store(pool, size) for pool, size in traits.token_bytes.items()}
+        self.keeps = traits.keeps != "nothing"
+        self.stores = {
+            pool: Store(
+                Window(pool.size + sizing.REWIND) if self.keeps and pool.size else pool, size
+            )
+            for pool, size in traits.token_bytes.items()
+        }
         self.token_bytes = sum(traits.token_bytes.values())
         self.dense = traits.dense
         self.strip = Strip()
         self.front = 0  # the column of the next token
         self.trimmed = 0  # columns, by the last arrangement
         self._vacated: list[Extent] = []
+        self._has_strays = False
 
     def allocated_bytes(self) -> int:
-        stored = sum(store.size * store.token_bytes for store in self.stores.values())
-        return stored + self.strip.size * self.token_bytes
+        return sum((s.start + s.size) * s.token_bytes for s in self.stores.values())
 
     def stored_bytes(self) -> int:
         return sum(store.used() * store.token_bytes for store in self.stores.values())
@@ -46,8 +52,37 @@ class Layout:
 
     def empty(self, piece: Piece) -> None:
         piece.filled, piece.logits, piece.state = piece.start, None, None
+        piece.snapshots = {}
         for store in self.stores.values():
             store.extents.pop(piece, None)
+
+    def hand_over(self, seat: Seat, piece: Piece, in_place: bool) -> None:
+        """Fill a new piece from a row, which then reads it `in_place`, or else keeps its copy."""
+        assert seat.span
+        own, self._has_strays = seat.own, True
+        for store in self.stores.values():
+            held = [*store.read([own] if own else [], 0, seat.floor), seat.span]
+            first = max(piece.start, store.window.first_seen(seat.job.length - 1))
+            if extents := clipped(held, first, piece.end):
+                store.extents[piece] = extents
+            if own:
+                store.keep(own, piece.end, own.end)
+        piece.filled = piece.end
+        if in_place:
+            seat.pieces = piece.chain()
+            if own and own.end > piece.end:
+                own.start = piece.end
+                seat.pieces.append(own)
+            slot, floor, size = seat.span
+            if (given := piece.end - floor) > 0:
+                self._vacated.append(Extent(slot, floor, given))
+                seat.floor, seat.span = piece.end, Extent(slot + given, piece.end, size - given)
+
+    def shrink(self) -> dict[Window, Upkeep]:
+        """While no job is there, give up the strip and every free slot."""
+        self.strip, self.front, self._vacated = Strip(), 0, []
+        moves = {pool: store.repack(0, store.used()) for pool, store in self.stores.items()}
+        return {pool: Upkeep(s.size, True, moves[pool], []) for pool, s in self.stores.items()}
 
     def arrange(
         self,
@@ -79,18 +114,20 @@ class Layout:
             spilled = [
                 (piece, part)
                 for piece, extent in spills
-                for part in clipped([extent], pool.first_seen(piece.end), piece.end)
+                for part in clipped([extent], store.window.first_seen(piece.end), piece.end)
             ]
+            spilled += store.take_strays() if self._has_strays else []
             renewed, moves = self._fit(store, spilled + arrivals, outlook, is_new, ahead)
             for seat in rows if renewed else [*sources, *before]:
                 assert seat.span
                 held = sources[seat][pool] if seat in sources else [before.get(seat, seat.span)]
                 newest = seat.span.position + seat.span.size - 1
                 origin = seat.span.slot - seat.span.position
-                parts = clipped(held, pool.first_seen(newest), newest)
+                parts = clipped(held, store.window.first_seen(newest), newest)
                 moves += [Move(slot, origin + position, size) for slot, position, size in parts]
-            size = self.strip.size + store.size
+            size = store.start + store.size
             upkeep[pool] = Upkeep(size, renewed, moves, [] if renewed else cleared)
+        self._has_strays = False
         return upkeep
 
     def _capacity(self, rows: list[Seat], outlook: list[Seat]) -> int:
@@ -109,8 +146,7 @@ class Layout:
         if sizing.columns_for(seat, seat.floor) > capacity:
             seat.floor = newest
         sources = {p: s.read(seat.pieces, seat.floor, newest) for p, s in self.stores.items()}
-        own = seat.pieces[-1]
-        if not own.tokens:
+        if own := seat.own:
             own.logits = own.state = None
             if own.start >= seat.floor:
                 self.empty(own)
@@ -127,7 +163,7 @@ class Layout:
             size = newest - seat.floor
             outgrows = sizing.columns_for(seat, seat.floor) > capacity
             if seat.span and size >= max(capacity * 3 // 4, 1) and outgrows:
-                if not seat.pieces or seat.pieces[-1].tokens:
+                if not seat.own:
                     seat.pieces.append(Piece(None, seat.floor, seat.floor, seat.floor))
                 own = seat.pieces[-1]
                 own.end = own.filled = newest
@@ -185,16 +221,27 @@ class Layout:
         """Find slots for the arrivals. Returns whether the pool needs a new buffer, and the moves."""
         sizes = [extent.size for _, extent in arrivals]
         needed, strip = store.used() + sum(sizes), self.strip
+        start, usual, least = strip.size, needed, needed * 9 // 8
+        if self.keeps:  # a change of size copies all that is kept, so both parts get room to grow
+            is_new = not strip.size <= store.start <= strip.size + ahead // 2
+            start += min(max(store.start - strip.size, strip.size // 2), ahead // 8)
+            ahead -= (start if is_new else store.start) - strip.size
+            usual, least = max(needed, sizing.MIN_KEPT_TOKENS // 2), needed * 3 // 2
         slots = None if is_new else store.find_room(sizes) if sizes else []
         # It shrinks if that halves the pool, or if memory is short.
-        most = min(strip.size + 3 * needed, needed + ahead + (needed + strip.size) // 16)
+        most = min(
+            strip.size + (8 if self.keeps else 3) * usual,
+            needed + ahead + (needed + strip.size) // 16,
+        )
         moves = []
         if slots is None or store.size > most:
             size = min(sizing.store_size(needed, outlook, strip, store.window), needed + ahead // 2)
-            is_apt = needed * 9 // 8 <= store.size <= max(most, size)
+            if self.keeps:
+                size = max(size, min(2 * usual, needed + ahead // 4))
+            is_apt = least <= store.size <= max(most, size)
             is_new = is_new or not (is_apt or size == store.size)
             if is_new or slots is None:
-                moves = store.repack(strip.size, size if is_new else store.size)
+                moves = store.repack(*((start, size) if is_new else (store.start, store.size)))
                 moves = [move for move in moves if is_new or move.source != move.target]
                 slots = store.find_room(sizes)
         assert slots is not None

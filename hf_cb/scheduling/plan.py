@@ -13,6 +13,9 @@ from .reach import Reach
 from .slots import Extent, Move
 from .tree import Piece, Sharing
 
+# What stays in the store when its job has ended. An answer stays with its prompt.
+Keeping = Literal["nothing", "prompts", "answers"]
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -28,6 +31,8 @@ class Traits:
     # A recurrent layer has a formula for one token and one for several, which need not agree. So a
     # prompt never goes in one token at a time, and an answer always does.
     steps_differ: bool = False
+    recurrent: bool = False  # a prompt can go on only from a snapshot of the state
+    keeps: Keeping = "nothing"
     dense: bool = False  # the strip is read as a rectangle: no empty rows, and zeros around spans
     min_tokens_in_place: int = 128  # a shorter shared start is copied into each row
 
@@ -55,6 +60,13 @@ class Seat:
     has_started: bool = False  # it is prefilled and has had a token
     row: int | None = None
     span: Extent | None = None  # as of the last plan, with the front
+    wave: int = 0  # the `insert` that it came with
+    snapshots: dict[int, object] = field(default_factory=dict)  # of recurrent state, in its answer
+
+    @property
+    def own(self) -> Piece | None:
+        """The piece that it reads and that is not in the tree."""
+        return self.pieces[-1] if self.pieces and not self.pieces[-1].tokens else None
 
 
 class Segment(NamedTuple):

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from ..core.job import Job
+from ..core.window import Window
 from . import sizing
+from .kept import Kept
 from .layout import Layout
-from .plan import Allowance, Plan, Seat, Segment, Traits
+from .plan import Allowance, Plan, Seat, Segment, Traits, Upkeep
+from .search import Search, seat_floor
 from .tree import Piece, Tree, in_running_order
 
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
@@ -22,6 +25,7 @@ class Scheduler:
         self.traits = traits
         self.tree = Tree(traits.sharing, traits.steps_differ)
         self.layout = Layout(traits)
+        self.kept = Kept(self.tree, self.layout)
         self.waiting: OrderedDict[Job, Seat] = OrderedDict()
         self.running: dict[Job, Seat] = {}  # oldest first, with those still being prefilled
         self._filling: list[Piece] = []
@@ -33,8 +37,9 @@ class Scheduler:
         return job in self.running or job in self.waiting
 
     def pieces(self) -> set[Piece]:
+        """Those that some job needs."""
         own = (seat.pieces[-1] for seat in self.running.values() if seat.pieces)
-        return {*self.tree.shared, *own}
+        return {*self.tree.shared, *own} - self.kept.pieces.keys()
 
     def adopt(self, traits: Traits) -> None:
         """Go on with another back end. A strip that was not kept dense never is again."""
@@ -43,42 +48,85 @@ class Scheduler:
 
     def add(self, jobs: list[Job]) -> None:
         """Jobs are sorted among themselves but queue behind earlier ones, so none can starve."""
-        pieces = self.tree.insert(jobs)
+        self.kept.expect(jobs)
+        pieces = self._insert(jobs)
         for job in in_running_order(pieces):
             self.waiting[job] = self._seat(job, pieces[job])
 
     def retire(self, job: Job) -> None:
         seat = self.running.pop(job, None) or self.waiting.pop(job)
+        self.kept.take_answer(seat, self.traits)
         self._unseat(seat)
-        for piece in self.tree.release(seat.shared):
-            self.layout.empty(piece)
+        self.kept.release(seat.shared, self.traits)
+        self.kept.expect([job], -1)
 
     def evict(self, job: Job) -> None:
         """Put a running job first in the queue. It keeps its tokens and its shared pieces."""
         seat = self.running.pop(job)
         self._unseat(seat)
-        self._put_first(self._seat(job, seat.shared))
+        self._put_first(self._seat(job, seat.shared, seat.wave))
 
     def redo(self, job: Job) -> None:
         """Prefill a job again, from its first token."""
         self.retire(job)
+        self.kept.expect([job])
         self._put_first(self._seat(job, self.tree.root))
 
     def drop_idle_pieces(self) -> None:
-        """Those that only waiting jobs will read. They are prefilled again when their turn comes."""
+        """The kept ones, and those that only waiting jobs will read, which are prefilled again."""
+        self.kept.clear()
         read = {piece for seat in self.running.values() for piece in seat.pieces}
         for piece in self.tree.shared.keys() - read:
             self.layout.empty(piece)
+            piece.wave = self.tree.wave
+
+    def outdate(self) -> None:
+        """The model has changed. Running jobs go on, but nobody else gets what has been computed."""
+        self.kept.clear()
+        self.tree.root = Piece(None, 0, 0, 0)
+        for seat in self.waiting.values():
+            self.kept.release(seat.shared, self.traits)
+        for job, piece in self._insert(list(self.waiting)).items():
+            self.waiting[job] = self._seat(job, piece)
+
+    def rest(self, memory: int) -> dict[Window, Upkeep]:
+        """After the last job: bring what is kept within its bounds."""
+        self.kept.limit(memory)
+        return self.layout.shrink() if self.kept.is_bloated(memory) else {}
+
+    def reused(self, job: Job) -> int:
+        """The tokens of a running job's prompt that were prefilled for jobs which came before."""
+        seat = self.running[job]
+        return sum(len(piece.tokens) for piece in seat.shared.chain() if piece.wave < seat.wave)
+
+    def take_snapshots(self, jobs: list[Job], state_of: Callable[[Job], object]) -> None:
+        """Once these jobs have their newest tokens, and before any is retired."""
+        if self.traits.recurrent and self.traits.keeps == "answers":
+            stride = self.kept.stride(self.traits)
+            for seat in filter(None, map(self.running.get, jobs)):
+                job = seat.job
+                is_due = job.finish_reason or (len(job.tokens) - 1) % stride == 0
+                if is_due and seat.span and not job.error:
+                    seat.snapshots[job.length - 1] = state_of(job)
+
+    def snapshot_bytes(self) -> int:
+        """Of the recurrent states that are held only for later turns."""
+        if not (self.traits.recurrent and self.layout.keeps):
+            return 0
+        holders: list[Piece | Seat] = [*self.tree.shared, *self.running.values()]
+        count = len(self.kept.pieces) + sum(len(holder.snapshots) for holder in holders)
+        return count * self.traits.state_bytes
 
     def plan(self, allowance: Allowance) -> Plan:
         """Call `advance` once its jobs have their tokens. If the step fails, plan again."""
-        for piece in self._filling:
-            for store in self.layout.stores.values():
-                store.keep(piece, 0, piece.filled)
+        self._free_unfilled()
         self._make_room(allowance)
         self._slide()
         prompts = self._prefill(allowance)
         self._filling = [segment.pieces[-1] for segment in prompts]
+        self.kept.note_states(prompts, self.traits)
+        if self.kept.pieces:
+            self.kept.limit(allowance.memory, self._left_over(allowance, ADMISSION_SHARE))
 
         seats = list(self.running.values())
         rows = [seat for seat in seats if seat.has_started]
@@ -89,7 +137,7 @@ class Scheduler:
             for seat in seats
             if not seat.has_started and filled.get(last := seat.pieces[-1], last.filled) == last.end
         }
-        spare = 0 if allowance.frugal else self._spare(allowance)
+        spare = 0 if allowance.frugal else max(self._left_over(allowance) - self.kept.nbytes(), 0)
         upkeep = self.layout.arrange(rows, prompts, self._outlook(allowance), allowance, spare)
         if allowance.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
@@ -102,9 +150,21 @@ class Scheduler:
         for job in plan.starting:
             self.running[job].has_started = True
 
-    def _seat(self, job: Job, shared: Piece) -> Seat:
-        stays = shared.end >= self.traits.min_tokens_in_place
-        return Seat(job, shared, floor=shared.end if stays else 0)
+    def _insert(self, jobs: list[Job]) -> dict[Job, Piece]:
+        self._free_unfilled()
+        search = Search(self.kept, self.traits, list(self.running.values()))
+        pieces = self.tree.insert(jobs, search.find, self.traits.keeps != "nothing")
+        self.kept.claim(pieces.values())
+        return pieces
+
+    def _free_unfilled(self) -> None:
+        """The slots of a step that failed."""
+        for piece in self._filling:
+            for store in self.layout.stores.values():
+                store.keep(piece, 0, piece.filled)
+
+    def _seat(self, job: Job, shared: Piece, wave: int | None = None) -> Seat:
+        return Seat(job, shared, seat_floor(shared, self.traits), wave=wave or self.tree.wave)
 
     def _put_first(self, seat: Seat) -> None:
         self.waiting[seat.job] = seat
@@ -112,8 +172,8 @@ class Scheduler:
 
     def _unseat(self, seat: Seat) -> None:
         self.layout.vacate(seat)
-        if seat.pieces and not seat.pieces[-1].tokens:
-            self.layout.empty(seat.pieces[-1])
+        if seat.own:
+            self.layout.empty(seat.own)
 
     def _outlook(self, allowance: Allowance) -> list[Seat]:
         free_rows = max(allowance.rows - len(self.running), 0)
@@ -155,6 +215,7 @@ class Scheduler:
         windows = [pool.size or 0 for pool in self.layout.stores]
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
+        most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
             return (
                 first + 1
@@ -199,8 +260,8 @@ class Scheduler:
         elif seat.span and seat.span.size >= capacity * 3 // 4:
             tokens = seat.span.size * (sizing.columns_for(seat, seat.floor) > capacity)
         return self.traits.row_bytes + sum(
-            size * (capacity * 17 // 16 + min(tokens, 2 * (pool.size or tokens)))
-            for pool, size in self.traits.token_bytes.items()
+            s.token_bytes * (capacity * 17 // 16 + min(tokens, 2 * (s.window.size or tokens)))
+            for s in self.layout.stores.values()
         )
 
     def _padding(self, *more: Job) -> int:
@@ -209,23 +270,26 @@ class Scheduler:
 
     def _demand(self, capacity: int, counted: set[Piece]) -> int:
         """The bytes that the running jobs cannot do without."""
-        demand = self.layout.stored_bytes() + self._padding()
+        demand = self.layout.stored_bytes() + self.snapshot_bytes() - self.kept.nbytes()
+        demand += self._padding()
         if self.traits.state_bytes:
-            demand += self.traits.state_bytes * sum(p.state is not None for p in self.tree.shared)
+            states = sum(piece.state is not None for piece in self.tree.shared if piece.users)
+            demand += self.traits.state_bytes * states
         return demand + sum(
             self._price(s, s.pieces, capacity, counted) for s in self.running.values()
         )
 
-    def _spare(self, allowance: Allowance) -> int:
+    def _left_over(self, allowance: Allowance, share: float = 1) -> int:
+        """What the running jobs leave of that share of the memory, or less if there is plenty."""
         if self._has_plenty(allowance):
             return allowance.memory // 2
-        return max(allowance.memory - self._demand(self.layout.strip.capacity, set()), 0)
+        return int(share * allowance.memory) - self._demand(self.layout.strip.capacity, set())
 
     def _has_plenty(self, allowance: Allowance) -> bool:
         """A quick bound that spares most steps the exact sum."""
         columns = len(self.running) * 2 * sizing.MAX_COLUMNS
         prompts = sum(s.job.length for s in self.running.values() if not s.has_started)
-        states = len(self.tree.shared) * self.traits.state_bytes
+        states = len(self.tree.shared) * self.traits.state_bytes + self.snapshot_bytes()
         most = (columns + prompts) * self.layout.token_bytes + self.layout.allocated_bytes()
         most += states + self._padding() + len(self.running) * self.traits.row_bytes
         return most < allowance.memory // 2
@@ -250,17 +314,14 @@ class Scheduler:
         stores = [store for store in self.layout.stores.values() if store.window.size]
         if not any(store.extents for store in stores):
             return
-        readers = [(p.filled, p.chain()) for p in self.tree.shared if p.filled > p.start]
+        earliest = {piece: piece.filled for piece in self.tree.shared if piece.users}
         for seat in self.running.values():
             unfilled = (piece.filled for piece in seat.pieces if piece.filled < piece.end)
             position = next(unfilled, seat.job.length - seat.has_started)
-            readers.append((position, seat.pieces))
-        earliest: dict[Piece, int] = {}
-        for position, pieces in readers:
-            for piece in pieces:
+            for piece in seat.pieces:
                 earliest[piece] = min(earliest.get(piece, position), position)
         for store in stores:
-            for piece in list(store.extents):
+            for piece in earliest.keys() & store.extents.keys():
                 store.keep(piece, store.window.first_seen(earliest[piece]), piece.end)
 
 

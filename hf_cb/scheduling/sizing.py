@@ -8,6 +8,8 @@ from .slots import Strip
 
 MAX_COLUMNS = 512  # of the strip. Budgets up to this are allocated at once; larger ones as they go
 MIN_COLUMNS = 16  # unless no row can ever need that many
+MIN_KEPT_TOKENS = 16384  # may be kept between calls, however small those are
+REWIND = 512  # tokens that sliding layers keep beyond their window, for a turn that departs earlier
 
 
 def columns_for(seat: Seat, floor: int) -> int:

@@ -10,7 +10,10 @@ from .tree import Piece
 
 
 class Store:
-    """Owns `size` slots from `start` on."""
+    """Owns `size` slots from `start` on, and holds of each piece what `window` covers.
+
+    A piece that was a span a moment ago has *stray* extents, which still lie in the strip.
+    """
 
     def __init__(self, window: Window, token_bytes: int) -> None:
         self.window = window
@@ -31,6 +34,25 @@ class Store:
             self.extents[piece] = extents
         else:
             self.extents.pop(piece, None)
+
+    def split(self, head: Piece, tail: Piece) -> None:
+        if extents := self.read([tail], head.start, head.end):
+            self.extents[head] = extents
+        self.keep(tail, tail.start, tail.end)
+
+    def merge(self, head: Piece, tail: Piece) -> None:
+        """A piece's extents have no gap, so what lies before one is dropped."""
+        before, after = self.extents.pop(head, []), self.extents.get(tail, [])
+        if before and after and after[0].position == head.end:
+            self.extents[tail] = before + after
+
+    def take_strays(self) -> list[tuple[Piece, Extent]]:
+        strays = []
+        for piece, extents in list(self.extents.items()):
+            if own := [extent for extent in extents if extent.slot < self.start]:
+                strays += [(piece, extent) for extent in own]
+                self.keep(piece, 0, own[0].position)
+        return strays
 
     def find_room(self, sizes: list[int]) -> list[int] | None:
         """A first slot for each, in the first hole that fits. None if one has no hole."""

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ...core.stats import Stats
 from ...model.stock import stock_generate
-from ..notices import fall_back
+from ..notices import also_unkept, fall_back
 from ..options import OURS, per_prompt, refusal
 from ..seeds import noise_keys, seed_of_call
 from ..settings import Settings
@@ -36,7 +36,8 @@ def run_stock(
         keys = noise_keys(seed_of_call(settings, "seed" in arguments), inputs.count, copies)
     can_mix_budgets = is_plain and config.forced_eos_token_id is None
     groups = inputs.groups(None if can_mix_budgets else budgets, must_stay_whole)
-    fall_back(stats, f"{reason}, so stock generate runs {_manner(groups, inputs)}", settings)
+    notice = f"{reason}, so stock generate runs {_manner(groups, inputs)}"
+    fall_back(stats, also_unkept(notice, settings), settings)
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
     is_cut = len(groups) > 1 or groups[0].columns is not None

@@ -83,10 +83,16 @@ class HookCheck:
         self._can_take_back, self._start, self._journal = False, None, {}
         self._paused = self._snapshot(self._hooks) if self._hooks else None
 
-    def resume(self) -> None:
-        if self._paused and self._paused.has_changed():
+    def resume(self) -> bool:
+        """Whether the caller has changed a hook."""
+        if has_changed := bool(self._paused and self._paused.has_changed()):
             self._forget_hooks()
         self._paused = None
+        return has_changed
+
+    @property
+    def have_edited(self) -> bool:
+        return any(self._formulas.values())
 
     def in_mode(self, mode: Mode, action: Callable[[], T]) -> T:
         return with_patches([(vars(self), "mode", mode)], action)

@@ -1,0 +1,156 @@
+"""Pieces that outlive their jobs, for a later turn: which stay, in what shape, and for how long."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+from ..core.job import Job
+from . import sizing
+from .layout import Layout
+from .plan import Seat, Segment, Traits
+from .tree import Piece, Tree
+
+KEPT_SHARE = 0.25  # of the cache's memory, for the kept pieces
+RESTING_SHARE = 0.4  # and for the pools around them, while no job is there
+
+# Recurrent state is saved every so many tokens of an answer, and as far before a prompt's end,
+# where a chat template may drop what only opened the answer. A large state is saved less often.
+STRIDE = 32
+SNAPSHOT_BYTES_PER_TOKEN = 1 << 16
+
+
+def is_whole(last: Piece) -> bool:
+    return all(piece.filled == piece.end for piece in last.chain())
+
+
+class Kept:
+    """A kept piece has no user. It is filled, and so are its ancestors."""
+
+    def __init__(self, tree: Tree, layout: Layout) -> None:
+        self.tree, self.layout = tree, layout
+        # With their bytes. Least recently used first, and so each before its parent.
+        self.pieces: dict[Piece, int] = {}
+        self._tokens_open = self._most_tokens_open = 0
+
+    def nbytes(self) -> int:
+        return sum(self.pieces.values())
+
+    def expect(self, jobs: list[Job], sign: int = 1) -> None:
+        self._tokens_open += sign * sum(job.width + job.budget for job in jobs)
+        self._most_tokens_open = max(self._most_tokens_open, self._tokens_open)
+
+    def claim(self, lasts: Iterable[Piece]) -> None:
+        """These pieces and their ancestors have users again."""
+        for last in set(lasts) if self.pieces else ():
+            for piece in last.chain():
+                self.pieces.pop(piece, None)
+
+    # What stays
+
+    def publish(self, seat: Seat, end: int, traits: Traits) -> Piece:
+        """Make a piece of what a row holds between its shared pieces and this position."""
+        piece = self.tree.add(seat.shared, tuple(seat.job.ids(seat.shared.end, end)))
+        piece.users, piece.wave, seat.shared = 1, seat.wave, piece
+        self.layout.hand_over(seat, piece, seat.floor > 0 or end >= traits.min_tokens_in_place)
+        return piece
+
+    def take_answer(self, seat: Seat, traits: Traits) -> None:
+        """Of a job that ends. Its newest token has not been through the model."""
+        job = seat.job
+        if traits.keeps != "answers" or not seat.span or job.error or job.embeds is not None:
+            return
+        end = job.length - 1
+        has_state = end in seat.snapshots or not traits.recurrent
+        if has_state and end - seat.shared.end > traits.steps_differ and is_whole(seat.shared):
+            piece = self.publish(seat, end, traits)
+            piece.state, piece.snapshots = seat.snapshots.pop(end, None), seat.snapshots
+
+    def release(self, last: Piece, traits: Traits) -> None:
+        """One user leaves."""
+        unused = self.tree.release(last)
+        stays = traits.keeps != "nothing" and self.tree.is_reachable(last)
+        gaps = (piece.start for piece in last.chain() if piece.filled < piece.end)
+        whole_until = next(gaps, last.end) if stays else 0
+        for piece in unused:
+            if piece.end <= whole_until:
+                self._keep(piece, traits, piece is last.parent)
+            else:
+                self._drop(piece)
+
+    def _keep(self, piece: Piece, traits: Traits, is_prompt: bool) -> None:
+        piece.logits, piece.wants_logits = None, False  # they weigh as much as many tokens
+        stores = self.layout.stores.values()
+        # A conversation stays one piece. But before a long answer, the prompt keeps its window.
+        slides = is_prompt and any(store.window.size for store in stores)
+        longest = sizing.REWIND // 2 if slides else sys.maxsize
+        if len(piece.children) == 1 and len(piece.children[0].tokens) <= longest:
+            head, piece = piece, self.tree.merge(piece)
+            for store in stores:
+                store.merge(head, piece)
+            del self.pieces[piece]
+            most = 4 + len(piece.tokens) // self.stride(traits)
+            piece.snapshots = dict(sorted(piece.snapshots.items())[-most:])
+        for store in stores:
+            store.keep(piece, store.window.first_seen(piece.end), piece.end)
+        for twin in self.tree.twins(piece):
+            if twin in self.pieces and not twin.children:
+                self._drop(twin)
+        self.pieces[piece] = 0
+        self.weigh_again(piece, traits)
+
+    def weigh_again(self, piece: Piece, traits: Traits) -> None:
+        if piece in self.pieces:
+            states = len(piece.snapshots) + 1 if traits.recurrent else 0
+            self.pieces[piece] = states * traits.state_bytes + sum(
+                extent.size * store.token_bytes
+                for store in self.layout.stores.values()
+                for extent in store.extents.get(piece, ())
+            )
+
+    # Snapshots of recurrent state
+
+    @staticmethod
+    def stride(traits: Traits) -> int:
+        return max(STRIDE, traits.state_bytes // SNAPSHOT_BYTES_PER_TOKEN)
+
+    @staticmethod
+    def until_snapshot(job: Job, first: int, traits: Traits) -> int:
+        """The most tokens that a prompt's segment may have, if it starts at `first`."""
+        tokens = job.width - STRIDE - first
+        return (
+            tokens if traits.recurrent and traits.keeps != "nothing" and tokens > 1 else sys.maxsize
+        )
+
+    def note_states(self, prompts: list[Segment], traits: Traits) -> None:
+        """Save some of the states that these segments go on from."""
+        for job, first, _, pieces, _ in prompts if traits.recurrent else ():
+            piece = pieces[-1]
+            if traits.keeps != "nothing" and piece.tokens and first > piece.start:
+                gap = first - max(piece.snapshots, default=piece.start)
+                if gap >= self.stride(traits) or 0 <= job.width - STRIDE - first <= 1:
+                    piece.snapshots[first] = piece.state
+
+    # What goes
+
+    def limit(self, memory: int, room: int = sys.maxsize) -> None:
+        """Drop the least recently used, until the rest is within its bounds and fits in `room`."""
+        tokens = sum(len(piece.tokens) for piece in self.pieces)
+        tokens -= max(sizing.MIN_KEPT_TOKENS, 2 * self._most_tokens_open)
+        nbytes = self.nbytes() - min(int(KEPT_SHARE * memory), room)
+        while self.pieces and (tokens > 0 or nbytes > 0):
+            piece, size = next(iter(self.pieces.items()))
+            tokens, nbytes = tokens - len(piece.tokens), nbytes - size
+            self._drop(piece)
+
+    def is_bloated(self, memory: int) -> bool:
+        return self.layout.allocated_bytes() > RESTING_SHARE * memory
+
+    def clear(self) -> None:
+        for piece in list(self.pieces):
+            self._drop(piece)
+
+    def _drop(self, piece: Piece) -> None:
+        self.pieces.pop(piece, None)
+        self.tree.unlink(piece)
+        self.layout.empty(piece)

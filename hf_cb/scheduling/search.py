@@ -1,0 +1,137 @@
+"""Finds how much of a new prompt is there already: in the tree, or in the row of a running job."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from functools import cached_property
+from operator import itemgetter
+
+from ..core.job import Job
+from .kept import Kept, is_whole
+from .plan import Seat, Traits
+from .tree import MIN_TOKENS_SAVED, Piece, Tokens, common_length
+
+
+def seat_floor(shared: Piece, traits: Traits) -> int:
+    """A short shared start is copied into the row."""
+    return shared.end if shared.end >= traits.min_tokens_in_place else 0
+
+
+class Search:
+    """For jobs that arrive together."""
+
+    def __init__(self, kept: Kept, traits: Traits, running: list[Seat]) -> None:
+        self.kept, self.tree, self.layout = kept, kept.tree, kept.layout
+        self.traits, self.running = traits, running
+        self.takes_parts = traits.sharing == "prefixes"
+
+    def find(self, job: Job) -> Piece:
+        """The piece that the job goes on from. It is made if need be."""
+        piece, position, common = self._in_tree(job)
+        seat, in_row = self._in_rows(job.prompt)
+        if seat and _pays(job, position, in_row) and self._publish(seat, job, in_row):
+            piece, position, common = self._in_tree(job)
+        if position < piece.end:
+            piece = self._split(piece, position)
+        # A window has moved on, or no state was saved there. Then the next job will find a piece.
+        common = max(common, in_row)
+        common -= self.traits.steps_differ and common == job.width - 1
+        if self.takes_parts and common - position >= MIN_TOKENS_SAVED:
+            piece = self.tree.add(piece, job.prompt[position:common])
+        return piece
+
+    # In the tree
+
+    def _in_tree(self, job: Job) -> tuple[Piece, int, int]:
+        """The best piece, the position in it, and how far any piece agrees with the prompt."""
+        options, common = [(self.tree.root, 0)], 0
+        for piece, end in self.tree.matches(job.prompt):
+            common = max(common, end)
+            stops = {end, end - 1, end - 2, piece.filled, *piece.snapshots}
+            stops = {at for at in stops if piece.start < at <= end and self._fits(job, piece, at)}
+            if stops and (max(stops) == piece.end or _pays(job, piece.start, end)):
+                options.append((piece, max(stops)))
+        piece, position = max(options, key=lambda one: (one[1], -one[0].end))
+        return piece, position, common
+
+    def _fits(self, job: Job, piece: Piece, position: int) -> bool:
+        """Whether the job can go on from this position."""
+        if not self.takes_parts and not position == piece.end == job.width:
+            return False
+        if self.traits.steps_differ:  # no part may be left that is one token
+            sizes = [job.width - position]
+            if position < piece.end:
+                sizes += piece.end - position, position - piece.start, position - piece.filled
+            if 1 in sizes:
+                return False
+        if position == job.length <= piece.filled:
+            return position == piece.end and piece.logits is not None
+        if position >= piece.filled:
+            return True
+        if self.traits.recurrent and position not in piece.snapshots:
+            return False
+        for pool, store in self.layout.stores.items():
+            first = max(pool.first_seen(position), piece.start)
+            if sum(e.size for e in store.read([piece], first, position)) < position - first:
+                return False
+        return True
+
+    def _split(self, piece: Piece, position: int) -> Piece:
+        head = self.tree.split(piece, position)
+        for store in self.layout.stores.values():
+            store.split(head, piece)
+        for seat in self.running if piece.users else ():
+            if piece in seat.pieces:
+                at = seat.pieces.index(piece)
+                seat.pieces = [*seat.pieces[:at], head, *seat.pieces[at:]]
+        self.kept.weigh_again(piece, self.traits)
+        return head
+
+    # In the rows
+
+    @cached_property
+    def _histories(self) -> list[tuple[Tokens, Seat]]:
+        histories = [
+            (tuple(seat.job.history()), seat)
+            for seat in self.running
+            if seat.job.embeds is None and self.tree.is_reachable(seat.shared)
+        ]
+        return sorted(histories, key=itemgetter(0))
+
+    def _in_rows(self, prompt: Tokens) -> tuple[Seat | None, int]:
+        """The running job that has the most in common with the prompt, and how much."""
+        index = bisect_left(self._histories, prompt, key=itemgetter(0))
+        near = self._histories[max(index - 1, 0) : index + 1]
+        found = [(seat, common_length(history, prompt)) for history, seat in near]
+        return max(found, key=itemgetter(1), default=(None, 0))
+
+    def _publish(self, seat: Seat, job: Job, common: int) -> bool:
+        """Put in the tree what a running job has had to itself. False if that cannot be done."""
+        donor, own = seat.job, seat.own
+        if common <= seat.shared.end:
+            return False
+        if not seat.span:
+            if not own or own.end > donor.width:
+                return False
+            own.parent, own.tokens = seat.shared, donor.prompt[own.start :]
+            own.users, own.wave = 1, seat.wave
+            self.tree.link(own)
+            seat.shared, seat.floor = own, seat_floor(own, self.traits)
+            return True
+        end, newest = min(common, job.length - 1, donor.length - 1), donor.length - 1
+        has_window = all(
+            max(pool.first_seen(end), seat.shared.end) >= store.window.first_seen(newest)
+            for pool, store in self.layout.stores.items()
+        )
+        has_state = not (self.traits.recurrent or self.traits.steps_differ)
+        if not (self.takes_parts and has_window and has_state and end > seat.shared.end):
+            return False
+        if not is_whole(seat.shared):
+            return False
+        self.kept.publish(seat, end, self.traits)
+        return True
+
+
+def _pays(job: Job, first: int, last: int) -> bool:
+    """Whether these positions are worth a piece of their own."""
+    return last - first >= MIN_TOKENS_SAVED or first < last == job.width
