@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 from importlib import import_module
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from datasets import Dataset
 from helpers import real_tokenizer, teacher_forced
 from peft import LoraConfig
+from programs import run_here
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_chat_template
@@ -138,34 +140,84 @@ def test_rollout_func(parts, calls):
     assert checked == [True] * 8
 
 
-def test_rollout_func_with_tools(parts, calls):
-    def add(a: int) -> int:
-        """Adds one.
+def multiply(a: int, b: int) -> int:
+    """Multiplies.
 
-        Args:
-            a: A number.
-        """
-        used.append(a)
-        return a + 1
+    Args:
+        a: A number.
+        b: Another.
+    """
+    return a * b
 
-    (model, _, common), used = parts, []
-    tokenizer, request = copy.deepcopy(real_tokenizer()), '{"name": "add", "arguments": {"a": 1}}'
+
+@pytest.fixture
+def caller(parts):
+    """Parts whose model answers by calling the tool, and the options that make it do so."""
+    model, _, common = parts
+    tokenizer = copy.deepcopy(real_tokenizer())
     tokenizer.chat_template = qwen3_chat_template
+    request = '{"name": "multiply", "arguments": {"a": 6, "b": 7}}'
     tokenizer.add_tokens([f"<tool_call>\n{request}\n</tool_call>"])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.config.max_position_embeddings = 1024
     tool, end = len(tokenizer) - 1, tokenizer.eos_token_id
-    always_calls = FLAG | {"sequence_bias": [[[tool], 50.0], [[tool, end], 100.0]]}
+    bias = {"sequence_bias": [[[tool], 50.0], [[tool, end], 100.0]]}
+    return (model, tokenizer, common | {"per_device_train_batch_size": 2}), bias
+
+
+def test_rollout_func_with_tools(caller, calls):
+    parts, bias = caller
     trainer = grpo(
-        (model, tokenizer, common | {"max_steps": 1, "per_device_train_batch_size": 2}),
+        parts,
         chats("user"),
-        {"rollout_func": rollout_func, "tools": [add]},
+        {"rollout_func": rollout_func, "tools": [multiply]},
+        max_steps=1,
         max_completion_length=48,
         max_tool_calling_iterations=1,
-        generation_kwargs=always_calls,
+        generation_kwargs=FLAG | bias,
     )
     trainer.train()
     assert_served(calls)
-    assert used == [1, 1] and trainer.state.global_step == 1
+    assert all("42" in parts[1].decode(job.prompt) for job in calls[1][0])
+    assert trainer.state.global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "trainer"),
+    [
+        ({"gradient_checkpointing": False}, {"rollout_func": rollout_func}),
+        ({"bf16": True, "gradient_checkpointing": True, "cast_lm_head_to_fp32": True}, {}),
+        ({"gradient_checkpointing": True}, {"peft_config": LoraConfig(task_type="CAUSAL_LM")}),
+    ],
+)
+def test_a_tool_loop_prefills_only_what_each_turn_adds(caller, calls, config, trainer):
+    parts, bias = caller
+    grpo(
+        parts,
+        chats("user"),
+        trainer | {"tools": [multiply]},
+        max_completion_length=96,
+        max_tool_calling_iterations=2,
+        weight_decay=0.1,  # equal rewards alone would move no weight
+        generation_kwargs=FLAG | bias | {"keep_cache": True},
+        **config,
+    ).train()
+    assert_served(calls)
+    assert len(calls) == 6
+    for number, (jobs, stats) in enumerate(calls):
+        known = calls[number - 1][0][0].length - 1 if number % 3 else 0  # a step drops all
+        assert (stats.prefill_tokens, stats.reused_tokens) == (jobs[0].width - known, 2 * known)
+
+
+def test_the_example_with_tools(caller, tmp_path, capsys):
+    (model, tokenizer, _), bias = caller
+    model.generation_config.update(**bias)
+    model.save_pretrained(tmp_path / "caller")
+    tokenizer.save_pretrained(tmp_path / "caller")
+    example = "examples/train_with_tools.py"
+    assert run_here(example, "--model", tmp_path / "caller", "--steps", 1) is None
+    turns = re.findall(r"(\d+) tokens prefilled, (\d+) reused", capsys.readouterr().out)
+    assert len(turns) == 3 and all(10 * int(new) < int(old) for new, old in turns[1:])
 
 
 def chats(role):

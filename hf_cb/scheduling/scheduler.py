@@ -283,7 +283,10 @@ class Scheduler:
         """What the running jobs leave of that share of the memory, or less if there is plenty."""
         if self._has_plenty(allowance):
             return allowance.memory // 2
-        return int(share * allowance.memory) - self._demand(self.layout.strip.capacity, set())
+        capacity = self.layout.strip.capacity
+        if self.layout.keeps:  # kept pieces would take the room that a wider strip is about to need
+            capacity = max(capacity, sizing.capacity_for(self._outlook(allowance)))
+        return int(share * allowance.memory) - self._demand(capacity, set())
 
     def _has_plenty(self, allowance: Allowance) -> bool:
         """A quick bound that spares most steps the exact sum."""
