@@ -8,7 +8,16 @@ import weakref
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, shared_model
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    shared_model,
+    traced,
+)
 from test_memory import fail_in_passes, live_bytes, token_bytes
 from test_sharing import with_small_steps
 from test_small_calls import large
@@ -143,6 +152,31 @@ def test_a_cancelled_answer_is_kept_too(kind):
     generator.cancel(id)
     generator.step()
     assert turn(model, [[*history, 5]])[1].prefill_tokens == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_ctrl_c_anywhere_leaves_nothing_wrong_in_the_store(kind):
+    model, (start,), draw = zoo.tiny_model(kind), make_prompts(40), random.Random(0)
+    generator = hf_cb.ContinuousBatchGenerator(model, keep_cache=True, max_new_tokens=3)
+    files, history, lines, stops = ("kept.py", "keeper.py", "search.py", "engine.py"), start, 0, 0
+
+    def interrupt(frame):
+        nonlocal lines
+        lines -= frame.f_code.co_filename.endswith(files)
+        if lines == 0:
+            raise KeyboardInterrupt
+
+    for number in range(40):
+        prompt = [*history[: draw.choice([35, 50])], number]
+        generator.submit(hf_cb.Request(prompt))
+        history, lines = list(prompt), draw.randrange(1, 600)
+        while len(history) < len(prompt) + 3:
+            try:
+                history += [update.token for update in traced(generator.step, interrupt)]
+            except KeyboardInterrupt:
+                lines, stops = -1, stops + 1
+        assert [history[len(prompt) :]] == alone(model, [prompt], 3)
+    assert stops > 10 and generator.stats.reused_tokens
 
 
 def test_a_small_call_of_one_row_keeps_too(monkeypatch):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from . import compat
-from .checksum import Checksum
+from .checksum import Checksum, can_read
 from .fingerprint import fingerprint
 from .hooks.foreign import package_of
 from .host import Host
@@ -25,7 +25,7 @@ class Stamp(NamedTuple):
         hooks = [compat.global_hooks(), *map(compat.hooks_of, host.model.modules())]
         handles = [n for some in hooks for n, h in some.items() if package_of(h) != "transformers"]
         setup = watch.fingerprint, fingerprint(host), torch.is_inference_mode_enabled(), *handles
-        return cls(setup, Checksum(watch.tensors))
+        return cls(setup, Checksum(tensor for tensor in watch.tensors if can_read([tensor])))
 
     def equals(self, other: Stamp) -> bool:
         return self.setup == other.setup and self.content.equals(other.content)
