@@ -96,7 +96,7 @@ def test_the_same_prompt_again_and_samples_of_one_prompt(kind):
     assert turn(model, extended(histories, 4))[1].prefill_tokens == 3 * 5
 
 
-@pytest.mark.parametrize(("kind", "reused"), [("zamba2", 20), ("nemotron_h", 49)])
+@pytest.mark.parametrize(("kind", "reused"), [("zamba2", 20), ("bamba", 49)])
 def test_an_answer_is_prefilled_again_where_decoding_has_another_formula(kind, reused):
     model = with_small_steps(kind)
     (history,), _ = turn(model, make_prompts(20), 30)
