@@ -1,4 +1,4 @@
-"""Hands the store from one run of a model to the next, and sees to it that nothing stale is reused."""
+"""Hands the store from one run of a model to the next, and lets nothing stale be reused."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Keeper:
         return shelved.scheduler.layout.stored_bytes() if shelved else 0
 
     def has_changed(self, by_content: bool) -> bool:
-        """Since it was last asked. Only a run that keeps reads the weights, and only `by_content`."""
+        """Since it was last asked. Only a run that keeps looks `by_content`."""
         watch, stamp = self._watch, self._stamp
         has_changed = watch is not None and not watch.is_unchanged()
         if watch is None or has_changed:

@@ -166,6 +166,6 @@ class WholePromptRunner(PaddedRunner):
 def _clamps_only_prompts(module: torch.nn.Module) -> bool:
     """Mamba-2 limits its step size in a prompt and not in decoding.
 
-    The state after an answer is then not the one that stock has when the answer is part of a prompt.
+    The state after an answer then differs from the one after a prompt with the same tokens.
     """
     return tuple(vars(module).get("time_step_limit") or (0, torch.inf)) != (0, torch.inf)

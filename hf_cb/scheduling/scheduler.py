@@ -73,7 +73,7 @@ class Scheduler:
         self._put_first(self._seat(job, self.tree.root))
 
     def drop_idle_pieces(self) -> None:
-        """The kept ones, and those that only waiting jobs will read, which are prefilled again."""
+        """The kept ones, and those that only waiting jobs read, which are prefilled again."""
         self.kept.clear()
         read = {piece for seat in self.running.values() for piece in seat.pieces}
         for piece in self.tree.shared.keys() - read:
