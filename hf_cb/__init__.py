@@ -6,6 +6,7 @@ Only the names below, and the modules that docs/reference.md lists, are public.
 from .api.asynchronous import AsyncBatchGenerator
 from .api.generator import ContinuousBatchGenerator
 from .api.registry import register, unregister
+from .api.release import release
 from .cache import TrimmableStaticCache
 from .core.request import Completion, Request, Update
 from .core.stats import Stats
@@ -20,6 +21,7 @@ __all__ = [
     "TrimmableStaticCache",
     "Update",
     "register",
+    "release",
     "unregister",
 ]
 

@@ -27,7 +27,7 @@ def test_readme_on_the_real_model(capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference", "recipes"]
+    "page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference", "recipes", "turns"]
 )
 def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -212,6 +212,7 @@ def test_generate_refuses_a_schema_by_name():
         lambda: model.generate(**batch, strategy="continuous", json_schema=NUMBER),
         lambda: model.generate(**batch, strategy="continuous", json_schema=NUMBER, num_beams=2),
         lambda: model.generate(**batch, strategy="continuous", generation_config=config),
+        lambda: make().generate(**batch, generation_config=config, num_beams=2),
         lambda: make().generate(**batch, json_schema=NUMBER),
         lambda: make(json_schema=NUMBER).generate(**batch),
         lambda: make().submit(Request("a", generation_config=config)),

@@ -289,3 +289,8 @@ def test_a_turn_does_not_copy_what_others_have_kept():
         prompts = make_prompts(*[10] * rows, seed=rows)
         stats = continuous(model, prompts, max_new_tokens=budget, **options).stats
         assert stats.trim_bytes_moved <= 2 * 8 * 34 * token_bytes(model)
+
+
+def test_keep_cache_belongs_to_the_generator(model):
+    with pytest.raises(ValueError, match="`keep_cache` belongs to the generator"):
+        hf_cb.ContinuousBatchGenerator(model).submit(hf_cb.Request([5], keep_cache=True))

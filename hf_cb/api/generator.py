@@ -149,7 +149,7 @@ class ContinuousBatchGenerator:
         return job is not None and self._start()[0].cancel(job)
 
     def reset(self) -> None:
-        """Drop all requests, the cache and everything derived from the weights. Call it after changing them."""
+        """Drop all requests and their cache. Call it after changing the weights. See also `release`."""
         self._started: tuple[Engine, Intake] | None = None
         self._transcripts: dict[Job, Transcript] = {}
         self._by_id: dict[Hashable, Job] = {}

@@ -30,6 +30,7 @@ _OF_THE_RUN = (
     "max_batch_size",
     "allow_fallback",
     "progress_bar",
+    "keep_cache",
     "prefill_chunk_size",
     "synced_gpus",
 )

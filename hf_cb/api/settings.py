@@ -70,6 +70,8 @@ class Settings:
         self.config, self.model_inputs = compat.merge_options(
             model, rest.pop("generation_config", None), rest
         )
+        if getattr(self.config, "json_schema", None) is not None:
+            raise ValueError("`json_schema` goes on an hf_cb.Request, not in a generation config")
         fields, self.foreign_fields = sort_fields(self.config)
         self.for_stock = fields + sorted(passed)  # the names of the options that only stock runs
         if not self.for_stock:  # another decoding function may take more

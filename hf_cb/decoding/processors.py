@@ -142,8 +142,6 @@ class Processors:
         callbacks: Callbacks,
         lockstep: Lockstep | None,
     ) -> None:
-        if getattr(config, "json_schema", None) is not None:
-            raise ValueError("`json_schema` goes on an hf_cb.Request, not in a generation config")
         self.model, self.config, self.callbacks, self.lockstep = model, config, callbacks, lockstep
         self.device = scores_device(model)
 
