@@ -1,4 +1,4 @@
-"""Charts stored benchmark results: each contender's useful tokens/s, relative to stock in one padded batch."""
+"""Charts stored benchmark results: each contender's useful tokens/s, relative to OpenVINO GenAI."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def main() -> None:
         figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs.items(), strict=True
     ):
         speeds = [run.get(name, {}).get("useful_tokens_per_second", 0) for name in names]
-        if "padded" not in run:
-            parser.error(f"{title} has no result for the contender `padded`")
-        ratios = [speed / run["padded"]["useful_tokens_per_second"] for speed in speeds]
+        if "openvino" not in run:
+            parser.error(f"{title} has no result for the contender `openvino`")
+        ratios = [speed / run["openvino"]["useful_tokens_per_second"] for speed in speeds]
         bars = axes.barh(names, ratios, color=[COLOURS.get(name, "#bbbbbb") for name in names])
         axes.bar_label(
             bars,
-            [f"{ratio:.1f}x" if ratio else "not run" for ratio in ratios],
+            [f"{ratio:.2f}x" if ratio else "not run" for ratio in ratios],
             padding=2,
             fontsize=8,
         )
