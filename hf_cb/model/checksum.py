@@ -25,11 +25,11 @@ class Checksum:
         for tensor in _plain(tensors):
             if tensor.numel():
                 parts.setdefault(tensor.device, []).extend(_sums(tensor))
-        self._sums = {device: torch.cat(some) for device, some in parts.items()}
+        self.sums = {device: torch.cat(some) for device, some in parts.items()}
 
     def equals(self, other: Checksum) -> bool:
         """One read back from each device."""
-        ours, theirs = self._sums, other._sums
+        ours, theirs = self.sums, other.sums
         return ours.keys() == theirs.keys() and all(ours[d].equal(theirs[d]) for d in ours)
 
 
