@@ -8,7 +8,6 @@ import pytest
 import torch
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts
-from peft import LoraConfig, get_peft_model
 from processors import PROCESSORS
 from transformers.models.llama import modeling_llama
 
@@ -125,11 +124,12 @@ def test_the_last_layer_works_only_on_tokens_whose_logits_are_read(model):
 
 
 def lora():
+    peft = pytest.importorskip("peft")  # the oldest environment has none
     torch.manual_seed(0)
-    config = LoraConfig(
+    config = peft.LoraConfig(
         target_modules=["v_proj", "up_proj"], init_lora_weights=False, lora_alpha=64
     )
-    model = get_peft_model(zoo.tiny_model("llama").bfloat16().float(), config)
+    model = peft.get_peft_model(zoo.tiny_model("llama").bfloat16().float(), config)
     model.add_adapter("other", config)
     return model.eval()
 
