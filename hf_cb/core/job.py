@@ -30,6 +30,9 @@ class Job:
     stop_strings: tuple[str | bytes, ...] = ()
     arrived: float = field(default_factory=time.monotonic)
     width: int = field(init=False)  # positions that the prompt takes
+    # What the tree knows the prompt by: two jobs may share as many positions as these agree in.
+    # They are the ids, unless those do not tell all. Positions past them are never shared.
+    keys: tuple[int, ...] = field(init=False)
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -49,10 +52,19 @@ class Job:
 
     def __post_init__(self) -> None:
         self.width = len(self.prompt) if self.embeds is None else len(self.embeds)
+        self.keys = self.prompt if self.embeds is None else ()
 
     @property
     def length(self) -> int:
         return self.width + len(self.tokens) + self.awaited
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether all of its prompt can be shared, and so its answer too."""
+        return len(self.keys) == self.width
+
+    def all_keys(self) -> tuple[int, ...]:
+        return (*self.keys, *self.tokens) if self.is_keyed else self.keys
 
     def ids(self, first: int, last: int) -> list[int]:
         """The tokens at positions `first` to `last`, exclusive."""

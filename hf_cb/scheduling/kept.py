@@ -50,7 +50,7 @@ class Kept:
 
     def publish(self, seat: Seat, end: int, traits: Traits) -> Piece:
         """Make a piece of what a row holds between its shared pieces and this position."""
-        piece = self.tree.add(seat.shared, tuple(seat.job.ids(seat.shared.end, end)))
+        piece = self.tree.add(seat.shared, seat.job.all_keys()[seat.shared.end : end])
         piece.users, piece.wave, seat.shared = 1, seat.wave, piece
         self.layout.hand_over(seat, piece, seat.floor > 0 or end >= traits.min_tokens_in_place)
         return piece
@@ -58,7 +58,7 @@ class Kept:
     def take_answer(self, seat: Seat, traits: Traits) -> None:
         """Of a job that ends. Its newest token has not been through the model."""
         job = seat.job
-        if traits.keeps != "answers" or not seat.span or job.error or job.embeds is not None:
+        if traits.keeps != "answers" or not seat.span or job.error or not job.is_keyed:
             return
         end = job.length - 1
         has_state = end in seat.snapshots or not traits.recurrent

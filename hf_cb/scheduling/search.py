@@ -28,7 +28,7 @@ class Search:
     def find(self, job: Job) -> Piece:
         """The piece that the job goes on from. It is made if need be."""
         piece, position, common = self._in_tree(job)
-        seat, in_row = self._in_rows(job.prompt)
+        seat, in_row = self._in_rows(job.keys)
         if seat and _pays(job, position, in_row) and self._publish(seat, job, in_row):
             piece, position, common = self._in_tree(job)
         if position < piece.end:
@@ -37,7 +37,7 @@ class Search:
         common = max(common, in_row)
         common -= self.traits.steps_differ and common == job.width - 1
         if self.takes_parts and common - position >= MIN_TOKENS_SAVED:
-            piece = self.tree.add(piece, job.prompt[position:common])
+            piece = self.tree.add(piece, job.keys[position:common])
         return piece
 
     # In the tree
@@ -45,7 +45,7 @@ class Search:
     def _in_tree(self, job: Job) -> tuple[Piece, int, int]:
         """The best piece, the position in it, and how far any piece agrees with the prompt."""
         options, common = [(self.tree.root, 0)], 0
-        for piece, end in self.tree.matches(job.prompt):
+        for piece, end in self.tree.matches(job.keys):
             common = max(common, end)
             stops = {end, end - 1, end - 2, piece.filled, *piece.snapshots}
             stops = {at for at in stops if piece.start < at <= end and self._fits(job, piece, at)}
@@ -92,9 +92,9 @@ class Search:
     @cached_property
     def _histories(self) -> list[tuple[Tokens, Seat]]:
         histories = [
-            (tuple(seat.job.history()), seat)
+            (seat.job.all_keys(), seat)
             for seat in self.running
-            if seat.job.embeds is None and self.tree.is_reachable(seat.shared)
+            if seat.job.is_keyed and self.tree.is_reachable(seat.shared)
         ]
         return sorted(histories, key=itemgetter(0))
 
@@ -113,7 +113,7 @@ class Search:
         if not seat.span:
             if not own or own.end > donor.width:
                 return False
-            own.parent, own.tokens = seat.shared, donor.prompt[own.start :]
+            own.parent, own.tokens = seat.shared, donor.keys[own.start :]
             own.users, own.wave = 1, seat.wave
             self.tree.link(own)
             seat.shared, seat.floor = own, seat_floor(own, self.traits)

@@ -69,8 +69,8 @@ class Tree:
         pieces = dict.fromkeys(jobs, self.root)
         below: dict[Piece, dict[Tokens, list[Job]]] = defaultdict(dict)
         for job in jobs if self.sharing != "nothing" else ():
-            if job.embeds is None:
-                below[find(job) if find else self.root].setdefault(job.prompt, []).append(job)
+            if job.is_keyed or (job.keys and self.sharing == "prefixes"):
+                below[find(job) if find else self.root].setdefault(job.keys, []).append(job)
         for parent, users in below.items():
             pieces.update(self._branch(parent, users, keeps))
         for job, last in pieces.items():
