@@ -13,9 +13,10 @@ from typing import Any
 from unittest.mock import patch
 
 from bench import report, workloads
-from bench.contenders import ours
-from bench.models import load_model, load_tokenizer
-from benchmark import parse
+from bench.arguments import parse
+from bench.contenders import caller
+from bench.models import eos_tokens, load_model, load_tokenizer
+from bench.timing import in_calls
 
 from hf_cb import engine
 from hf_cb.backends.cpu import lowering, openmp, program
@@ -96,11 +97,13 @@ def main() -> None:
         model.config.get_text_config().vocab_size,
     )
     work = workloads.load(arguments, tokenizer, vocabulary)
+    eos = eos_tokens(arguments.model)
+    call = caller("hf-cb", model, tokenizer, arguments.batch_size)
     with ExitStack() as stack:
         instrument(clock, stack)
-        ours(model, tokenizer, work.for_warming_up(vocabulary), arguments.batch_size)
+        call(vars(work.for_warming_up(vocabulary)) | {"replies": []})
         clock.seconds.clear()
-        stats = ours(model, tokenizer, work, arguments.batch_size)[1]["stats"]
+        stats = in_calls(call, vars(work), eos)[1]["stats"]
     clock.seconds[REST] += stats["seconds"]
     clock.seconds.pop(ADDED, None)
     total = sum(clock.seconds.values())
@@ -108,7 +111,7 @@ def main() -> None:
         [
             name,
             f"{spent:.2f}",
-            f"{1000 * spent / stats['decode_steps']:.1f}",
+            f"{1000 * spent / max(stats['decode_steps'], 1):.1f}",
             f"{spent / total:.0%}",
         ]
         for name, spent in sorted(clock.seconds.items(), key=lambda part: -part[1])

@@ -100,7 +100,7 @@ def test_contenders_on_a_fallback(cause, model):
     assert (
         tokens == contenders.alone(model, None, work, None)[0] and details["computed_tokens"] == 6
     )
-    assert judge._next_logits(model, work.prompts[0], tokens[0][:2]).argmax() == tokens[0][2]
+    assert judge._next_logits(model, work.take([0]), tokens[0][:2]).argmax() == tokens[0][2]
 
 
 def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenizer, monkeypatch):
@@ -150,7 +150,7 @@ def test_workloads_from_a_file(tokenizer, tmp_path):
     [
         "--batch-size 0",
         "--budgets 4 0",
-        "--rounds 3",
+        "--rounds 3 --contenders padded",
         "--scaling --openvino python",
         "--workload chat --prompt-length 4",
         "--require-exact-token-match --contenders hf-cb",

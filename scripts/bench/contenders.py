@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import ContinuousBatchingConfig, LogitsProcessorList
 
-import hf_cb  # noqa: F401
+import hf_cb
 
+from .timing import Outcome
 from .workloads import Workload
 
-Outcome = tuple[list[list[int]], dict[str, Any]]
 DEFAULT_BATCH = 16  # of the stock contenders that take a bounded one
+
+
+def model_inputs(model: Any, work: Workload, width: int, pad: int = 0) -> dict[str, torch.Tensor]:
+    """One padded batch: on the left for a decoder, on the right for an encoder."""
+    columns = defaultdict(list)
+    for prompt, media in zip(work.prompts, work.media or repeat({}), strict=False):
+        ids, gap = torch.tensor([prompt]), width - len(prompt)
+        sides = (0, gap) if model.config.is_encoder_decoder else (gap, 0)
+        for name, x in {**media, "input_ids": ids, "attention_mask": torch.ones_like(ids)}.items():
+            value = pad if name == "input_ids" else 0
+            columns[name].append(F.pad(x, sides, value=value) if x.shape == ids.shape else x)
+    return {name: torch.cat(rows).to(model.device) for name, rows in columns.items()}
 
 
 def _generate(
@@ -23,21 +38,15 @@ def _generate(
 ) -> tuple[list[list[int]], Any]:
     width = width or max(map(len, work.prompts))
     pad = getattr(tokenizer, "pad_token_id", None) or 0
-    ids = torch.tensor(
-        [[pad] * (width - len(prompt)) + prompt for prompt in work.prompts], device=model.device
-    )
-    mask = torch.tensor(
-        [[0] * (width - len(p)) + [1] * len(p) for p in work.prompts], device=model.device
-    )
+    batch = model_inputs(model, work, width, pad)
     options = {"max_new_tokens": max(work.budgets), "pad_token_id": pad, **work.options, **options}
     if "min_new_tokens" in options:
         options["min_new_tokens"] = min(options["min_new_tokens"], max(work.budgets))
     if work.has_callback:
         options["logits_processor"] = LogitsProcessorList([lambda ids, scores: scores])
-    output = model.generate(input_ids=ids, attention_mask=mask, tokenizer=tokenizer, **options)
-    return getattr(output, "sequences", output)[
-        :, 1 if model.config.is_encoder_decoder else width :
-    ].tolist(), output
+    output = model.generate(**batch, tokenizer=tokenizer, **options)
+    first = 1 if model.config.is_encoder_decoder else width
+    return getattr(output, "sequences", output)[:, first:].tolist(), output
 
 
 def _in_batches(
@@ -54,7 +63,19 @@ def _in_batches(
     }
 
 
+@torch.inference_mode()
+def _forward_passes(model: Any, work: Workload) -> Outcome:
+    rows = []
+    for context, continuation in zip(work.prompts, work.continuations, strict=True):
+        ids = torch.tensor([context + continuation], device=model.device)
+        logits = model(ids[:, :-1], use_cache=False).logits[0, len(context) - 1 :]
+        rows.append(logits.float().log_softmax(-1).gather(1, ids[0, len(context) :, None])[:, 0])
+    return [row.tolist() for row in rows], {"computed_tokens": sum(map(len, rows))}
+
+
 def alone(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
+    if work.continuations:
+        return _forward_passes(model, work)
     return _in_batches(model, tokenizer, work, list(range(len(work.prompts))), 1)
 
 
@@ -82,8 +103,8 @@ def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
     """Through its manager, which takes a budget for each request. It knows no stop strings."""
-    if work.has_callback or model.config.is_encoder_decoder:
-        raise ValueError("it takes neither a callback nor an encoder-decoder model")
+    if work.has_callback or work.media or model.config.is_encoder_decoder:
+        raise ValueError("it takes no callback, image or encoder-decoder model")
     config = copy.deepcopy(model.generation_config)
     config.update(
         max_new_tokens=max(work.budgets),
@@ -117,16 +138,20 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
 
 
 def ours(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    options: dict[str, Any] = {
-        "strategy": "continuous",
-        "max_batch_size": size,
-        "return_dict_in_generate": True,
-    }
-    tokens, output = _generate(model, tokenizer, work, max_new_tokens=work.budgets, **options)
-    return tokens, {
-        "computed_tokens": output.stats.computed_tokens,
-        "stats": dataclasses.asdict(output.stats),
-    }
+    rows: list[list[Any]]
+    if work.continuations:
+        generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=size)
+        pairs = list(zip(work.prompts, work.continuations, strict=True))
+        rows, stats = [score.logprobs for score in generator.score(pairs)], generator.stats
+        computed = sum(map(len, rows))
+    else:
+        options: dict[str, Any] = {"strategy": "continuous", "return_dict_in_generate": True}
+        options |= {"max_new_tokens": work.budgets, "max_batch_size": size}
+        if work.replies:
+            options["keep_cache"] = True
+        rows, output = _generate(model, tokenizer, work, **options)
+        stats, computed = output.stats, output.stats.computed_tokens
+    return rows, {"computed_tokens": computed, "stats": dataclasses.asdict(stats)}
 
 
 CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {
@@ -137,3 +162,10 @@ CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {
     "generate-batch": generate_batch,
     "hf-cb": ours,
 }
+
+
+def caller(
+    name: str, model: Any, tokenizer: Any, size: int | None
+) -> Callable[[dict[str, Any]], Outcome]:
+    """A contender as `timing.in_calls` takes it."""
+    return lambda fields: CONTENDERS[name](model, tokenizer, Workload(**fields), size)

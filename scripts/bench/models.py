@@ -8,8 +8,10 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    GenerationConfig,
     OPTConfig,
     Qwen2Config,
 )
@@ -43,11 +45,23 @@ def load_tokenizer(name: str) -> Any:
     return None if name in SHAPES else AutoTokenizer.from_pretrained(name)
 
 
+def eos_tokens(name: str) -> set[int]:
+    config = load_config(name)
+    try:
+        eos = (config if name in SHAPES else GenerationConfig.from_pretrained(name)).eos_token_id
+    except OSError:  # it has no generation config
+        eos = config.get_text_config().eos_token_id
+    return set(eos if isinstance(eos, list) else [eos]) - {None}
+
+
 def load_model(name: str, dtype: str, device: str) -> Any:
     if name not in SHAPES:
-        kind = (
-            AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
-        )
+        config = load_config(name)
+        kind = AutoModelForCausalLM
+        if config.is_encoder_decoder:
+            kind = AutoModelForSeq2SeqLM
+        elif "vision_config" in config.sub_configs:
+            kind = AutoModelForImageTextToText
         return kind.from_pretrained(name, dtype=dtype).to(device)
     torch.manual_seed(0)
     with torch.device(device):

@@ -9,7 +9,7 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
-from .timing import serve
+from .timing import Outcome, serve
 
 LONG_PREFIX = 64
 BLOCK = 32  # tokens in a block of its cache
@@ -43,9 +43,10 @@ class Contender:
 
         task, scheduler = self.task, genai.SchedulerConfig()
         work = task["work"]
+        replies = work["replies"] or [[]] * len(work["prompts"])
         columns = [
-            len(prompt) + budget
-            for prompt, budget in zip(work["prompts"], work["budgets"], strict=True)
+            len(prompt) + budget + sum(len(reply) + budget for reply in later)
+            for prompt, budget, later in zip(work["prompts"], work["budgets"], replies, strict=True)
         ]
         scheduler.num_kv_blocks = sum(-(-count // BLOCK) + 1 for count in columns) + 16
         scheduler.enable_prefix_caching = True
@@ -63,7 +64,7 @@ class Contender:
         warm_up = task["warm_up"]
         self.run(warm_up | {"budgets": [min(budget, 4) for budget in warm_up["budgets"]]})
 
-    def run(self, work: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
+    def run(self, work: dict[str, Any]) -> Outcome:
         import openvino_genai as genai
 
         options, rows = work["options"], list(zip(work["prompts"], work["budgets"], strict=True))

@@ -93,13 +93,16 @@ def table(report: dict[str, Any]) -> str:
     if stats and stats["fallback_reason"]:
         lines.append(f"hf-cb fell back: {stats['fallback_reason']}")
     if stats:
+        reused = f", {stats['reused_tokens']} reused" if stats.get("reused_tokens") else ""
         lines.append(
             f"hf-cb: cache of {stats['cache_capacity']} columns ({stats['peak_cache_length']} used, "
             f"{stats['cache_memory_bytes'] >> 20} MiB reserved); {stats['trim_count']} trims moved "
             f"{stats['trim_bytes_moved'] >> 20} MiB and took {stats['trim_seconds'] / stats['seconds']:.2%} of the "
-            f"run; {stats['prefill_tokens']} prompt tokens prefilled; "
+            f"run; {stats['prefill_tokens']} prompt tokens prefilled{reused}; "
             f"accelerators: {', '.join(stats['accelerators']) or 'none'}"
         )
+    if size := results.get("ctranslate2", {}).get("batch_size"):
+        lines.append(f"ctranslate2: batches of {size}")
     if floor := report.get("floor"):
         weights = (
             f" (or {floor['weight_bytes'] / 1e9:.1f} GB of weights)"

@@ -18,7 +18,7 @@ def scaling(
     work: Workload, arguments: argparse.Namespace, vocabulary: int, eos: set[int], tokenizer: Any
 ) -> dict[str, Any]:
     def run(variant: Workload) -> dict[str, Any]:
-        result = measure("hf-cb", variant, arguments, vocabulary)
+        result = measure("hf-cb", variant, arguments, vocabulary, eos)
         if "error" in result:
             raise ValueError(f"hf-cb failed: {result['error']}")
         tokens = useful_tokens(result.pop("tokens"), variant, eos, tokenizer)

@@ -4,34 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import re
 import resource
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+# Each row's raw new tokens, or the log-probabilities of its continuation; and the work done.
+Outcome = tuple[list[list[Any]], dict[str, Any]]
+# Of hf-cb's stats over several calls. The others are the last call's.
+_SUMMED = """seconds decode_steps computed_tokens prefill_tokens reused_tokens
+    trim_count trim_bytes_moved trim_seconds""".split()
 
 
-def serve(prepare: Callable[[dict[str, Any]], Any]) -> None:
-    """Read a task from the file named first on the command line, and write its result to the second.
+class Contender(Protocol):
+    def before(self) -> None:
+        """Forget all earlier prompts. It is not timed."""
 
-    `prepare(task)` returns an object with `before()`, which is not timed, and `run(workload)`.
-    """
-    task = json.loads(Path(sys.argv[1]).read_text())
+    def run(self, work: dict[str, Any]) -> Outcome:
+        """One call, on the fields of a `Workload`."""
+
+
+def serve(prepare: Callable[[dict[str, Any]], Contender]) -> None:
+    """Read a task from the file named first on the command line, and write its result to the second."""
+    task = pickle.loads(Path(sys.argv[1]).read_bytes())
     contender = prepare(task)
 
-    def timed(work: dict[str, Any]) -> tuple[float, Any]:
+    def timed(work: dict[str, Any]) -> tuple[float, Outcome]:
         contender.before()
         started = time.perf_counter()
-        outcome = _one_by_one(contender, work) if work["apart"] else contender.run(work)
+        outcome = in_calls(contender.run, work, task["eos"])
         return time.perf_counter() - started, outcome
 
     warm_up = [timed(task["warm_up"])[0] for _ in range(task["warmup"])]
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text(
-            "5"
-        )  # restarts the peak, so that loading does not set it
+        # Restarts the peak, so that loading does not set it.
+        Path("/proc/self/clear_refs").write_text("5")
     runs = [timed(task["work"]) for _ in range(task["iterations"])]
     tokens, details = runs[-1][1]
     result = {
@@ -42,12 +53,32 @@ def serve(prepare: Callable[[dict[str, Any]], Any]) -> None:
     Path(sys.argv[2]).write_text(json.dumps(result | details | {"tokens": tokens}))
 
 
-def _one_by_one(contender: Any, work: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
-    """Besides the computed tokens, the details are the last call's."""
-    rows = zip(work["prompts"], work["budgets"], strict=True)
-    calls = [contender.run(work | {"prompts": [p], "budgets": [budget]}) for p, budget in rows]
-    computed = sum(details["computed_tokens"] for _, details in calls)
-    return [row for (row,), _ in calls], calls[-1][1] | {"computed_tokens": computed}
+def in_calls(
+    run: Callable[[dict[str, Any]], Outcome], work: dict[str, Any], eos: set[int]
+) -> Outcome:
+    """Makes the calls of a workload. A conversation's row is all that follows its first prompt."""
+    if work["apart"]:
+        pairs = zip(work["prompts"], work["budgets"], strict=True)
+        calls = [run(work | {"prompts": [p], "budgets": [budget]}) for p, budget in pairs]
+        rows = [row for (row,), _ in calls]
+    elif work["replies"]:
+        calls, rows = [], [[] for _ in work["prompts"]]
+        for replies in [*zip(*work["replies"], strict=True), [[]] * len(rows)]:
+            prompts = [prompt + row for prompt, row in zip(work["prompts"], rows, strict=True)]
+            calls.append(run(work | {"prompts": prompts}))
+            for row, raw, budget, reply in zip(
+                rows, calls[-1][0], work["budgets"], replies, strict=True
+            ):
+                length = next((i for i, token in enumerate(raw, 1) if token in eos), budget)
+                row += raw[: min(length, budget)] + reply
+    else:
+        return run(work)
+    details = [details for _, details in calls]
+    totals = {"computed_tokens": sum(one["computed_tokens"] for one in details)}
+    if "stats" in details[-1]:
+        sums = {name: sum(one["stats"].get(name, 0) for one in details) for name in _SUMMED}
+        return rows, details[-1] | totals | {"stats": details[-1]["stats"] | sums}
+    return rows, details[-1] | totals
 
 
 def _peak_memory() -> int:

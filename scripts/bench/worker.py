@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .contenders import CONTENDERS, Outcome
+import hf_cb
+
+from .contenders import caller
 from .models import load_model, load_tokenizer
-from .timing import serve
-from .workloads import Workload
+from .timing import Outcome, serve
 
 
 def synchronize(device: torch.device) -> None:
@@ -21,19 +22,21 @@ class Contender:
     def __init__(self, task: dict[str, Any]) -> None:
         self.task = task
         self.model = load_model(task["model"], task["dtype"], task["device"])
-        self.tokenizer = load_tokenizer(task["model"])
+        tokenizer = load_tokenizer(task["model"])
+        self.call = caller(task["contender"], self.model, tokenizer, task["batch_size"])
 
     def before(self) -> None:
+        if self.task["work"]["replies"] and self.task["contender"] == "hf-cb":
+            # That frees the recorded pass too, which a call that keeps nothing then makes again.
+            hf_cb.release(self.model)
+            self.run(self.task["warm_up"] | {"replies": []})
         torch.manual_seed(self.task["seed"])
         synchronize(self.model.device)
         if self.model.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.model.device)
 
     def run(self, work: dict[str, Any]) -> Outcome:
-        contender = CONTENDERS[self.task["contender"]]
-        tokens, details = contender(
-            self.model, self.tokenizer, Workload(**work), self.task["batch_size"]
-        )
+        tokens, details = self.call(work)
         synchronize(self.model.device)
         if self.model.device.type == "cuda":
             details["peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.model.device)
