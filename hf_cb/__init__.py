@@ -8,7 +8,7 @@ from .api.generator import ContinuousBatchGenerator
 from .api.registry import register, unregister
 from .api.release import release
 from .cache import TrimmableStaticCache
-from .core.request import Completion, Request, Update
+from .core.request import Completion, Request, Score, Update
 from .core.stats import Stats
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "Completion",
     "ContinuousBatchGenerator",
     "Request",
+    "Score",
     "Stats",
     "TrimmableStaticCache",
     "Update",

@@ -74,9 +74,9 @@ def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, 
 
 def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
     settings = Settings(model, arguments)
-    if settings.output_logprobs and not settings.config.return_dict_in_generate:
+    if (option := settings.logprobs_option) and not settings.config.return_dict_in_generate:
         raise ValueError(
-            "`output_logprobs` needs `return_dict_in_generate=True`, or there is nowhere to put them"
+            f"`{option}` needs `return_dict_in_generate=True`, or there is nowhere to put them"
         )
     return settings
 

@@ -6,16 +6,21 @@ from ..core.job import Job
 from ..engine import Engine
 
 
-def check_job(engine: Engine, job: Job, name: str) -> None:
-    """Raise if the job, which errors call `name`, cannot run."""
-    vocabulary, positions = engine.host.vocabulary, engine.host.max_positions
-    if not job.width:
-        raise ValueError(f"{name} is empty; a prompt needs at least one token")
-    if job.embeds is None and not 0 <= min(job.prompt) <= max(job.prompt) < vocabulary:
-        token = next(token for token in job.prompt if not 0 <= token < vocabulary)
+def check_tokens(ids: tuple[int, ...], vocabulary: int, name: str) -> None:
+    if not 0 <= min(ids) <= max(ids) < vocabulary:
+        token = next(token for token in ids if not 0 <= token < vocabulary)
         raise ValueError(
             f"{name} has token id {token}; the model's vocabulary is 0 to {vocabulary - 1}"
         )
+
+
+def check_job(engine: Engine, job: Job, name: str) -> None:
+    """Raise if the job, which errors call `name`, cannot run."""
+    positions = engine.host.max_positions
+    if not job.width:
+        raise ValueError(f"{name} is empty; a prompt needs at least one token")
+    if job.embeds is None:
+        check_tokens(job.prompt, engine.host.vocabulary, name)
     pools = engine.choice.costs.token_bytes.items()
     needed = sum(size * min(job.width, pool.size or job.width) for pool, size in pools)
     if needed > engine.free:

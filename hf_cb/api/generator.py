@@ -11,9 +11,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ..core.job import Job
-from ..core.request import Completion, Request, Update
+from ..core.request import Completion, Request, Score, Update
 from ..core.stats import Stats
 from ..decoding.schema import Schemas, schema_text
+from ..decoding.scores import unzipped
 from ..decoding.text import Transcript
 from ..engine import Engine
 from ..model.host import unwrap
@@ -23,6 +24,7 @@ from .intake import Defaults, Intake, cannot_run
 from .numbering import Numbering
 from .prompts import tokenizer_in
 from .reasons import reason_for_stock
+from .scores import Side, score
 from .settings import Settings
 from .start import announce, start_engine
 
@@ -63,7 +65,7 @@ class ContinuousBatchGenerator:
 
     @property
     def stats(self) -> Stats:
-        """Of the current or last `run`, or of the steps since `reset`."""
+        """Of the current or last `run`, of the last `score`, or of the steps since `reset`."""
         return self._stats
 
     def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
@@ -76,6 +78,18 @@ class ContinuousBatchGenerator:
         if self._peft is None:
             return generate(self.model, arguments)
         return generate_through(self._peft, self.model, arguments)
+
+    def score(
+        self, pairs: Iterable[tuple[Side, Side]], top_logprobs: int | None = None
+    ) -> list[Score]:
+        """How likely each continuation is after its context, in input order.
+
+        A pair is two lists of token ids, or two strings. What contexts share is prefilled once.
+        """
+        settings = Settings(self.model, self._defaults.options)
+        top = settings.top_count if top_logprobs is None else top_logprobs
+        scores, self._stats = score(settings, self._peft, pairs, top)
+        return scores
 
     def run(self, requests: Iterable[Request], ordered: bool = False) -> Iterator[Completion]:
         """Yield completions as they end, or in input order. `requests` is read lazily, and may be endless.
@@ -133,6 +147,7 @@ class ContinuousBatchGenerator:
             return []
         self._acknowledge()
         engine, _ = self._started
+        self._stats = engine.stats
         jobs = engine.step(is_streamed=True)
         updates = [self._update(job, len(job.tokens) > engine.reported[job]) for job in jobs]
         try:
@@ -209,7 +224,8 @@ class ContinuousBatchGenerator:
         logprobs = job.logprobs if job.rules.keeps_logprobs else None
         transcript = self._transcripts.get(job)
         text = transcript.whole(job.tokens) if transcript else None
-        return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, text)
+        tops = unzipped(job.tops) if job.rules.top_count else (None, None)
+        return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, text, *tops)
 
     def _acknowledge(self) -> None:
         """Only a later call proves that the last `step` returned."""

@@ -103,7 +103,8 @@ class Intake:
         return job
 
     def failed_job(self, id: Hashable, error: Exception) -> Job:
-        job = Job(id, (), 0, Rules(keeps_logprobs=self.settings.output_logprobs))
+        rules = Rules(keeps_logprobs=self.settings.output_logprobs)
+        job = Job(id, (), 0, replace(rules, top_count=self.settings.top_count))
         job.fail(str(error))
         return job
 

@@ -15,6 +15,7 @@ OURS = (
     "max_batch_size",
     "seed",
     "output_logprobs",
+    "top_logprobs",
     "allow_fallback",
     "progress_bar",
     "keep_cache",
@@ -114,6 +115,14 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     except TypeError:
         pass
     raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+
+
+def top_count(value: Any, model: compat.Model) -> int:
+    """How many of the likeliest tokens `top_logprobs` asks for."""
+    count = 0 if value is None else whole_number("`top_logprobs`", value, 0)
+    if count and count > (size := model.config.get_text_config(decoder=True).vocab_size):
+        raise ValueError(f"`top_logprobs` is {count}, but the model has only {size} tokens")
+    return count
 
 
 def is_list(value: object) -> bool:

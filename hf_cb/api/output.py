@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..core.job import Job
 from ..core.stats import Stats
+from ..decoding.scores import unzipped
 from ..model import compat
 from .settings import Settings
 
@@ -20,6 +24,8 @@ class ContinuousOutput(GenerateDecoderOnlyOutput):
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
     lengths: list[int] | None = None
+    top_tokens: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 @dataclass
@@ -28,6 +34,8 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
     lengths: list[int] | None = None
+    top_tokens: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
 
 
 def pad_token(settings: Settings) -> int | None:
@@ -47,11 +55,10 @@ def build_output(
             stacklevel=2,
         )
 
-    def padded(
-        rows: list[list[int]] | list[list[float]], filler: float, dtype: torch.dtype
-    ) -> torch.Tensor:
+    def padded(rows: Iterable[Sequence[object]], filler: Any, dtype: torch.dtype) -> torch.Tensor:
         filled = [[*row, *[filler] * (steps - len(row))] for row in rows]
-        return torch.tensor(filled, dtype=dtype, device=prompts.device).reshape(len(jobs), steps)
+        table = torch.tensor(filled, dtype=dtype, device=prompts.device)
+        return table.reshape(len(jobs), steps, *np.shape(filler))
 
     sequences = torch.cat(
         [prompts, padded([job.tokens for job in jobs], pad or 0, torch.long)], dim=1
@@ -59,6 +66,11 @@ def build_output(
     config = settings.config
     if not config.return_dict_in_generate:
         return sequences
+    tops = {}
+    if count := settings.top_count:
+        tokens, values = zip(*(unzipped(job.tops) for job in jobs), strict=True)
+        tops["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
+        tops["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
     return ContinuousOutput(
         sequences=sequences,
         scores=_by_step([job.scores for job in jobs], steps, prompts.device)
@@ -73,6 +85,7 @@ def build_output(
         stats=stats,
         finish_reasons=[str(job.finish_reason) for job in jobs],
         lengths=[len(job.tokens) for job in jobs],
+        **tops,
     )
 
 

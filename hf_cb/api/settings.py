@@ -23,7 +23,7 @@ from ..decoding.stop_strings import Spelling, spelling_of
 from ..decoding.stopping import met_criteria
 from ..model import compat
 from ..model.compat import Model
-from .options import OURS, arguments_for_stock, is_list, sort_fields, whole_number
+from .options import OURS, arguments_for_stock, is_list, sort_fields, top_count, whole_number
 
 STRATEGY = "continuous"
 
@@ -85,6 +85,13 @@ class Settings:
         if self.has_stop_strings and self.tokenizer is None:
             raise ValueError("`stop_strings` needs the model's tokenizer; pass `tokenizer=` too")
 
+    @property
+    def logprobs_option(self) -> str | None:
+        """The name of one that is set, of those that ask for log-probabilities."""
+        if self.output_logprobs:
+            return "output_logprobs"
+        return "top_logprobs" if self.top_count else None
+
     @cached_property
     def spelling(self) -> Spelling | None:
         return spelling_of(self.tokenizer) if self.has_stop_strings else None
@@ -121,6 +128,7 @@ class Settings:
         self.max_batch_size = None if size is None else whole_number("`max_batch_size`", size, 1)
         self.seed = seed if seed is None or is_list(seed) else whole_number("`seed`", seed, 0)
         self.output_logprobs = bool(ours["output_logprobs"])
+        self.top_count = top_count(ours["top_logprobs"], self.model)
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
         self.keep_cache = bool(ours["keep_cache"])
@@ -144,6 +152,7 @@ class Settings:
             max_time=config.max_time,
             can_end_early=bool(self.eos or self.has_stop_strings or criteria or config.max_time),
             keeps_logprobs=self.output_logprobs,
+            top_count=self.top_count,
             keeps_scores=bool(config.return_dict_in_generate and config.output_scores),
             keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
             in_lockstep=lockstep is not None,

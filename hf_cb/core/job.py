@@ -33,14 +33,15 @@ class Job:
     # What the tree knows the prompt by: two jobs may share as many positions as these agree in.
     # They are the ids, unless those do not tell all. Positions past them are never shared.
     keys: tuple[int, ...] = field(init=False)
+    # Is given the logits of the prompt's positions past the keys, and the first one's position.
+    marker: Callable[[int, Tensor], None] | None = None
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    tops: list[tuple[list[int], list[float]]] = field(default_factory=list)  # tokens, logprobs
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
-    awaited: int = (
-        0  # 1 while the next step is planned, and the newest token is still on the device
-    )
+    awaited: int = 0  # 1 while the next step is planned, and the newest token is on the device
     finish_reason: FinishReason | None = None
     error: str | None = None
 
@@ -86,7 +87,7 @@ class Job:
 
     def forget_half_a_token(self) -> None:
         """A token is recorded last, so what is there beyond it comes from a step that was cut off."""
-        for kept in (self.logprobs, self.scores, self.logits):
+        for kept in (self.logprobs, self.tops, self.scores, self.logits):
             del kept[len(self.tokens) :]
         self.own_processors.clear()
         self.awaited = 0

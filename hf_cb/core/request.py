@@ -51,6 +51,19 @@ class Completion:
     error: str | None = None
     # Without special tokens; None without a tokenizer. `==` goes by the tokens alone.
     text: str | None = field(default=None, compare=False)
+    top_tokens: list[list[int]] | None = None  # with `top_logprobs`, a list for each token
+    top_logprobs: list[list[float]] | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the model makes of a continuation. Each list has one entry for each of its tokens."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    is_greedy: list[bool]
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Rules:
     can_end_early: bool = False
 
     keeps_logprobs: bool = False
+    top_count: int = 0  # of the likeliest tokens, which are kept with their log-probabilities
     keeps_scores: bool = False
     keeps_logits: bool = False
 

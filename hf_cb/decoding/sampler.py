@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ..core.job import Job
 from ..core.rules import Rules
 from .noise import draw
 from .processors import dial_of
+from .scores import read_top, top_of
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
 
@@ -20,12 +22,15 @@ NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
 class Draw(NamedTuple):
     token: int
     logprob: float | None
+    top: tuple[list[int], list[float]] | None
     scores: torch.Tensor | None
     logits: torch.Tensor | None
 
     def append_to(self, job: Job) -> None:
         if self.logprob is not None:
             job.logprobs.append(self.logprob)
+        if self.top is not None:
+            job.tops.append(self.top)
         if self.scores is not None:
             job.scores.append(self.scores)
         if self.logits is not None:
@@ -35,8 +40,7 @@ class Draw(NamedTuple):
 
 class _Group(NamedTuple):
     jobs: list[Job]
-    tokens: torch.Tensor
-    logprobs: torch.Tensor
+    table: torch.Tensor  # for each job its token, that token's log-probability, and `top_of`
     scores: Sequence[torch.Tensor] | None
     logits: Sequence[torch.Tensor] | None
 
@@ -56,8 +60,8 @@ def sample(
     for rules, rows in rows_of.items():
         members = [jobs[row] for row in rows]
         try:
-            own = logits if len(rows) == len(jobs) else logits[rows]
-            groups.append(_choose(rules, members, own, tunes_cpu))
+            theirs = logits if len(rows) == len(jobs) else logits[rows]
+            groups.append(_choose(rules, members, theirs, tunes_cpu))
         except Exception as error:
             if not rules.fails_alone or is_out_of_memory(error):
                 raise
@@ -66,26 +70,26 @@ def sample(
     meanwhile()
     if not groups:
         return {}
-    # float32 holds token ids exactly up to 16 million.
-    results = iter(
-        torch.cat([torch.stack([g.tokens.float(), g.logprobs], dim=1) for g in groups]).tolist()
-    )
+    numbers = iter(torch.cat([group.table.flatten() for group in groups]).tolist())
     draws = {}
     for group in groups:
-        for row, (job, (token, logprob)) in enumerate(zip(group.jobs, results, strict=False)):
+        for row, job in enumerate(group.jobs):
+            token, logprob, *top = islice(numbers, group.table.shape[1])
             if job.finish_reason:  # it rides along
                 continue
             if token < 0:
                 job.fail(NOT_FINITE)
                 continue
             kept = [None if table is None else table[row] for table in (group.scores, group.logits)]
-            draws[job] = Draw(int(token), logprob if job.rules.keeps_logprobs else None, *kept)
+            own = logprob if job.rules.keeps_logprobs else None
+            draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
     return draws
 
 
 def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> _Group:
     logits = logits.to(rules.device, torch.float32)
-    needs_logits = rules.keeps_logits or rules.keeps_logprobs
+    needs_logprobs = rules.keeps_logprobs or rules.top_count
+    needs_logits = rules.keeps_logits or needs_logprobs
     scores = logits.clone() if needs_logits and rules.stages else logits
     for stage in rules.stages:
         scores = stage(jobs, scores)
@@ -96,12 +100,14 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
         tokens = torch.from_numpy(scores.numpy().argmax(-1))
     else:
         tokens = scores.argmax(-1)
-    logprobs = logits.new_zeros(len(jobs))
-    if rules.keeps_logprobs:
+    tokens = tokens[:, None]
+    columns = [logits.new_zeros(len(jobs), 1)]
+    if needs_logprobs:
         temperature = dial_of(jobs, "temperature", rules.temperature, logits.device)
         is_one = not torch.is_tensor(temperature) and temperature == 1
         scaled = logits if is_one else logits / temperature
-        logprobs = scaled.log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        logprobs = scaled.log_softmax(-1)
+        columns = [logprobs.gather(1, tokens.clamp(min=0)), top_of(logprobs, rules.top_count)]
     kept_scores = scores.unbind() if rules.keeps_scores else None
     kept_logits = logits.unbind() if rules.keeps_logits else None
-    return _Group(jobs, tokens, logprobs, kept_scores, kept_logits)
+    return _Group(jobs, torch.cat([tokens.float(), *columns], dim=1), kept_scores, kept_logits)

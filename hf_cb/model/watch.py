@@ -31,6 +31,8 @@ class Watch:
             self._read(module)
         kinds = dict.fromkeys(base for kind in self._kinds for base in kind.__mro__[:-1])
         files = dict.fromkeys(sys.modules.get(kind.__module__) for kind in kinds)
+        for names in map(vars, filter(None, files)):  # else a first warning would be a change
+            names.setdefault("__warningregistry__", {})
         for names in map(vars, filter(None, (*kinds, *files))):
             self._live.append(names)
             self._facts += [

@@ -15,7 +15,7 @@ from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
 from ..model.host import Host
-from ..scheduling.plan import Keeping, Plan, Traits
+from ..scheduling.plan import Keeping, Plan, Segment, Traits
 from ..scheduling.tree import Piece
 
 
@@ -110,6 +110,12 @@ class Runner(ABC):
         if job.embeds is not None and first < job.width:
             return {"inputs_embeds": job.embeds[None, first:last].to(self.host.device)}
         return {"input_ids": self.host.tensor([job.ids(first, last)])}
+
+
+def mark(segment: Segment, logits: torch.Tensor) -> None:
+    """`logits` begin with those of the first position that the segment has to mark, if any."""
+    if (marked := segment.marked) and segment.job.marker:
+        segment.job.marker(marked.start, logits[: len(marked)])
 
 
 def step_logits(plan: Plan, decoded: torch.Tensor | None) -> torch.Tensor | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from operator import is_
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..model.host import Host
 from ..model.patches import owner
 from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
-from .base import Runner, Unsupported, WindowOnlyInCache, step_logits
+from .base import Runner, Unsupported, WindowOnlyInCache, mark, step_logits
 from .pack import Pack
 from .recordings import Replayer, kept
 
@@ -96,15 +95,21 @@ class PackedRunner(Runner):
         self, plan: Plan, rows: list[Segment], prompts: list[Segment]
     ) -> torch.Tensor | None:
         """Returns the logits of the rows. Those of the prompts stay with their pieces."""
-        ends = accumulate(segment.last - segment.first for segment in prompts)
-        ending = {
-            piece: len(rows) + end - 1
-            for segment, end in zip(prompts, ends, strict=True)
-            if (piece := segment.pieces[-1]).wants_logits and segment.last == piece.end
-        }
-        logits = self._forward(plan, rows + prompts, [*range(len(rows)), *ending.values()])
+        wanted, end, ending = list(range(len(rows))), len(rows), {}
+        marks: list[tuple[Segment, int]] = []
+        for segment in prompts:
+            end, piece = end + segment.last - segment.first, segment.pieces[-1]
+            if segment.marked:
+                marks.append((segment, len(wanted)))
+                wanted += (end - segment.last + position for position in segment.marked)
+            if piece.wants_logits and segment.last == piece.end:
+                ending[piece] = len(wanted)
+                wanted.append(end - 1)
+        logits = self._forward(plan, rows + prompts, wanted)
+        for segment, start in marks:
+            mark(segment, logits[start:])
         if ending:
-            for piece, row in zip(ending, logits[len(rows) :].clone().unbind(), strict=True):
+            for piece, row in zip(ending, logits[list(ending.values())].unbind(), strict=True):
                 piece.logits = row
         for segment in prompts:
             segment.pieces[-1].filled = segment.last

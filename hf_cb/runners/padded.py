@@ -21,7 +21,7 @@ from ..model.host import Host
 from ..model.patches import with_patches
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.tree import Piece
-from .base import Runner, Unsupported, WindowOnlyInCache, bytes_in, step_logits
+from .base import Runner, Unsupported, WindowOnlyInCache, bytes_in, mark, step_logits
 from .padded_cache import TENSORS, PaddedCache, State
 
 WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
@@ -111,13 +111,18 @@ class PaddedRunner(Runner):
         cache.prepare(first, partial(plan.reach, [segment]))
         if first and cache.recurrent:
             cache.load([cast(State, (piece if first > piece.start else pieces[-2]).state)])
-        logits = self._extend(job, cache, first, last)
+        count = last - segment.marked.start if segment.marked else 1
+        logits = self._extend(job, cache, first, last, count)
+        mark(segment, logits)
         if piece.wants_logits and last == piece.end:
-            piece.logits = logits.clone()
+            piece.logits = logits[-1].clone()
         piece.state, piece.filled = cache.state() or None, last
         self.stats.prefill_tokens += last - first
 
-    def _extend(self, job: Job, cache: object, first: int, last: int) -> torch.Tensor:
+    def _extend(
+        self, job: Job, cache: object, first: int, last: int, count: int = 1
+    ) -> torch.Tensor:
+        """The logits of the last `count` positions."""
         host = self.host
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
         return host.forward(
@@ -127,8 +132,8 @@ class PaddedRunner(Runner):
             attention_mask=mask if self.batch.attends else None,
             position_ids=torch.arange(first, last, device=host.device)[None],
             cache=cache,
-            logits_to_keep=1,
-        ).logits[0, -1]
+            logits_to_keep=count,
+        ).logits[0, -count:]
 
     def _decode(self, plan: Plan) -> torch.Tensor:
         host, jobs = self.host, [segment.job for segment in plan.decoding]

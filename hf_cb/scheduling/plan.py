@@ -78,6 +78,14 @@ class Segment(NamedTuple):
     pieces: list[Piece]  # that it reads; a prompt goes into the last
     span: Extent | None = None  # of a row
 
+    @property
+    def marked(self) -> range:
+        """The positions whose logits go to the job's marker."""
+        job = self.job
+        if job.marker is None:
+            return range(0)
+        return range(max(self.first, len(job.keys)), min(self.last, job.width - 1))
+
 
 class Upkeep(NamedTuple):
     """What a pool must do before the step. Every move reads before any clears or writes."""

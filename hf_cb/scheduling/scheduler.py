@@ -18,6 +18,7 @@ from .tree import Piece, Tree, in_running_order
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
 DEARER_EVERY = 16384  # a prompt token counts once more for each so many keys that it attends to
 MIN_SLIDING_CHUNK = 512
+MAX_MARKED = 256  # positions whose logits a segment holds; a step stops once it has as many
 
 
 class Scheduler:
@@ -184,13 +185,13 @@ class Scheduler:
     def _prefill(self, allowance: Allowance) -> list[Segment]:
         segments: list[Segment] = []
         planned: dict[Piece, int] = {}
-        room = allowance.tokens
+        room, marked = allowance.tokens, 0
         is_packed = self.traits.prefill == "packed"
         has_rows = any(seat.has_started for seat in self.running.values())
         one_only = allowance.one_prefill_pass and has_rows and not is_packed
 
         def has_room() -> bool:
-            return room > 0 and not (one_only and segments)
+            return room > 0 and marked < MAX_MARKED and not (one_only and segments)
 
         for seat in self._to_prefill(allowance, has_room):
             for depth, piece in enumerate(seat.pieces):
@@ -203,6 +204,7 @@ class Scheduler:
                         return segments
                     segments.append(Segment(seat.job, first, last, seat.pieces[: depth + 1]))
                     planned[piece], room = last, room - cost
+                    marked += len(segments[-1].marked)
                 if planned.get(piece, piece.filled) < piece.end:
                     break
         return segments
@@ -215,6 +217,8 @@ class Scheduler:
         windows = [pool.size or 0 for pool in self.layout.stores]
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
+        if job.marker:
+            most = min(most, max(len(job.keys) - first, 0) + MAX_MARKED)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
             return (

@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from ...decoding.noise import draw
+from ...decoding.scores import top_of
 from ...model import compat
 from ...model.compat import Model
 from ...model.ranks import needs_sync
@@ -45,7 +46,7 @@ class Loop:
         self.settings, self.budgets, self.keys = settings, budgets, keys
         self.width = 0  # of the prompts
         self.stops: list[torch.Tensor] = []  # for each step, the rows that met a criterion
-        self.logprobs: list[torch.Tensor] = []
+        self.logprobs: list[torch.Tensor] = []  # of each row's token, then `top_of`
         self._scores: list[torch.Tensor] = []
 
     def __call__(
@@ -59,7 +60,7 @@ class Loop:
     ) -> Any:
         settings, self.width = self.settings, input_ids.shape[1]
         self._limits = input_ids.new_tensor(self.budgets or [])
-        processors = [self._note_logits] * settings.output_logprobs + logits_processor
+        processors = [self._note_logits] * bool(settings.logprobs_option) + logits_processor
         criteria = _Criteria(stopping_criteria, self)
         if strings := settings.config.stop_strings:  # stock gives us no tokenizer to build it
             criteria.append(StopStringCriteria(settings.tokenizer, strings))
@@ -80,8 +81,10 @@ class Loop:
     def after_step(self, ids: torch.Tensor, stopped: torch.Tensor) -> torch.Tensor:
         """Returns the rows that have ended."""
         self.stops.append(stopped)
-        if self.settings.output_logprobs:
-            self.logprobs.append(self._all_logprobs.gather(1, ids[:, -1:])[:, 0])
+        if self.settings.logprobs_option:
+            own = self._all_logprobs.gather(1, ids[:, -1:])
+            top = top_of(self._all_logprobs, self.settings.top_count)
+            self.logprobs.append(torch.cat([own, top], dim=1))
         return stopped | (self._limits <= len(self.stops)) if self.budgets else stopped
 
     def _note_logits(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

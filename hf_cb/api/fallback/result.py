@@ -111,11 +111,13 @@ def finish(
     stats.add_time(time.perf_counter() - settings.started)
 
     def join(tables: list[Any], filler: float) -> torch.Tensor:
-        joined = tables[0].new_full((count, max(table.shape[1] for table in tables)), filler)
+        steps = max(table.shape[1] for table in tables)
+        joined = tables[0].new_full((count, steps, *tables[0].shape[2:]), filler)
         for part, table in zip(parts, tables, strict=True):
             joined[part.rows, : table.shape[1]] = table
-        columns = torch.arange(joined.shape[1], device=joined.device)
-        return joined.masked_fill(columns >= columns.new_tensor(lengths)[:, None], filler)
+        columns = torch.arange(steps, device=joined.device)
+        joined[columns >= columns.new_tensor(lengths)[:, None]] = filler
+        return joined
 
     fields: dict[str, Any] = {}
     if is_cut or is_plain_loop(settings):  # stock pads a row only if there is an EOS token
@@ -126,9 +128,15 @@ def finish(
         return fields["sequences"]
     if is_cut and first.beams is not None:
         fields["beam_indices"] = join([_beams_in_batch(part, settings) for part in parts], -1)
-    logprobs = None if first.logprobs is None else join([part.logprobs for part in parts], 0.0)
-    ours: dict[str, Any] = {"logprobs": logprobs, "stats": stats}
-    ours |= {"finish_reasons": reasons, "lengths": lengths}
+    ours: dict[str, Any] = dict.fromkeys(["logprobs", "top_tokens", "top_logprobs"])
+    ours |= {"stats": stats, "finish_reasons": reasons, "lengths": lengths}
+    tables, top = [part.logprobs for part in parts if part.logprobs is not None], settings.top_count
+    if tables and settings.output_logprobs:
+        ours["logprobs"] = join([table[..., 0] for table in tables], 0.0)
+    if tables and top:
+        tops = [table[..., 1:-top].long() for table in tables]
+        ours["top_tokens"] = join(tops, _filler(settings))
+        ours["top_logprobs"] = join([table[..., -top:] for table in tables], 0.0)
     output = _kind(settings)(**fields) if is_cut else first.output
     if not is_cut and fields:
         output.sequences = fields["sequences"]

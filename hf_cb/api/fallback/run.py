@@ -24,11 +24,11 @@ def run_stock(
     config, stats, inputs = settings.config, Stats(runner="stock"), Inputs(arguments, settings)
     is_plain, copies = is_plain_loop(settings), config.num_return_sequences
     is_seeded = settings.seed is not None and config.do_sample
-    if not is_plain and (is_seeded or settings.output_logprobs):
+    if not is_plain and (is_seeded or settings.logprobs_option):
         why = f"{reason}, so stock chooses the tokens"
         if is_seeded:
             raise refusal("seed", f"{why}; use torch.manual_seed")
-        raise refusal("output_logprobs", why)
+        raise refusal(str(settings.logprobs_option), why)
     budgets = keys = None
     if settings.budgets is not None:
         budgets = per_prompt("max_new_tokens", settings.budgets, inputs.count, minimum=1)
@@ -44,7 +44,7 @@ def run_stock(
     # A model's own `generate` calls us and reads the result, which must then be stock's.
     is_described = config.return_dict_in_generate and not settings.has_own_generate
     has_stops = settings.has_stop_strings or settings.callbacks.criteria
-    is_watched = is_cut or is_described or has_stops or budgets or keys or settings.output_logprobs
+    is_watched = is_cut or is_described or has_stops or budgets or keys or settings.logprobs_option
     parts: list[Part] = []
     for group in tqdm(groups, unit="batch", disable=not settings.progress_bar):
         own = passed | inputs.of(group)

@@ -1,0 +1,128 @@
+"""Pairs of a context and a continuation, to their scores."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..core.request import Score
+from ..core.stats import Stats
+from ..decoding.scores import Sheet, jobs_for
+from ..engine import StockCall
+from ..model.host import Host, lock_of
+from ..model.ranks import needs_sync
+from ..model.stock import NeedsStock
+from .adapters import acts_in_generate
+from .checks import check_job, check_tokens
+from .notices import fall_back
+from .options import top_count
+from .settings import Settings
+from .start import announce, start_engine
+
+Side = str | Sequence[int] | torch.Tensor
+Ids = tuple[int, ...]
+
+MAX_PLAIN_ROWS = 256  # of logits, that a plain pass turns into float32 at once
+
+
+def score(
+    settings: Settings, peft: Any, pairs: Iterable[tuple[Side, Side]], top: int
+) -> tuple[list[Score], Stats]:
+    """`peft` is the PEFT model around ours, if there is one."""
+    model, top = settings.model, top_count(top, settings.model)
+    with lock_of(model):
+        host = Host(model, needs_sync(model, settings.synced_gpus))
+        sides = [_read(pair, settings, host, f"pair {i}") for i, pair in enumerate(pairs)]
+        try:
+            if model.config.is_encoder_decoder:
+                raise NeedsStock(f"{type(model).__name__} is an encoder-decoder model")
+            if acts_in_generate(peft):
+                raise NeedsStock("its adapter acts in PEFT's own forward")
+            sheets = [Sheet(*pair, top) for pair in sides]
+            stats = _together(sheets, settings)
+        except NeedsStock as need:
+            stats = Stats(runner="stock", prefill_tokens=sum(len(a) + len(b) - 1 for a, b in sides))
+            if len(sides) > 1:
+                fall_back(stats, f"{need}, so each pair gets a forward pass of its own", settings)
+            sheets = [
+                host.borrow(partial(_plainly, host, peft or model, context, tokens, top))
+                for context, tokens in tqdm(sides, unit="pair", disable=not settings.progress_bar)
+            ]
+            host.wait_for_ranks()
+    stats.generated_tokens = sum(len(sheet.tokens) for sheet in sheets)
+    stats.add_time(time.perf_counter() - settings.started - stats.seconds)
+    return [sheet.score() for sheet in sheets], stats
+
+
+def _together(sheets: list[Sheet], settings: Settings) -> Stats:
+    jobs = jobs_for(sheets)
+    engine = start_engine(settings, StockCall(jobs, width=None))
+    if not engine.runner.refills:
+        raise NeedsStock(engine.choice.why_not_faster)
+    for job in jobs:
+        check_job(engine, job, f"pair {job.id}")
+    announce(engine, settings)
+    for job in jobs:
+        engine.submit(job)
+    with tqdm(total=len(jobs), unit="pair", disable=not settings.progress_bar) as progress:
+        for ended in engine.steps():
+            if failed := next((job for job in ended if job.error), None):
+                raise ValueError(f"pair {failed.id} cannot be scored: {failed.error}")
+            progress.update(len(ended))
+    if not engine.runner.refills:
+        raise NeedsStock("a hook needs stock's shapes")
+    engine.host.wait_for_ranks()
+    return engine.stats
+
+
+def _plainly(host: Host, model: torch.nn.Module, context: Ids, tokens: Ids, top: int) -> Sheet:
+    sheet = Sheet(context, tokens, top)
+    inputs: dict[str, Any] = {"input_ids": host.tensor([list(sheet.inputs)])}
+    if host.model.config.is_encoder_decoder:  # it shifts the labels to make the decoder's input
+        inputs = {"input_ids": host.tensor([list(context)]), "labels": host.tensor([list(tokens)])}
+    elif "logits_to_keep" in host.arguments:
+        inputs["logits_to_keep"] = len(tokens)
+    output = host.hooks.in_mode("live", lambda: host.call(partial(model, **inputs), []))
+    for index, logits in enumerate(output.logits[0, -len(tokens) :].split(MAX_PLAIN_ROWS)):
+        sheet.mark(sheet.first + index * MAX_PLAIN_ROWS, logits)
+    return sheet
+
+
+def _read(pair: Any, settings: Settings, host: Host, name: str) -> tuple[Ids, Ids]:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError(f"{name} must be a context and a continuation, in a tuple")
+    if any(isinstance(side, str) for side in pair):
+        pair = _encode(pair[0], pair[1], settings, name)
+    try:
+        context, tokens = (tuple(map(operator.index, side)) for side in pair)
+    except TypeError:
+        raise ValueError(f"{name} needs two strings, or two flat lists of token ids") from None
+    for side, ids in ("context", context), ("continuation", tokens):
+        if not ids:
+            raise ValueError(f"the {side} of {name} is empty; it needs at least one token")
+    check_tokens(context, host.vocabulary, name)
+    check_tokens(tokens, host.text_config.vocab_size, name)
+    length, limit = len(context) + len(tokens) - 1, host.max_positions
+    if limit and length > limit and not host.model.config.is_encoder_decoder:
+        raise ValueError(f"{name} takes {length} positions, but the model has only {limit}")
+    return context, tokens
+
+
+def _encode(context: Side, continuation: Side, settings: Settings, name: str) -> tuple[Side, Side]:
+    if (tokenizer := settings.tokenizer) is None:
+        raise ValueError(f"{name} is text, so the generator needs a tokenizer; or pass token ids")
+    start = tokenizer.encode(context) if isinstance(context, str) else context
+    if not isinstance(continuation, str):
+        return start, continuation
+    # On its own, a text may get a space in front that it does not have in its place.
+    if isinstance(context, str) and not settings.model.config.is_encoder_decoder:
+        whole = tokenizer.encode(context + continuation)
+        if whole[: len(start)] == start:
+            return start, whole[len(start) :]
+    return start, tokenizer.encode(continuation, add_special_tokens=False)
