@@ -3,53 +3,108 @@
 from __future__ import annotations
 
 import warnings
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import stop_sequences_criteria
+from tqdm.auto import tqdm
 
 from .api.generator import ContinuousBatchGenerator
 from .api.reasons import reason_for_stock
 from .api.settings import Settings
 from .core.request import Request
 from .decoding.stopping import OnHost
-from .model.patches import with_patches
 from .model.stock import NeedsStock
 
 __all__ = ["ContinuousLM"]
 # That the harness hands over; its progress bar and its cache advance by this many.
-PROMPTS_AT_ONCE = 2048
+REQUESTS_AT_ONCE = 2048
+# The texts, if the harness's cache is to know them; the context's tokens; the continuation's.
+Pair = tuple[tuple[str, str] | None, list[int], list[int]]
+
+
+def _warn(words: str) -> None:
+    warnings.warn(f"the model 'hf-cb' {words}", stacklevel=3)
 
 
 @register_model("hf-cb")
 class ContinuousLM(HFLM):
-    """The stock `hf` model, whose `generate_until` refills rows and shares prefixes.
+    """The stock `hf` model, which here refills rows and prefills shared text once.
 
-    `batch_size` still applies to log-likelihood tasks. `rows` is our `max_batch_size`, a name that the harness uses.
+    `rows` is our `max_batch_size`, a name that the harness uses. An encoder-decoder model runs as
+    in `hf`.
     """
 
     has_own_max_length = False  # of the requests that are running
 
     def __init__(self, *args: Any, rows: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.backend != "causal":
-            raise ValueError("the model 'hf-cb' needs a decoder-only model; use 'hf' for this one")
+        self.is_ours = self.backend == "causal"
+        if not self.is_ours:
+            _warn("runs an encoder-decoder model as 'hf' does, by `batch_size` and not by `rows`")
+            return
+        if self.batch_size not in (1, "auto"):
+            _warn("sizes its own batches, so `batch_size` has no effect; `rows` bounds them")
+        self.batch_size_per_gpu = REQUESTS_AT_ONCE
         self.generator = ContinuousBatchGenerator(
             self.model, self.tokenizer, max_batch_size=rows, output_logprobs=False
         )
 
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Pair], disable_tqdm: bool = False, override_bs: int | None = None
+    ) -> list[tuple[float, bool]]:
+        """Behind both `loglikelihood` and `loglikelihood_rolling`, which tokenize and cut windows."""
+        if not self.is_ours:
+            return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
+        pairs, answers = [self._truncated(context, tokens) for _, context, tokens in requests], []
+        is_quiet = disable_tqdm or self.rank != 0
+        with tqdm(total=len(pairs), desc="Scoring", disable=is_quiet) as progress:
+            for first in range(0, len(pairs), REQUESTS_AT_ONCE):
+                with self._autocast():
+                    scores = self.generator.score(pairs[first : first + REQUESTS_AT_ONCE])
+                for at, score in enumerate(scores, first):
+                    total = torch.tensor(score.logprobs, dtype=self._sum_dtype).sum().item()
+                    answers.append((total, all(score.is_greedy)))
+                    if texts := requests[at][0]:  # a window has none
+                        self.cache_hook.add_partial("loglikelihood", texts, answers[-1])
+                progress.update(len(scores))
+        return answers
+
+    def _truncated(self, context: list[int], tokens: list[int]) -> tuple[list[int], list[int]]:
+        room = self.max_length + 1 - len(tokens)  # the last token is judged, and never read
+        if room < 1:
+            raise ValueError(
+                f"a continuation has {len(tokens)} tokens, but `max_length` is {self.max_length}"
+            )
+        if len(context) > room:
+            _warn(f"drops the start of each request that exceeds `max_length`, {self.max_length}")
+        return context[-room:], tokens
+
+    @cached_property
+    def _sum_dtype(self) -> torch.dtype:
+        """The harness rounds to it, and so has ties between choices that float32 would break."""
+        one_token = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+        return self.softmax_dtype or self._model_call(one_token).dtype
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self.mixed_precision_dtype
+        return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
+
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """`_model_generate` cannot tell a request's own `max_length` from the harness's, so they go apart."""
+        if not self.is_ours:
+            return super().generate_until(requests, disable_tqdm)
         texts: dict[int, str] = {}
         for has_own in (False, True):
             some = {i: r for i, r in enumerate(requests) if ("max_length" in r.args[1]) == has_own}
-            values = {"batch_size_per_gpu": PROMPTS_AT_ONCE, "has_own_max_length": has_own}
-            stock = partial(super().generate_until, list(some.values()), disable_tqdm)
-            patches = [(self.__dict__, name, value) for name, value in values.items()]
-            texts.update(zip(some, with_patches(patches, stock) if some else (), strict=True))
+            if some:
+                self.has_own_max_length = has_own
+                answers = super().generate_until(list(some.values()), disable_tqdm)
+                texts.update(zip(some, answers, strict=True))
         return [texts[i] for i in range(len(requests))]
 
     def _model_generate(
@@ -60,6 +115,9 @@ class ContinuousLM(HFLM):
         attention_mask: torch.Tensor,
         **options: Any,
     ) -> torch.Tensor:
+        if not self.is_ours:
+            own = options | {"attention_mask": attention_mask}
+            return super()._model_generate(context, max_length, stop, **own)
         prompts = [row[mask.bool()] for row, mask in zip(context, attention_mask, strict=True)]
         # The harness's own is the padded width plus the budget.
         widths = [len(p) if self.has_own_max_length else context.shape[1] for p in prompts]
@@ -67,9 +125,7 @@ class ContinuousLM(HFLM):
         try:
             answers = self._together(prompts, budgets, stop, options)
         except NeedsStock as need:
-            warnings.warn(
-                f"the model 'hf-cb' runs one prompt at a time, since {need}", stacklevel=2
-            )
+            _warn(f"runs one prompt at a time, since {need}")
             answers = []
             for prompt, budget in zip(prompts, budgets, strict=True):
                 own = options | {"attention_mask": torch.ones_like(prompt[None])}
@@ -88,10 +144,7 @@ class ContinuousLM(HFLM):
     ) -> list[list[int]]:
         options = options | {"use_cache": True}
         if not options.get("temperature") and not options.get("do_sample"):
-            options |= {
-                "do_sample": False,
-                "temperature": None,
-            }  # the harness's way to say "greedy"
+            options |= {"do_sample": False, "temperature": None}  # the harness means "greedy"
         settings = Settings(self.generator.model, options | {"tokenizer": self.tokenizer})
         if reason := reason_for_stock(settings):
             raise NeedsStock(reason)
@@ -107,8 +160,7 @@ class ContinuousLM(HFLM):
             )
             for prompt, budget in zip(prompts, budgets, strict=True)
         ]
-        dtype = self.mixed_precision_dtype
-        with torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None):
+        with self._autocast():
             completions = list(self.generator.run(requests, ordered=True))
         if error := next((one.error for one in completions if one.error), None):
             raise ValueError(error)
