@@ -217,25 +217,35 @@ def test_a_call_that_can_keep_nothing_says_so_once(make, options):
 # Memory
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_memory_stays_flat_and_is_given_back(kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "lfm2"])
+def test_memory_stays_flat_and_is_given_back(kind, monkeypatch, request):
+    """A small bound fills early. Then a leak of one object in a turn would show."""
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", 400)
     model, held, histories = zoo.tiny_model(kind), [], []
-    continuous(model, [[5], [6]], max_new_tokens=2)
-    before = live_bytes()
-    for number in range(100):
-        histories = make_prompts(20, 30, seed=number) if number % 4 == 0 else histories
+    turns = 1000 if request.config.getoption("all_models") else 100
+    continuous(model, make_prompts(20, 30), max_new_tokens=2, keep_cache=True)
+    release(model)
+
+    def live():
+        return live_bytes(), len(gc.get_objects())
+
+    before = live()
+    for number in range(1, turns + 1):
+        histories = make_prompts(20, 30, seed=number) if number % 4 == 1 else histories
         output = continuous(model, histories, max_new_tokens=2, keep_cache=True)
-        assert bool(output.stats.reused_tokens) == bool(number % 4)
+        assert bool(output.stats.reused_tokens) == (number % 4 != 1)
         histories = extended(
             [a + b for a, b in zip(histories, completions(output), strict=True)], 5
         )
-        if number % 32 == 31:
-            held.append(live_bytes() - before)
-    assert 400 * token_bytes(model) < min(held) <= max(held) < 1.1 * min(held)
+        if number in (40, turns):
+            held.append(live())
+    (size, objects), (last_size, last_objects) = held
+    assert size - before[0] > 400 * token_bytes(model)
+    assert last_size - size < (size - before[0]) / 10 and last_objects - objects < 30
     del output
     release(torch.nn.DataParallel(model))
-    assert live_bytes() - before < 1000
+    size, objects = live()
+    assert size - before[0] < 1000 and objects - before[1] < 30
 
 
 def test_release_frees_recorded_passes_too(monkeypatch):
