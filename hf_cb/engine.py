@@ -219,10 +219,21 @@ class Engine:
             if self.host.ranks and self.call:
                 self.host.ranks.call_all_to_stock()
             raise need
+        self._adopt_stock_steps()
+        self._start_over(str(need))
+
+    def go_alone(self, reason: str) -> None:
+        """Between steps: from now on, run one job at a time by stock's steps."""
+        if self.call is None and self.fall_back:
+            self.fall_back(self.stats, f"requests run one at a time, since {reason}")
+        self._adopt_stock_steps()
+        self.choice, self.keeper.is_on = replace(self.choice, why_not_faster=reason), False
+        self._rebuild()
+
+    def _adopt_stock_steps(self) -> None:
         self._is_torn = True
         kind = AloneRunner if self.choice.runner is AloneRunner else StockStepsRunner
         self._adopt(replace(self.choice, runner=kind), "live")
-        self._start_over(str(need))
 
     def _start_over(self, why_not_keep: str | None = None) -> None:
         """Rebuild in the middle of a step, which goes on."""
@@ -276,6 +287,7 @@ class Engine:
         self._count(plan)
         self.throttle.ease()
         self.scheduler.advance(plan)
+        self.runner.gallery.release(plan.starting)
         if plan.jobs and self.runner.plans_ahead:
             for job in plan.jobs:
                 job.awaited = 1

@@ -107,7 +107,7 @@ IMAGE = {"type": "image", "path": "goat.png"}
         ([*CHAT, "Hi"], "message 2 .* `role`"),
         ([{"role": "user", "text": "Hi"}], "`content`"),
         ([{"role": "nobody", "content": "Hi"}], "cannot be tokenised: no such role"),
-        ([{"role": "user", "content": [IMAGE]}], "'image', but requests take only text"),
+        ([{"role": "user", "content": [IMAGE]}], "must hold its image, loaded"),
         ({"input_ids": [4], "pixel_values": torch.ones(1, 3)}, "`pixel_values`.*only text"),
         ({"input_ids": [4], "token_type_ids": [1]}, "`token_type_ids`"),
         ({"inputs_embeds": torch.ones(1, 2, 64)}, "`inputs_embeds`"),

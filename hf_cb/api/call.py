@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -24,6 +24,7 @@ from .batch import Batch, read_batch, read_mask
 from .fallback import run_stock
 from .options import is_list, per_prompt
 from .output import build_output, pad_token
+from .pictures import Pictured, Row, picture_inputs
 from .reasons import quoted, reason_for_stock
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
@@ -63,9 +64,11 @@ def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, 
             seeds = [seed_of_call(settings, "seed" in arguments) for _ in rows]
         jobs: list[Job] = []
         copies = settings.config.num_return_sequences
-        for batch, budget, seed in zip(batches, budgets, seeds, strict=True):
+        pictured: list[Pictured] = []
+        for row, batch, budget, seed in zip(rows, batches, budgets, seeds, strict=True):
             jobs += _make_jobs(batch, settings, rules, [budget], seed, first=len(jobs))
-        stats = _run(StockCall(jobs, width=None), settings)
+            pictured += _pictured(row, batch, jobs[-copies:], settings)
+        stats = _run(StockCall(jobs, width=None), settings, pictured)
         return [
             build_output(_prompts(batch, settings), jobs[i : i + copies], settings, stats)
             for batch, i in zip(batches, range(0, len(jobs), copies), strict=True)
@@ -89,8 +92,24 @@ def _refill(batch: Batch, settings: Settings, seed: Any) -> Any:
     budgets = _budgets(settings, len(batch.spans))
     jobs = _make_jobs(batch, settings, settings.rules(lockstep), budgets, seed)
     calls_back = bool(callbacks) or settings.streamer is not None
-    stats = _run(StockCall(jobs, batch.width, calls_back), settings, prompts)
+    pictured = _pictured(settings.model_inputs, batch, jobs, settings)
+    stats = _run(StockCall(jobs, batch.width, calls_back), settings, pictured, prompts)
     return build_output(prompts, jobs, settings, stats)
+
+
+def _pictured(
+    inputs: dict[str, Any], batch: Batch, jobs: list[Job], settings: Settings
+) -> list[Pictured]:
+    """The batch, if it has images."""
+    if not (tensors := picture_inputs(inputs, settings.model)):
+        return []
+    copies = settings.config.num_return_sequences
+    samples = (jobs[first : first + copies] for first in range(0, len(jobs), copies))
+    rows = [
+        Row(f"row {cast(int, own[0].id) // copies}", own, span)
+        for own, span in zip(samples, batch.spans, strict=True)
+    ]
+    return [Pictured(rows, tensors)]
 
 
 def _prompts(batch: Batch, settings: Settings) -> torch.Tensor:
@@ -142,9 +161,14 @@ def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...
     return prompts * (count // len(ids))
 
 
-def _run(call: StockCall, settings: Settings, prompts: torch.Tensor | None = None) -> Stats:
+def _run(
+    call: StockCall,
+    settings: Settings,
+    pictured: list[Pictured],
+    prompts: torch.Tensor | None = None,
+) -> Stats:
     """`prompts` are for the streamer."""
-    jobs, engine, streamer = call.jobs, start_call(call, settings), settings.streamer
+    jobs, engine, streamer = call.jobs, start_call(call, settings, pictured), settings.streamer
     if streamer is not None and prompts is not None:
         streamer.put(prompts.cpu())
     for job in jobs:

@@ -19,8 +19,9 @@ from ..engine import Engine
 from ..model.stock import NeedsStock
 from .checks import check_job
 from .options import is_list, whole_number
+from .pictures import Pictured, Row, attach_pictures
 from .prompts import read_prompt, tokenizer_in
-from .reasons import reason_for_stock
+from .reasons import reason_for_stock, reason_of_pictures
 from .seeds import fresh_seed
 from .settings import Settings
 from .uncached import require_harmless_cache, require_short_enough
@@ -83,7 +84,7 @@ class Intake:
         options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
         settings, rules, schemas = self._kind(options, has_schema=schema is not None)
 
-        prompt = read_prompt(request.prompt_ids, processor, settings, name)
+        prompt, pictures, columns = read_prompt(request.prompt_ids, processor, settings, name)
         if seed is not None:
             key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
         else:
@@ -100,6 +101,8 @@ class Intake:
             )
         require_short_enough(self._engine, settings, [job])
         check_job(self._engine, job, name)
+        if pictures:
+            self._show(Pictured([Row(name, [job], columns)], pictures), settings)
         return job
 
     def failed_job(self, id: Hashable, error: Exception) -> Job:
@@ -113,6 +116,15 @@ class Intake:
         own = None if job.error else request.options.get("tokenizer")
         decoder = self._decoder if own is None else _decoder_of(tokenizer_in(own))
         return Transcript(decoder) if decoder else None
+
+    def _show(self, pictured: Pictured, settings: Settings) -> None:
+        engine = self._engine
+        if reason := reason_of_pictures(settings):
+            raise cannot_run(reason)
+        obstacle = attach_pictures(engine, [pictured])
+        require_harmless_cache(engine, settings, pictured.rows[0].jobs)
+        if obstacle:
+            engine.go_alone(obstacle)
 
     def _kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
         """Requests with equal options get the same rules, and so are sampled together."""

@@ -1,20 +1,28 @@
-"""A request's prompt, in any of its forms, to token ids."""
+"""A request's prompt, in any of its forms, to token ids and the tensors of its images."""
 
 from __future__ import annotations
 
 import inspect
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..model.pictures import PIXELS, Tensors
 from .batch import read_batch
+from .pictures import picture_inputs
 from .reasons import matters, quoted
 from .settings import Settings
 
-_TEXT_ONLY = "requests take only text; use generate() for images, audio and other inputs"
+_TEXT_ONLY = "requests take only text and images; use generate() for other inputs"
+
+
+class Prompt(NamedTuple):
+    ids: tuple[int, ...]
+    pictures: Tensors | None = None  # from `picture_inputs`
+    columns: slice = slice(None)  # of those, where the ids lie between their padding
 
 
 def tokenizer_in(processor: Any) -> Any:
@@ -24,14 +32,15 @@ def tokenizer_in(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
-def read_prompt(prompt: Any, processor: Any, settings: Settings, name: str) -> tuple[int, ...]:
+def read_prompt(prompt: Any, processor: Any, settings: Settings, name: str) -> Prompt:
     """`processor` may also be a tokenizer, or None. Errors call the request `name`."""
     if isinstance(prompt, str) or _is_chat(prompt):
         prompt = _encode(prompt, processor, name)
     if isinstance(prompt, Mapping):
         return _read_row(prompt, settings, name)
     try:
-        return tuple(map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        return Prompt(tuple(map(operator.index, ids)))
     except TypeError:
         raise ValueError(
             f"{name} needs one prompt: a string, a list of messages, a flat list of token ids, "
@@ -46,11 +55,17 @@ def _is_chat(prompt: object) -> bool:
 def _encode(prompt: str | Sequence[Any], processor: Any, name: str) -> dict[str, Any]:
     if processor is None:
         raise ValueError(f"{name} is text, so the generator needs a tokenizer; or pass token ids")
-    if not isinstance(prompt, str):
-        _check_chat(prompt, name)
+    has_images = not isinstance(prompt, str) and _check_chat(prompt, name)
+    if has_images and not hasattr(processor, "image_processor"):
+        raise ValueError(f"{name} has an image, so the generator needs the model's processor")
     try:
         if isinstance(prompt, str):
             inputs = processor(text=prompt)
+        elif has_images:
+            options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+            return dict(
+                processor.apply_chat_template(list(prompt), add_generation_prompt=True, **options)
+            )
         else:
             has_template = getattr(processor, "chat_template", None)
             inputs = (processor if has_template else tokenizer_in(processor)).apply_chat_template(
@@ -61,8 +76,9 @@ def _encode(prompt: str | Sequence[Any], processor: Any, name: str) -> dict[str,
     return {key: inputs.get(key) for key in ("input_ids", "attention_mask")}
 
 
-def _check_chat(messages: Sequence[Any], name: str) -> None:
-    """A template would pass over most of these, and a processor would fetch an image."""
+def _check_chat(messages: Sequence[Any], name: str) -> bool:
+    """Returns whether it has images. A template would pass over most of these faults."""
+    has_images = False
     for index, message in enumerate(messages):
         if not (isinstance(message, Mapping) and "role" in message):
             raise ValueError(f"message {index} of {name} must be a dict with a `role`")
@@ -71,13 +87,26 @@ def _check_chat(messages: Sequence[Any], name: str) -> None:
             raise ValueError(f"message {index} of {name} needs text as its `content`")
         for part in content if isinstance(content, list | tuple) else ():
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            if kind not in ("text", "str") and not (isinstance(part, Mapping) and "text" in part):
+            if kind in ("image", "image_url"):
+                has_images = True
+                # A processor would fetch an address, and all rows would wait for that.
+                if isinstance(part.get("image"), str | None) or part.keys() & {"url", "path"}:
+                    raise ValueError(
+                        f"message {index} of {name} must hold its image, loaded: "
+                        "{'type': 'image', 'image': a PIL image}"
+                    )
+            elif kind not in ("text", "str") and not (isinstance(part, Mapping) and "text" in part):
                 raise ValueError(f"message {index} of {name} has a part {kind!r}, but {_TEXT_ONLY}")
+    return has_images
 
 
-def _read_row(given: Mapping[str, Any], settings: Settings, name: str) -> tuple[int, ...]:
+def _read_row(given: Mapping[str, Any], settings: Settings, name: str) -> Prompt:
     """Padding is found as in a batch."""
     inputs = {key: value for key, value in given.items() if value is not None}
+    if PIXELS in inputs and not torch.is_tensor(inputs[PIXELS]):
+        raise ValueError(f"`{PIXELS}` of {name} must be a tensor; pass return_tensors='pt'")
+    pictures = picture_inputs(inputs, settings.model)
+    inputs = {key: value for key, value in inputs.items() if key not in pictures}
     if others := [key for key, value in inputs.items() if _is_more(key, value, settings, name)]:
         hint = "; a chat is a list of messages" if "role" in others else ""
         raise ValueError(f"{name} has {quoted(others)}, but {_TEXT_ONLY}{hint}")
@@ -85,12 +114,12 @@ def _read_row(given: Mapping[str, Any], settings: Settings, name: str) -> tuple[
         raise ValueError(f"{name} has no `input_ids`")
     inputs = {key: _as_row(key, value, name) for key, value in inputs.items()}
     if not inputs["input_ids"].numel():
-        return ()
+        return Prompt(())
     try:
         batch = read_batch(inputs, settings)
     except ValueError as error:
         raise ValueError(f"{name} cannot be read: {error}") from None
-    return tuple(batch.ids[0, batch.spans[0]].tolist())
+    return Prompt(tuple(batch.ids[0, batch.spans[0]].tolist()), pictures, batch.spans[0])
 
 
 def _is_more(key: str, value: Any, settings: Settings, name: str) -> bool:

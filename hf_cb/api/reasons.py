@@ -10,7 +10,9 @@ from torch import nn
 from ..model import compat
 from ..model.compat import Model
 from ..model.hooks.foreign import Finder, Hook, package_of
+from ..model.ranks import needs_sync
 from .batch import PROMPT_INPUTS
+from .pictures import picture_inputs
 from .settings import Settings
 
 _PEFT_INPUTS = {"adapter_names", "alora_offsets"}
@@ -29,9 +31,21 @@ def reason_for_stock(settings: Settings) -> str | None:
     if settings.stop_length is not None and settings.config.forced_eos_token_id is not None:
         return "a `MaxLengthCriteria` and `forced_eos_token_id` count to different lengths"
     extra = [name for name, value in settings.model_inputs.items() if matters(name, value, model)]
-    if extra:
+    pictures = picture_inputs(settings.model_inputs, model)
+    if pictures and (reason := reason_of_pictures(settings)):
+        return reason
+    if extra := [name for name in extra if name not in pictures]:
         return f"it has inputs other than text ({quoted(extra)})"
     return peft_routing(model)
+
+
+def reason_of_pictures(settings: Settings) -> str | None:
+    given = ("inputs_embeds", "position_ids")
+    if names := [name for name in given if settings.model_inputs.get(name) is not None]:
+        return f"it has images and {quoted(names)}"
+    if needs_sync(settings.model, settings.synced_gpus):
+        return "it has images, and all processes must run the sharded vision tower equally often"
+    return None
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from ..core.stats import Stats
@@ -11,6 +12,7 @@ from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
 from .checks import check_job
 from .notices import also_unkept, cannot_keep, fall_back, warn_of_foreign_fields
+from .pictures import Pictured, attach_pictures
 from .reasons import quoted, users_hooks
 from .settings import Settings
 from .uncached import require_harmless_cache
@@ -42,7 +44,7 @@ def announce(engine: Engine, settings: Settings, *reasons: str) -> None:
         fall_back(engine.stats, "; ".join(reasons), settings)
 
 
-def start_call(call: StockCall, settings: Settings) -> Engine:
+def start_call(call: StockCall, settings: Settings, pictured: Sequence[Pictured] = ()) -> Engine:
     """An engine that can take these jobs. Or it raises `NeedsStock`."""
     # A hook can send a batch to stock at any step, and what these have seen cannot be taken back.
     witnesses = settings.callbacks.with_state() + ["streamer"] * (settings.streamer is not None)
@@ -54,6 +56,7 @@ def start_call(call: StockCall, settings: Settings) -> Engine:
     for row, job in enumerate(call.jobs[:: settings.config.num_return_sequences]):
         check_job(engine, job, f"row {row}")
     try:
+        _show_pictures(engine, settings, call, pictured)
         require_harmless_cache(engine, settings, call.jobs)
         reasons = _show_callbacks_the_batch(engine, settings, len(call.jobs))
     except NeedsStock:
@@ -64,6 +67,17 @@ def start_call(call: StockCall, settings: Settings) -> Engine:
     if engine.keeper.is_on and any(job.embeds is not None for job in call.jobs):
         cannot_keep(settings, "the prompts are embeddings, and the store is searched by tokens")
     return engine
+
+
+def _show_pictures(
+    engine: Engine, settings: Settings, call: StockCall, pictured: Sequence[Pictured]
+) -> None:
+    if pictured:  # measuring them takes the vision tower
+        engine.runner.accelerators.expect(call.jobs, engine.max_rows)
+    if obstacle := attach_pictures(engine, pictured):
+        if users_hooks(settings.model.modules()) and not call.lone_job:
+            raise NeedsStock(f"{obstacle}, and has a hook")
+        engine.go_alone(obstacle)
 
 
 def _show_callbacks_the_batch(engine: Engine, settings: Settings, rows: int) -> list[str]:

@@ -28,6 +28,8 @@ def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) 
     if settings.config.use_cache is not False or any(job.embeds is not None for job in jobs):
         return  # stock too uses a cache for embeddings
     require_short_enough(engine, settings, jobs)
+    if any(job.media and not job.media.is_marked for job in jobs):
+        raise NeedsStock("`use_cache=False` may let an answer attend both ways, as its prompt does")
     host = engine.host
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
     if engine.call and engine.call.lone_job and host.hooks.find():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -50,6 +51,32 @@ def write(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) ->
     slots = reach.built(("writes", keys.device), lambda: on(keys.device, reach.writes))
     keys.index_copy_(1, slots, call.key[0])
     values.index_copy_(1, slots, call.value[0])
+
+
+def attend_by_mask(
+    call: Call,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    reach: Reach,
+    segment: int,
+    among: torch.Tensor,
+) -> torch.Tensor:
+    """`[tokens, heads, dim]` of one segment, whose keys are written. `among` is its own tokens' mask."""
+    layer, count, size = _Layer(call, keys, values, reach), len(among), reach.sizes[segment]
+    tokens, device = slice(*reach.token_bounds[segment : segment + 2]), keys.device
+
+    def tables() -> tuple[torch.Tensor, torch.Tensor]:
+        start, end = reach.sizes[:segment].sum(), reach.positions[tokens][0]
+        before = on(device, np.arange(end + count - size, end) >= reach.first[tokens, None])
+        sees = torch.cat([before, among.to(device)], dim=1).repeat_interleave(layer.shape.group, 0)
+        mask = torch.zeros_like(sees, dtype=keys.dtype).masked_fill_(~sees, -torch.inf)
+        return on(device, reach.slots[start : start + size]), mask
+
+    slots, mask = reach.built(("by mask", id(among), layer.shape), tables)
+    query = layer.query[:, tokens].flatten(1, 2)[None]
+    seen = (buffer.index_select(1, slots)[None] for buffer in (keys, values))
+    output, _ = layer.masked(query, next(seen), next(seen), mask, call.softcap is not None)
+    return output[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def strip_columns(buffer: torch.Tensor, reach: Reach) -> torch.Tensor:
@@ -102,7 +129,7 @@ class _Layer:
             lambda: mask_of(width - sizes, sizes * 0 + width - 1, width, self.shape),
         )
         query = self.query[:, : reach.decoding]
-        return self._masked(query, keys, values, mask, self.shape.writes_scores)
+        return self.masked(query, keys, values, mask, self.shape.writes_scores)
 
     def _tile_rows(self) -> tuple[Tiling, tuple[torch.Tensor, Tiling] | None]:
         rows = sights_of(self.reach, 0, self.reach.decoding)
@@ -126,7 +153,7 @@ class _Layer:
                 output, log_sum = self._causal(query, keys, values), None
             else:
                 query = query.view(heads, tiles, -1, dim)
-                output, log_sum = self._masked(query, keys, values, mask, writes_scores)
+                output, log_sum = self.masked(query, keys, values, mask, writes_scores)
             log_sum = None if log_sum is None else log_sum.view(heads, -1, group, 1)
             parts.append(Partial(output.reshape(heads, -1, group, values.shape[3]), log_sum))
         output, log_sum = _joined(parts, with_log_sum=writes_scores)
@@ -144,7 +171,7 @@ class _Layer:
         )
         return output.transpose(1, 2)
 
-    def _masked(
+    def masked(
         self,
         query: torch.Tensor,
         keys: torch.Tensor,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .media import Media
 from .request import FinishReason
 from .rules import Rules
 
@@ -33,6 +34,7 @@ class Job:
     # What the tree knows the prompt by: two jobs may share as many positions as these agree in.
     # They are the ids, unless those do not tell all. Positions past them are never shared.
     keys: tuple[int, ...] = field(init=False)
+    media: Media | None = None
     # Is given the logits of the prompt's positions past the keys, and the first one's position.
     marker: Callable[[int, Tensor], None] | None = None
 
@@ -66,6 +68,15 @@ class Job:
 
     def all_keys(self) -> tuple[int, ...]:
         return (*self.keys, *self.tokens) if self.is_keyed else self.keys
+
+    def next_cut(self, position: int) -> int:
+        """The first position from this one on at which its prompt may be cut."""
+        block = self.media and self.media.block_at(position)
+        return block.stop if block else position
+
+    def positions(self, first: int, last: int, axis: int = -1) -> Sequence[int]:
+        """As the model counts them."""
+        return self.media.positions(first, last, axis) if self.media else range(first, last)
 
     def ids(self, first: int, last: int) -> list[int]:
         """The tokens at positions `first` to `last`, exclusive."""

@@ -78,6 +78,15 @@ def logits_processors(
     )
 
 
+def has_own_positions(model: Model) -> bool:
+    own = type(model)._prepare_position_ids_for_generation
+    return own is not GenerationMixin._prepare_position_ids_for_generation
+
+
+def first_positions(model: Model, ids: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
+    return model._prepare_position_ids_for_generation(ids, inputs)
+
+
 def prefill(
     model: Model, ids: torch.Tensor, config: GenerationConfig, inputs: ModelInputs
 ) -> ModelOutput:

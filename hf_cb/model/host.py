@@ -60,6 +60,7 @@ class Host:
         self.ranks = Ranks(self.device) if synced else None
         self.hooks = HookCheck(model, self.modules)
         self._in_inference_mode = torch.is_inference_mode_enabled()
+        self._with_deltas = [module for module in self.modules if "rope_deltas" in vars(module)]
         with self.lock:
             self.rope = LengthDependentRope(model, self.modules)
             self._is_compiled = any(map(compat.is_compiled, self.modules))
@@ -99,7 +100,9 @@ class Host:
         """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
         with self.lock:
             evaluating = [(vars(m), "training", False) for m in self.modules if m.training]
-            action = partial(with_patches, evaluating, action)
+            # A model with several axes of positions leaves those of its last batch there.
+            deltas = [(vars(m), "rope_deltas", None) for m in self._with_deltas]
+            action = partial(with_patches, [*evaluating, *deltas], action)
             if (
                 self.device.type == "cuda"
             ):  # cuDNN plans anew for each shape, and ours keep changing

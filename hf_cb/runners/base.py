@@ -17,6 +17,7 @@ from ..core.stats import Stats
 from ..model.host import Host
 from ..scheduling.plan import Keeping, Plan, Segment, Traits
 from ..scheduling.tree import Piece
+from .gallery import Gallery
 
 
 class Unsupported(ValueError):
@@ -48,6 +49,7 @@ class Runner(ABC):
     max_rows: ClassVar[int | None] = None
     is_undisturbed = False  # no code of the user's runs between its passes
     can_repeat = True  # whether its rows are still whole after a step that failed
+    cuts_typed_prompts = False  # whether it can take a prompt with token types in pieces
     keeps: Keeping = "answers"  # what a later prompt can go on from
 
     def __init__(self, host: Host, stats: Stats) -> None:
@@ -55,6 +57,7 @@ class Runner(ABC):
         self.stats = stats
         self.length_watch = LengthWatch()
         self.accelerators = Accelerators(host)
+        self.gallery = Gallery(host)
         self.drop_cache()
 
     @abstractmethod
@@ -91,6 +94,7 @@ class Runner(ABC):
         """Drop what was derived from them. The accelerators come back with the next arrivals."""
         work, self.accelerators = self.accelerators.work, Accelerators(self.host)
         self.accelerators.work = work
+        self.gallery.forget_weights()
 
     def state_of(self, job: Job) -> object:
         """A copy of the recurrent state of a row that has just been through a pass."""

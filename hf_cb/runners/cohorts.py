@@ -15,6 +15,7 @@ from ..core.job import Job
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, with_patches
+from ..model.pictures import inputs_for_stock
 from ..model.stock import stock_generate
 from ..scheduling.plan import Plan, Traits
 from ..scheduling.tree import Piece
@@ -115,7 +116,7 @@ class CohortRunner(Runner):
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
         for job in plan.starting:
-            alike[job.width, job.length, job.embeds is None].append(job)
+            alike[job.width, job.length, job.embeds is None, job.media and job].append(job)
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
@@ -124,6 +125,8 @@ class CohortRunner(Runner):
     def _start(self, jobs: list[Job]) -> Cohort:
         prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
         inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
+        if jobs[0].media:  # it is alone
+            inputs |= inputs_for_stock(jobs[0].media, self.host.device)
         cohort = Cohort(
             self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, owner
 from .base import Unsupported
-from .pack import Pack
+from .pack import Pack, Pattern
 
 NAME = "hf_cb_packed"
 
@@ -100,14 +101,11 @@ def _mask(
     mask_function: Callable[..., torch.Tensor],
     local_size: int | None = None,
     use_vmap: bool = False,
+    device: torch.device | None = None,
     **_: Any,
-) -> Window:
-    """Masks are the same in every pass, so only the first looks at them closely."""
-    pack = _current_pack()
-    if pack.masks == len(pack.windows):
-        pack.windows.append(_read_mask(mask_function, local_size, use_vmap))
-    pack.masks += 1
-    return pack.windows[pack.masks - 1]
+) -> Window | Pattern:
+    read = partial(_read_mask, mask_function, local_size, use_vmap)
+    return _current_pack().mask(Pattern(mask_function, device), read)
 
 
 def _read_mask(
@@ -148,7 +146,7 @@ def _read_call(
     **others: Any,
 ) -> Call:
     """From the arguments of transformers' attention interface."""
-    if not isinstance(window, Window):
+    if not isinstance(window, Window | Pattern):
         raise Unsupported("it builds its own attention mask")
     for name, argument in others.items():
         if argument is not None and name not in HARMLESS:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from operator import is_
 from typing import Any
 
@@ -15,17 +17,19 @@ from ..core.stats import Stats
 from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
-from ..model.patches import owner
+from ..model.patches import Patch, owner
 from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
 from .base import Runner, Unsupported, WindowOnlyInCache, mark, step_logits
+from .gallery import shown_in
 from .pack import Pack
+from .picture_pack import ListeningPack, PicturePack
 from .recordings import Replayer, kept
 
 
 class PackedRunner(Runner):
     name = "packed"
-    can_replay = True
+    can_replay = cuts_typed_prompts = True
 
     def __init__(self, host: Host, stats: Stats) -> None:
         super().__init__(host, stats)
@@ -88,8 +92,18 @@ class PackedRunner(Runner):
         if embedded := [segment for segment in plan.prompts if _is_embedded(segment)]:
             self._run_pass(plan, [], embedded)
         prompts = [segment for segment in plan.prompts if not _is_embedded(segment)]
+        if shown_in(prompts):
+            self.gallery.encode(prompts, self.accelerators.patches)
+            # An answer may hold the image token, which would then be taken for a picture's.
+            for _, some in groupby(prompts, self._has_stray_token):
+                self._run_pass(plan, [], list(some))
+            prompts = []
         decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
         return step_logits(plan, decoded)
+
+    def _has_stray_token(self, segment: Segment) -> bool:
+        ids = segment.job.ids(segment.first, segment.last)
+        return self.host.model.config.image_token_id in ids and not shown_in([segment])
 
     def _run_pass(
         self, plan: Plan, rows: list[Segment], prompts: list[Segment]
@@ -119,8 +133,8 @@ class PackedRunner(Runner):
     def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
         """The logits of the `wanted` tokens."""
         host, pack = self.host, self._pack(plan, segments)
-        positions = [position for s in segments for position in range(s.first, s.last)]
-        horizons = None
+        positions = [position for s in segments for position in s.job.positions(s.first, s.last)]
+        horizons, patches = None, list[Patch]()
         if host.rope:
             horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)]
         if _is_embedded(segments[0]):
@@ -128,15 +142,26 @@ class PackedRunner(Runner):
             inputs = {"inputs_embeds": torch.cat(parts, dim=1)}
         else:
             ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
-            if self._may_replay():
+            inputs = {}
+            if shown_in(segments):
+                inputs, patches = self.gallery.lend(segments)
+                pack = PicturePack(pack, segments, self._layer_windows)
+            elif self._may_replay():
                 logits = self._replay(pack, ids, positions, wanted)
                 if logits is not None:
                     return logits
-            inputs = {"input_ids": host.tensor([ids])}
+            inputs["input_ids"] = host.tensor([ids])
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
-        logits = self._model(pack, inputs, host.tensor([positions]), keep, horizons)
+        logits = self._model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
         self.layer_count = pack.calls
         return logits[: len(wanted)]
+
+    @cached_property
+    def _layer_windows(self) -> list[Window]:
+        pack, zero = ListeningPack(self.windows), self.host.tensor([[0]])
+        listen = partial(self._model, pack, {"input_ids": zero}, zero, zero[0])
+        self.host.hooks.in_mode("muted", listen)
+        return pack.layers
 
     def _may_replay(self) -> bool:
         if self._replayer and not self.accelerators.replays:  # memory has run out
@@ -169,13 +194,13 @@ class PackedRunner(Runner):
         positions: torch.Tensor,
         keep: torch.Tensor,
         horizons: list[int] | None = None,
+        patches: Sequence[Patch] = (),
     ) -> torch.Tensor:
         faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
-            [*self.config_patches, *faster, (vars(owner), "pack", pack)],
+            [*self.config_patches, *faster, *patches, (vars(owner), "pack", pack)],
             horizons,
-            **inputs,
-            position_ids=positions,
+            **{"position_ids": positions} | inputs,
             cache=interface.PassThroughCache(lambda: self._past_length(positions)),
             logits_to_keep=keep,
         ).logits[0]

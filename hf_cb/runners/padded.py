@@ -22,6 +22,7 @@ from ..model.patches import with_patches
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.tree import Piece
 from .base import Runner, Unsupported, WindowOnlyInCache, bytes_in, mark, step_logits
+from .gallery import shown_in
 from .padded_cache import TENSORS, PaddedCache, State
 
 WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
@@ -100,6 +101,7 @@ class PaddedRunner(Runner):
     def run(self, plan: Plan) -> torch.Tensor | None:
         if self.batch.recurrent:
             self.joining |= cast(dict[Job, State], plan.joining)
+        self.gallery.encode(plan.prompts, self.accelerators.patches)
         for segment in plan.prompts:
             self._prefill(plan, segment)
         return step_logits(plan, self._decode(plan) if plan.decoding else None)
@@ -125,12 +127,14 @@ class PaddedRunner(Runner):
         """The logits of the last `count` positions."""
         host = self.host
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
+        inputs = {"position_ids": host.tensor([list(job.positions(first, last))])}
+        segments = [Segment(job, first, last, [])]
+        more, patches = self.gallery.lend(segments) if shown_in(segments) else ({}, [])
         return host.forward(
-            self.accelerators.patches,
+            [*self.accelerators.patches, *patches],
             host.rope.horizons(job, first, last) if host.rope else None,
-            **self.inputs_of(job, first, last),
+            **inputs | more | self.inputs_of(job, first, last),
             attention_mask=mask if self.batch.attends else None,
-            position_ids=torch.arange(first, last, device=host.device)[None],
             cache=cache,
             logits_to_keep=count,
         ).logits[0, -count:]
@@ -141,13 +145,15 @@ class PaddedRunner(Runner):
             self._seat_states(jobs)
         lengths = [job.length for job in jobs]
         self.batch.prepare(max(lengths) - 1, partial(plan.reach, plan.decoding))
-        positions = host.tensor([[length - 1] for length in lengths])
+        newest = positions = host.tensor([[length - 1] for length in lengths])
+        if any(job.media for job in jobs):
+            positions = host.tensor([list(j.positions(j.length - 1, j.length)) for j in jobs])
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
         logits = host.forward(
             self.accelerators.patches,
             lengths,
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),
-            attention_mask=(behind <= positions).long() if self.batch.attends else None,
+            attention_mask=(behind <= newest).long() if self.batch.attends else None,
             position_ids=positions,
             cache=self.batch,
         ).logits[:, -1]

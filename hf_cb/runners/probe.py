@@ -19,6 +19,7 @@ from ..core.job import Job
 from ..core.stats import Stats
 from ..core.window import FULL
 from ..model.host import Host
+from ..model.pictures import inputs_for_stock
 from ..model.stock import NeedsStock
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
@@ -50,6 +51,45 @@ def choose_runner(host: Host) -> Choice:
     return host.borrow(lambda: kept_or_made(host, partial(_probe, host), (*LADDER, AloneRunner)))
 
 
+def obstacle_to_pictures(
+    host: Host, kind: type[Runner], topic: str, sample: Callable[[], Job]
+) -> str | None:
+    """We cannot make up a model's images, so this probe takes a `sample` of the caller's."""
+
+    def probe() -> Choice:
+        with torch.random.fork_rng(devices=[]):
+            trial = partial(_try_pictures, kind, host, sample())
+            return Choice(kind, host.hooks.in_mode("muted", trial))
+
+    return kept_or_made(host, probe, LADDER, topic).why_not_faster
+
+
+def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
+    """The prompt goes in twice: once whole, and once in two pieces, the first of them in its pass."""
+    assert job.media
+    texts = _texts(host)
+    steps, answer = SHAPES[0][1], texts[0][SHAPES[0][0] :]
+    inputs = {"input_ids": host.tensor([list(job.prompt)])}
+    inputs |= inputs_for_stock(job.media, host.device)
+    expected, cache = host.hooks.run(partial(_stock_steps, host, inputs, answer), None)
+    jobs = [Job(i, job.prompt, steps, media=job.media) for i in range(2)]
+    try:
+        runner = kind(host, Stats())
+        runner.gallery.max_pictures = 1  # stock had them together
+        logits = _drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
+    except NeedsStock:
+        raise
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"it fails on images in pieces ({type(error).__name__}: {str(error)[:80]})"
+    if _distance(logits, expected.repeat(2, 1)) > _tolerance(host, expected, cache):
+        return "its logits change when rows with images share a batch"
+    return None
+
+
 def _probe(host: Host) -> Choice:
     with torch.random.fork_rng(devices=[]):
         try:
@@ -64,8 +104,7 @@ def _try_runners(host: Host) -> Choice:
     texts = _texts(host)
     expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
     layers = getattr(cache, "layers", ())
-    states = [state for state in tensors_in([vars(layer) for layer in layers]) if state.ndim]
-    tolerance = TOLERANCE["reduced" if is_reduced_precision(host, [expected, *states]) else "full"]
+    states, tolerance = _states(cache), _tolerance(host, expected, cache)
     problem: Unsupported | None = None
     reason = None
     for runner in LADDER:
@@ -144,22 +183,49 @@ def _texts(host: Host) -> list[list[int]]:
 
 
 def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, object]:
-    logits = []
-    for text, (width, steps) in zip(texts, SHAPES, strict=True):
-        cohort = Cohort(host, {"input_ids": host.tensor([text[:width]])}, steps, [])
+    runs = [
+        _stock_steps(host, {"input_ids": host.tensor([text[:width]])}, text[width:])
+        for text, (width, _) in zip(texts, SHAPES, strict=True)
+    ]
+    return torch.cat([logits for logits, _ in runs]), runs[-1][1]
+
+
+def _stock_steps(
+    host: Host, inputs: dict[str, torch.Tensor], answer: list[int]
+) -> tuple[torch.Tensor, object]:
+    """The logits before each token of the answer, and the cache."""
+    cohort = Cohort(host, inputs, len(answer), [])
+    logits = [cohort.logits]
+    for token in answer[:-1]:
+        cohort.feed([token])
         logits.append(cohort.logits)
-        for token in text[width:-1]:
-            cohort.feed([token])
-            logits.append(cohort.logits)
     return torch.cat(logits), cohort.kwargs.get(host.cache_argument)
+
+
+def _states(cache: object) -> list[torch.Tensor]:
+    layers = [vars(layer) for layer in getattr(cache, "layers", ())]
+    return [state for state in tensors_in(layers) if state.ndim]
+
+
+def _tolerance(host: Host, logits: torch.Tensor, cache: object) -> float:
+    return TOLERANCE["reduced" if is_reduced_precision(host, [logits, *_states(cache)]) else "full"]
 
 
 def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, Runner]:
     runner.length_watch.lie = lie
-    jobs = [Job(i, tuple(texts[i][:width]), steps) for i, (width, steps) in enumerate(SHAPES)]
+    answers = {
+        Job(i, tuple(texts[i][:width]), steps): texts[i][width:]
+        for i, (width, steps) in enumerate(SHAPES)
+    }
+    return _drive(runner, answers, CHUNK), runner
+
+
+def _drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
+    """The logits before each token of these answers, with so many prompt `tokens` in a step."""
+    jobs = list(answers)
     scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing="nothing"))
     scheduler.add(jobs)
-    allowance = Allowance(rows=2, tokens=CHUNK) if runner.refills else Allowance(rows=3)
+    allowance = Allowance(rows=2, tokens=tokens) if runner.refills else Allowance(rows=3)
     logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
     while scheduler:
         plan = scheduler.plan(allowance)
@@ -168,10 +234,10 @@ def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor
         scheduler.advance(plan)
         for job, row in zip(plan.jobs, () if rows is None else rows, strict=True):
             logits[job].append(row)
-            job.tokens.append(texts[jobs.index(job)][job.length])
+            job.tokens.append(answers[job][len(job.tokens)])
             if len(job.tokens) == job.budget:
                 scheduler.retire(job)
-    return torch.stack([row for job in jobs for row in logits[job]]), runner
+    return torch.stack([row for job in jobs for row in logits[job]])
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:

@@ -48,10 +48,14 @@ def repays_probe(host: Host, job: Job) -> bool:
     return bool(switches) and job.budget > MIN_BUDGET and work.repays_accelerators
 
 
-def kept_or_made(host: Host, probe: Callable[[], Choice], kinds: Sequence[type[Runner]]) -> Choice:
-    known, key = _choices.setdefault(host.model, {}), fingerprint(host)
+def kept_or_made(
+    host: Host, probe: Callable[[], Choice], kinds: Sequence[type[Runner]], topic: str = ""
+) -> Choice:
+    """`topic` tells apart the probes of one model."""
+    known, key = _choices.setdefault(host.model, {}), hash((fingerprint(host), topic))
     if key not in known:
         name = description(host) if host.weights >= MIN_WEIGHTS else None
+        name = name and name + topic
         if name and (kept := disk.load(name)):
             choice = _decoded(kept, kinds)
         else:

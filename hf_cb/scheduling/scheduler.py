@@ -198,7 +198,7 @@ class Scheduler:
                 if piece not in planned and piece.filled < piece.end:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else allowance.tokens) // price, 1)
-                    last = self._cut(seat.job, piece, most)
+                    last = min(seat.job.next_cut(self._cut(seat.job, piece, most)), piece.end)
                     cost = (last - first) * price
                     if not has_room() or (segments and cost > room and not is_packed):
                         return segments
@@ -226,7 +226,9 @@ class Scheduler:
                 if first >= job.width
                 else _cut_no_single(first, most, min(piece.end, job.width))
             )
-        end = job.width if job.embeds is not None and first < job.width else piece.end
+        end = (
+            job.width if (job.embeds is not None or job.media) and first < job.width else piece.end
+        )
         return min(end, first + most)
 
     def _to_prefill(self, allowance: Allowance, has_room: Callable[[], bool]) -> Iterator[Seat]:

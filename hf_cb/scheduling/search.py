@@ -58,6 +58,8 @@ class Search:
         """Whether the job can go on from this position."""
         if not self.takes_parts and not position == piece.end == job.width:
             return False
+        if job.next_cut(position) != position:
+            return False
         if self.traits.steps_differ:  # no part may be left that is one token
             sizes = [job.width - position]
             if position < piece.end:
@@ -126,7 +128,7 @@ class Search:
         has_state = not (self.traits.recurrent or self.traits.steps_differ)
         if not (self.takes_parts and has_window and has_state and end > seat.shared.end):
             return False
-        if not is_whole(seat.shared):
+        if not is_whole(seat.shared) or job.next_cut(end) != end:
             return False
         self.kept.publish(seat, end, self.traits)
         return True

@@ -1,0 +1,55 @@
+"""The images of one prompt, and where they lie in it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(eq=False)
+class Picture:
+    """The least that the vision tower can take: an image, or one tile of it."""
+
+    inputs: dict[str, Tensor]  # as a processor lays them out, for this picture alone
+    digest: bytes  # of their content
+    geometry: Hashable  # pictures that agree in it have as many tokens for each patch
+    patches: int = 1  # if they lie end to end
+    is_nested: bool = False  # its tensors have an axis of rows, then one of pictures
+    tokens: int = 0  # that stand for it in a prompt
+
+
+@dataclass(eq=False)
+class Media:
+    """Only stock's steps can run one that has no `places`."""
+
+    pictures: list[Picture]
+    by_token: dict[str, Tensor]  # other inputs, `[1, tokens, ...]`
+    is_marked: bool = True  # its token types, if any, only say where the pictures are
+    places: list[int] = field(default_factory=list)  # the positions of the pictures' tokens
+    blocks: list[range] = field(default_factory=list)  # they may attend both ways, so stay whole
+    axes: list[list[int]] = field(default_factory=list)  # of positions, if the model has several
+
+    def block_at(self, position: int) -> range | None:
+        """The one that a cut before this position would split."""
+        return next((block for block in self.blocks if block.start < position < block.stop), None)
+
+    def shown(self, first: int, last: int) -> Iterator[tuple[Picture, slice]]:
+        """The pictures at these positions, and which of their tokens."""
+        start, stop = bisect_left(self.places, first), bisect_left(self.places, last)
+        for picture in self.pictures if start < stop else ():
+            if start < picture.tokens and stop > 0:
+                yield picture, slice(max(start, 0), stop)
+            start, stop = start - picture.tokens, stop - picture.tokens
+
+    def positions(self, first: int, last: int, axis: int = -1) -> list[int]:
+        """Text has the same on the last axes, and counts on from the end of the prompt."""
+        if not self.axes:
+            return list(range(first, last))
+        known = self.axes[axis]
+        shift = known[-1] + 1 - len(known)
+        return [*known[first:last], *range(max(first, len(known)) + shift, last + shift)]
