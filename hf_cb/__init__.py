@@ -3,13 +3,8 @@
 Only the names below, and the modules that docs/reference.md lists, are public.
 """
 
-from .api.asynchronous import AsyncBatchGenerator
-from .api.generator import ContinuousBatchGenerator
-from .api.registry import register, unregister
-from .api.release import release
-from .cache import TrimmableStaticCache
-from .core.request import Completion, Request, Score, Update
-from .core.stats import Stats
+import os
+import sys
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,4 +21,22 @@ __all__ = [
     "unregister",
 ]
 
-register()
+
+def _is_starting_the_command() -> bool:
+    """Python imports this package on its way to `__main__`, whose `--help` must not wait for torch."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m" and len(sys.argv) <= len(sys.orig_argv):  # while Python seeks that module
+        return sys.orig_argv[-len(sys.argv)] in ("hf_cb", "-mhf_cb")
+    return os.path.basename(program) in ("hf-cb", "hf-cb.exe")
+
+
+if not _is_starting_the_command():
+    from .api.asynchronous import AsyncBatchGenerator
+    from .api.generator import ContinuousBatchGenerator
+    from .api.registry import register, unregister
+    from .api.release import release
+    from .cache import TrimmableStaticCache
+    from .core.request import Completion, Request, Score, Update
+    from .core.stats import Stats
+
+    register()

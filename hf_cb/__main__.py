@@ -3,27 +3,68 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from .commands import warm_up
+from . import __version__
+from .commands import batch, generate, warm_up
 
-COMMANDS = {"warm-up": warm_up}
+COMMANDS = {"generate": generate, "batch": batch, "warm-up": warm_up}
 
 
-def main(argv: list[str] | None = None) -> str | None:
-    """Returns what went wrong, for `sys.exit`."""
-    parser = argparse.ArgumentParser(prog="hf-cb")
+def main(argv: list[str] | None = None) -> str | int | None:
+    """Returns what went wrong, for `sys.exit`. `python -X dev` shows the traceback instead."""
+    arguments = _parser().parse_args(argv)
+    name = f"hf-cb {arguments.command}"
+    try:
+        with _interrupted_by_sigterm():
+            COMMANDS[arguments.command].run(arguments)
+    except KeyboardInterrupt:
+        print(f"{name}: stopped; run the same command again to go on", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        is_ours = isinstance(error, OSError | ValueError | ImportError)
+        kind = "" if is_ours else f"{type(error).__name__}: "
+        return f"{name}: {kind}{' '.join(str(error).split())}"
+    return None
+
+
+class _Help(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = action.default not in (None, argparse.SUPPRESS) and action.nargs != 0
+        return f"{action.help}" + " (default: %(default)s)" * has_default
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-cb", description="Continuous batching for Hugging Face models."
+    )
+    parser.add_argument("--version", action="version", version=f"hf-cb {__version__}")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
+        about = command.__doc__
         command.add_arguments(
-            choices.add_parser(name, help=command.__doc__, description=command.__doc__)
+            choices.add_parser(name, help=about, description=about, formatter_class=_Help)
         )
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """Schedulers and launchers stop a job so. It then clears its lock away, as after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        COMMANDS[arguments.command].run(arguments)
-    except (OSError, ValueError) as error:
-        return f"hf-cb {arguments.command}: {' '.join(str(error).split())}"
-    return None
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 if __name__ == "__main__":

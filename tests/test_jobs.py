@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 import subprocess
 import sys
 import time
@@ -11,17 +10,18 @@ import pandas as pd
 import pytest
 from filelock import FileLock
 from helpers import alone
+from jobs import read
 from programs import ROOT, launch_two, run_here
 from transformers import AutoModelForCausalLM
 
-from hf_cb.data.job import split_by_cost
+from hf_cb.data import driver, job_parser, run_job
+from hf_cb.data.answers import Answers, More
+from hf_cb.data.files import Files
+from hf_cb.data.job import _questions
+from hf_cb.data.model import Model
 from hf_cb.data.results import Results
 
 BULK = "examples/bulk_generate.py"
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def bulk(model, folder, rows=12):
@@ -75,7 +75,7 @@ def test_refuses_to_mix_results(saved_model, tmp_path):
     run_here(BULK, *arguments)
     written = output.read_bytes()
     assert "seed was 0, now 1" in run_here(BULK, *arguments, "--seed", 1)
-    assert "prompts was" in run_here(BULK, *arguments, "--limit", 3)
+    assert "line 4 answers a row" in run_here(BULK, *arguments, "--limit", 3)
     with FileLock(f"{output}.lock"):
         assert "another job" in run_here(BULK, *arguments)
     (tmp_path / "out.jsonl.settings.json").unlink()
@@ -91,16 +91,25 @@ def test_two_processes_give_one_processs_output(saved_model, tmp_path):
     assert not list(tmp_path.glob("*.part*"))
 
 
-def test_work_is_split_by_cost():
-    assert split_by_cost({0: 1, 1: 10, 2: 4, 3: 5}, 2) == [[1], [0, 2, 3]]
+def test_run_job_gives_the_commands_rows(saved_model, tmp_path):
+    arguments = bulk(saved_model, tmp_path)
+    run_here(BULK, *arguments, tmp_path / "out.jsonl")
+    rows, parser = read(tmp_path / "out.jsonl"), job_parser(None)
+    parser.add_argument("--n", default="a flag of the user's own")
+    options = parser.parse_args([*map(str, arguments[:-1])])
+    assert run_job(options, [row["prompt"] for row in rows]) == rows
+    assert run_job(options, []) == []
+    with pytest.raises(ValueError, match="row 1: the prompt has half of a surrogate pair"):
+        run_job(options, ["a", "\ud83d"])
 
 
-def test_format_1_opens_whole(tmp_path):
-    shutil.copytree(ROOT / "tests/stored", tmp_path, dirs_exist_ok=True)
-    results = Results(tmp_path / "job-v1.jsonl")
-    settings = json.loads(results.settings_path.read_text())
-    results.claim({name: value for name, value in settings.items() if name != "format_version"})
-    assert list(results.read().values()) == read(ROOT / "tests/stored/job-v1.jsonl")
+def test_work_is_split_by_cost(saved_model, tmp_path):
+    parser = job_parser(None, model=saved_model, max_new_tokens=1)
+    questions = _questions(["a" * 80, "b" * 32, "c" * 32, "d", "e"])
+    work, files = Answers(parser.parse_args([]), questions, More()), Files(tmp_path / "out.jsonl")
+    with files.locked(None), Results(files, work) as results:
+        plan = driver._prepare(work, Model(saved_model, "float32", None, False), files, results, 2)
+    assert plan.lines == [2, 3]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])

@@ -6,31 +6,36 @@ import argparse
 import os
 import time
 import warnings
+from typing import TYPE_CHECKING
 
-import torch
-from transformers import AutoModelForCausalLM
-from transformers.utils import logging
-
-from ..api.generator import ContinuousBatchGenerator
-from ..backends.switches import VARIABLE, read_switches
 from ..core import disk
 from ..core.stats import Stats
-from ..model.compat import Model
-from ..model.patches import undoing
+from ..data.job import DTYPES
+from ..data.model import Model, first_line
+from ..data.processes import default_device
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
+if TYPE_CHECKING:
+    import torch
+
+    from ..model import compat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hub id or a folder")
-    add("--dtype", default="auto", choices=DTYPES, help="by default, the checkpoint's own")
+    add("--dtype", default="auto", choices=("auto", *DTYPES), help="auto is the checkpoint's own")
     add("--device", help="by default, the accelerator if there is one")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..backends.switches import VARIABLE, read_switches
+    from ..model.patches import undoing
+
     read_switches()  # a misspelt word should not wait for the model
-    model = _load(arguments.model, arguments.dtype, _device(arguments.device))
+    source = Model(arguments.model, arguments.dtype, None, trust_remote_code=False)
+    source.device = _device(arguments.device)
+    _check_folder()
+    model = source.weights()
     started, words = time.perf_counter(), os.environ.get(VARIABLE)
 
     def reset() -> None:
@@ -48,27 +53,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _device(name: str | None) -> torch.device:
+    import torch
+
     if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return default_device()
     try:
         return torch.empty(0, device=name).device
     except Exception as error:  # its type depends on the device and on the build of torch
-        raise ValueError(f"cannot use the device {name!r}: {_first_line(error)}") from error
-
-
-def _load(name: str, dtype: str, device: torch.device) -> Model:
-    _check_folder()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(
-            device
-        )
-    except Exception as error:  # each format of weights has errors of its own
-        raise ValueError(f"cannot load {name!r}: {_first_line(error)}") from error
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+        raise ValueError(f"cannot use the device {name!r}: {first_line(error)}") from error
 
 
 def _check_folder() -> None:
@@ -80,8 +72,12 @@ def _check_folder() -> None:
         )
 
 
-def _generate(model: Model) -> Stats:
+def _generate(model: compat.Model) -> Stats:
     """A common start, prompts beside rows, a refill, a long tail and sampling: all that calls need."""
+    import torch
+
+    from ..api.generator import ContinuousBatchGenerator
+
     middle = model.config.get_text_config(decoder=True).vocab_size // 2
     ids = middle + torch.arange(24, device=model.device).repeat(5, 1)
     ids[:, -2] += torch.arange(5, device=model.device)
@@ -99,7 +95,3 @@ def _generate(model: Model) -> Stats:
             )
     stats: Stats = output.stats
     return stats
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,83 +1,177 @@
-"""The result file of a job: JSONL that survives `kill -9`, beside a record of the settings that made it.
-
-Process 0 appends to the file itself and each other process to a part file. `gather` merges them, in input order.
-"""
+"""The results of a job: JSONL that survives `kill -9`, beside the settings that made it."""
 
 from __future__ import annotations
 
-import glob
+import codecs
 import json
-import os
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
-FORMAT_VERSION = 1
+from .files import Files, write_through
+from .index import Index, Spot
+from .json_text import loads_own
+from .work import Summary, Task, Work
+
+FORMAT_VERSION = 2
+_ABOUT_THE_FILE = ("format_version", "prompts")  # format 1 had a digest of all prompts
 
 
-class Results:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings_path = path.with_name(f"{path.name}.settings.json")
+class Results(ExitStack):
+    """For the main process, while it holds the lock and no other is writing."""
 
-    def claim(self, settings: dict[str, Any]) -> None:
-        """Start a file, or make sure that the one there came from the same settings."""
-        record = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
-        if not any(file.stat().st_size for file in self._files()):
-            _replace(self.settings_path, [json.dumps(record, indent=2)])
-            return
-        if not self.settings_path.exists():
+    def __init__(self, files: Files, work: Work) -> None:
+        super().__init__()
+        self._files, self._work = files, work
+        self._index, self._readers = Index(), self.enter_context(ExitStack())
+        self.callback(self._index.close)
+        self._stored: dict[str, Any] = {}
+        self._paths: list[Path] = []
+        self._open: list[BinaryIO] = []
+
+    def read(self) -> None:
+        """Take stock of earlier runs. Raises if they had other settings."""
+        files = self._files
+        self._stored = self._stored_settings()
+        has_lines = any(path.stat().st_size for path in self._find_paths())
+        if has_lines and not self._stored:
             raise ValueError(
-                f"{self.path} exists, but not {self.settings_path.name}; choose another output file"
+                f"{files.name} exists, but not {files.settings.name}; choose another output file"
             )
-        stored = json.loads(self.settings_path.read_text(encoding="utf-8"))
-        if stored.get("format_version", 0) > FORMAT_VERSION:
-            raise ValueError(f"{self.path} was written by a newer hf-cb; upgrade to resume it")
+        old = {name: value for name, value in self._stored.items() if name not in _ABOUT_THE_FILE}
+        new = json.loads(json.dumps(self._work.settings))
         changes = [
-            f"{k} was {stored.get(k)!r}, now {record.get(k)!r}"
-            for k in stored | record
-            if stored.get(k) != record.get(k)
+            f"{name} was {old.get(name)!r:.60}, now {new.get(name)!r:.60}"
+            for name in old | new
+            if old.get(name) != new.get(name)
         ]
-        if changes:
+        is_alike = old.get("command") == new.get("command")
+        if is_alike:
+            self._scan()
+        if changes and (self._index.any_finished() if is_alike else has_lines):
             raise ValueError(
-                f"cannot resume {self.path} with other settings ({'; '.join(changes)}); choose another file"
+                f"cannot resume {files.name} with other settings ({'; '.join(changes)}); "
+                "choose another file"
             )
 
-    def read(self) -> dict[int, dict[str, Any]]:
-        rows = {}
-        for file in self._files():
-            with file.open("rb") as lines:
-                for number, line in enumerate(lines, 1):
-                    try:
-                        row = json.loads(line) if line.strip() else None
-                        if row is not None:
-                            rows[row["row"]] = row
-                    except (ValueError, KeyError, TypeError):
-                        if line.endswith(b"\n"):  # only a last line can have been cut off by a kill
-                            raise ValueError(
-                                f"{file}, line {number} is damaged; delete it to generate it again"
-                            ) from None
-        return dict(sorted(rows.items()))
+    def left_of(self, task: Task) -> list[str]:
+        """The keys that have no line yet. Call it once for each task, in their order."""
+        left = []
+        for key in task.keys:
+            self._index.want(key, task.where)
+            if (spot := self._index.finished(key)) is None:
+                left.append(key)
+            elif change := self._work.change(task, loads_own(self._bytes(spot))):
+                raise ValueError(
+                    f"{task.where}: {change} has changed since it was answered; put it back, delete "
+                    f"{self._place(spot)} to generate it again, or choose another output file"
+                )
+        return left
 
-    def gather(self) -> None:
-        """Only while no process is writing."""
-        _replace(self.path, [json.dumps(row, ensure_ascii=False) for row in self.read().values()])
-        for part in self._files()[1:]:
-            part.unlink()
+    def check_none_is_lost(self) -> None:
+        """After the last task."""
+        if spot := self._index.any_unwanted():
+            raise ValueError(
+                f"{self._place(spot)} answers a {self._work.unit} that the input no longer has; "
+                "put it back, delete that line, or choose another output file"
+            )
 
-    def open(self, process: int) -> TextIO:
-        path = self.path.with_name(f"{self.path.name}.part{process}") if process else self.path
-        return path.open("a", encoding="utf-8", buffering=1)
+    def begin(self) -> None:
+        """From here on the files are this job's. Failed lines go, to be made again."""
+        self._merge(with_failures=False)
+        record = {"format_version": FORMAT_VERSION, **self._work.settings}
+        if self._stored != record:
+            if self._is_format_1:
+                for draft in self._files.parts_of_format_1(r"\.draft"):
+                    draft.unlink()
+            self._files.write_settings(json.dumps(record, indent=2) + "\n")
+            self._stored = record
 
-    def _files(self) -> list[Path]:
-        parts = sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}.part[0-9]*"))
-        return [file for file in (self.path, *parts) if file.exists()]
+    def end(self) -> Summary:
+        self._scan()
+        if where := self._index.first_missing():
+            raise ValueError(
+                f"{where}: its answer did not reach {self._files.name}; all processes must share "
+                "that folder. Run the same command again"
+            )
+        self._merge(with_failures=True)
+        return Summary(self._index.reasons(), self._index.first_error())
 
+    @property
+    def _is_format_1(self) -> bool:
+        return self._stored.get("format_version") == 1
 
-def _replace(path: Path, lines: list[str]) -> None:
-    """All or nothing."""
-    draft = path.with_name(f"{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in lines)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    def _stored_settings(self) -> dict[str, Any]:
+        path = self._files.settings
+        if not path.exists():
+            return {}
+        try:
+            stored: dict[str, Any] = json.loads(path.read_bytes())
+            is_newer = stored["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ValueError(
+                f"{path} is damaged, or is not a job's settings; choose another output file"
+            ) from None
+        if is_newer:
+            raise ValueError(f"{self._files.name} is from a newer hf-cb; upgrade to resume it")
+        return stored
+
+    def _find_paths(self) -> list[Path]:
+        old = self._files.parts_of_format_1() if self._is_format_1 else []
+        return [path for path in (self._files.output, *self._files.parts(), *old) if path.exists()]
+
+    def _scan(self) -> None:
+        self._index.forget_lines()
+        self._paths = self._find_paths()
+        self._open = [self._readers.enter_context(path.open("rb")) for path in self._paths]
+        for file, lines in enumerate(self._open):
+            end = 0
+            for number, raw in enumerate(lines, 1):
+                # An editor that was used to delete a line may have left its marks.
+                start, end, line = end, end + len(raw), raw.removeprefix(codecs.BOM_UTF8).strip()
+                spot = Spot(file, number, start + raw.find(line[:1]), len(line))
+                try:
+                    if line:
+                        self._index.add(self._work.outcome(loads_own(line)), spot)
+                except (ValueError, LookupError, TypeError, RecursionError):
+                    if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
+                        raise ValueError(
+                            f"{self._place(spot)} is damaged; delete it to generate it again"
+                        ) from None
+
+    def _merge(self, with_failures: bool) -> None:
+        """Into the output as it stands, so its links, mode and owner stay.
+
+        The merged lines first become a part, which makes up for a kill in the middle of the copy.
+        """
+        output, whole = self._files.output, self._files.part(0)
+        is_tidy = self._is_tidy(with_failures)
+        if not is_tidy:
+            spots = self._index.spots(with_failures)
+            write_through(self._files.draft, (self._bytes(spot) + b"\n" for spot in spots))
+        self._readers.close()
+        if not is_tidy:
+            self._files.draft.replace(whole)
+            with whole.open("rb") as lines:
+                write_through(output, lines)
+        for path in self._find_paths()[1:]:
+            path.unlink()
+
+    def _is_tidy(self, with_failures: bool) -> bool:
+        """Whether the output alone holds these lines, in order, and nothing else."""
+        if self._paths[:1] != [self._files.output]:
+            return False
+        end = 0
+        for spot in self._index.spots(with_failures):
+            if spot.file or spot.start != end:
+                return False
+            end += spot.size + 1
+        return end == self._files.output.stat().st_size
+
+    def _bytes(self, spot: Spot) -> bytes:
+        self._open[spot.file].seek(spot.start)
+        return self._open[spot.file].read(spot.size)
+
+    def _place(self, spot: Spot) -> str:
+        path = self._paths[spot.file]
+        return f"{self._files.name if path == self._files.output else path}, line {spot.number}"

@@ -1,0 +1,104 @@
+"""Generate for every row of a file or a dataset. Run the same command again to resume."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..data import driver
+from ..data.answers import Answers, More
+from ..data.extras import require
+from ..data.job import add_job_arguments, positive
+from ..data.json_text import Row, loads
+from ..data.model import Model
+from ..data.questions import Questions
+from ..data.tables import stream_rows
+from ..data.text import chunks, located, utf8_size
+from ..data.work import MAX_SAMPLES, MAX_TOP
+from .report import report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    parser.set_defaults(split="train", output=Path("generated.jsonl"), temperature=None)
+    prompt = parser.add_mutually_exclusive_group().add_argument
+    prompt(
+        "--column", help="the one that holds the prompts, as text or chats (default: instruction)"
+    )
+    prompt("--template", help="makes the prompt of several columns: 'Q: {question} A:'")
+    add = parser.add_argument
+    add("--system", help="a system prompt for every row")
+    add("--image-column", help="paths or data URLs, for a vision-language model")
+    add(
+        "--keep",
+        action="extend",
+        nargs="+",
+        metavar="COLUMN",
+        help="copy these to the output; COLUMN=NAME renames one",
+    )
+    add("--n", type=positive, help="samples of each row; above 1, --temperature is 1 by default")
+    add("--json-schema", metavar="FILE", help="every answer follows it; a file, or the JSON itself")
+    add("--logprobs", action="store_true", help="write each token and its log-probability")
+    add("--top-logprobs", type=positive, metavar="K", help="and the K likeliest in its place")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    # These were short for --temperature and --top-p before their neighbours came.
+    add("--temp", type=float, dest="temperature", help=argparse.SUPPRESS)
+    add("--top", type=float, dest="top_p", default=1.0, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    if arguments.temperature is None:
+        arguments.temperature = 1.0 if (arguments.n or 1) > 1 else 0.0
+    data = Path(arguments.data)
+    questions = Questions(
+        None if arguments.template is not None else arguments.column or "instruction",
+        arguments.template,
+        arguments.system,
+        arguments.image_column,
+        arguments.keep or [],
+        folder=data.parent if data.is_file() else data,
+    )
+    more = More(
+        system=arguments.system,
+        template=arguments.template,
+        keep=list(questions.kept),
+        n=arguments.n,
+        json_schema=None if arguments.json_schema is None else _schema(arguments.json_schema),
+        logprobs=arguments.logprobs or bool(arguments.top_logprobs),
+        top_logprobs=arguments.top_logprobs,
+    )
+    rows = stream_rows(
+        arguments.data, questions.columns, arguments.config, arguments.split, arguments.limit
+    )
+    work = Answers(arguments, questions.of(rows, arguments.data), more)
+    model = Model(
+        arguments.model, arguments.dtype, arguments.max_batch_size, arguments.trust_remote_code
+    )
+    if summary := driver.run(work, model, arguments.output, data):
+        report(summary, work.unit, arguments.output)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if not arguments.data:
+        raise ValueError("pass --data, a file of prompts or a Hub dataset")
+    for flag, limit in (("n", MAX_SAMPLES), ("top_logprobs", MAX_TOP)):
+        if (getattr(arguments, flag) or 0) > limit:
+            raise ValueError(f"--{flag.replace('_', '-')} may be at most {limit:,}")
+    for flag in ("system", "template"):
+        utf8_size(getattr(arguments, flag) or "", f"--{flag}")
+    if Path(arguments.data).is_file() and (arguments.config or arguments.split != "train"):
+        print("--config and --split are for Hub datasets; a file is read whole", file=sys.stderr)
+
+
+def _schema(given: str) -> Row:
+    require("llguidance", "json", "--json-schema")
+    is_inline = given.lstrip().startswith("{")
+    with located("--json-schema" if is_inline else given):
+        if not (is_inline or Path(given).exists()):
+            raise ValueError("there is no such file for --json-schema")
+        schema = loads(given if is_inline else "".join(chunks(Path(given))))
+        if not isinstance(schema, dict):
+            raise ValueError(f"a schema must be a JSON object, not {schema!r:.40}")
+    return schema

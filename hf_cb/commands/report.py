@@ -1,0 +1,19 @@
+"""The closing summary of a job."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..data.work import Summary
+
+
+def report(summary: Summary, unit: str, output: Path) -> None:
+    reasons, (tokens, seconds) = summary.reasons, summary.effort
+    print(f"{reasons.total()} {unit}s in {output}; ended by {dict(reasons)}")
+    counts = f"{reasons['length']} cut off at the token limit, {reasons['error']} failed"
+    counts += f", {summary.kept} kept from an earlier run" if summary.kept else ""
+    if tokens:
+        counts += f"; {tokens:,} new tokens in {seconds:,.1f} s, {tokens / seconds:,.0f} tokens/s"
+    print(counts)
+    if summary.first_error:
+        print(f"first failure: {summary.first_error}")

@@ -1,0 +1,117 @@
+"""One process's tasks to lines of the output."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import BinaryIO
+
+from tqdm.auto import tqdm
+
+from ..core.request import Completion, Request
+from .json_text import Row, as_line
+from .model import Model
+from .work import Draft, Effort, Task, Work
+
+MAX_PIXEL_BYTES = 1 << 30  # of the requests that have been read and have not ended
+
+
+def answer(
+    work: Work, model: Model, tasks: Iterator[Task], output: BinaryIO, total: int, position: int
+) -> Effort:
+    """Writes `total` lines, each as soon as it is whole."""
+    written = tokens = 0
+
+    def write(line: Row) -> None:
+        nonlocal written
+        output.write(as_line(line))
+        output.flush()
+        written += 1
+
+    source = _Source(work, model, tasks, write)
+    if not source.has_requests():  # all have failed, so the weights are not needed
+        return Effort()
+    generator, started = model.generator(), time.perf_counter()
+    pause = 0.2 if sys.stderr.isatty() else 30  # a log keeps every state of the bar
+    with tqdm(
+        total=total, unit=work.unit, position=position, mininterval=pause, smoothing=0
+    ) as progress:
+        for completion in generator.run(source):
+            source.take(completion)
+            tokens += len(completion.tokens)
+            rate = tokens / (time.perf_counter() - started)
+            progress.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+            progress.update(written - progress.n)
+        progress.update(written - progress.n)
+    return Effort(tokens, time.perf_counter() - started)
+
+
+@dataclass
+class _Open:
+    """A line whose requests have not all ended."""
+
+    draft: Draft
+    ended: dict[int, Completion] = field(default_factory=dict)
+
+
+class _Source:
+    """The requests of the tasks, read as they are asked for.
+
+    `run` reads hundreds ahead, and that many images do not fit in memory. So this seems to end
+    while they take too much, and goes on when `run` asks again.
+    """
+
+    def __init__(
+        self, work: Work, model: Model, tasks: Iterator[Task], write: Callable[[Row], None]
+    ) -> None:
+        self._work, self._model, self._write = work, model, write
+        self._requests: Iterator[Request] = self._read(tasks)
+        self._open: dict[object, tuple[_Open, int]] = {}  # by request, with its place there
+        self._held = 0
+
+    def has_requests(self) -> bool:
+        first = next(self._requests, None)
+        if first is not None:
+            self._requests = chain([first], self._requests)
+        return first is not None
+
+    def __iter__(self) -> _Source:
+        return self
+
+    def __next__(self) -> Request:
+        if self._held > MAX_PIXEL_BYTES:
+            raise StopIteration
+        request = next(self._requests)
+        self._held += _bytes_of(request)
+        return request
+
+    def take(self, completion: Completion) -> None:
+        line, place = self._open.pop(completion.id)
+        requests, finish = line.draft
+        line.ended[place] = completion
+        self._held -= _bytes_of(requests[place])
+        if len(line.ended) == len(requests):
+            self._write(finish([line.ended[place] for place in range(len(requests))]))
+
+    def _read(self, tasks: Iterator[Task]) -> Iterator[Request]:
+        ids = count()
+        for task in tasks:
+            try:
+                drafts = self._work.drafts(task, self._model)
+            except ValueError as error:
+                for key in task.keys:
+                    self._write(self._work.failure(task, key, error))
+                continue
+            for line in map(_Open, drafts):
+                for place, request in enumerate(line.draft.requests):
+                    request.id = str(next(ids))
+                    self._open[request.id] = line, place
+                    yield request
+
+
+def _bytes_of(request: Request) -> int:
+    inputs = request.prompt_ids.values() if isinstance(request.prompt_ids, Mapping) else ()
+    return sum(getattr(value, "nbytes", 0) for value in inputs)

@@ -1,0 +1,160 @@
+"""The work of `hf-cb generate` and of `run_job`: a line for each sample of each row."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..core.request import Completion, Request
+from .chats import Chat, images_of, text_of
+from .completions import alternatives, error_of
+from .images import image_digest
+from .json_text import Row, dumps
+from .model import Model, sampling
+from .text import located, utf8_size
+from .work import Draft, Outcome, Task, cost_of
+
+FIELDS = """row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
+    top_logprobs""".split()
+_DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop raw".split()
+
+
+class Question(NamedTuple):
+    where: str
+    prompt: str | list[Row]  # as the output repeats it
+    chat: Chat
+    kept: Row
+
+
+@dataclass(frozen=True)
+class More:
+    """What the command has beyond `job_parser`. The settings name only those that are set."""
+
+    system: str | None = None
+    template: str | None = None
+    keep: list[str] = field(default_factory=list)  # as the output names them
+    n: int | None = None
+    json_schema: Row | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+
+
+class Answers:
+    unit = "row"
+
+    def __init__(
+        self, arguments: argparse.Namespace, questions: Iterable[Question], more: More
+    ) -> None:
+        if not (0 <= arguments.temperature < math.inf and 0 < arguments.top_p <= 1):
+            raise ValueError("--temperature must be at least 0, and --top-p above 0 and at most 1")
+        if arguments.top_p < 1 and not arguments.temperature:
+            raise ValueError("--top-p applies only when sampling; pass a --temperature above 0")
+        if (more.n or 1) > 1 and not arguments.temperature:
+            raise ValueError("at --temperature 0 all samples are alike; raise it, or drop --n")
+        if arguments.raw and more.system is not None:
+            raise ValueError("--system needs the chat template, which --raw leaves out")
+        for text in arguments.stop or ():
+            utf8_size(text, "--stop")
+        self._arguments, self._questions, self._more = arguments, questions, more
+        self.settings: dict[str, Any] = {
+            **{name: getattr(arguments, name) for name in _DECIDE_THE_ANSWERS},
+            **{name: value for name, value in vars(more).items() if value != getattr(More(), name)},
+        }
+        self._first_chat: str | None = None
+        self._first_image: str | None = None
+
+    def tasks(self) -> Iterator[Task]:
+        for row, (where, prompt, chat, kept) in enumerate(self._questions):
+            echo = {"prompt": prompt, **kept}
+            with located(where):
+                if not isinstance(prompt, str):
+                    if self._arguments.raw:
+                        raise ValueError("a chat needs the chat template, which --raw leaves out")
+                    self._first_chat = self._first_chat or where
+                if images := images_of(chat):
+                    echo["image_digests"] = [*map(image_digest, images)]
+                    self._first_image = self._first_image or where
+            keys = [f"{row}.{sample}" for sample in range(self._more.n or 1)]
+            cost = cost_of(len(text_of(chat)), self._arguments.max_new_tokens)
+            yield Task(where, keys, echo, cost, chat)
+
+    def check(self, model: Model) -> bool:
+        from ..decoding.stop_strings import spelling_of
+
+        if self._first_image and not model.can_see:
+            raise ValueError(
+                f"{self._first_image}: it has an image, and {model.name} reads only text"
+            )
+        needs_template = "--system" if self._more.system is not None else self._first_chat
+        if not model.template and needs_template:
+            raise ValueError(
+                f"{needs_template}: a chat needs a template, and {model.name} has none"
+            )
+        if self._arguments.stop:
+            with located("--stop"):
+                spelling_of(model.tokenizer).spell(self._arguments.stop)
+        if self._more.json_schema is not None:
+            model.check_schema(self._more.json_schema)
+        return self._first_image is not None
+
+    def outcome(self, line: Row) -> Outcome:
+        key = f"{line['row']:d}.{line.get('sample', 0):d}"
+        return Outcome(key, str(line["finish_reason"]), line.get("error") and str(line["error"]))
+
+    def change(self, task: Task, line: Row) -> str | None:
+        for name in ("prompt", "image_digests", *self._more.keep):
+            if dumps(line.get(name)) != dumps(task.echo.get(name)):
+                return {"prompt": "its prompt", "image_digests": "an image"}.get(name, repr(name))
+        return None
+
+    def drafts(self, task: Task, model: Model) -> list[Draft]:
+        from ..decoding import noise_key
+
+        arguments, more = self._arguments, self._more
+        prompt = model.encode(task.content, as_chat=bool(model.template) and not arguments.raw)
+        options = {
+            **sampling(arguments.temperature, arguments.top_p),
+            "max_new_tokens": arguments.max_new_tokens,
+            "stop_strings": arguments.stop,
+            "json_schema": more.json_schema,
+            "output_logprobs": more.logprobs,
+            "top_logprobs": more.top_logprobs,
+        }
+        drafts = []
+        for key in task.keys:
+            row, sample = map(int, key.split("."))
+            # The first sample is the one that the row gets without --n.
+            seed = noise_key(arguments.seed, row, *([sample] if sample else []))
+            finish = partial(self._line, self._start_of_line(task, key), model)
+            drafts.append(Draft([Request(prompt, seed=seed, **options)], finish))
+        return drafts
+
+    def failure(self, task: Task, key: str, error: ValueError) -> Row:
+        ending = {"completion": "", "tokens": 0, "finish_reason": "error", "error": str(error)}
+        return self._start_of_line(task, key) | ending
+
+    def _start_of_line(self, task: Task, key: str) -> Row:
+        row, sample = map(int, key.split("."))
+        return {"row": row} | ({"sample": sample} if self._more.n else {}) | task.echo
+
+    def _line(self, start: Row, model: Model, completions: list[Completion]) -> Row:
+        (done,) = completions
+        line = start | {"completion": done.text, "tokens": len(done.tokens)}
+        line["finish_reason"] = done.finish_reason
+        if done.error:
+            return line | {"error": error_of(done)}
+        if self._more.logprobs:
+            line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
+        if self._more.top_logprobs:
+            line["top_logprobs"] = [
+                [
+                    {"id": token, "text": model.piece(token).decode(errors="replace"), "logprob": p}
+                    for token, p in step
+                ]
+                for step in alternatives(done)
+            ]
+        return line

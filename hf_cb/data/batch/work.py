@@ -1,0 +1,210 @@
+"""The work of `hf-cb batch`: a line for each request, be it a response or an error."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...core.request import Completion, Request
+from ..chats import text_of
+from ..completions import error_of
+from ..extras import require
+from ..images import image_digest
+from ..index import scratch_database
+from ..json_text import Row, loads
+from ..model import Model, Prompt, ids_of
+from ..text import FENCE, lines, utf8_size
+from ..work import Draft, Outcome, Task, cost_of
+from .callbacks import Penalties, StopInAnswer, straddles
+from .choices import choice
+from .fields import Body, Refusal, is_ids, read_body
+
+_IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
+_ID, _DIGITS = "batch_req_", 16  # then a digest of which request it is, and one of what it asks
+_TEXT_BUDGET = 16  # OpenAI's default; a chat may fill the model's context
+_POSITIONS = 2048  # for that purpose, if the model names no limit
+
+
+class Batch:
+    unit = "request"
+
+    def __init__(self, path: Path, model: str, dtype: str, seed: int, budget: int | None) -> None:
+        """`seed` and `budget` serve the requests that have none."""
+        if not path.is_file():
+            raise ValueError(f"there is no file {path}")
+        self._path, self._seed, self._budget = path, seed, budget
+        self.settings: dict[str, Any] = {
+            "command": "batch",
+            "model": model,
+            "dtype": dtype,
+            "max_new_tokens": budget,
+            "seed": seed,
+        }
+        self.other_model: str | None = None  # the first that a request names
+        self._has_images = False
+
+    def tasks(self) -> Iterator[Task]:
+        first, has_requests = None, False
+        with closing(scratch_database("CREATE TABLE ids (id TEXT PRIMARY KEY, line)")) as ids:
+            for number, line in enumerate(lines(self._path), 1):
+                line = line.removeprefix("\ufeff").strip()
+                if line and not FENCE.fullmatch(line):
+                    task, is_request = self._task(number, line, ids)
+                    first, has_requests = first or task, has_requests or is_request
+                    yield task
+        if not has_requests:
+            why = f"; {first.where}: {first.content['refusal']['message']}" if first else ""
+            raise ValueError(f"{self._path} has no requests, one on each line{why}")
+
+    def check(self, model: Model) -> bool:
+        return model.can_see and self._has_images
+
+    def outcome(self, line: Row) -> Outcome:
+        key = line["id"][len(_ID) :][:_DIGITS]
+        if line["error"]:
+            return Outcome(key, "error", str(line["error"]["message"]).split(": ", 1)[-1])
+        reasons = {one["finish_reason"] for one in line["response"]["body"]["choices"]}
+        return Outcome(key, "length" if "length" in reasons else "stop")
+
+    def change(self, task: Task, line: Row) -> str | None:
+        return None if line["id"] == task.echo["id"] else f"request {task.echo['custom_id']!r}"
+
+    def drafts(self, task: Task, model: Model) -> list[Draft]:
+        from ...decoding import noise_key
+
+        if refusal := task.content.get("refusal"):
+            raise Refusal(**refusal)
+        body = Body(*task.content["body"])
+        prompts: list[Prompt] = [
+            one if is_ids(one) else model.encode(one, body.is_chat)  # type: ignore[arg-type,misc]
+            for one in body.prompts
+        ]
+        seed = [self._seed, int(task.keys[0], 16)] if body.seed is None else [body.seed]
+        alike = [(prompt, self._options(prompt, body, model)) for prompt in prompts]
+        requests = [
+            Request(prompt, seed=noise_key(*seed, index), **options)
+            for index, (prompt, options) in enumerate(one for one in alike for _ in range(body.n))
+        ]
+        return [Draft(requests, partial(self._response, task, body, prompts, model))]
+
+    def failure(self, task: Task, key: str, error: ValueError) -> Row:
+        refusal, line = error if isinstance(error, Refusal) else Refusal(""), task.content["line"]
+        message = f"line {line}: {error}"
+        about = {"code": refusal.code, "message": message, "param": refusal.param, "line": line}
+        return task.echo | {"response": None, "error": about}
+
+    def _task(self, number: int, text: str, ids: sqlite3.Connection) -> tuple[Task, bool]:
+        """And whether the line looks like a request at all."""
+        request: Row = {}
+        key, digest, cost = _digest(number), _digest(None), 0
+        content: Row = {"line": number}
+        try:
+            if not isinstance(parsed := loads(text), dict):
+                raise ValueError(f"a request must be a JSON object, not {parsed!r:.40}")
+            request = parsed
+            key = _digest(_own_id(request, number, ids))
+            body = self._body(request)
+            digest = _digest([request["url"], request["body"], *map(image_digest, body.images())])
+            characters = sum(map(len, map(text_of, body.chats())))
+            cost = cost_of(characters, body.max_tokens or self._budget or 256) * body.n
+            content["body"] = body
+        except ValueError as error:
+            about = vars(error) if isinstance(error, Refusal) else {}
+            content["refusal"] = {"message": str(error), **about}
+        custom_id = request.get("custom_id")
+        echo = {"id": f"{_ID}{key}{digest}", "custom_id": custom_id}
+        task = Task(f"{self._path}, line {number}", [key], echo, cost, content)
+        return task, "custom_id" in request or "body" in request
+
+    def _body(self, request: Row) -> Body:
+        if others := request.keys() - {"custom_id", "method", "url", "body"}:
+            name = min(others)[:100]
+            raise Refusal(f"a request has no field `{name}`; does it belong in `body`?", name)
+        if str(request.get("method", "POST")).upper() != "POST":
+            raise Refusal("`method` must be POST", "method")
+        if not isinstance(url := request.get("url"), str) or url not in _IS_CHAT:
+            raise Refusal(f"`url` must be {' or '.join(_IS_CHAT)}", "url", "invalid_url")
+        if not isinstance(given := request.get("body"), dict):
+            raise Refusal("`body` must be an object", "body")
+        body = read_body(given, _IS_CHAT[url], self._path.parent)
+        if body.options["json_schema"] is not None:
+            require("llguidance", "json", "`response_format`")
+        if given.get("model") not in (None, self.settings["model"]):
+            self.other_model = self.other_model or given["model"]
+        self._has_images |= bool(body.images())
+        return body
+
+    def _options(self, prompt: Prompt, body: Body, model: Model) -> Row:
+        ids, is_apart = ids_of(prompt), model.config.is_encoder_decoder
+        width = 1 if is_apart else len(ids)  # of what callbacks see before the answer
+        if len(ids) + (not is_apart) > (model.positions or len(ids) + 1):
+            raise Refusal(
+                f"the prompt has {len(ids):,} tokens, and the model's context {model.positions:,}",
+                "messages" if body.is_chat else "prompt",
+                "context_length_exceeded",
+            )
+        budget = body.max_tokens or self._budget or (None if body.is_chat else _TEXT_BUDGET)
+        if model.positions:
+            budget = min(budget or model.positions, model.positions - width)
+        options = body.options | {
+            "max_new_tokens": budget or _POSITIONS,
+            "output_logprobs": body.top is not None,
+            "top_logprobs": body.top or None,
+        }
+        if body.penalties:
+            size = model.config.get_text_config(decoder=True).vocab_size
+            if any(int(token) >= size for token in body.penalties["bias"]):
+                raise Refusal(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
+            options["logits_processor"] = [Penalties(width, **body.penalties)]
+        if straddles(ids, body.stop, model.piece):
+            return options | {"stopping_criteria": [StopInAnswer(width, body.stop, model.piece)]}
+        return options | {"stop_strings": body.stop or None}
+
+    def _response(
+        self, task: Task, body: Body, prompts: list[Prompt], model: Model, ended: list[Completion]
+    ) -> Row:
+        """It holds no time and nothing random, so a resumed file is that of an unbroken run."""
+        if failed := next((done for done in ended if done.error), None):
+            return self.failure(task, task.keys[0], ValueError(error_of(failed)))
+        ids, name = [*map(ids_of, prompts)], task.echo["id"].removeprefix(_ID)
+        used, made = sum(map(len, ids)), sum(len(done.tokens) for done in ended)
+        answer = {
+            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
+            "object": "chat.completion" if body.is_chat else "text_completion",
+            "created": 0,
+            "model": model.name,
+            "choices": [
+                choice(index, done, ids[index // body.n], body, model)
+                for index, done in enumerate(ended)
+            ],
+            "usage": {
+                "prompt_tokens": used,
+                "completion_tokens": made,
+                "total_tokens": used + made,
+            },
+        }
+        response = {"status_code": 200, "request_id": name, "body": answer}
+        return task.echo | {"response": response, "error": None}
+
+
+def _own_id(request: Row, number: int, ids: sqlite3.Connection) -> str:
+    """Raises unless it has a `custom_id` that no earlier line has."""
+    custom_id = request.get("custom_id")
+    if not isinstance(custom_id, str) or not custom_id:
+        raise Refusal("a request needs a `custom_id`, as text", "custom_id")
+    utf8_size(custom_id, "`custom_id`")
+    if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (custom_id, number)).rowcount:
+        (first,) = ids.execute("SELECT line FROM ids WHERE id = ?", (custom_id,)).fetchone()
+        raise Refusal(f"line {first} has the same `custom_id`", "custom_id", "duplicate_custom_id")
+    return custom_id
+
+
+def _digest(value: object) -> str:
+    """The layout of the JSON does not count."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGITS]

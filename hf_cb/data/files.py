@@ -1,0 +1,107 @@
+"""The files of a job, and the lock on them.
+
+Process 0 appends to the output itself. All else that a job needs while it runs is in a folder of
+its own, so that no name in it can be that of a user's file.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_SETTINGS, _LOCK, _FOLDER = ".settings.json", ".lock", ".parts"
+
+
+class Files:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)  # for messages
+        self.output = Path(os.path.realpath(path))
+        self.folder = _beside(self.output, _FOLDER)
+        self.draft = self.folder / "draft"
+        self.settings = _beside(self.output, _SETTINGS)
+        if not self.settings.exists() and _beside(path, _SETTINGS).exists():
+            self.settings = _beside(path, _SETTINGS)  # the output was moved, and a link left
+
+    def part(self, process: int) -> Path:
+        """Process 0 has no need of one, so its name serves for the merge."""
+        return self.folder / f"{process}.part"
+
+    def share(self, process: int) -> Path:
+        """The tasks of a process."""
+        return self.folder / f"{process}.share"
+
+    def parts(self) -> list[Path]:
+        return sorted(self.folder.glob("*.part"))
+
+    def parts_of_format_1(self, suffix: str = r"\.part\d+") -> list[Path]:
+        """They lay beside the output. A file with settings of its own is another job's."""
+        name = re.compile(re.escape(self.output.name) + suffix)
+        found = (path for path in self.output.parent.iterdir() if name.fullmatch(path.name))
+        return sorted(path for path in found if not _beside(path, _SETTINGS).exists())
+
+    @contextmanager
+    def locked(self, source: str | Path | None) -> Iterator[None]:
+        """`source` is the job's input. Afterwards only what holds results remains."""
+        path = _beside(self.output, _LOCK)
+        self._check_names(source, path)
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path).acquire(timeout=0)
+        except Timeout:
+            raise ValueError(f"another job is writing {self.name}") from None
+        with lock:
+            try:
+                self._clear()
+                self.folder.mkdir(self._mode | (self._mode & 0o444) >> 2 | 0o700, exist_ok=True)
+                yield
+            finally:
+                self._clear()
+                with suppress(OSError):  # Windows does so on release
+                    path.unlink()  # while we hold it: whoever has it open will see that it is gone
+
+    def write_settings(self, text: str) -> None:
+        """All or nothing. They may hold a system prompt, so are for the same eyes as the output."""
+        self.draft.touch(self._mode | 0o600)
+        write_through(self.draft, [text.encode()])
+        shutil.move(self.draft, self.settings)
+
+    @property
+    def _mode(self) -> int:
+        return stat.S_IMODE(self.output.stat().st_mode) if self.output.exists() else 0o666
+
+    def _check_names(self, source: str | Path | None, lock: Path) -> None:
+        if Path(self.name).exists() and not Path(self.name).is_file():
+            raise ValueError(f"the output must be a file, and {self.name} is not")
+        if self.output.name.endswith((_SETTINGS, _LOCK, _FOLDER)):
+            raise ValueError(f"jobs use names like {self.output.name}; choose another output file")
+        for own in (self.output, self.settings):
+            if source and own.exists() and Path(source).exists() and own.samefile(source):
+                raise ValueError(f"the job would write over its input, {source}")
+        if lock.exists() and lock.stat().st_size:
+            raise ValueError(f"{lock} is in the way of the job's lock; choose another output file")
+
+    def _clear(self) -> None:
+        for path in (*self.folder.glob("*.share"), self.draft):
+            with suppress(OSError):
+                path.unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+def write_through(path: Path, content: Iterable[bytes]) -> None:
+    """Returns when it is on the disk."""
+    with path.open("wb") as file:
+        file.writelines(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return Path(f"{path}{suffix}")

@@ -1,0 +1,84 @@
+"""Where each result lies, and in what order they belong. On disk, so any number fits."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .work import Outcome
+
+_TABLES = """
+CREATE TABLE lines (key TEXT PRIMARY KEY, reason, error, file, number, start, size) WITHOUT ROWID;
+CREATE TABLE wanted (key TEXT UNIQUE, place);
+"""
+_SPOT = "file, number, start, size"
+_IN_ORDER = "FROM wanted CROSS JOIN lines USING (key) WHERE {} ORDER BY wanted.rowid"
+
+
+class Spot(NamedTuple):
+    file: int
+    number: int  # of the line
+    start: int  # in bytes, as is the size
+    size: int
+
+
+def scratch_database(tables: str) -> sqlite3.Connection:
+    """With no name, SQLite spills into a temporary file that not even `kill -9` leaves behind."""
+    database = sqlite3.connect("")
+    database.executescript(f"PRAGMA journal_mode = OFF; {tables}")
+    return database
+
+
+class Index:
+    def __init__(self) -> None:
+        self._database = scratch_database(_TABLES)
+        self._run = self._database.execute
+
+    def close(self) -> None:
+        self._database.close()
+
+    def forget_lines(self) -> None:
+        self._run("DELETE FROM lines")
+
+    def add(self, outcome: Outcome, spot: Spot) -> None:
+        """Of two lines with one key, the first that did not fail counts."""
+        if self.finished(outcome.key) is None:
+            error = outcome.error and outcome.error.encode(errors="backslashreplace").decode()
+            values = outcome.key, outcome.reason, error, *spot
+            self._run("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+
+    def want(self, key: str, where: str) -> None:
+        self._run("INSERT INTO wanted VALUES (?, ?)", (key, where.encode(errors="replace")))
+
+    def finished(self, key: str) -> Spot | None:
+        return self._spot("key = ?", key)
+
+    def any_finished(self) -> Spot | None:
+        return self._spot("TRUE")
+
+    def any_unwanted(self) -> Spot | None:
+        return self._spot("key NOT IN (SELECT key FROM wanted) ORDER BY file, number")
+
+    def spots(self, with_failures: bool) -> Iterator[Spot]:
+        which = "TRUE" if with_failures else "reason != 'error'"
+        return (Spot(*found) for found in self._run(f"SELECT {_SPOT} {_IN_ORDER.format(which)}"))
+
+    def reasons(self) -> Counter[str]:
+        return Counter(dict(self._run("SELECT reason, COUNT(*) FROM lines GROUP BY reason")))
+
+    def first_error(self) -> str | None:
+        query = "SELECT place, error " + _IN_ORDER.format("reason = 'error'")
+        found = self._run(query).fetchone()
+        return f"{found[0].decode()}: {found[1]}" if found else None
+
+    def first_missing(self) -> str | None:
+        query = "SELECT place FROM wanted WHERE key NOT IN (SELECT key FROM lines)"
+        found = self._run(query).fetchone()
+        return found[0].decode() if found else None
+
+    def _spot(self, condition: str, *values: str) -> Spot | None:
+        query = f"SELECT {_SPOT} FROM lines WHERE reason != 'error' AND {condition} LIMIT 1"
+        found = self._run(query, values).fetchone()
+        return Spot(*found) if found else None

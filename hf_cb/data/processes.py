@@ -1,0 +1,54 @@
+"""The processes of a job: one, or those of `accelerate launch` or `torchrun`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .extras import require
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+# What launchers set. Without any, there is no need of accelerate, nor yet of torch.
+_SIGNS = """LOCAL_RANK WORLD_SIZE PMI_SIZE OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_SIZE
+    ACCELERATE_TORCH_DEVICE ACCELERATE_USE_CPU""".split()
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.count, self.index, self.local_index = 1, 0, 0
+        self._state: Any = None
+        if "accelerate" in sys.modules or any(name in os.environ for name in _SIGNS):
+            require("accelerate", "datasets", "a job under a launcher")
+            import torch
+            from accelerate import PartialState
+            from accelerate.utils import parse_flag_from_env
+
+            on_cpu = (
+                parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+            )
+            # A process that is done waits for the slowest, which may be hours behind.
+            self._state = state = PartialState(cpu=on_cpu, timeout=timedelta(days=7))
+            self.count, self.index = state.num_processes, state.process_index
+            self.local_index = state.local_process_index
+
+    def device(self) -> torch.device:
+        return self._state.device if self._state else default_device()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in each, once all have given theirs."""
+        if self.count == 1:
+            return [value]
+        from accelerate.utils import gather_object
+
+        return list(gather_object([value]))
+
+
+def default_device() -> torch.device:
+    import torch
+
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,0 +1,130 @@
+"""A table's rows to prompts, by the columns and the template that the user names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from string import Formatter
+
+from .answers import FIELDS, Question
+from .chats import Chat, read_chat
+from .columns import as_text, cell, is_blank, key_of, plain_name
+from .images import image_source
+from .json_text import Row, Typed, dumps, loads
+from .tables import Located
+from .text import located, utf8_size
+
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+
+
+class Questions:
+    """Give either a `column` or a `template`."""
+
+    def __init__(
+        self,
+        column: str | None,
+        template: str | None,
+        system: str | None,
+        image_column: str | None,
+        keep: list[str],
+        folder: Path,
+    ) -> None:
+        self._column, self._image_column, self._folder = column, image_column, folder
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._pieces = [] if template is None else _pieces(template)
+        self._named = [name for _, name in self._pieces if name] if column is None else [column]
+        self.kept = _kept(keep)
+        self._optional = [*self.kept.values(), *filter(None, [image_column])]
+        self.columns = list(dict.fromkeys(self._named + self._optional))
+
+    def of(self, rows: Iterable[Located], source: str) -> Iterator[Question]:
+        """A column to keep, or of images, may be absent from some rows, but not from all."""
+        unseen = self._optional
+        for where, row in rows:
+            with located(where):
+                unseen = [column for column in unseen if key_of(row, column) is None]
+                prompt = self._filled(row) if self._column is None else _prompt(row, self._column)
+                question = Question(where, prompt, self._chat(prompt, row), self._keep(row))
+            yield question
+        if unseen:
+            with located(source):
+                cell(row, unseen[0])
+
+    def _filled(self, row: Row) -> str:
+        values = {name: cell(row, name, may_be_empty=True) for name in self._named}
+        if all(map(is_blank, values.values())):
+            raise ValueError("every column of the template is empty; fill one in or remove the row")
+        texts = {
+            name: value.text if isinstance(value, Typed) else as_text(value, name)
+            for name, value in values.items()
+        }
+        return "".join(text + (texts[name] if name else "") for text, name in self._pieces)
+
+    def _chat(self, prompt: str | list[Row], row: Row) -> Chat:
+        key = self._image_column and key_of(row, self._image_column)
+        given = row[key] if key else None
+        images = [
+            image_source(image, self._folder)
+            for image in (given if isinstance(given, list) else [given])
+            if not is_blank(image)
+        ]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = read_chat(messages, self._folder, images)
+        if self._system and chat[0]["role"] == "system":
+            raise ValueError("the chat has a system message of its own; remove it, or --system")
+        if not isinstance(prompt, str):
+            _check_for_output(prompt, "the chat")
+        return read_chat(self._system, self._folder) + chat if self._system else chat
+
+    def _keep(self, row: Row) -> Row:
+        keys = {name: key_of(row, column) for name, column in self.kept.items()}
+        kept = {name: row[key] for name, key in keys.items() if key is not None}
+        for name, value in kept.items():
+            _check_for_output(value, repr(self.kept[name]))
+        return kept
+
+
+def _prompt(row: Row, column: str) -> str | list[Row]:
+    value = cell(row, column)
+    is_spelt_out = isinstance(value, str) and _LIST_OF_OBJECTS.match(value)
+    if is_spelt_out and plain_name(column) == "messages":  # as a CSV file must
+        with located(f"{column!r} looks like a chat"):
+            value = loads(value)
+    return value if isinstance(value, list) else as_text(value, column)
+
+
+def _check_for_output(value: object, name: str) -> None:
+    with located(name):
+        text = dumps(value)
+    utf8_size(text, name)
+
+
+def _pieces(template: str) -> list[tuple[str, str | None]]:
+    """Text, and the column that follows it."""
+    hint = "write {column} for a column, and {{ or }} for a brace"
+    try:
+        parsed = list(Formatter().parse(template))
+    except ValueError as error:
+        raise ValueError(f"--template cannot be read ({error}); {hint}") from None
+    for _, name, spec, conversion in parsed:
+        if name == "" or spec or conversion:
+            raise ValueError(f"--template has braces around more or less than a name; {hint}")
+    if not any(name for _, name, _, _ in parsed):
+        raise ValueError(f"--template names no column; {hint}")
+    return [(text, name) for text, name, _, _ in parsed]
+
+
+def _kept(keep: list[str]) -> dict[str, str]:
+    """Each name in the output, and its column."""
+    kept: dict[str, str] = {}
+    for given in keep:
+        column, _, name = given.partition("=")
+        name = name or column
+        if name in FIELDS or kept.get(name, column) != column:
+            raise ValueError(
+                f"--keep {given}: the output has a {name!r} already; "
+                f"give it another name, as in --keep {column}=my_{name}"
+            )
+        kept[name] = column
+    return kept
