@@ -6,6 +6,7 @@ import copy
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,10 +18,8 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     from trl.models import unwrap_model_for_generation
 
     prompt_ids, images, others = trainer._tokenize_prompts(prompts)
-    if images or any(torch.as_tensor(row).any() for rows in others.values() for row in rows):
-        raise ValueError(
-            "hf_cb.trl.rollout_func takes text prompts only; use generation_kwargs={'strategy': ...}"
-        )
+    if not images:  # token types of zero say nothing, and not every model takes them
+        others = {name: value for name, value in others.items() if _batched(value).any()}
     if not hasattr(trainer, "generation_config"):
         raise ValueError(
             "hf_cb.trl.rollout_func generates with the trained model itself; set use_vllm=False"
@@ -31,11 +30,10 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         True,
         True,
     )
-    rows = [torch.tensor(ids, device=trainer.accelerator.device) for ids in prompt_ids]
-    ids = pad_sequence(rows, batch_first=True, padding_side="left")
-    mask = pad_sequence(
-        [torch.ones_like(row) for row in rows], batch_first=True, padding_side="left"
-    )
+    fields = {"input_ids": prompt_ids, "attention_mask": [[1] * len(ids) for ids in prompt_ids]}
+    device = trainer.accelerator.device
+    inputs = {name: _batched(value).to(device) for name, value in (fields | others).items()}
+    width = inputs["input_ids"].shape[1]
 
     wrapped, backend = trainer.model_wrapped, getattr(trainer, "_dist", None)
     gather = trainer.args.ds3_gather_for_generation
@@ -48,7 +46,7 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         ) as model,
         backend.summon_full_params(wrapped, recurse=False) if backend else nullcontext(),
     ):
-        output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+        output = model.generate(**inputs, generation_config=config)
 
     def cut(table: torch.Tensor) -> list[list[Any]]:
         return [row[:length] for row, length in zip(table.tolist(), output.lengths, strict=True)]
@@ -57,6 +55,14 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     has_tools = bool(getattr(trainer, "tools", None))
     return {
         "prompt_ids": prompt_ids,
-        "completion_ids": cut(output.sequences[:, ids.shape[1] :]),
+        "completion_ids": cut(output.sequences[:, width:]),
         "logprobs": None if has_tools else cut(output.logprobs),
     }
+
+
+def _batched(value: Any) -> torch.Tensor:
+    """One of a processor's outputs, which the trainer did not ask to be tensors."""
+    if not (isinstance(value, list) and isinstance(value[0], list)):
+        return value if torch.is_tensor(value) else torch.as_tensor(np.array(value))
+    rows = [torch.as_tensor(np.array(row)) for row in value]
+    return pad_sequence(rows, batch_first=True, padding_side="left")
