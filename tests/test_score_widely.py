@@ -26,9 +26,7 @@ import hf_cb
 from hf_cb.scheduling import scheduler, sizing
 
 pytestmark = pytest.mark.filterwarnings("ignore:strategy='continuous' falls back")
-SAMPLE = (
-    "gpt2 gpt_oss deepseek_v3 gemma3n_text llama4_text mpt jamba qwen3_next minimax rwkv".split()
-)
+SAMPLE = "gpt2 gpt_oss deepseek_v3 gemma3n_text llama4_text mpt jamba qwen3_next minimax rwkv roberta".split()
 
 LONG, SHORT, *ANSWERS = make_prompts(28, 1, 1, 2, 11)
 # Windows of 8 are crossed, in contexts and in continuations. One pair is another cut elsewhere.
@@ -214,10 +212,8 @@ def test_the_likeliest_tokens_of_a_sample_are_those_of_its_score(kind, copies, e
 @pytest.mark.parametrize(
     "pair", [("a cat", " sat."), ("a ca", "t, a goat"), ("a cat ", "ate"), ("caf", "é!")]
 )
-def test_a_text_is_scored_whole_and_nothing_else_is(family, pair, request):
+def test_a_text_is_scored_whole_and_nothing_else_is(family, pair):
     tokenizer = FAMILIES[family]()
-    if pair[0].endswith(" ") and family in ("byte fallback", "unigram"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a second space is scored"))
     generator = hf_cb.ContinuousBatchGenerator(text_model(), tokenizer)
     (score,), context = generator.score([pair]), tokenizer.encode(pair[0])
     # A token that spans the two may count as the continuation's.
@@ -242,7 +238,8 @@ def test_ids_in_any_flat_container(model, convert):
         ([([3.5], [4])], None, "pair 0 needs"),
         ([([3], None)], None, "pair 0 needs"),
         ([([3], 4)], None, "pair 0 needs"),
-        pytest.param([(b"ab", b"c")], None, "pair 0 needs", marks=pytest.mark.xfail(strict=True)),
+        ([(b"ab", b"c")], None, "pair 0 needs"),
+        ([([3], "c")], None, "pair 0 needs"),
         ([([3], [4], [5])], None, "pair 0 must be"),
         ([{"context": [3], "continuation": [4]}], None, "pair 0 must be"),
         (("a", "b"), None, "pair 0 must be"),

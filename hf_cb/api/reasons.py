@@ -43,6 +43,8 @@ def reason_of_pictures(settings: Settings) -> str | None:
     given = ("inputs_embeds", "position_ids")
     if names := [name for name in given if settings.model_inputs.get(name) is not None]:
         return f"it has images and {quoted(names)}"
+    if settings.config.guidance_scale not in (None, 1) and compat.has_own_positions(settings.model):
+        return "it has images, whose positions stock also gives to the prompt of `guidance_scale`"
     if needs_sync(settings.model, settings.synced_gpus):
         return "it has images, and all processes must run the sharded vision tower equally often"
     return None

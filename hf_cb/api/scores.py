@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from ..engine import StockCall
 from ..model.host import Host, lock_of
 from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
+from ..scheduling.tree import common_length
 from .adapters import acts_in_generate
 from .checks import check_job, check_tokens
 from .notices import fall_back
 from .options import top_count
 from .settings import Settings
 from .start import announce, start_engine
+from .uncached import differs_from_a_plain_pass
 
 Side = str | Sequence[int] | torch.Tensor
 Ids = tuple[int, ...]
@@ -65,6 +68,8 @@ def _together(sheets: list[Sheet], settings: Settings) -> Stats:
     engine = start_engine(settings, StockCall(jobs, width=None))
     if not engine.runner.refills:
         raise NeedsStock(engine.choice.why_not_faster)
+    if differs_from_a_plain_pass(engine.host):  # RoBERTa's counts positions from its pad token
+        raise NeedsStock("a plain pass of this model differs from the steps of `generate`")
     for job in jobs:
         check_job(engine, job, f"pair {job.id}")
     announce(engine, settings)
@@ -97,9 +102,11 @@ def _plainly(host: Host, model: torch.nn.Module, context: Ids, tokens: Ids, top:
 def _read(pair: Any, settings: Settings, host: Host, name: str) -> tuple[Ids, Ids]:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise ValueError(f"{name} must be a context and a continuation, in a tuple")
-    if any(isinstance(side, str) for side in pair):
+    if all(isinstance(side, str) for side in pair):
         pair = _encode(pair[0], pair[1], settings, name)
     try:
+        if any(isinstance(side, str | bytes | Set | Mapping) for side in pair):
+            raise TypeError
         context, tokens = (tuple(map(operator.index, side)) for side in pair)
     except TypeError:
         raise ValueError(f"{name} needs two strings, or two flat lists of token ids") from None
@@ -114,15 +121,17 @@ def _read(pair: Any, settings: Settings, host: Host, name: str) -> tuple[Ids, Id
     return context, tokens
 
 
-def _encode(context: Side, continuation: Side, settings: Settings, name: str) -> tuple[Side, Side]:
+def _encode(context: str, continuation: str, settings: Settings, name: str) -> tuple[Side, Side]:
     if (tokenizer := settings.tokenizer) is None:
         raise ValueError(f"{name} is text, so the generator needs a tokenizer; or pass token ids")
-    start = tokenizer.encode(context) if isinstance(context, str) else context
-    if not isinstance(continuation, str):
-        return start, continuation
-    # On its own, a text may get a space in front that it does not have in its place.
-    if isinstance(context, str) and not settings.model.config.is_encoder_decoder:
-        whole = tokenizer.encode(context + continuation)
-        if whole[: len(start)] == start:
-            return start, whole[len(start) :]
-    return start, tokenizer.encode(continuation, add_special_tokens=False)
+    bare = partial(tokenizer.encode, add_special_tokens=False)
+    if settings.model.config.is_encoder_decoder:
+        return tokenizer.encode(context), bare(continuation)
+    front = [*takewhile(tokenizer.all_special_ids.__contains__, tokenizer.encode("a"))]
+    start, whole = front + bare(context), front + bare(context + continuation)
+    cut = common_length(tuple(start), tuple(whole))
+    if cut < len(start):  # a token spans the two. On its own, a text may get a space in front
+        rest = bare(continuation)
+        if tokenizer.decode(start + rest) == tokenizer.decode(whole):
+            return start, rest
+    return whole[:cut], whole[cut:]

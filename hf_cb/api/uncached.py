@@ -34,11 +34,15 @@ def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) 
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
     if engine.call and engine.call.lone_job and host.hooks.find():
         raise NeedsStock("`use_cache=False` changes what the model's hooks see")
+    if differs_from_a_plain_pass(host):
+        raise NeedsStock("`use_cache=False` changes this model's logits")
+
+
+def differs_from_a_plain_pass(host: Host) -> bool:
     known, key = _found.setdefault(host.model, {}), fingerprint(host)
     if key not in known:
         known[key] = host.borrow(partial(_changes_logits, host))
-    if known[key]:
-        raise NeedsStock("`use_cache=False` changes this model's logits")
+    return known[key]
 
 
 def require_short_enough(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
