@@ -87,7 +87,7 @@ def test_budgets_and_reasons(folder, tmp_path):
     answers = bodies(
         folder,
         tmp_path,
-        {"messages": user("a"), "max_completion_tokens": 3, **endless},
+        {"messages": user("a"), "max_completion_tokens": 3.0, **endless},
         {"prompt": "a", **endless},
         {"messages": user("a" * 220), **endless},
         {"prompt": [5] * 250, "max_tokens": 100, **endless},

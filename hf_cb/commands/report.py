@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
 from ..data.work import Summary
@@ -16,4 +17,4 @@ def report(summary: Summary, unit: str, output: Path) -> None:
         counts += f"; {tokens:,} new tokens in {seconds:,.1f} s, {tokens / seconds:,.0f} tokens/s"
     print(counts)
     if summary.first_error:
-        print(f"first failure: {summary.first_error}")
+        print(f"first failure: {summary.first_error}", file=sys.stderr)

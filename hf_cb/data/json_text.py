@@ -166,7 +166,9 @@ class _Stream:
 
 def _explained(error: Exception) -> ValueError:
     if isinstance(error, json.JSONDecodeError):
-        return ValueError(f"this is not valid JSON ({error.msg})")
+        near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        place = f"at {near!r}" if near else "at the end of a line"
+        return ValueError(f"this is not valid JSON ({error.msg.removesuffix(' at')} {place})")
     return ValueError(_TOO_DEEP if isinstance(error, RecursionError) else str(error))
 
 

@@ -15,7 +15,6 @@ FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*(?:\w+[ \t]*)?(?:\n|\Z)")  # of 
 _CHUNK = 1 << 16
 _LINE_END = re.compile(r"\r{1,8}\n|\r")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second are bytes that could not be decoded
-_SAVE_AS_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
 
 
 @contextmanager
@@ -61,8 +60,9 @@ def lines(path: Path) -> Iterator[str]:
 
 def check_text(text: str) -> None:
     """For a row as it stands in its file."""
-    if _NOT_TEXT.search(text):
-        raise ValueError(_SAVE_AS_UTF8)
+    if found := _NOT_TEXT.search(text):
+        hint = " (it has a NUL)" if found[0] == "\0" else ""
+        raise ValueError(f"this is not UTF-8 text{hint}; save the file as UTF-8")
     if len(text) > MAX_ROW:
         raise ValueError(TOO_LONG)
 

@@ -100,6 +100,8 @@ class _Fields:
 
     def take(self, name: str, kind: Any) -> Any:
         value = self._left.pop(name, None)
+        if kind is int and isinstance(value, float) and value.is_integer():  # as pandas writes one
+            value = int(value)
         if not isinstance(value, kind | None) or (isinstance(value, bool) and kind is not bool):
             raise Refusal(f"`{name}` has the wrong type: {value!r:.60}", name)
         return value

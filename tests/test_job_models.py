@@ -1,0 +1,155 @@
+"""Jobs on vision-language models, encoder-decoders and adapters."""
+
+import base64
+import io
+import os
+
+import datasets
+import numpy as np
+import pytest
+from jobs import generate, generated, instructions, read, request, responses, user, write
+from peft import LoraConfig, get_peft_model
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from vision import save_small_smolvlm
+
+from hf_cb.data import answering
+from hf_cb.data.images import image_source, load_image
+from hf_cb.data.model import Model
+
+IMAGES = [
+    Image.fromarray(np.random.default_rng(i).integers(256, size=(3, 4, 3), dtype=np.uint8))
+    for i in range(3)
+]
+ROWS = [[0], [1], [], [2, 0]]  # the images of each
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return save_small_smolvlm(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="module")
+def expected(vlm):
+    """For each row, stock's answer and the width of its prompt."""
+    model, processor = (
+        AutoModelForImageTextToText.from_pretrained(vlm),
+        AutoProcessor.from_pretrained(vlm),
+    )
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    answers, widths = [], []
+    for row in ROWS:
+        parts = [
+            *({"type": "image", "image": IMAGES[i]} for i in row),
+            {"type": "text", "text": "What?"},
+        ]
+        inputs = processor.apply_chat_template(user(parts), add_generation_prompt=True, **options)
+        widths.append(inputs["input_ids"].shape[1])
+        tokens = model.generate(**inputs, max_new_tokens=6)[0, widths[-1] :]
+        answers.append(processor.decode(tokens, skip_special_tokens=True))
+    assert len(set(answers)) == len(ROWS)
+    return answers, widths
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def inline(image):
+    return f"data:image/png;base64,{base64.b64encode(png(image)).decode()}"
+
+
+def on_disk(folder):
+    for index, image in enumerate(IMAGES):
+        image.save(folder / f"{index}.png")
+    rows = [{"instruction": "What?", "image": [f"{i}.png" for i in row]} for row in ROWS]
+    return write(folder / "in.jsonl", rows)
+
+
+@pytest.mark.parametrize("kind", ["paths", "places in a chat", "parquet", "dataset"])
+def test_a_column_of_images(vlm, expected, tmp_path, kind):
+    data = on_disk(tmp_path)
+    if kind == "places in a chat":
+        text = {"type": "text", "text": "What?"}
+        chats = [user([*[{"type": "image"}] * len(row), text]) for row in ROWS]
+        images = [[inline(IMAGES[i]) for i in row] for row in ROWS]
+        write(data, [{"instruction": c, "image": i} for c, i in zip(chats, images, strict=True)])
+    elif kind != "paths":
+        images = [[{"bytes": png(IMAGES[i]), "path": None} for i in row] for row in ROWS]
+        table = datasets.Dataset.from_dict({"instruction": ["What?"] * 4, "image": images})
+        table = table.cast_column("image", datasets.List(datasets.Image()))
+        table.to_parquet(data := tmp_path / "set/train.parquet")
+        data = data.parent if kind == "dataset" else data
+    rows = generated(vlm, data, "--image-column", "image")
+    assert [row["completion"] for row in rows] == expected[0]
+
+
+def test_a_changed_image_is_refused_and_a_text_model_says_so(vlm, saved_model, tmp_path):
+    flags = on_disk(tmp_path), "--image-column", "image"
+    assert "line 1: it has an image, and" in generate(saved_model, *flags)
+    generated(vlm, *flags)
+    IMAGES[0].save(tmp_path / "1.png")
+    assert "line 2: an image has changed" in generate(vlm, *flags)
+
+
+def test_images_are_read_only_as_memory_allows(vlm, expected, tmp_path, monkeypatch):
+    output, written, encode = tmp_path / "out.jsonl", [], Model.encode
+    monkeypatch.setattr(answering, "MAX_PIXEL_BYTES", 0)
+    monkeypatch.setattr(
+        Model, "encode", lambda *a, **k: written.append(len(read(output))) or encode(*a, **k)
+    )
+    rows = generated(vlm, on_disk(tmp_path), "--image-column", "image")
+    assert written == [0, 1, 2, 2] and [row["completion"] for row in rows] == expected[0]
+
+
+def test_images_in_a_batch(vlm, expected, saved_model, tmp_path):
+    on_disk(tmp_path)
+    urls = [inline(IMAGES[0]), "1.png", (tmp_path / "2.png").as_uri()]
+    requests = []
+    for row in ROWS:
+        parts = [{"type": "image_url", "image_url": {"url": urls[i]}} for i in row]
+        messages = user([*parts, {"type": "text", "text": "What?"}] if row else "What?")
+        requests.append(request(str(row), messages=messages, temperature=0, max_tokens=6))
+    bodies = [line["response"]["body"] for line in responses(vlm, tmp_path, requests)]
+    assert [body["choices"][0]["message"]["content"] for body in bodies] == expected[0]
+    assert [body["usage"]["prompt_tokens"] for body in bodies] == expected[1]
+    (line,) = responses(saved_model, tmp_path, requests[:1], output="text.jsonl")
+    assert "reads only text" in line["error"]["message"]
+
+
+def test_what_is_no_local_image(tmp_path):
+    for address in ("http://example.invalid/a", " S3://a/b", "file://host/a", "\\\\host\\a"):
+        with pytest.raises(ValueError, match="none is opened"):
+            image_source({"bytes": None, "path": address}, tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
+    IMAGES[0].save(tmp_path / "program.eps")
+    (tmp_path / "cut.png").write_bytes(png(IMAGES[0])[:60])
+    for name, message in [
+        ("pipe", "no such file"),
+        ("huge.png", "limit of 80,000,000 pixels"),
+        ("program.eps", "is none of PNG"),
+        ("cut.png", "cannot be read"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_image(image_source(name, tmp_path))
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    IMAGES[0].save(tmp_path / "a.jpg", exif=exif)
+    assert load_image(str(tmp_path / "a.jpg")).size == IMAGES[0].size[::-1]
+
+
+def test_the_folder_of_an_adapter(saved_model, tokenizer, tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(saved_model), config)
+    model.save_pretrained(folder := tmp_path / "adapter")
+    tokenizer.save_pretrained(folder)
+    (row,) = generated(folder, data := instructions(tmp_path, 1))
+    ids = tokenizer(row["prompt"], return_tensors="pt")["input_ids"]
+    tokens = model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]
+    assert row["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
+    assert [row] != generated(saved_model, data, output=tmp_path / "base.jsonl")
