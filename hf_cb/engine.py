@@ -57,7 +57,7 @@ class StockCall(NamedTuple):
     @property
     def lone_job(self) -> Job | None:
         """With one row and no padding, stock's steps on that row are all that stock does."""
-        is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].width)
+        is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].decoder_width)
         return self.jobs[0] if is_lone else None
 
 
@@ -393,7 +393,7 @@ class Engine:
         mark_finished(jobs)
         limit = self.host.max_positions
         for job in jobs if limit else ():
-            if not job.finish_reason and job.length > (limit or 0):  # stock would crash next
+            if not job.finish_reason and job.decoder_length > (limit or 0):  # stock would crash
                 job.finish_reason = "length"
                 notice = f"row {job.id} was cut short: the model has only {limit} positions"
                 warnings.warn(notice, stacklevel=2)

@@ -127,8 +127,8 @@ def t5():
     return T5ForConditionalGeneration(config).eval().to(zoo.DEVICE)
 
 
-def test_encoder_decoder_goes_to_stock(t5):
-    batch = pad(PROMPTS, "right") | {"max_new_tokens": 5}
+def test_encoder_decoder_that_goes_to_stock(t5):
+    batch = pad(PROMPTS, "right") | {"max_new_tokens": 5, "use_cache": False}
     with pytest.warns(UserWarning, match="encoder-decoder"):
         assert t5.generate(**batch, strategy="continuous").equal(stock := t5.generate(**batch))
         budgets = {

@@ -53,10 +53,9 @@ def test_whisper_with_a_dict_for_a_result(whisper, options, recwarn):
     options = options | {"return_dict_in_generate": True}
     output = whisper.generate(sound, **options, strategy="continuous", max_batch_size=2)
     stock = whisper.generate(sound, **options)
-    assert type(output) is type(stock) and output.keys() == stock.keys()
-    assert output.sequences.equal(stock.sequences)
-    (notice,) = notices(recwarn)
-    assert "stock generate runs" in notice
+    assert type(output) is type(stock) and output.sequences.equal(stock.sequences)
+    assert {*stock} - {*output} <= {"cache", "past_key_values"} and {*output} <= {*stock}
+    assert len(notices(recwarn)) == ("num_beams" in options)
 
 
 def test_speech_recognition_pipeline(whisper, recwarn):
@@ -74,7 +73,7 @@ def test_speech_recognition_pipeline(whisper, recwarn):
         listen(sound, generate_kwargs={"strategy": "continuous"}) == expected and expected["text"]
     )
     (notice,) = notices(recwarn)
-    assert "stock generate runs" in notice
+    assert "it sets `num_beams`, so stock generate runs" in notice  # the pipeline's default
 
 
 def test_mllama_with_text_only(recwarn):

@@ -92,6 +92,7 @@ def test_contenders_on_a_fallback(cause, model):
         model = T5ForConditionalGeneration(
             T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)
         ).eval()
+        model.generation_config.use_cache = False  # or it would refill
     work = workloads.Workload(
         make_prompts(4, 6), [3, 3], {"min_new_tokens": 3}, cause == "logits_processor"
     )

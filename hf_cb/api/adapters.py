@@ -12,6 +12,7 @@ from ..model.compat import Model
 from ..model.host import lock_of
 from ..model.patches import with_patches
 from .call import generate
+from .own_generate import as_the_model_does
 
 
 def peft_model_in(wrapper: nn.Module) -> Any:
@@ -30,7 +31,7 @@ def generate_through(peft: Any, model: Model, arguments: dict[str, Any]) -> Any:
     def ours(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread or stock.is_inside.get():
             return original(*args, **kwargs)
-        return generate(model, kwargs)
+        return as_the_model_does(model, kwargs, generate)
 
     with lock_of(model):
         return with_patches([(vars(model), "generate", ours)], lambda: peft.generate(**arguments))

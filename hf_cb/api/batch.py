@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.source import Source
 from ..model import compat
 from ..model.stock import NeedsStock
 from .settings import Settings
@@ -20,6 +21,9 @@ class Batch:
     ids: torch.Tensor  # as they came; no columns if there are only embeddings
     embeds: torch.Tensor | None
     spans: list[slice]  # where each prompt lies between its padding
+    sourced: list[tuple[tuple[int, ...], Source]] | None = (
+        None  # each row's decoder prompt and source
+    )
 
     @property
     def width(self) -> int:
@@ -34,7 +38,7 @@ def read_batch(arguments: dict[str, Any], settings: Settings) -> Batch:
         raise ValueError("`inputs` and `input_ids` are the same thing; pass one of them")
     ids = inputs if ids is None else ids
     if embeds is not None:
-        _check_tensor("inputs_embeds", embeds, 3, "[prompts, tokens, hidden size]")
+        check_tensor("inputs_embeds", embeds, 3, "[prompts, tokens, hidden size]")
         if ids is None:
             ids = torch.zeros((len(embeds), 0), dtype=torch.long, device=embeds.device)
         elif ids.shape != embeds.shape[:2]:
@@ -49,7 +53,7 @@ def read_batch(arguments: dict[str, Any], settings: Settings) -> Batch:
             )
         rows = len(mask) if torch.is_tensor(mask) and mask.ndim else 1
         ids = torch.tensor([[settings.config.bos_token_id]] * rows, device=settings.device)
-    _check_tensor("input_ids", ids, 2, "[prompts, tokens]")
+    check_tensor("input_ids", ids, 2, "[prompts, tokens]")
     if ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"`input_ids` must hold int64 or int32 token ids, not {ids.dtype}")
 
@@ -63,7 +67,7 @@ def read_batch(arguments: dict[str, Any], settings: Settings) -> Batch:
 
 
 def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
-    _check_tensor(name, mask, 2, "[prompts, tokens]")
+    check_tensor(name, mask, 2, "[prompts, tokens]")
     if mask.shape != shape:
         raise ValueError(
             f"`{name}` has shape {list(mask.shape)}, but the prompts have {list(shape)}"
@@ -96,7 +100,7 @@ def _infer_mask(ids: torch.Tensor, settings: Settings) -> torch.Tensor:
     return ids.ne(pad)
 
 
-def _check_tensor(name: str, value: object, dimensions: int, layout: str) -> None:
+def check_tensor(name: str, value: object, dimensions: int, layout: str) -> None:
     if not isinstance(value, torch.Tensor) or value.ndim != dimensions:
         found = (
             f"one of shape {list(value.shape)}"

@@ -28,17 +28,21 @@ from .pictures import Pictured, Row, picture_inputs
 from .reasons import quoted, reason_for_stock
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
+from .sources import read_sources
 from .start import start_call
 
 
-def generate(model: Model, arguments: dict[str, Any], warns: bool = True) -> Any:
+def generate(
+    model: Model, arguments: dict[str, Any], warns: bool = True, reason: str | None = None
+) -> Any:
+    """With a `reason`, stock runs the batch as it came."""
     with lock_of(model):
         settings = _settings(model, arguments)
         settings.warns_of_fallback = warns
-        reason, must_stay_whole = reason_for_stock(settings), False
+        reason, must_stay_whole = reason or reason_for_stock(settings), bool(reason)
         if not reason:
             try:
-                batch = read_batch(arguments, settings)
+                batch = _read(arguments, settings)
                 must_stay_whole = True  # from here on, a reason is the model's or the user's code's
                 with unused_on_fallback():
                     return _refill(batch, settings, seed_of_call(settings, "seed" in arguments))
@@ -51,12 +55,8 @@ def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, 
     """The results of one call for each row's inputs, from one run. Or it raises `NeedsStock`."""
     with lock_of(model), unused_on_fallback():
         settings = _settings(model, arguments)
-        if reason := reason_for_stock(settings):
-            raise NeedsStock(reason)
-        of_one_call = settings.callbacks.with_state() + ["streamer"] * bool(settings.streamer)
-        if of_one_call := of_one_call + ["max_time"] * (settings.config.max_time is not None):
-            raise NeedsStock(f"each prompt has {quoted(of_one_call)} to itself")
-        batches, rules = [read_batch(row, settings) for row in rows], settings.rules()
+        require_own_calls(settings)
+        batches, rules = [_read(row, settings) for row in rows], settings.rules()
         budgets = _budgets(settings, len(rows))
         if is_list(settings.seed):
             seeds = per_prompt("seed", settings.seed, len(rows), minimum=0)
@@ -73,6 +73,20 @@ def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, 
             build_output(_prompts(batch, settings), jobs[i : i + copies], settings, stats)
             for batch, i in zip(batches, range(0, len(jobs), copies), strict=True)
         ]
+
+
+def require_own_calls(settings: Settings) -> None:
+    """Raises `NeedsStock` unless the rows of one run can stand for a call each."""
+    if reason := reason_for_stock(settings):
+        raise NeedsStock(reason)
+    of_one_call = settings.callbacks.with_state() + ["streamer"] * bool(settings.streamer)
+    if of_one_call := of_one_call + ["max_time"] * (settings.config.max_time is not None):
+        raise NeedsStock(f"each prompt has {quoted(of_one_call)} to itself")
+
+
+def _read(arguments: dict[str, Any], settings: Settings) -> Batch:
+    read = read_sources if settings.model.config.is_encoder_decoder else read_batch
+    return read(arguments, settings)
 
 
 def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
@@ -135,12 +149,14 @@ def _make_jobs(
     keys, negatives = noise_keys(seed, count, copies), _negative_prompts(settings, count)
     jobs: list[Job] = []
     for row, (ids, span) in enumerate(zip(batch.ids.tolist(), batch.spans, strict=True)):
-        prompt, own = tuple(ids[span]), budgets[row]
+        prompt, source = batch.sourced[row] if batch.sourced else (tuple(ids[span]), None)
+        own = budgets[row]
         embeds = None if batch.embeds is None else batch.embeds[row, span].detach()
         budget = settings.budget(batch.width, batch.width - len(ids), own)
         budget = min(budget, own or budget)
         for key in keys[row * copies : (row + 1) * copies]:
-            jobs.append(Job(first + len(jobs), prompt, budget, rules, key, embeds, negatives[row]))
+            inputs = embeds, negatives[row], source
+            jobs.append(Job(first + len(jobs), prompt, budget, rules, key, *inputs))
             jobs[-1].stop_strings = settings.stop_strings
     return jobs
 

@@ -28,9 +28,10 @@ def check_job(engine: Engine, job: Job, name: str) -> None:
             f"{name} does not fit in memory: its {job.width} tokens need a cache of "
             f"{needed >> 20} MiB, and {engine.free >> 20} MiB are free"
         )
-    surely_needed = job.width if job.rules.can_end_early else job.width + job.budget - 1
+    width = job.decoder_width
+    surely_needed = width if job.rules.can_end_early else width + job.budget - 1
     if positions is not None and surely_needed > positions:
         raise ValueError(
-            f"{name} has {job.width} tokens and a budget of {job.budget}, but the model has only "
+            f"{name} has {width} tokens and a budget of {job.budget}, but the model has only "
             f"{positions} positions; shorten the prompt or lower max_new_tokens"
         )

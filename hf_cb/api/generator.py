@@ -22,6 +22,7 @@ from .adapters import acts_in_generate, generate_through, peft_model_in
 from .call import generate
 from .intake import Defaults, Intake, cannot_run
 from .numbering import Numbering
+from .own_generate import as_the_model_does
 from .prompts import tokenizer_in
 from .reasons import reason_for_stock
 from .scores import Side, score
@@ -76,7 +77,7 @@ class ContinuousBatchGenerator:
             )
         arguments = {**self._defaults.options, "inputs": inputs, **options}
         if self._peft is None:
-            return generate(self.model, arguments)
+            return as_the_model_does(self.model, arguments, generate)
         return generate_through(self._peft, self.model, arguments)
 
     def score(

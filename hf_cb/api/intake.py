@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..core.job import Job
 from ..core.request import Request
 from ..core.rules import Rules
+from ..core.source import Source
 from ..decoding import noise_key
 from ..decoding.processors import dials_in
 from ..decoding.schema import GuidedJob, Schemas, schema_text
@@ -20,10 +22,12 @@ from ..model.stock import NeedsStock
 from .checks import check_job
 from .options import is_list, whole_number
 from .pictures import Pictured, Row, attach_pictures
-from .prompts import read_prompt, tokenizer_in
+from .prompts import Prompt, read_prompt, tokenizer_in
 from .reasons import reason_for_stock, reason_of_pictures
 from .seeds import fresh_seed
 from .settings import Settings
+from .source_requests import read_row, split_call
+from .sources import SourceReader
 from .uncached import require_harmless_cache, require_short_enough
 
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
@@ -67,6 +71,7 @@ class Intake:
         self._engine, self._defaults, self.settings = engine, defaults, settings
         self._kinds: dict[str, _Kind] = {}
         self._decoder = _decoder_of(settings.tokenizer)
+        self._sources = SourceReader(engine.host, keeps_encoded=False)
 
     def job(self, request: Request, id: Hashable, arrival: int) -> Job:
         """Raises if the request is bad."""
@@ -82,18 +87,22 @@ class Intake:
         dials, strings = dials_in(options), options.get("stop_strings")
         # With stand-ins for these values, requests that differ only in them have the same rules.
         options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
-        settings, rules, schemas = self._kind(options, has_schema=schema is not None)
-
-        prompt, pictures, columns = read_prompt(request.prompt_ids, processor, settings, name)
+        if self.settings.model.config.is_encoder_decoder:
+            kind, ids, source = self._read_source(
+                request, options, processor, schema is not None, name
+            )
+            read = Prompt(ids)
+        else:
+            kind, source = self._kind(options, has_schema=schema is not None), None
+            read = read_prompt(request.prompt_ids, processor, kind.settings, name)
+        (settings, rules, schemas), (prompt, pictures, columns) = kind, read
         if seed is not None:
             key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
         else:
             seed = fresh_seed(settings) if settings.seed is None else settings.seed
             key = noise_key(seed, arrival, 0)
-        basics = id, prompt, settings.budget(len(prompt), own=budget), rules, key
-        job = (
-            GuidedJob(*basics, guide=schemas.guide(schema)) if schemas and schema else Job(*basics)
-        )
+        make = partial(GuidedJob, guide=schemas.guide(schema)) if schemas and schema else Job
+        job = make(id, prompt, settings.budget(len(prompt), own=budget), rules, key, source=source)
         job.dials = dials
         if settings.spelling:
             job.stop_strings = (
@@ -126,19 +135,44 @@ class Intake:
         if obstacle:
             engine.go_alone(obstacle)
 
-    def _kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
-        """Requests with equal options get the same rules, and so are sampled together."""
+    def _read_source(
+        self, request: Request, options: dict[str, Any], processor: Any, has_schema: bool, name: str
+    ) -> tuple[_Kind, tuple[int, ...], Source]:
+        row = read_row(request.prompt_ids, options, processor, self.settings, name)
+        inputs, merged = split_call(self.settings.model, row, self._merged(options), name)
+        given = inputs.get("decoder_input_ids")
+        kind = self._kind(options, has_schema, merged, None if given is None else given.shape[1])
+        try:
+            batch = self._sources.read(inputs, kind.settings, name)
+        except NeedsStock as need:
+            raise cannot_run(str(need)) from None
+        assert batch.sourced
+        return kind, *batch.sourced[0]
+
+    def _kind(
+        self,
+        options: dict[str, Any],
+        has_schema: bool,
+        merged: dict[str, Any] | None = None,
+        begin: int | None = None,
+    ) -> _Kind:
+        """Requests with equal options get the same rules, and so are sampled together.
+
+        `merged` are all that follow from those and the defaults. For `begin`, see `Callbacks`.
+        """
+        new = partial(self._new_kind, merged or self._merged(options), has_schema, begin)
         if not all(map(_is_plain, options.values())):
-            return self._new_kind(options, has_schema)
-        key = repr((sorted(options.items()), has_schema))
+            return new()
+        key = repr((sorted(options.items()), has_schema, begin))
         if key not in self._kinds:
             if len(self._kinds) >= MAX_SETTINGS:
                 self._kinds.clear()
-            self._kinds[key] = self._new_kind(options, has_schema)
+            self._kinds[key] = new()
         return self._kinds[key]
 
-    def _new_kind(self, options: dict[str, Any], has_schema: bool) -> _Kind:
-        settings = self._settings_for(options)
+    def _new_kind(self, merged: dict[str, Any], has_schema: bool, begin: int | None) -> _Kind:
+        settings = self._settings_for(merged)
+        settings.callbacks = settings.callbacks._replace(begin=begin)
         if not has_schema:
             return _Kind(settings, settings.rules(fails_alone=True), None)
         schemas = Schemas(settings.tokenizer, settings.eos)
@@ -149,7 +183,7 @@ class Intake:
         rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
         return _Kind(settings, rules, schemas)
 
-    def _settings_for(self, options: dict[str, Any]) -> Settings:
+    def _merged(self, options: dict[str, Any]) -> dict[str, Any]:
         for name in options:
             if name in _OF_THE_RUN:
                 raise ValueError(f"`{name}` belongs to the generator, not to one request")
@@ -160,6 +194,9 @@ class Intake:
             **options,
         }
         merged["tokenizer"] = tokenizer_in(merged["tokenizer"])
+        return merged
+
+    def _settings_for(self, merged: dict[str, Any]) -> Settings:
         settings = Settings(self.settings.model, merged)
         unfit = [
             name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))

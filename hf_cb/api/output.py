@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.utils import ModelOutput
 
 from ..core.job import Job
 from ..core.stats import Stats
@@ -38,6 +39,9 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
     top_logprobs: torch.Tensor | None = None
 
 
+OUR_FIELDS = tuple(ContinuousOutput.__annotations__)
+
+
 def pad_token(settings: Settings) -> int | None:
     """Stock's choice, which falls back on the first EOS token, or else the tokenizer's."""
     pad = compat.pad_token(settings.config)
@@ -46,7 +50,7 @@ def pad_token(settings: Settings) -> int | None:
 
 def build_output(
     prompts: torch.Tensor, jobs: list[Job], settings: Settings, stats: Stats
-) -> torch.Tensor | ContinuousOutput:
+) -> torch.Tensor | ModelOutput:
     steps = max((len(job.tokens) for job in jobs), default=0)
     pad = pad_token(settings)
     if pad is None and any(len(job.tokens) < steps for job in jobs):
@@ -71,7 +75,8 @@ def build_output(
         tokens, values = zip(*(unzipped(job.tops) for job in jobs), strict=True)
         tops["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
         tops["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
-    return ContinuousOutput(
+    has_encoder = settings.model.config.is_encoder_decoder
+    output = (ContinuousEncoderDecoderOutput if has_encoder else ContinuousOutput)(
         sequences=sequences,
         scores=_by_step([job.scores for job in jobs], steps, prompts.device)
         if config.output_scores
@@ -87,6 +92,18 @@ def build_output(
         lengths=[len(job.tokens) for job in jobs],
         **tops,
     )
+    return _of_tensors(output) if has_encoder and settings.has_own_generate else output
+
+
+def _of_tensors(output: ModelOutput) -> ModelOutput:
+    """A model's own `generate` may cut every item into rows, so the rest are attributes only."""
+    items = {name: value for name, value in output.items() if name not in OUR_FIELDS}
+    plain = GenerateEncoderDecoderOutput(**items)
+    for name in OUR_FIELDS:
+        if torch.is_tensor(value := getattr(output, name)):
+            plain[name] = value
+        vars(plain)[name] = value
+    return plain
 
 
 def _by_step(

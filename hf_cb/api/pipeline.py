@@ -11,19 +11,19 @@ from collections.abc import Iterator, Sized
 from itertools import islice
 from typing import Any
 
-from transformers import GenerationMixin
-
 from ..model import compat
 from ..model.compat import Model
 from ..model.stock import NeedsStock
 from .call import generate, generate_each
+from .own_generate import KEYWORD, entrances
 from .settings import read_option
 
-KEYWORD = "hf_cb_read_ahead"  # under which the pipeline passes us on to `generate`
 DATASET_ROWS = 1024  # read at once. A list is read whole
 
 
-def read_ahead(pipeline: Any, kind: type, inputs: object, results: Any) -> None:
+def read_ahead(
+    pipeline: Any, kind: type, inputs: object, results: Any, reader: type[ReadAhead]
+) -> None:
     """`results` is the iterator that postprocesses; it reads from one that calls `generate`."""
     calls: Any = getattr(results, "loader", None)
     if not hasattr(calls, "params"):  # another library has replaced them
@@ -32,26 +32,28 @@ def read_ahead(pipeline: Any, kind: type, inputs: object, results: Any) -> None:
     if calls.loader_batch_size or read_option("strategy", pipeline.model, options) is None:
         return
     if not isinstance(inputs, Sized):
-        _warn("its input has no length, and may wait for results; a list would do")
-    elif len(inputs) <= 1:
+        warn_of_single_calls("its input has no length, and may wait for results; a list would do")
+    elif len(inputs) < reader.min_inputs:
         return
     elif not compat.generates_as(pipeline, kind):
-        _warn(f"{type(pipeline).__name__} calls `generate` in its own way")
+        warn_of_single_calls(f"{type(pipeline).__name__} calls `generate` in its own way")
     elif not _reaches_us(pipeline.model):
-        _warn(f"{type(pipeline.model).__name__} has a `generate` of its own")
+        warn_of_single_calls(f"{type(pipeline.model).__name__} has a `generate` of its own")
     else:
         size = len(inputs) if isinstance(inputs, list) else DATASET_ROWS
-        calls.loader = ReadAhead(calls.loader, size, pipeline.device)
+        calls.loader = reader(calls.loader, size, pipeline.device)
         calls.params = calls.params | {KEYWORD: calls.loader}
 
 
 def _reaches_us(model: Any) -> bool:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
-    return getattr(inner.generate, "__func__", None) is GenerationMixin.generate
+    return getattr(getattr(inner, "generate", None), "__func__", None) in entrances
 
 
 class ReadAhead:
     """Stands in for the loader of tokenized prompts."""
+
+    min_inputs = 2
 
     def __init__(self, loader: Any, size: int, device: Any) -> None:
         self.loader, self.size, self.device = loader, size, device
@@ -84,13 +86,13 @@ class ReadAhead:
                 self.answers, self.rows = dict(zip(self.rows, answers, strict=True)), {}
             except NeedsStock as need:
                 self.is_refused = True
-                _warn(str(need))
+                warn_of_single_calls(str(need))
         if self.current in self.answers:
             return self.answers.pop(self.current)
         return generate(model, arguments, warns=not self.is_refused)
 
 
-def _warn(reason: str) -> None:
+def warn_of_single_calls(reason: str) -> None:
     warnings.warn(
         f"strategy='continuous' gets this pipeline's prompts one at a time, since {reason}. "
         "Pass `batch_size` to hand it more at once",

@@ -22,9 +22,10 @@ def reason_for_stock(settings: Settings) -> str | None:
     model, name = settings.model, type(settings.model).__name__
     if settings.for_stock:
         return f"it sets {quoted(settings.for_stock)}"
-    if model.config.is_encoder_decoder:
-        return f"{name} is an encoder-decoder model"
-    if model.main_input_name != "input_ids":
+    has_encoder = model.config.is_encoder_decoder
+    if has_encoder and (obstacle := _encoder_obstacle(settings)):
+        return f"{name} is an encoder-decoder model, and {obstacle}"
+    if model.main_input_name != "input_ids" and not has_encoder:
         return f"{name} reads `{model.main_input_name}`, not text"
     if compat.has_own_loop(model):
         return f"{name} has a decoding loop of its own"
@@ -34,7 +35,7 @@ def reason_for_stock(settings: Settings) -> str | None:
     pictures = picture_inputs(settings.model_inputs, model)
     if pictures and (reason := reason_of_pictures(settings)):
         return reason
-    if extra := [name for name in extra if name not in pictures]:
+    if not has_encoder and (extra := [name for name in extra if name not in pictures]):
         return f"it has inputs other than text ({quoted(extra)})"
     return peft_routing(model)
 
@@ -48,6 +49,24 @@ def reason_of_pictures(settings: Settings) -> str | None:
     if needs_sync(settings.model, settings.synced_gpus):
         return "it has images, and all processes must run the sharded vision tower equally often"
     return None
+
+
+def source_inputs(model: Model) -> set[str]:
+    """What a row of an encoder-decoder model may have."""
+    decoders = "input_ids", "decoder_input_ids", "decoder_attention_mask"
+    return {compat.encoder_input(model), "inputs_embeds", "attention_mask", *decoders}
+
+
+def _encoder_obstacle(settings: Settings) -> str | None:
+    model, config = settings.model, settings.config
+    given = {name for name, value in settings.model_inputs.items() if value is not None}
+    if extra := given - source_inputs(model):
+        return f"the call has {quoted(sorted(extra))}"
+    if config.use_cache is False:
+        return "the call sets `use_cache=False`"
+    if config.guidance_scale not in (None, 1):
+        return "the call sets `guidance_scale`"
+    return "it is sharded" if needs_sync(model, settings.synced_gpus) else None
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -15,13 +15,19 @@ from ..cache import TrimmableStaticCache
 from ..model import compat, stock
 from ..model.compat import Model
 from ..model.host import cache_argument
-from . import pipeline
+from . import pipeline, speech
 from .call import generate
 from .imports import WhenImported
+from .own_generate import KEYWORD, entrances
 from .settings import read_option
+from .speech_pipeline import ClipsAhead
 
 CACHE_NAME = "trimmable_static"
 Method = Callable[..., Any]
+_PIPELINES = [
+    ("text_generation", "TextGenerationPipeline", pipeline.ReadAhead),
+    ("automatic_speech_recognition", "AutomaticSpeechRecognitionPipeline", ClipsAhead),
+]
 _undo: list[Callable[[], object]] = []
 
 
@@ -33,7 +39,12 @@ def register() -> None:
     _undo.append(stock.beneath.clear)
     _wrap(GenerationMixin, "generate", _with_strategy)
     _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
-    _undo.append(WhenImported("transformers.pipelines.text_generation", _wrap_pipeline).cancel)
+    entrances.append(GenerationMixin.generate)
+    _undo.append(entrances.clear)
+    _undo.append(WhenImported(speech.MODULE, _wrap_speech).cancel)
+    for module, name, reader in _PIPELINES:
+        wrap = functools.partial(_wrap_pipeline, name, reader)
+        _undo.append(WhenImported(f"transformers.pipelines.{module}", wrap).cancel)
     configuration_utils.ALL_CACHE_IMPLEMENTATIONS += (CACHE_NAME,)
 
 
@@ -66,7 +77,7 @@ def _wrap(owner: type, name: str, wrap: Callable[[Method], Method]) -> None:
     _undo.append(undo)
 
 
-def _with_strategy(original: Method) -> Method:
+def _with_strategy(original: Method, is_speech: bool = False) -> Method:
     positional = [
         p.name
         for p in inspect.signature(original).parameters.values()
@@ -74,7 +85,7 @@ def _with_strategy(original: Method) -> Method:
     ][1:]
 
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
-        ahead = kwargs.pop(pipeline.KEYWORD, None)
+        ahead = kwargs.pop(KEYWORD, None)
         by_position = dict(zip(positional, args, strict=False))
         if "strategy" in kwargs and kwargs["strategy"] is None:
             del kwargs["strategy"]
@@ -82,18 +93,31 @@ def _with_strategy(original: Method) -> Method:
         is_asked = read_option("strategy", self, by_position | kwargs) is not None
         if not is_asked or ("strategy" not in kwargs and stock.is_inside.get()):
             return original(self, *args, **kwargs)
-        return (generate if ahead is None else ahead.answer)(self, dict(**by_position, **kwargs))
+        arguments, answer = (
+            dict(**by_position, **kwargs),
+            ahead.answer if ahead is not None else generate,
+        )
+        if is_speech and not isinstance(ahead, ClipsAhead):
+            return speech.transcribe(original, self, arguments, answer)
+        return answer(self, arguments)
 
     return wrapper
 
 
-def _wrap_pipeline(module: ModuleType) -> None:
-    kind = module.TextGenerationPipeline
+def _wrap_speech(module: ModuleType) -> None:
+    kind = getattr(module, speech.CLASS)
+    _wrap(kind, "generate", functools.partial(_with_strategy, is_speech=True))
+    _wrap(kind, "detect_language", speech.in_small_batches)
+    entrances.append(kind.generate)
+
+
+def _wrap_pipeline(name: str, reader: type[pipeline.ReadAhead], module: ModuleType) -> None:
+    kind = getattr(module, name)
 
     def with_read_ahead(original: Method) -> Method:
         def wrapper(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             results = original(self, inputs, *args, **kwargs)
-            pipeline.read_ahead(self, kind, inputs, results)
+            pipeline.read_ahead(self, kind, inputs, results, reader)
             return results
 
         return wrapper

@@ -16,6 +16,7 @@ from ..core.request import Score
 from ..core.stats import Stats
 from ..decoding.scores import Sheet, jobs_for
 from ..engine import StockCall
+from ..model.encoder import Encoder
 from ..model.host import Host, lock_of
 from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
@@ -113,7 +114,8 @@ def _read(pair: Any, settings: Settings, host: Host, name: str) -> tuple[Ids, Id
     for side, ids in ("context", context), ("continuation", tokens):
         if not ids:
             raise ValueError(f"the {side} of {name} is empty; it needs at least one token")
-    check_tokens(context, host.vocabulary, name)
+    words = Encoder(host) if host.model.config.is_encoder_decoder else host
+    check_tokens(context, words.vocabulary, name)
     check_tokens(tokens, host.text_config.vocab_size, name)
     length, limit = len(context) + len(tokens) - 1, host.max_positions
     if limit and length > limit and not host.model.config.is_encoder_decoder:

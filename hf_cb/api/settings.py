@@ -24,6 +24,7 @@ from ..decoding.stopping import met_criteria
 from ..model import compat
 from ..model.compat import Model
 from .options import OURS, arguments_for_stock, is_list, sort_fields, top_count, whole_number
+from .own_generate import own_options
 
 STRATEGY = "continuous"
 
@@ -46,7 +47,8 @@ class Settings:
         self.device = scores_device(model)
         self._read_ours({name: read_option(name, model, options) for name in OURS})
         self.has_default_length = read_option("max_length", model, options) is None
-        rest = {name: value for name, value in options.items() if name not in (*OURS, "inputs")}
+        elsewhere = {*OURS, "inputs", *own_options(model)}
+        rest = {name: value for name, value in options.items() if name not in elsewhere}
         rest.pop("trust_remote_code", None)  # it only serves `custom_generate`
         passed = [name for name in arguments_for_stock() if rest.pop(name, None) is not None]
         self.tokenizer = rest.pop("tokenizer", None)

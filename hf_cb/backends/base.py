@@ -18,12 +18,16 @@ class Call(NamedTuple):
     scale: float
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # for each head, one more score, which has no value
+    # Added to the scores, by how far the key lies after the query: a contiguous float32
+    # [heads, distances], with 0 in the middle. Never together with `softcap`.
+    bias: torch.Tensor | None = None
 
 
 class Backend(Protocol):
     dense: bool  # see `Traits`
     min_tokens_in_place: int  # likewise
     tokens_per_step: int  # of prompts
+    serves_encoders: bool  # it takes a `bias`, and a reach that is not causal
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach

@@ -78,7 +78,8 @@ def attention_agrees(backend: Backend, like: Call) -> bool:
         count = len(reach.positions)
         query, key = sample(1, 1, heads, count, key_dim), sample(2, 1, shared, count, key_dim)
         value, sinks = sample(3, 1, shared, count, value_dim), like.sinks
-        call = Call(query, key, value, key_dim**-0.5, like.softcap, sinks)
+        bias = None if like.bias is None else noise(heads, 321, seed=6).to(like.bias)
+        call = Call(query, key, value, key_dim**-0.5, like.softcap, sinks, bias)
         keys, values = sample(4, shared, 400, key_dim), sample(5, shared, 400, value_dim)
         return some.attend(call, keys, values, reach), keys, values
 
@@ -110,13 +111,16 @@ class Checked:
         self.has_declined = False
         self.dense, self.tokens_per_step = fast.dense, fast.tokens_per_step
         self.min_tokens_in_place = fast.min_tokens_in_place
+        self.serves_encoders = True
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
+        if not (self.fast.serves_encoders or (reach.is_causal and call.bias is None)):
+            return Portable().attend(call, keys, values, reach)
         query, value = call.query, call.value
         shape = query.shape[1::2], value.shape[1::2], value.dtype, value.device
-        key = type(self.fast), *shape, call.softcap, call.sinks is None
+        key = type(self.fast), *shape, call.softcap, call.sinks is None, call.bias is None
         if key not in _verdicts:
             _verdicts[key] = passes(self.name, lambda: attention_agrees(self.fast, call))
         if _verdicts[key]:

@@ -30,11 +30,13 @@ class Portable:
     dense = True
     min_tokens_in_place = 128
     tokens_per_step = 4096
+    serves_encoders = True
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
-        write(call, keys, values, reach)
+        if reach.stores:
+            write(call, keys, values, reach)
         layer = _Layer(call, keys, values, reach)
         parts = [layer.rows()] if reach.decoding else []
         if reach.decoding < len(reach.counts):
@@ -94,7 +96,7 @@ class _Layer:
         self.call, self.keys, self.values, self.reach = call, keys, values, reach
         heads, _, dim = keys.shape
         self.query = call.query.view(heads, -1, *call.query.shape[2:]).transpose(1, 2)
-        is_special = call.softcap is not None or call.sinks is not None
+        is_special = any(extra is not None for extra in (call.softcap, call.sinks, call.bias))
         self.shape = Shape(heads, self.query.shape[2], dim, keys.dtype, keys.device, is_special)
 
     def rows(self) -> Partial:
@@ -128,7 +130,7 @@ class _Layer:
             ("mask", self.shape),
             lambda: mask_of(width - sizes, sizes * 0 + width - 1, width, self.shape),
         )
-        query = self.query[:, : reach.decoding]
+        query, mask = self.query[:, : reach.decoding], self._biased(mask, np.array([[width - 1]]))
         return self.masked(query, keys, values, mask, self.shape.writes_scores)
 
     def _tile_rows(self) -> tuple[Tiling, tuple[torch.Tensor, Tiling] | None]:
@@ -143,7 +145,7 @@ class _Layer:
 
     def _over(self, tiling: Tiling, writes_scores: bool) -> Partial:
         parts, (heads, group, dim, *_) = [], self.shape
-        for tiles, tokens, slots, mask in tiling.batches:
+        for tiles, tokens, slots, mask, own in tiling.batches:
             query = self.query.index_select(1, tokens)
             keys, values = (
                 buffer.index_select(1, slots).view(heads, tiles, -1, buffer.shape[2])
@@ -152,13 +154,23 @@ class _Layer:
             if mask is None:
                 output, log_sum = self._causal(query, keys, values), None
             else:
-                query = query.view(heads, tiles, -1, dim)
+                query, mask = query.view(heads, tiles, -1, dim), self._biased(mask, own)
                 output, log_sum = self.masked(query, keys, values, mask, writes_scores)
             log_sum = None if log_sum is None else log_sum.view(heads, -1, group, 1)
             parts.append(Partial(output.reshape(heads, -1, group, values.shape[3]), log_sum))
         output, log_sum = _joined(parts, with_log_sum=writes_scores)
         log_sum = None if log_sum is None else log_sum.index_select(1, tiling.order)
         return Partial(output.index_select(1, tiling.order), log_sum)
+
+    def _biased(self, mask: torch.Tensor, own: np.ndarray) -> torch.Tensor:
+        """`own` is the key at each query's position, `[tiles, queries]`."""
+        if (bias := self.call.bias) is None:
+            return mask
+        (heads, group, *_), distances = self.shape, bias.shape[1]
+        first = on(bias.device, distances // 2 - own)[..., None]
+        index = (first + torch.arange(mask.shape[3], device=bias.device)).clamp_(0, distances - 1)
+        chosen = bias.view(heads, group, distances)[:, :, index]
+        return mask + chosen.permute(0, 2, 3, 1, 4).flatten(2, 3)
 
     def _causal(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor

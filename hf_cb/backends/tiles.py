@@ -44,6 +44,7 @@ class Sights(NamedTuple):
     sizes: np.ndarray
     low: np.ndarray  # of each token: the first and the last of its sight's keys that it sees
     high: np.ndarray
+    own: np.ndarray  # and the one at its own position
 
 
 class Batch(NamedTuple):
@@ -51,6 +52,7 @@ class Batch(NamedTuple):
     queries: torch.Tensor  # tokens, [tiles * queries]
     keys: torch.Tensor  # slots, [tiles * keys]
     mask: torch.Tensor | None  # to add, [1, tiles, queries * group or 1, keys]; None if causal
+    own: np.ndarray  # [tiles, queries]: see `Sights`
 
 
 class Tiling(NamedTuple):
@@ -64,8 +66,8 @@ def sights_of(reach: Reach, first: int, last: int) -> Sights:
     counts, sizes = reach.counts[first:last], reach.sizes[first:last]
     starts = (np.cumsum(reach.sizes) - reach.sizes)[first:last]
     origin = np.repeat(reach.extents[reach.extent_bounds[first:last], 1], counts)
-    low, high = reach.first[tokens] - origin, reach.positions[tokens] - origin
-    return Sights(tokens, counts, reach.slots, starts, sizes, low, high)
+    low, high, own = (at[tokens] - origin for at in (reach.first, reach.last, reach.positions))
+    return Sights(tokens, counts, reach.slots, starts, sizes, low, high, own)
 
 
 def split_common(
@@ -79,8 +81,10 @@ def split_common(
     tokens, high = np.concatenate([members for members, _ in groups]), np.repeat(sizes, counts) - 1
     skip = np.zeros_like(rows.sizes)
     skip[tokens] = high + 1
-    own = rows._replace(starts=rows.starts + skip, sizes=rows.sizes - skip, high=rows.high - skip)
-    return own, Sights(tokens, counts, rows.slots, rows.starts[leaders], sizes, high * 0, high)
+    rest = rows.high - skip
+    own = rows._replace(starts=rows.starts + skip, sizes=rows.sizes - skip, high=rest, own=rest)
+    keys = rows.slots, rows.starts[leaders], sizes
+    return own, Sights(tokens, counts, *keys, high * 0, high, rows.own[tokens])
 
 
 def tiling(sights: Sights, shape: Shape) -> Tiling:
@@ -95,7 +99,7 @@ def tiling(sights: Sights, shape: Shape) -> Tiling:
         queries, keys = int(counts.max()), int(sizes.max())
         # The causal kernel needs no mask, but a query for every key: worth it for a short past.
         is_causal = not shape.writes_scores and 1 < keys <= 2 * queries > 2
-        is_causal = is_causal and not sights.low[own].any()
+        is_causal = is_causal and not (sights.low[own] | (sights.high - sights.own)[own]).any()
         queries, skipped = (keys, sizes - counts) if is_causal else (queries, counts * 0)
         order[own] = spread(done + np.arange(len(members)) * queries + skipped, counts)
         done += len(members) * queries
@@ -105,7 +109,7 @@ def tiling(sights: Sights, shape: Shape) -> Tiling:
         seen = sights.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
         mask = None if is_causal else mask_of(sights.low[at], sights.high[at], keys, shape)
         indices = (on(shape.device, a.ravel()) for a in (sights.tokens[at], sights.slots[seen]))
-        batches.append(Batch(len(members), next(indices), next(indices), mask))
+        batches.append(Batch(len(members), next(indices), next(indices), mask, sights.own[at]))
     return Tiling(batches, on(shape.device, order))
 
 
@@ -138,9 +142,8 @@ def _in_parts(sights: Sights, most: int) -> Sights:
     low, high = sights.low[ends - counts], sights.high[ends - 1]
     shift = np.repeat(low, counts)
     keys = sights.starts[whole] + low, high + 1 - low
-    return Sights(
-        sights.tokens, counts, sights.slots, *keys, sights.low - shift, sights.high - shift
-    )
+    seen = (at - shift for at in (sights.low, sights.high, sights.own))
+    return Sights(sights.tokens, counts, sights.slots, *keys, *seen)
 
 
 def _batches(sights: Sights, shape: Shape) -> Iterator[np.ndarray]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from .media import Media
 from .request import FinishReason
 from .rules import Rules
+from .source import Source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,11 +27,13 @@ class Job:
     noise_key: int = 0  # decides its samples
     embeds: Tensor | None = None  # fed in place of `prompt`, which may then be empty
     negative_prompt: tuple[int, ...] | None = None
+    source: Source | None = None  # of an encoder-decoder model, whose decoder gets the `prompt`
     # Values in which it may differ from the other jobs of its rules, at no cost.
     dials: dict[str, float] = field(default_factory=dict)  # see `decoding.processors.DIALS`
     stop_strings: tuple[str | bytes, ...] = ()
     arrived: float = field(default_factory=time.monotonic)
-    width: int = field(init=False)  # positions that the prompt takes
+    width: int = field(init=False)  # positions that the prompt takes, with the source
+    source_size: int = field(init=False, default=0)
     # What the tree knows the prompt by: two jobs may share as many positions as these agree in.
     # They are the ids, unless those do not tell all. Positions past them are never shared.
     keys: tuple[int, ...] = field(init=False)
@@ -56,10 +59,21 @@ class Job:
     def __post_init__(self) -> None:
         self.width = len(self.prompt) if self.embeds is None else len(self.embeds)
         self.keys = self.prompt if self.embeds is None else ()
+        if source := self.source:
+            self.source_size, self.width = source.size, source.size + self.width
+            self.keys = (source.key,) * source.size + self.keys
 
     @property
     def length(self) -> int:
         return self.width + len(self.tokens) + self.awaited
+
+    @property
+    def decoder_width(self) -> int:
+        return self.width - self.source_size
+
+    @property
+    def decoder_length(self) -> int:
+        return self.length - self.source_size
 
     @property
     def is_keyed(self) -> bool:
@@ -72,15 +86,16 @@ class Job:
     def next_cut(self, position: int) -> int:
         """The first position from this one on at which its prompt may be cut."""
         block = self.media and self.media.block_at(position)
-        return block.stop if block else position
+        # An encoder takes a source whole, and the decoder's first token need not wait.
+        return block.stop if block else max(position, self.source_size + 1)
 
     def positions(self, first: int, last: int, axis: int = -1) -> Sequence[int]:
         """As the model counts them."""
         return self.media.positions(first, last, axis) if self.media else range(first, last)
 
     def ids(self, first: int, last: int) -> list[int]:
-        """The tokens at positions `first` to `last`, exclusive."""
-        width = self.width
+        """The tokens at positions `first` to `last`, exclusive, of which none is the source's."""
+        first, last, width = (at - self.source_size for at in (first, last, self.width))
         new = self.tokens[max(first - width, 0) : max(last - width, 0)]
         return [*self.prompt[first:last], *new]
 

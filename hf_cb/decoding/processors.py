@@ -55,7 +55,7 @@ def _is_first_free_step(processor: stock.LogitsProcessor, job: Job) -> bool:
 
 # They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
 LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
-    stock.MinLengthLogitsProcessor: lambda p, job: 0 if job.length < p.min_length else None,
+    stock.MinLengthLogitsProcessor: lambda p, job: 0 if job.decoder_length < p.min_length else None,
     stock.MinNewTokensLengthLogitsProcessor: (
         lambda p, job: TEMPLATE_WIDTH if len(job.tokens) < p.min_new_tokens else None
     ),
@@ -76,6 +76,9 @@ TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
     stock.NoBadWordsLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
     stock.WatermarkLogitsProcessor: lambda p: p.context_width,
 }
+
+# Whisper passes these as a user would. They read only the tokens from their `begin_index` on.
+FROM_BEGIN = (stock.SuppressTokensAtBeginLogitsProcessor, stock.WhisperTimeStampLogitsProcessor)
 
 
 class Dial(NamedTuple):
@@ -117,12 +120,17 @@ class Callbacks(NamedTuple):
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
     allowed_tokens: Callable[[int, torch.Tensor], list[int]] | None
+    begin: int | None = None  # the width of the decoder's prompts, if the model has an encoder
+
+    def reads_only_answers(self, processor: stock.LogitsProcessor) -> bool:
+        return type(processor) in FROM_BEGIN and processor.begin_index == self.begin
 
     def with_state(self) -> list[str]:
         """The names of the options whose callbacks may keep state by row."""
         given = {
             "logits_processor": any(
-                type(processor) not in SCORES_ONLY for processor in self.processors
+                type(processor) not in SCORES_ONLY and not self.reads_only_answers(processor)
+                for processor in self.processors
             ),
             "stopping_criteria": self.criteria,
             "prefix_allowed_tokens_fn": self.allowed_tokens,
@@ -178,6 +186,8 @@ class Processors:
             return partial(_with_dial, processor)
         if kind in SCORES_ONLY:
             return partial(_on_scores, processor)
+        if is_users and self.callbacks.reads_only_answers(processor):
+            return partial(_on_answers, processor)
         if is_users or kind is stock.PrefixConstrainedLogitsProcessor:
             if self.lockstep:
                 return partial(self.lockstep.process, processor)
@@ -222,6 +232,15 @@ def _on_histories(processor: Processor, jobs: list[Job], scores: torch.Tensor) -
     return _on_padded(processor, [job.history() for job in jobs], scores)
 
 
+def _on_answers(
+    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+) -> torch.Tensor:
+    prompt = [0] * processor.begin_index
+    if type(processor) is stock.SuppressTokensAtBeginLogitsProcessor:  # it would look at every step
+        return _on_lengths(processor, [None if j.tokens else len(prompt) for j in jobs], scores)
+    return _on_ids(processor, [prompt + job.tokens for job in jobs], scores)
+
+
 def _with_dial(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
@@ -256,6 +275,11 @@ def _on_padded(
     ]
 
 
+def _encoder_ids(job: Job) -> tuple[int, ...]:
+    """Where there is no encoder, stock takes the prompt for its input."""
+    return job.source.ids if job.source else job.prompt
+
+
 def _favour_the_prompt(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
@@ -263,7 +287,7 @@ def _favour_the_prompt(
         processor.encoder_input_ids = prompts
         return processor(None, scores)
 
-    return _on_padded(with_prompts, [list(job.prompt) for job in jobs], scores)
+    return _on_padded(with_prompts, [list(_encoder_ids(job)) for job in jobs], scores)
 
 
 def _ban_the_prompts_ngrams(
@@ -271,7 +295,8 @@ def _ban_the_prompts_ngrams(
 ) -> torch.Tensor:
     """The plain ban does the same, if it is shown the prompt, a gap, and the last few tokens."""
     size = processor.ngram_size
-    histories = [[*job.prompt, GAP, *(job.history(size - 1) if size > 1 else ())] for job in jobs]
+    tails = [job.history(size - 1) if size > 1 else () for job in jobs]
+    histories = [[*_encoder_ids(job), GAP, *tail] for job, tail in zip(jobs, tails, strict=True)]
     return _on_padded(stock.NoRepeatNGramLogitsProcessor(size), histories, scores)
 
 

@@ -31,6 +31,9 @@ ATTENTION_FIELD = (
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
 # Attributes of modules that only training reads, and that trainers set anew around every call.
 OF_TRAINING = ("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
+# Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
+HAS_BIAS, MAKE_BIAS = "has_relative_attention_bias", "compute_bias"
+GROWS_TABLE = "make_weights"  # a method of position embeddings that have no last position
 
 
 # The steps of stock `generate`
@@ -94,7 +97,26 @@ def prefill(
 
 
 def next_inputs(model: Model, outputs: ModelOutput, inputs: ModelInputs) -> ModelInputs:
-    return model._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=False)
+    has_encoder = model.config.is_encoder_decoder
+    return model._update_model_kwargs_for_generation(outputs, inputs, has_encoder)
+
+
+def encoder_input(model: Model) -> str:
+    """The name of what stock takes as `inputs`."""
+    return str(getattr(getattr(model, "encoder", None), "main_input_name", model.main_input_name))
+
+
+def decoder_start(config: GenerationConfig) -> torch.Tensor:
+    """One token, or one for each row. It needs `resolve_special_tokens` first."""
+    return config._decoder_start_token_tensor
+
+
+def decoder_prompts(
+    model: Model, rows: int, given: torch.Tensor | None, start: torch.Tensor
+) -> torch.Tensor:
+    """The `decoder_input_ids`, to which stock may add the start token."""
+    inputs = {} if given is None else {"decoder_input_ids": given}
+    return model._prepare_decoder_input_ids_for_generation(rows, "", inputs, start, start.device)[0]
 
 
 def sample_loop(model: Model, ids: torch.Tensor, **arguments: Any) -> Any:

@@ -67,8 +67,10 @@ class Host:
 
     @cached_property
     def vocabulary(self) -> int:
-        """Of the inputs."""
-        table = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        """Of the decoder's inputs."""
+        decoder = self.model.get_decoder() if self.model.config.is_encoder_decoder else None
+        words = getattr(decoder, "embed_tokens", None) or self.model.get_input_embeddings()
+        table = getattr(words, "num_embeddings", None)
         return int(table or self.text_config.vocab_size)
 
     @cached_property
@@ -93,7 +95,8 @@ class Host:
         words = model.get_input_embeddings()
         tables = [m for m in self.modules if isinstance(m, torch.nn.Embedding) and m is not words]
         sizes = [table.num_embeddings for table in tables]
-        sizes += [len(buffer) for buffer in model.buffers() if buffer.ndim == 2]
+        fixed = [m for m in self.modules if not hasattr(m, compat.GROWS_TABLE)]
+        sizes += [len(buffer) for m in fixed for buffer in m.buffers(False) if buffer.ndim == 2]
         return limit if any(0 <= size - limit <= 2 for size in sizes) else None  # some skip two
 
     def borrow(self, action: Callable[[], T]) -> T:

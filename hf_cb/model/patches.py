@@ -20,6 +20,7 @@ class _Owner(threading.local):
 
     active = False
     pack: object = None
+    stage = ""  # of an encoder-decoder model
     skips_softcap = False
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from ..core.job import Job
+from ..core.source import Source
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, with_patches
@@ -36,21 +37,18 @@ class Cohort:
     """Prompts of one width, stepped as stock `generate` steps them."""
 
     def __init__(
-        self, host: Host, inputs: dict[str, torch.Tensor], budget: int, patches: list[Patch]
+        self, host: Host, inputs: dict[str, Any], budget: int, patches: list[Patch]
     ) -> None:
         self.host, self.patches = host, patches
-        mask = torch.ones(
-            next(iter(inputs.values())).shape[:2], dtype=torch.long, device=host.device
-        )
         # Stock prepares everything, then hands it to the decoding function, which hands it back.
-        self.ids, self.config, self.kwargs = stock_generate(
-            host.model,
-            **inputs,
-            **_PLAIN,
-            attention_mask=mask,
-            max_new_tokens=budget,
-            custom_generate=_hand_back,
-        )
+        options = _PLAIN | {"max_new_tokens": budget, "custom_generate": _hand_back}
+        prepare = partial(stock_generate, host.model, **inputs, **options)
+        if host.model.config.is_encoder_decoder:  # that includes a pass of the encoder
+            self.ids, self.config, self.kwargs = host.call(prepare, patches)
+        else:
+            shape = next(iter(inputs.values())).shape[:2]
+            mask = torch.ones(shape, dtype=torch.long, device=host.device)
+            self.ids, self.config, self.kwargs = prepare(attention_mask=mask)
         self._finish(
             host.call(
                 lambda: compat.prefill(host.model, self.ids, self.config, self.kwargs), patches
@@ -83,6 +81,22 @@ def _hand_back(
     return input_ids, generation_config, model_kwargs
 
 
+def sourced_inputs(host: Host, source: Source, prompt: Sequence[int]) -> dict[str, Any]:
+    """For a cohort of one row of an encoder-decoder model."""
+    inputs: dict[str, Any] = {name: one.to(host.device) for name, one in source.inputs.items()}
+    if source.encoded:
+        inputs["encoder_outputs"], source.encoded = source.encoded, None
+    ids = host.tensor([list(prompt)])
+    return inputs | {"decoder_input_ids": ids, "decoder_start_token_id": prompt[0]}
+
+
+def layers_in(cache: object) -> list[Any]:
+    parts = (
+        getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")
+    )
+    return [layer for part in (cache, *parts) for layer in getattr(part, "layers", ())]
+
+
 class CohortRunner(Runner):
     """Jobs that are admitted together and have one width form a batch. A row that ends rides along until all have."""
 
@@ -98,7 +112,7 @@ class CohortRunner(Runner):
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
         caches = (cohort.kwargs.get(self.host.cache_argument) for _, cohort in self.cohorts)
-        return bytes_in([vars(layer) for cache in caches for layer in getattr(cache, "layers", ())])
+        return bytes_in([vars(layer) for cache in caches for layer in layers_in(cache)])
 
     def run(self, plan: Plan) -> torch.Tensor | None:
         for segment in plan.prompts:  # a cohort prefills when it starts
@@ -123,8 +137,11 @@ class CohortRunner(Runner):
         return torch.stack([logits[job] for job in plan.jobs])
 
     def _start(self, jobs: list[Job]) -> Cohort:
-        prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
-        inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
+        if source := jobs[0].source:  # only runners of one row get such jobs
+            inputs = sourced_inputs(self.host, source, jobs[0].prompt)
+        else:
+            prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
+            inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
         if jobs[0].media:  # it is alone
             inputs |= inputs_for_stock(jobs[0].media, self.host.device)
         cohort = Cohort(
@@ -141,6 +158,10 @@ class StockStepsRunner(CohortRunner):
 
     name = "alone"
     max_rows = 1
+
+
+class ApartRunner(StockStepsRunner):
+    """For an encoder-decoder model whose rows must not even share a stock batch."""
 
 
 class AloneRunner(StockStepsRunner):

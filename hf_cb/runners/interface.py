@@ -29,17 +29,17 @@ HARMLESS = frozenset(
 
 def register() -> None:
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(NAME, window_of)
 
 
-def config_patches(host: Host) -> list[Patch]:
+def config_patches(host: Host, name: str = NAME) -> list[Patch]:
     configs = {
         id(c): c
         for module in host.modules
         if isinstance(c := vars(module).get("config"), PreTrainedConfig)
     }
     patches: list[Patch] = [
-        (vars(config), compat.ATTENTION_FIELD, NAME) for config in configs.values()
+        (vars(config), compat.ATTENTION_FIELD, name) for config in configs.values()
     ]
     # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
     return [
@@ -88,7 +88,7 @@ class PastLength:
     __eq__ = __ne__ = lambda self, other: bool(self)
 
 
-def _current_pack() -> Pack:
+def current_pack() -> Pack:
     pack = owner.pack
     if not isinstance(pack, Pack):
         raise RuntimeError(
@@ -97,7 +97,7 @@ def _current_pack() -> Pack:
     return pack
 
 
-def _mask(
+def window_of(
     mask_function: Callable[..., torch.Tensor],
     local_size: int | None = None,
     use_vmap: bool = False,
@@ -105,7 +105,7 @@ def _mask(
     **_: Any,
 ) -> Window | Pattern:
     read = partial(_read_mask, mask_function, local_size, use_vmap)
-    return _current_pack().mask(Pattern(mask_function, device), read)
+    return current_pack().mask(Pattern(mask_function, device), read)
 
 
 def _read_mask(
@@ -127,13 +127,11 @@ def _attention(
     attention_mask: Any,
     **kw: Any,
 ) -> tuple[torch.Tensor, None]:
-    pack = _current_pack()
-    if owner.skips_softcap:
-        kw.pop("softcap", None)
-    return pack.attend(_read_call(query, key, value, attention_mask, **kw), attention_mask), None
+    pack = current_pack()
+    return pack.attend(read_call(query, key, value, attention_mask, **kw), attention_mask), None
 
 
-def _read_call(
+def read_call(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -158,4 +156,4 @@ def _read_call(
     ):  # under autocast, RoPE leaves them in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    return Call(query, key, value, scale, softcap, s_aux)
+    return Call(query, key, value, scale, None if owner.skips_softcap else softcap, s_aux)

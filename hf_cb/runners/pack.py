@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..backends.base import Backend, Call
+from ..backends.portable import write
 from ..cache import Pools
-from ..core.window import Window
+from ..core.source import Sight, View
+from ..core.window import FULL, Window
 from ..scheduling.reach import Reach
+
+SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 
 
 class Pattern(NamedTuple):
@@ -26,10 +31,12 @@ class Pattern(NamedTuple):
 
 class Pack:
     is_live = True  # and not being recorded
+    is_trial = False  # it may take its time to check the model
+    latest: Call | None = None  # of `attend`
 
     def __init__(
         self,
-        reach: Callable[[Window], Reach],
+        reach: Callable[[Any], Reach],
         pools: Pools,
         backend: Backend,
         windows: list[Window],
@@ -51,7 +58,30 @@ class Pack:
         We store what attention receives, not what the model would cache. So MLA, shared keys and
         looped layers need no code of their own.
         """
-        index, self.calls = self.calls, self.calls + 1
-        reach = self.reach(window)
+        self.calls, self.latest = self.calls + 1, call
+        return self.attend_in(self.calls - 1, call, window)
+
+    def attend_in(self, index: int, call: Call, sight: Sight) -> torch.Tensor:
+        reach = self.reach(sight)
         layer = self.pools.layer(index, reach, call.key, call.value)
         return self.backend.attend(call, layer.keys, layer.values, reach)
+
+    def store(self, index: int, call: Call, sight: Sight) -> None:
+        """Without attending."""
+        reach = self.reach(sight)
+        layer = self.pools.layer(index, reach, call.key, call.value)
+        write(call, layer.keys, layer.values, reach)
+
+
+def sample_pack(backend: Backend, windows: list[Window]) -> Pack:
+    """For checks, with a cache of its own."""
+    pools = Pools()
+    pools.sizes[FULL] = len(SAMPLE_POSITIONS)
+    return Pack(_two_prompts, pools, backend, windows)
+
+
+def _two_prompts(sight: Sight) -> Reach:
+    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [3, 0, 2]])
+    window, is_causal = (sight, True) if isinstance(sight, Window) else (FULL, False)
+    stores = sight is not View.ACROSS
+    return Reach(window, FULL, 0, bounds, np.arange(3), extents, None, is_causal, stores)

@@ -19,15 +19,24 @@ from ..core.job import Job
 from ..core.stats import Stats
 from ..core.window import FULL
 from ..model.host import Host
+from ..model.patches import within
 from ..model.pictures import inputs_for_stock
 from ..model.stock import NeedsStock
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
 from .base import Runner, Unsupported, WindowOnlyInCache, tensors_in
-from .cohorts import AloneRunner, Cohort, CohortRunner
+from .cohorts import (
+    AloneRunner,
+    ApartRunner,
+    Cohort,
+    CohortRunner,
+    StockStepsRunner,
+)
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
 from .padded_cache import TENSORS
+from .seq2seq import DecoderRunner, Seq2SeqRunner
+from .source_probe import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
 from .verdicts import Choice, kept_or_made
 
 LADDER: tuple[type[Runner], ...] = (
@@ -36,6 +45,14 @@ LADDER: tuple[type[Runner], ...] = (
     PaddedRunner,
     WholePromptRunner,
     CohortRunner,
+)
+SEQ2SEQ_LADDER: tuple[type[Runner], ...] = (Seq2SeqRunner, DecoderRunner)
+KINDS: tuple[type[Runner], ...] = (
+    *LADDER,
+    *SEQ2SEQ_LADDER,
+    AloneRunner,
+    ApartRunner,
+    StockStepsRunner,
 )
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
@@ -48,7 +65,7 @@ T = TypeVar("T")
 
 def choose_runner(host: Host) -> Choice:
     """Probes once for each arrangement of the model's layers and settings."""
-    return host.borrow(lambda: kept_or_made(host, partial(_probe, host), (*LADDER, AloneRunner)))
+    return host.borrow(lambda: kept_or_made(host, partial(_probe, host), KINDS))
 
 
 def obstacle_to_pictures(
@@ -102,12 +119,22 @@ def _probe(host: Host) -> Choice:
 
 def _try_runners(host: Host) -> Choice:
     texts = _texts(host)
-    expected, cache = _despite_one_shortage(lambda: _reference(host, texts))
+    has_encoder, watch = host.model.config.is_encoder_decoder, CountWatch()
+    reference = partial(_despite_one_shortage, partial(_reference, host, texts))
+    try:
+        expected, cache = within(watch, reference) if has_encoder else reference()
+    except Exception as error:
+        if not has_encoder or is_out_of_memory(error):
+            raise
+        return Choice(StockStepsRunner, f"it needs more than the probe can make up ({error!r:.80})")
+    if watch.has_seen:
+        return Choice(ApartRunner, MIXES_ROWS)
+    cache = getattr(cache, "self_attention_cache", cache)
     layers = getattr(cache, "layers", ())
     states, tolerance = _states(cache), _tolerance(host, expected, cache)
     problem: Unsupported | None = None
     reason = None
-    for runner in LADDER:
+    for runner in SEQ2SEQ_LADDER if has_encoder else LADDER:
         if isinstance(problem, WindowOnlyInCache) and runner in (
             CountingPackedRunner,
             PaddedRunner,
@@ -121,7 +148,7 @@ def _try_runners(host: Host) -> Choice:
         if runner.refills:
             reason = str(problem)
     else:
-        runner, token_bytes = AloneRunner, {}
+        runner, token_bytes = StockStepsRunner if has_encoder else AloneRunner, {}
     length = sum(SHAPES[-1]) - 1
     sizes = [state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length]
     keys = sum(sizes)
@@ -184,8 +211,8 @@ def _texts(host: Host) -> list[list[int]]:
 
 def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, object]:
     runs = [
-        _stock_steps(host, {"input_ids": host.tensor([text[:width]])}, text[width:])
-        for text, (width, _) in zip(texts, SHAPES, strict=True)
+        _stock_steps(host, stock_inputs(host, number, text[:width]), text[width:])
+        for number, (text, (width, _)) in enumerate(zip(texts, SHAPES, strict=True))
     ]
     return torch.cat([logits for logits, _ in runs]), runs[-1][1]
 
@@ -214,10 +241,14 @@ def _tolerance(host: Host, logits: torch.Tensor, cache: object) -> float:
 def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, Runner]:
     runner.length_watch.lie = lie
     answers = {
-        Job(i, tuple(texts[i][:width]), steps): texts[i][width:]
+        Job(i, tuple(texts[i][:width]), steps, source=made_up_source(runner.host, i)): texts[i][
+            width:
+        ]
         for i, (width, steps) in enumerate(SHAPES)
     }
-    return _drive(runner, answers, CHUNK), runner
+    # Sources are never cut, and two must meet in one pass.
+    tokens = max(job.width + 1 if job.source else CHUNK for job in answers)
+    return _drive(runner, answers, tokens), runner
 
 
 def _drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from ..backends.base import Call
@@ -17,13 +16,12 @@ from ..backends.cpu.product import FEW_ROWS
 from ..backends.cpu.recording import Constant, Recorder
 from ..backends.payoff import Work
 from ..backends.traces import CannotReplay
-from ..cache import Pools
-from ..core.window import FULL, Window
+from ..core.source import Sight
+from ..core.window import Window
 from ..model.host import Host
 from ..model.patches import undoing
 from ..model.watch import Watch
-from ..scheduling.reach import Reach
-from .pack import Pack
+from .pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .recordings import Forward, Replayer
 
 # So many narrow passes earn back the pass over all weights that half-size copies need in each run.
@@ -38,9 +36,11 @@ class Recorded:
 
 
 class CpuReplayer(Replayer[Recorded]):
-    def __init__(self, host: Host, has_products: bool, work: Work) -> None:
+    def __init__(self, host: Host, has_products: bool, work: Work, name: str = "") -> None:
+        """`name` tells a model's kinds of pass apart."""
         super().__init__(host)
-        self.has_products = has_products
+        self.has_products, self.name = has_products, name
+        self.tables: list[torch.Tensor] = []  # which the pass reads, and which may be replaced
         self.playback: Playback | None = None
         self._narrow = work.passes if work.rows <= FEW_ROWS else 0  # passes, done or foreseen
         self._has_halves = False
@@ -56,8 +56,10 @@ class CpuReplayer(Replayer[Recorded]):
     ) -> torch.Tensor:
         def run() -> torch.Tensor:
             assert self.playback
+            self.playback.hold_first(self.tables)
             self._narrow += len(ids) <= FEW_ROWS
-            if self._narrow > PASSES_BEFORE_HALVES and not self._has_halves:
+            # An encoder's passes keep nothing, and are seldom narrow.
+            if keep and self._narrow > PASSES_BEFORE_HALVES and not self._has_halves:
                 self.playback.use_halves(recorded.halves)
                 self._has_halves = True
             return self.playback.run(pack.reach, pack.pools, ids, positions, keep)
@@ -65,24 +67,24 @@ class CpuReplayer(Replayer[Recorded]):
         return _without_autocast(run)
 
     def depends_on(self, watch: Watch) -> Hashable:
-        return self.has_products, processor()
+        return self.name, self.has_products, processor()
 
     def attach(self, recorded: Recorded, watch: Watch) -> None:
-        self.playback = Playback(recorded.lowered, watch.tensors)
+        self.playback = Playback(recorded.lowered, self.tables + watch.tensors)
         self._has_halves = False
 
     def record(self, forward: Forward, pack: Pack, watch: Watch) -> Recorded | None:
         """The check has made-up tokens, so that its verdict does not depend on the first call."""
         host, size = self.host, self.host.text_config.vocab_size
         ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
-        positions, keep = [0, 1, 2, 0, 1], [2, 4]
-        live = Pack(_two_prompts, _small_pools(), pack.backend, pack.windows)
+        positions, keep = SAMPLE_POSITIONS, [2, 4]
+        live, replayed = (sample_pack(pack.backend, pack.windows) for _ in "12")
         inputs = {"input_ids": host.tensor([ids])}
         expected = forward(live, inputs, host.tensor([positions]), host.tensor(keep))
         if getattr(pack.backend, "has_declined", False):
             raise CannotReplay
 
-        recorder = Recorder(watch.tensors)
+        recorder = Recorder(held := self.tables + watch.tensors)
         recording = _RecordingPack(recorder, pack.windows)
         lowered = Lowered(
             recorder.record(
@@ -94,12 +96,13 @@ class CpuReplayer(Replayer[Recorded]):
         )
 
         def agrees() -> bool:
-            playback = Playback(lowered, watch.tensors)
+            playback = Playback(lowered, held)
             logits = _without_autocast(
-                lambda: playback.run(_two_prompts, _small_pools(), ids, positions, keep)
+                lambda: playback.run(replayed.reach, replayed.pools, ids, positions, keep)
             )
-            dtype = next(iter(live.pools.layers.values())).values.dtype
-            return _distance(logits, expected) <= TOLERANCE[dtype]
+            ours, theirs = (one.pools.layers[live.calls - 1].values for one in (replayed, live))
+            distance = max(_distance(logits, expected), _distance(ours, theirs))
+            return distance <= TOLERANCE[theirs.dtype]
 
         return Recorded(lowered) if passes("fusion", agrees) else None
 
@@ -111,9 +114,11 @@ class _RecordingPack(Pack):
         self.recorder, self.windows = recorder, windows
         self.masks = self.calls = 0
 
-    def attend(self, call: Call, window: Window) -> torch.Tensor:
-        self.calls += 1
-        return self.recorder.attend(call, window)
+    def attend_in(self, index: int, call: Call, sight: Sight) -> torch.Tensor:
+        return self.recorder.attend(index, call, sight)
+
+    def store(self, index: int, call: Call, sight: Sight) -> None:
+        self.attend_in(index, call, sight)  # only tokens whose result is needed attend
 
 
 def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -126,17 +131,6 @@ def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:
         return action()
 
     return undoing(switched_off, lambda: torch.set_autocast_enabled("cpu", True))
-
-
-def _two_prompts(window: Window) -> Reach:
-    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [3, 0, 2]])
-    return Reach(window, FULL, 0, bounds, np.arange(3), extents, rectangle=None)
-
-
-def _small_pools() -> Pools:
-    pools = Pools()
-    pools.sizes[FULL] = 5
-    return pools
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:

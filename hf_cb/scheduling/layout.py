@@ -150,6 +150,10 @@ class Layout:
             own.logits = own.state = None
             if own.start >= seat.floor:
                 self.empty(own)
+            elif own.end > seat.floor:  # a source stays in the store
+                own.end = own.filled = seat.floor
+                for store in self.stores.values():
+                    store.keep(own, own.start, own.end)
         seat.pieces = [piece for piece in seat.pieces if piece.start < seat.floor]
         return sources
 

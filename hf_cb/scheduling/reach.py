@@ -21,6 +21,7 @@ class Reach:
 
     A token sees its segment's extents, from its entry in `first` up to its own position. Those
     extents follow one another without a gap, and the last ends with the segment's own tokens.
+    The last two fields make exceptions for an encoder's input.
     """
 
     window: Window
@@ -30,6 +31,8 @@ class Reach:
     extent_bounds: np.ndarray  # likewise
     extents: np.ndarray  # [extents, 3]: slot, position, size
     rectangle: Strip | None  # if row i is segment i, has zeros around it, and reads no piece
+    is_causal: bool = True  # or else each token sees all of its segment's extents
+    stores: bool = True  # or else the extents hold other tokens, and these only read them
     _built: dict[Hashable, Any] = field(default_factory=dict)
 
     def built(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -56,7 +59,9 @@ class Reach:
 
     @cached_property
     def writes(self) -> np.ndarray:
-        """The slot of each token."""
+        """The slot of each token, if it has one."""
+        if not self.stores:
+            return np.empty(0, np.int64)
         last = self.extents[self.extent_bounds[1:] - 1]
         return spread(last[:, 0] + last[:, 2] - self.counts, self.counts)
 
@@ -69,6 +74,13 @@ class Reach:
         return self.positions // size * size if chunked else (self.positions - size + 1).clip(0)
 
     @cached_property
+    def last(self) -> np.ndarray:
+        """The last position that each token sees."""
+        if self.is_causal:
+            return self.positions
+        return self.positions[self.token_bounds[1:] - 1].repeat(self.counts)
+
+    @cached_property
     def slots(self) -> np.ndarray:
         """Of the keys that each segment sees, end to end."""
         return spread(self.extents[:, 0], self.extents[:, 2])
@@ -79,7 +91,7 @@ class Reach:
         A row is in one group at most. Under a window, each row begins at its own place.
         """
         bounds = self.extent_bounds[: self.decoding + 1]
-        if self.window.size is not None or bounds[-1] == self.decoding:
+        if self.window.size is not None or bounds[-1] == self.decoding or not self.stores:
             return []
         slot, position, size = self.extents[: bounds[-1]].T
         _, inverse, users = np.unique(slot, return_inverse=True, return_counts=True)

@@ -165,7 +165,8 @@ class Scheduler:
                 store.keep(piece, 0, piece.filled)
 
     def _seat(self, job: Job, shared: Piece, wave: int | None = None) -> Seat:
-        return Seat(job, shared, seat_floor(shared, self.traits), wave=wave or self.tree.wave)
+        floor = max(seat_floor(shared, self.traits), job.source_size)
+        return Seat(job, shared, floor, wave=wave or self.tree.wave)
 
     def _put_first(self, seat: Seat) -> None:
         self.waiting[seat.job] = seat

@@ -37,8 +37,13 @@ def store_size(needed: int, outlook: list[Seat], strip: Strip, pool: Window) -> 
     Beyond that it grows by a share of the whole pool, all of which a change of size copies.
     """
     admitted = waiting = 0
+    sources: set[int] = set()
     for seat in outlook:
-        if not seat.has_started and columns_for(seat, seat.floor) > strip.capacity:
+        source = seat.job.source
+        if seat.has_started or (source and source.key in sources):
+            continue
+        sources.update([source.key] if source else ())
+        if source or columns_for(seat, seat.floor) > strip.capacity:
             rest = seat.job.length - (seat.pieces[-1].filled if seat.pieces else seat.shared.end)
             rest = min(rest, pool.size or rest)
             admitted, waiting = (

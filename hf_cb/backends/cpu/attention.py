@@ -42,7 +42,8 @@ def heads_of(call: Call) -> Heads | None:
     (_, queries, _, key_dim), (_, count, _, value_dim) = call.query.shape, call.value.shape
     if not call.value.is_cpu or call.value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
         return None
-    return Heads(call.value.dtype, count, queries // count, key_dim, value_dim, call.softcap)
+    dims = count, queries // count, key_dim, value_dim
+    return Heads(call.value.dtype, *dims, call.softcap, call.bias is not None)
 
 
 def attention_stages(
@@ -53,10 +54,14 @@ def attention_stages(
     scale: Argument,
     sinks: Argument,
     out: Argument,
+    bias: tuple[Argument, Argument] = (0, 0),
 ) -> list[Stage]:
-    """`sinks` are float32, or at address 0 if there are none. `out` is contiguous."""
+    """`sinks` are float32, or at address 0 if there are none. `out` is contiguous.
+
+    `bias` is an address and the count of distances.
+    """
     query, key, value = new
-    attending = header, *cached, *query, scale
+    attending = header, *cached, *query, scale, *bias
     return [
         Stage(kernel(_write, heads=heads), (header, *cached, *key, *value)),
         Stage(kernel(attend_panels, heads=heads), attending),
@@ -106,16 +111,17 @@ def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads)
 
 @cache
 def _program(heads: Heads, _: Processor) -> Program:
-    header, keys, values, slots, scale, sinks, out, *new = map(Late, range(16))
+    header, keys, values, slots, scale, sinks, bias, distances, out, *new = map(Late, range(18))
     sources = [Source(*new[i : i + 3]) for i in (0, 3, 6)]
-    cached = Cached(keys, values, slots)
-    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out))
+    cached, terms = Cached(keys, values, slots), (bias, distances)
+    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out, terms))
 
 
 class CpuBackend:
     dense = False
     min_tokens_in_place = 16
     tokens_per_step = 512  # more would only push the activations out of the processor's cache
+    serves_encoders = True
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
@@ -132,6 +138,7 @@ class CpuBackend:
         output = values.new_empty((1, count, queries, heads.value_dim))
         arguments = [header.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[1]]
         arguments += float_bits(call.scale), 0 if sinks is None else sinks.data_ptr()
+        arguments += (0, 0) if call.bias is None else (call.bias.data_ptr(), call.bias.shape[1])
         arguments += (
             output.data_ptr(),
             *(n for t in new for n in (t.data_ptr(), *t.stride()[2:0:-1])),

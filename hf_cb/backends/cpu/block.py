@@ -28,7 +28,7 @@ from .language import (
 )
 from .maths import LOWEST, exp, stretches, tanh, transpose
 from .program import Team, as_float
-from .tables import Heads, panel_lanes, table
+from .tables import Heads, bias_of, panel_lanes, table
 
 TILE_ROWS = 6
 KEYS_AT_ONCE = 10 * TILE_ROWS  # their scores stay in the first-level cache
@@ -53,12 +53,14 @@ def attend_panels(
     token_step: Value,
     head_step: Value,
     scale: Value,
+    bias: Value,
+    distances: Value,
     *,
     heads: Heads,
 ) -> None:
     panels, count = table(header, "panels")
     sights, extents, partials = (table(header, n)[0] for n in ("sights", "extents", "partials"))
-    lanes, (dtype, _, group, key_dim, value_dim, _) = panel_lanes(), heads
+    lanes, (dtype, _, group, key_dim, value_dim, *_) = panel_lanes(), heads
     panel = _Panel(*(scratch(n * lanes) for n in (key_dim, KEYS_AT_ONCE, value_dim + 4, 1, 1)))
     for unit, _ in team.share(count * heads.shared, turns=64):
         head, entry = unit // count, panels + unit % count * 4
@@ -101,6 +103,11 @@ def attend_panels(
                 _score(
                     panel, _widened(Pointer(keys, dtype) + at * key_dim, some, key_dim), some, heads
                 )
+                for lane in loop(0, (entry[1] + 3) // 4 * 4) if heads.is_biased else ():
+                    sight, query_head = owner(lane)
+                    terms = bias_of(header, bias, distances, query_head, sight[0]) + start
+                    for column, scores in _rows(panel, some):
+                        (scores + lane).store(scores[lane] + terms[column])
                 with when((start < clear_from) | (start + some > clear_to)):
                     _hide(panel, start, some)
                 own = _widened(Pointer(values, dtype) + at * value_dim, some, value_dim)

@@ -13,7 +13,7 @@ from .compiler import processor
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, scratch
 from .maths import LINE, LOWEST, exp, fold, four_sums, tanh
 from .program import Team, as_float
-from .tables import MAX_PART, Heads, table
+from .tables import MAX_PART, Heads, bias_of, table
 
 _STRIDE = MAX_PART + 32  # between the scores of two heads
 
@@ -28,6 +28,8 @@ def attend_parts(
     token_step: Value,
     head_step: Value,
     scale: Value,
+    bias: Value,
+    distances: Value,
     *,
     heads: Heads,
 ) -> None:
@@ -37,11 +39,11 @@ def attend_parts(
     def start_of(unit: Value, buffer: Value, dim: int) -> Pointer:
         return (
             Pointer(buffer, heads.dtype)
-            + (unit // count * slots + parts[unit % count * 4 + 1]) * dim
+            + (unit // count * slots + parts[unit % count * 5 + 1]) * dim
         )
 
     for unit, later in team.share(count * heads.shared, turns=8):
-        first_head, part = unit // count * heads.group, parts + unit % count * 4
+        first_head, part = unit // count * heads.group, parts + unit % count * 5
         place, size, width = part[0], part[2], _width(heads.key_dim)
         for member in range(heads.group):
             own = (
@@ -55,6 +57,11 @@ def attend_parts(
         _score(scaled, start_of(unit, keys, heads.key_dim), size, scores, own_values, heads)
         out = partials + (part[3] * (heads.shared * heads.group) + first_head) * heads.partial
         for own_head in loop(0, heads.group):
+            if heads.is_biased:
+                terms = bias_of(header, bias, distances, first_head + own_head, place) + part[4]
+                for key in loop(0, size):
+                    score = scores + own_head * _STRIDE + key
+                    score.store(score[0] + terms[key])
             totals = out + own_head * heads.partial + heads.value_dim
             _exponentiate(scores + own_head * _STRIDE, size, totals, heads.softcap)
         _mix(scores, own_values, size, out, start_of(later, keys, heads.key_dim), heads)

@@ -124,13 +124,14 @@ class Lowered:
         return Stage(compiled, (Late(step.count), *addresses))
 
     def _attention(self, step: Step, attention: Attention) -> list[Stage]:
-        layer, window, heads, scale, inputs, (result,) = attention
+        layer, window, heads, scale, inputs, (result,), bias = attention
         header = Late((window, heads, step.count))
         cached = Cached(*(Late((name, layer)) for name in ("keys", "values", "slots")))
         new = [Source(self._address(view), _size(view), view.strides[1]) for view in inputs[:3]]
         sinks = self._address(inputs[3]) if len(inputs) > 3 else 0
         out = self._address(result)
-        return attention_stages(heads, header, cached, new, float_bits(scale), sinks, out)
+        terms = (Late(bias), Late(("distances", bias))) if bias else (0, 0)
+        return attention_stages(heads, header, cached, new, float_bits(scale), sinks, out, terms)
 
     def _name(self, base: Buffer | Constant) -> Hashable:
         return self.slots[base] if isinstance(base, Buffer) else base

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from ...cache import Pools
 from ...cache.memory import free_bytes
-from ...core.window import Window
+from ...core.source import Sight
 from ...scheduling.reach import Reach
 from ..traces import leaves, replaced
 from . import halves, product
@@ -30,6 +31,14 @@ class Playback:
         self.halved: frozenset[Constant] = frozenset()
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
         self._linked: set[Variant] = set()
+
+    def hold_first(self, tensors: list[torch.Tensor]) -> None:
+        """In the place of the first ones. No constant may have been made from those."""
+        if not all(map(is_, tensors, self.held)):
+            self.held = [*tensors, *self.held[len(tensors) :]]
+            places = range(len(tensors))
+            self.constants = {c: t for c, t in self.constants.items() if c.source not in places}
+            self._linked.clear()
 
     def use_halves(self, copies: dict[Constant, torch.Tensor]) -> None:
         """`copies` are kept from run to run. They are compared with the weights, so none is stale."""
@@ -51,7 +60,7 @@ class Playback:
 
     def run(
         self,
-        reach: Callable[[Window], Reach],
+        reach: Callable[[Sight], Reach],
         pools: Pools,
         ids: list[int],
         positions: list[int],
@@ -100,10 +109,12 @@ class Playback:
         self.values[name] = self.memory[name].data_ptr()
 
     def _find_cache(
-        self, reach: Callable[[Window], Reach], pools: Pools, tokens: np.ndarray
+        self, reach: Callable[[Sight], Reach], pools: Pools, tokens: np.ndarray
     ) -> object:
         values, built = self.values, dict[Hashable, tuple[Tables, np.ndarray]]()
-        for (index, window, heads, *_), count in self.lowered.attentions:
+        for (index, window, heads, *_, bias), count in self.lowered.attentions:
+            if bias:
+                values["distances", bias] = self._value(bias).shape[1]
             if (name := (window, heads, count)) not in built:
                 same = window, heads, values[count]
                 if same not in built:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...core.window import Window
+from ...core.source import Sight
 from ...model import compat
 from ..base import Call
 from ..traces import CannotReplay, leaves, reads_data, replaced
@@ -67,11 +67,12 @@ class Operation(NamedTuple):
 
 class Attention(NamedTuple):
     layer: int
-    window: Window
+    window: Sight
     heads: Heads
     scale: float
     inputs: list[View]  # query, key, value, and perhaps sinks
     results: list[View]
+    bias: Constant | None
 
 
 class Recording(NamedTuple):
@@ -86,7 +87,6 @@ class Recorder(compat.TorchDispatchMode):
         """`held` are the model's tensors. The recording knows them only by their index."""
         super().__init__()
         self.operations: list[Operation | Attention] = []
-        self.layers = 0
         self.ids, self.positions = (
             torch.zeros(1, TOKENS, dtype=torch.long, device="cpu") for _ in "12"
         )
@@ -105,7 +105,7 @@ class Recorder(compat.TorchDispatchMode):
             raise CannotReplay
         return Recording(*self._inputs, self.operations, self._view(logits))
 
-    def attend(self, call: Call, window: Window) -> torch.Tensor:
+    def attend(self, layer: int, call: Call, window: Sight) -> torch.Tensor:
         tensors = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
         tensors += [] if call.sinks is None else [call.sinks.float().contiguous()]
         inputs, heads = list(map(self._view, tensors)), heads_of(call)
@@ -115,8 +115,8 @@ class Recorder(compat.TorchDispatchMode):
         output = call.value.new_zeros((1, TOKENS, heads.shared * heads.group, heads.value_dim))
         self._is_paused = False
         results = [self._new(output, TOKENS)]
-        self.operations.append(Attention(self.layers, window, heads, call.scale, inputs, results))
-        self.layers += 1
+        bias = None if call.bias is None else self._constant(call.bias)
+        self.operations.append(Attention(layer, window, heads, call.scale, inputs, results, bias))
         return output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,7 +129,8 @@ class Recorder(compat.TorchDispatchMode):
         if func is aten.index.Tensor and args[1][-1] is self.keep:
             return self._keep_wanted(func(*args), args[0], len(args[1]) - 1)
         given = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
-        if types or reads_data(func, given) or torch.Tag.nondeterministic_seeded in func.tags:
+        is_odd = any(kind is not torch.Tensor for kind in types)
+        if is_odd or reads_data(func, given) or torch.Tag.nondeterministic_seeded in func.tags:
             raise CannotReplay
         if func in (aten.mm.default, aten.addmm.default):  # the numbers do not matter here
             result = given[-2].new_zeros((len(given[-2]), given[-1].shape[1]))

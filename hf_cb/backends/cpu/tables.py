@@ -29,6 +29,7 @@ class Heads(NamedTuple):
     key_dim: int
     value_dim: int
     softcap: float | None
+    is_biased: bool = False
 
     @property
     def partial(self) -> int:
@@ -45,12 +46,13 @@ class Tables(NamedTuple):
     """A token is known by its *place* in the tensors of the pass."""
 
     writes: np.ndarray  # the slot of each place
-    parts: np.ndarray  # of rows: place, slot, size, partial
+    parts: np.ndarray  # of rows: place, slot, size, partial, first position
     panels: np.ndarray  # first lane, lanes, extents from and to; a sight makes `group` lanes
     sights: np.ndarray  # place, first and last position seen, partial
     extents: np.ndarray
     merges: np.ndarray  # for each place that asks: partials from and to
     partials: np.ndarray
+    positions: np.ndarray  # of each place
 
     def header(self) -> np.ndarray:
         """What a kernel gets; see `table`."""
@@ -61,6 +63,12 @@ def table(header: Value, name: str) -> tuple[Pointer, Value]:
     """In a kernel: one of the tables, and its length."""
     entry = Pointer(header, torch.int64) + 2 * list(Tables.__annotations__).index(name)
     return Pointer(entry[0], torch.float32 if name == "partials" else torch.int64), entry[1]
+
+
+def bias_of(header: Value, bias: Value, distances: Value, head: Value, place: Value) -> Pointer:
+    """In a kernel: what a query adds to its scores, by the position of the key."""
+    positions, _ = table(header, "positions")
+    return Pointer(bias) + (head * distances + distances // 2 - positions[place])
 
 
 def tables_of(reach: Reach, heads: Heads, tokens: np.ndarray, asking: int) -> Tables:
@@ -82,17 +90,19 @@ def tables_of(reach: Reach, heads: Heads, tokens: np.ndarray, asking: int) -> Ta
     room = torch.empty(
         len(places) * heads.shared * heads.group * heads.partial, dtype=torch.float32, device="cpu"
     )
-    return Tables(reach.writes[tokens], parts, panels, sights, reach.extents, merges, room.numpy())
+    writes = reach.writes[tokens] if reach.stores else reach.writes
+    positions = reach.positions[tokens]
+    return Tables(writes, parts, panels, sights, reach.extents, merges, room.numpy(), positions)
 
 
 def _parts(reach: Reach, groups: list[tuple[np.ndarray, int]], units: int) -> np.ndarray:
     bounds = reach.extent_bounds[: reach.decoding + 1]
     rows = np.arange(reach.decoding).repeat(bounds[1:] - bounds[:-1])
-    slots, sizes = reach.extents[: len(rows), 0], reach.extents[: len(rows), 2].copy()
+    slots, positions, sizes = reach.extents[: len(rows)].T.copy()
     for members, common in groups:
         sizes[bounds[members, None] + np.arange(common)] = 0
     extent, start, size = cut(sizes, min(max(int(sizes.sum()) // units, MIN_PART), MAX_PART))
-    parts = np.array([rows[extent], slots[extent] + start, size, size]).T
+    parts = np.array([rows[extent], slots[extent] + start, size, size, positions[extent] + start]).T
     # Those that share a piece become neighbours, and find it in the processor's cache.
     return np.ascontiguousarray(parts[parts[:, 1].argsort(kind="stable")])
 
@@ -104,7 +114,7 @@ def _panels(
     bounds, n, lanes = reach.extent_bounds, reach.decoding, panel_lanes()
     places = n + tokens[n:].argsort()
     own = tokens[places]
-    sights = [np.column_stack([places, reach.first[own], reach.positions[own], places])]
+    sights = [np.column_stack([places, reach.first[own], reach.last[own], places])]
     counts = np.diff(own.searchsorted(reach.token_bounds[n:]))
     blocks = [np.column_stack([counts, bounds[n:-1], bounds[n + 1 :]])]
     for members, common in groups:

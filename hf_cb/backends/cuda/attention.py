@@ -22,6 +22,7 @@ class CudaBackend:
     dense = False
     min_tokens_in_place = 64
     tokens_per_step = 8192
+    serves_encoders = False
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach

@@ -1,0 +1,160 @@
+"""Reads an encoder-decoder's inputs: a source and a decoder prompt for each row."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..core.source import Source
+from ..model import compat
+from ..model.encoder import Encoder
+from ..model.host import Host
+from ..model.stock import NeedsStock
+from ..runners.cohorts import StockStepsRunner
+from ..runners.probe import choose_runner
+from .batch import Batch, check_tensor, read_mask
+from .checks import check_tokens
+from .settings import Settings
+
+
+def read_sources(arguments: dict[str, Any], settings: Settings) -> Batch:
+    """For `generate`. Raises `NeedsStock` if one stock batch serves the model better."""
+    reader, name = (
+        SourceReader(Host(settings.model), keeps_encoded=True),
+        type(settings.model).__name__,
+    )
+    if reader.host.hooks.find():  # its check knows the shapes of a decoder alone
+        raise NeedsStock(f"{name} is an encoder-decoder model, and it has a hook")
+    batch = reader.read(arguments, settings)
+    may_share = len(batch.spans) > 1 and _is_harmless(
+        arguments, compat.encoder_input(settings.model)
+    )
+    if may_share and (choice := choose_runner(reader.host)).runner is StockStepsRunner:
+        raise NeedsStock(f"{name} is an encoder-decoder model, and {choice.why_not_faster}")
+    settings.callbacks = settings.callbacks._replace(begin=batch.width)
+    return batch
+
+
+def _is_harmless(arguments: dict[str, Any], key: str) -> bool:
+    """Of the padding. That of audio leaks into convolutions, and that on the left shifts positions."""
+    source, prompts = (arguments.get(f"{side}attention_mask") for side in ("", "decoder_"))
+    if source is not None and key == "input_ids":
+        source = source[:, 0]
+    return all(mask is None or mask.all() for mask in (source, prompts))
+
+
+class SourceReader:
+    def __init__(self, host: Host, keeps_encoded: bool) -> None:
+        """`keeps_encoded` says that the model cannot change before the sources are used."""
+        self.host, self.keeps_encoded = host, keeps_encoded
+        self._sizes: dict[torch.Size, int] = {}  # of the encoder's output, by its input's shape
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.host)
+
+    def read(self, arguments: dict[str, Any], settings: Settings, name: str = "") -> Batch:
+        """The batch is that of the decoder. Errors call a row `name`, or go by its number."""
+        key, given = _main_input(arguments, settings)
+        mask = arguments.get("attention_mask")
+        spans = _source_spans(key, given, mask, settings)
+        names = [name or f"row {row}" for row in range(len(given))]
+        rows = [given[row : row + 1, span] for row, span in enumerate(spans)]
+        for row, own_name in zip(rows, names, strict=True) if key == "input_ids" else ():
+            self._check_text(tuple(row[0].tolist()), own_name)
+        batch, prompts = _decoder_prompts(arguments, settings, key, len(given))
+        has_mask = key == "input_ids" or (mask is not None and mask.shape == given.shape[:2])
+        sources = [self._source(key, row, has_mask) for row in rows]
+        batch.ids, batch.sourced = batch.ids.to(given.device), [*zip(prompts, sources, strict=True)]
+        return batch
+
+    def _check_text(self, ids: tuple[int, ...], name: str) -> None:
+        check_tokens(ids, self.encoder.vocabulary, name)
+        if (limit := self.encoder.max_positions) and len(ids) > limit:
+            raise ValueError(
+                f"{name} has {len(ids)} tokens, but the encoder has only {limit} positions; "
+                "shorten it, as the tokenizer does with `truncation=True`"
+            )
+
+    def _source(self, key: str, row: torch.Tensor, has_mask: bool) -> Source:
+        inputs = {key: row.detach()}
+        if has_mask:
+            inputs["attention_mask"] = row.new_ones(row.shape[:2], dtype=torch.long)
+        content = hashlib.blake2b(f"{key}{row.shape}{row.dtype}".encode(), digest_size=16)
+        content.update(row.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        source = Source(inputs, row.shape[1], -1 - int.from_bytes(content.digest(), "little"))
+        if key == "input_ids":
+            source.ids = tuple(row[0].tolist())
+            return source
+        if row.shape not in self._sizes:  # only the encoder knows how it shortens audio
+            encoded = self.host.borrow(lambda: self.encoder.run(inputs, []))
+            self._sizes[row.shape] = encoded[0].shape[1]
+            source.encoded = encoded if self.keeps_encoded else None
+        source.size = self._sizes[row.shape]
+        return source
+
+
+def _main_input(arguments: dict[str, Any], settings: Settings) -> tuple[str, torch.Tensor]:
+    key = compat.encoder_input(settings.model)
+    names = ["inputs", key, *["inputs_embeds"] * (key == "input_ids")]
+    given = [name for name in names if arguments.get(name) is not None]
+    if len(given) > 1:
+        raise ValueError(f"`{given[0]}` and `{given[1]}` are the same thing; pass one of them")
+    if not given:
+        raise NeedsStock(f"it has no `{key}`")
+    key, tensor = key if given[0] == "inputs" else given[0], arguments[given[0]]
+    if key == "input_ids":
+        check_tensor(key, tensor, 2, "[prompts, tokens]")
+        if tensor.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"`input_ids` must hold int64 or int32 token ids, not {tensor.dtype}")
+    elif not torch.is_tensor(tensor) or tensor.ndim < 2:
+        raise ValueError(f"`{key}` must be a tensor whose first axis is the rows")
+    elif settings.config.encoder_repetition_penalty not in (None, 1):
+        raise NeedsStock(f"`encoder_repetition_penalty` cannot read `{key}`")
+    elif settings.config.encoder_no_repeat_ngram_size:
+        raise NeedsStock(f"`encoder_no_repeat_ngram_size` cannot read `{key}`")
+    return key, tensor
+
+
+def _source_spans(
+    key: str, given: torch.Tensor, mask: torch.Tensor | None, settings: Settings
+) -> list[slice]:
+    is_text = key == "input_ids"
+    if mask is None:
+        pad = compat.pad_token(settings.config) if is_text else None
+        if pad is not None and pad not in settings.eos and given.eq(pad).any():
+            raise NeedsStock(
+                "it has the pad token, which some models hide, and no `attention_mask`"
+            )
+        mask = torch.ones(given.shape[:2], device="cpu")
+    elif not is_text and torch.is_tensor(mask) and mask.shape != given.shape[:2]:
+        raise NeedsStock(f"`attention_mask` does not run along the second axis of `{key}`")
+    return read_mask("attention_mask", mask, given.shape[:2])
+
+
+def _decoder_prompts(
+    arguments: dict[str, Any], settings: Settings, key: str, count: int
+) -> tuple[Batch, list[tuple[int, ...]]]:
+    """As stock would lay out all of them, and as it would prepare each alone."""
+    model, given = settings.model, arguments.get("decoder_input_ids")
+    if given is None and key not in ("input_ids", "inputs_embeds"):
+        given = arguments.get("input_ids")
+    starts = compat.decoder_start(settings.config)
+    if given is None:
+        ids = compat.decoder_prompts(model, count, None, starts)
+        return Batch(ids, None, [slice(0, 1)] * count), list(map(tuple, ids.tolist()))
+    check_tensor("decoder_input_ids", given, 2, "[prompts, tokens]")
+    if len(given) != count or given.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"`decoder_input_ids` must hold token ids for each of the {count} rows")
+    given, mask = given.cpu().long(), arguments.get("decoder_attention_mask")
+    mask = torch.ones_like(given) if mask is None else mask
+    spans = read_mask("decoder_attention_mask", mask, given.shape)
+    ids = compat.decoder_prompts(model, count, given, starts)
+    alone = (
+        compat.decoder_prompts(model, 1, row[None, span], start)
+        for row, span, start in zip(given, spans, starts.expand(count), strict=True)
+    )
+    return Batch(ids, None, spans), [tuple(prompt[0].tolist()) for prompt in alone]

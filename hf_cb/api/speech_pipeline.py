@@ -1,0 +1,86 @@
+"""Lets the clips of a speech pipeline reach one run, as `pipeline.py` does for prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from ..model import compat
+from ..model.compat import Model
+from ..model.stock import NeedsStock
+from .call import generate, generate_each, require_own_calls
+from .options import is_list
+from .own_generate import as_the_model_does, prepares_calls
+from .pipeline import ReadAhead, warn_of_single_calls
+from .settings import Settings
+
+MAX_CLIPS = 256  # read at once; each is about a megabyte
+Row = dict[str, torch.Tensor]
+
+
+class ClipsAhead(ReadAhead):
+    """With `chunk_length_s`, each chunk is a clip."""
+
+    min_inputs = 1
+
+    def __iter__(self) -> Iterator[Any]:
+        source = enumerate(self.loader)
+        while items := dict(islice(source, MAX_CLIPS)):
+            self.rows, self.answers = {i: dict(item) for i, item in items.items()}, {}
+            for index, item in items.items():
+                self.current = index
+                yield item
+
+    def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
+        if len(self.rows) > 1 and self.current in self.rows and not self.is_refused:
+            try:
+                self.answers |= self._answer_many(model, arguments)
+                self.rows = {i: row for i, row in self.rows.items() if i not in self.answers}
+            except NeedsStock as need:
+                self.is_refused = True
+                warn_of_single_calls(str(need))
+        if self.current in self.answers:
+            return self.answers.pop(self.current)
+        return as_the_model_does(model, arguments, partial(generate, warns=not self.is_refused))
+
+    def _answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any]:
+        key = compat.encoder_input(model)
+        names = [name for name in (key, "attention_mask") if arguments.get(name) is not None]
+        rows = {i: {n: row[n].to(self.device) for n in names} for i, row in self.rows.items()}
+        if prepares_calls(
+            model
+        ):  # which takes a batch, so padding would have to be told from audio
+            rows = {i: row for i, row in rows.items() if row[key].shape == arguments[key].shape}
+            answers = _through_own_generate(model, arguments, list(rows.values()))
+        else:
+            answers = generate_each(model, arguments, [arguments | row for row in rows.values()])
+        return dict(zip(rows, answers, strict=True))
+
+
+def _through_own_generate(model: Model, arguments: dict[str, Any], rows: list[Row]) -> list[Any]:
+    unfit = ["temperature"] * is_list(arguments.get("temperature"))
+    whole = ("return_token_timestamps", "no_speech_threshold", "condition_on_prev_tokens")
+    if unfit := unfit + [name for name in whole if arguments.get(name) not in (None, False)]:
+        raise NeedsStock(f"it sets `{unfit[0]}`")
+    settings = Settings(model, {**arguments, "temperature": None})
+    require_own_calls(settings)
+    if settings.config.return_dict_in_generate or settings.config.num_return_sequences > 1:
+        raise NeedsStock("each clip has more than one sequence as its result")
+    batch: dict[str, Any] = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    if isinstance(settings.seed, int):  # as in a call for each
+        batch["seed"] = [settings.seed] * len(rows)
+    result = as_the_model_does(model, arguments | batch, generate)
+    pad = compat.pad_token(settings.config)
+    if torch.is_tensor(result):
+        return [_unpadded(row, pad) for row in result]
+    pairs = zip(result["sequences"], result["segments"], strict=True)
+    return [{"sequences": _unpadded(row, pad), "segments": [own]} for row, own in pairs]
+
+
+def _unpadded(row: torch.Tensor, pad: int | None) -> torch.Tensor:
+    ends = (at + 1 for at, token in enumerate(row.tolist()) if token != pad)
+    return row[None, : max(ends, default=0)]

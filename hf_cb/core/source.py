@@ -1,0 +1,38 @@
+"""What an encoder reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from .window import Window
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers.utils import ModelOutput
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """One row of an encoder's input, without padding.
+
+    To the scheduler it is the start of a prompt. So its cross-attention keys are a piece like any
+    other: shared, counted, kept and evicted alike. They lie in the slots of those positions.
+    """
+
+    inputs: dict[str, Tensor]
+    size: int  # positions that the encoder puts out
+    key: int  # a hash of the inputs; negative, unlike a token
+    ids: tuple[int, ...] = ()  # if it is text
+    encoded: ModelOutput | None = None  # until it is used, if the size could not be told without
+
+
+class View(Enum):
+    """How a layer looks at a source, as a window says how it looks at the tokens before."""
+
+    AMONG = 1  # its positions see one another
+    ACROSS = 2  # the decoder's tokens see it
+
+
+Sight = Window | View

@@ -1,0 +1,267 @@
+"""The tuned path of encoder-decoder models. A step encodes its new sources, and then decodes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..core.job import Job
+from ..core.source import Source
+from ..core.stats import Stats
+from ..core.window import FULL
+from ..model import compat
+from ..model.encoder import Encoder, as_output
+from ..model.host import Host
+from ..model.patches import Patch, owner
+from ..model.stock import NeedsStock
+from ..scheduling.plan import Plan, Segment, Traits
+from ..scheduling.views import reach_of
+from . import interface, stages
+from .base import Unsupported, step_logits
+from .pack import SAMPLE_POSITIONS, Pack, sample_pack
+from .packed import PackedRunner
+from .positions import Positions
+from .recordings import Forward
+
+if TYPE_CHECKING:
+    from .recorded import CpuReplayer
+
+MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
+
+
+class DecoderRunner(PackedRunner):
+    """The decoder's rows and prompts are packed. The encoder runs as in stock, a source at a time."""
+
+    def __init__(self, host: Host, stats: Stats) -> None:
+        super().__init__(host, stats)
+        if host.rope:
+            raise Unsupported("its RoPE depends on the length")
+        stages.register()
+        self.config_patches = interface.config_patches(host, stages.NAME)
+        self.encoder = Encoder(host)
+        self.decoder_positions = Positions(host, host.model.get_decoder(), self._start_decoder)
+        self._replayers: dict[Positions, CpuReplayer] = {}
+
+    def forget_weights(self) -> None:
+        super().forget_weights()
+        self._replayers = {}
+
+    def traits(self, costs: Traits) -> Traits:
+        """A source lies beside the keys of a sliding layer, which can therefore drop none."""
+        return replace(super().traits(costs), token_bytes={FULL: sum(costs.token_bytes.values())})
+
+    @property
+    def plans_ahead(self) -> bool:
+        return False
+
+    def check_assumptions(self, text: list[int]) -> None:
+        self._try(self.decoder_positions, self._decode, text)
+
+    def _try(self, positions: Positions, forward: Forward, text: list[int]) -> None:
+        positions.tabulate(MIN_POSITIONS)
+        pack = sample_pack(self.accelerators.backend, self.windows)
+        pack.is_trial, tensor = True, self.host.tensor
+        inputs = {"input_ids": tensor([text[: len(SAMPLE_POSITIONS)]])}
+        forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
+
+    def run(self, plan: Plan) -> torch.Tensor | None:
+        if self.host.hooks.mode == "checked" and self.host.hooks.find():
+            raise NeedsStock("the model has an encoder and a hook")
+        sources = [s._replace(last=s.job.source_size) for s in plan.prompts if not s.first]
+        rest = (s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts)
+        prompts = [segment for segment in rest if segment.first < segment.last]
+        if sources:
+            self._encode(plan, sources)
+        decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
+        for segment in plan.prompts:
+            segment.pieces[-1].filled = segment.last
+        self.stats.prefill_tokens += sum(segment.last for segment in sources)
+        return step_logits(plan, decoded)
+
+    def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
+        reach = partial(reach_of, plan, segments)
+        return Pack(reach, self.pools, self.accelerators.backend, self.windows)
+
+    # Sources
+
+    def _encode(self, plan: Plan, segments: list[Segment]) -> None:
+        states = [self._states(_source_of(segment.job)) for segment in segments]
+        self._project(self._pack(plan, segments), torch.cat(states, dim=1))
+
+    def _states(self, source: Source) -> torch.Tensor:
+        encoded = source.encoded or self.encoder.run(source.inputs, self.accelerators.patches)
+        source.encoded = None
+        states: torch.Tensor = encoded[0]
+        mask = getattr(encoded, "attention_mask", None)
+        if states.shape[:-1] != (1, source.size) or not (mask is None or mask.all()):
+            raise NeedsStock("the length of its encoder's output cannot be foreseen")
+        return states
+
+    def _project(self, pack: Pack, states: torch.Tensor) -> None:
+        """Put each layer's keys and values of the sources in the store."""
+        dummy = torch.zeros((1, 1), dtype=torch.long, device=self.host.device)
+        self._decoder_pass(pack, dummy, dummy, self.decoder_positions.blank_patches(), states)
+
+    # The decoder
+
+    def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
+        ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
+        places = [at - s.job.source_size for s in segments for at in range(s.first, s.last)]
+        positions = self.decoder_positions
+        most = max(len(s.job.prompt) + s.job.budget - 1 for s in segments)
+        self._tabulate(positions, max(places) + 1, most, self.host.max_positions)
+        if any(positions.pad in s.job.prompt[:-1] for s in segments):
+            raise NeedsStock("a decoder prompt holds the pad token, which shifts its positions")
+        pack = self._pack(plan, segments)
+        return self._pass(positions, self._decode, pack, ids, places, wanted)
+
+    def _decode(
+        self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor
+    ) -> torch.Tensor:
+        patches = self.decoder_positions.patches(index)
+        logits = self._decoder_pass(pack, inputs["input_ids"], index, patches)
+        if not pack.calls:
+            raise Unsupported("it does not use transformers' attention interface")
+        if not self.cache_windows <= {window.size for window in self.windows}:
+            raise Unsupported("its sliding window is in its cache alone")
+        return logits[keep.to(logits.device)]
+
+    def _start_decoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
+        pack = sample_pack(self.accelerators.backend, self.windows)
+        truthful = [*patches, (vars(self.length_watch), "lie", 0)]
+        self._decoder_pass(pack, ids, torch.arange(ids.shape[1]).to(ids)[None], truthful)
+
+    def _decoder_pass(
+        self,
+        pack: Pack,
+        ids: torch.Tensor,
+        index: torch.Tensor,
+        patches: list[Patch],
+        new_states: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        host, states, projected = self.host, new_states, 0
+        if states is None:
+            states = torch.zeros(
+                1, 1, self.encoder.width, dtype=host.model.dtype, device=ids.device
+            )
+            projected = len(host.modules)  # there are no more layers than that
+        cache = stages.stand_in_cache(partial(self.length_watch.answer, 0), projected)
+        inputs: dict[str, Any] = {"decoder_input_ids": ids, host.cache_argument: cache}
+        inputs["encoder_outputs"] = as_output(states)
+        if "decoder_position_ids" in host.arguments:
+            inputs["decoder_position_ids"] = index
+        patches = [*patches, *self._patches(pack, "decoder" if projected else "keys")]
+        forward = partial(host.model, **inputs, use_cache=True, return_dict=True)
+        logits: torch.Tensor = host.call(forward, patches).logits[0]
+        return logits
+
+    # Either stack
+
+    def _patches(self, pack: Pack, stage: stages.Stage) -> list[Patch]:
+        faster = self.accelerators.patches if pack.is_live else []
+        ours: list[Patch] = [(vars(owner), "pack", pack), (vars(owner), "stage", stage)]
+        return [*self.config_patches, *faster, *ours]
+
+    def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
+        """Tables come from the weights, so they last only while nobody can change those."""
+        if needed > positions.size or not self.is_undisturbed:
+            size = max(
+                min(most, 2 * needed + SPARE_POSITIONS) if self.is_undisturbed else 0, needed
+            )
+            positions.tabulate(min(max(size, MIN_POSITIONS), limit or size + MIN_POSITIONS))
+
+    def _pass(
+        self,
+        positions: Positions,
+        forward: Forward,
+        pack: Pack,
+        ids: list[int],
+        places: list[int],
+        wanted: list[int],
+    ) -> torch.Tensor:
+        index, tensor, accelerators = (
+            positions.index(ids, places),
+            self.host.tensor,
+            self.accelerators,
+        )
+        if accelerators.replays and "fusion" in accelerators.names and accelerators.work:
+            if positions not in self._replayers:
+                from .recorded import CpuReplayer  # it imports LLVM
+
+                options = "products" in accelerators.names, accelerators.work, forward.__name__
+                self._replayers[positions] = CpuReplayer(self.host, *options)
+            replayer = self._replayers[positions]
+            replayer.is_undisturbed, replayer.tables = self.is_undisturbed, positions.tables
+            if (logits := replayer(forward, pack, ids, index, wanted)) is not None:
+                return logits
+        elif self._replayers:  # memory has run out
+            self._replayers = {}
+        return forward(pack, {"input_ids": tensor([ids])}, tensor([index]), tensor(wanted))
+
+
+class Seq2SeqRunner(DecoderRunner):
+    """A step's texts go through the encoder as one unpadded sequence, too."""
+
+    def __init__(self, host: Host, stats: Stats) -> None:
+        super().__init__(host, stats)
+        self.encoder_positions = Positions(host, self.encoder.module, self._start_encoder)
+        self._takes_positions = "position_ids" in signature(self.encoder.module.forward).parameters
+
+    def check_assumptions(self, text: list[int]) -> None:
+        if compat.encoder_input(self.host.model) != "input_ids":
+            raise Unsupported("its encoder does not read text")
+        positions = self.encoder_positions
+        if not (self._takes_positions or positions.placer or positions.biasers):
+            raise Unsupported("its encoder counts positions from the start of a pass")
+        super().check_assumptions(text)
+        self.encoder.as_found(partial(self._try, positions, self._read, text))
+        if self.encoder.has_rebuilt_itself:
+            raise Unsupported("its encoder has other layers for short inputs")
+
+    def _encode(self, plan: Plan, segments: list[Segment]) -> None:
+        positions, longest = self.encoder_positions, max(s.last for s in segments)
+        if any(_source_of(segment.job).ids for segment in segments):
+            self._tabulate(positions, longest, longest, self.encoder.max_positions)
+        texts: list[Segment] = []
+        others: list[Segment] = []
+        for segment in segments:
+            own = _source_of(segment.job).ids
+            (texts if own and positions.pad not in own else others).append(segment)
+        if others:
+            super()._encode(plan, others)
+        if texts:
+            ids = [token for segment in texts for token in _source_of(segment.job).ids]
+            places = [at for segment in texts for at in range(segment.last)]
+            self._pass(positions, self._read, self._pack(plan, texts), ids, places, [])
+
+    def _read(
+        self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the encoder's states where others return logits."""
+        inputs = inputs | ({"position_ids": index} if self._takes_positions else {})
+        states = self._encoder_pass(pack, inputs, self.encoder_positions.patches(index))
+        if not pack.calls:
+            raise Unsupported("its encoder does not use transformers' attention interface")
+        pack.calls = 0
+        self._project(pack, states)
+        return states[0][keep.to(states.device)]
+
+    def _start_encoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
+        pack = sample_pack(self.accelerators.backend, self.windows)
+        self._encoder_pass(pack, {"input_ids": ids}, patches)
+
+    def _encoder_pass(
+        self, pack: Pack, inputs: dict[str, torch.Tensor], patches: list[Patch]
+    ) -> torch.Tensor:
+        forward = partial(self.encoder.module, **inputs, return_dict=True)
+        states: torch.Tensor = self.host.call(forward, patches + self._patches(pack, "encoder"))[0]
+        return states
+
+
+def _source_of(job: Job) -> Source:
+    assert job.source
+    return job.source

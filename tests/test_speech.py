@@ -1,0 +1,208 @@
+"""Whisper's own loop around `generate`, requests with audio, and the speech pipeline."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import zoo
+import zoo_media
+from sources import alone, answers, assert_as_alone, continuous, shared_model
+from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor, pipeline
+
+import hf_cb
+from hf_cb import Request
+from hf_cb.api import call
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:strategy=")]
+LANGUAGES = {f"<|{code}|>": 80 + i for i, code in enumerate(["en", "de", "fr", "es"])}
+FIRST_TIMESTAMP = 96
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    model = zoo_media.tiny_model("whisper")
+    model.proj_out.weight.data[zoo_media.EOS] *= 2
+    settings = {
+        "eos_token_id": zoo_media.EOS,
+        "is_multilingual": True,
+        "lang_to_id": LANGUAGES,
+        "task_to_id": {"transcribe": 90, "translate": 91},
+        "prev_sot_token_id": 92,
+        "no_timestamps_token_id": FIRST_TIMESTAMP - 1,
+        "max_initial_timestamp_index": 4,
+        "suppress_tokens": list(range(70, FIRST_TIMESTAMP)),
+        "begin_suppress_tokens": list(range(2, 40)),
+    }
+    vars(model.generation_config).update(settings)
+    return model
+
+
+@pytest.fixture(scope="module")
+def clips(whisper):
+    return zoo_media.rows(whisper)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The rows of each run of the engine."""
+    seen, original = [], call._run
+    monkeypatch.setattr(call, "_run", lambda c, *a: seen.append(len(c.jobs)) or original(c, *a))
+    return seen
+
+
+def no_timestamps(whisper):
+    """A trained model emits none unless it is asked to."""
+    banned = [*whisper.generation_config.suppress_tokens, *range(FIRST_TIMESTAMP, zoo.VOCAB)]
+    return {"suppress_tokens": banned}
+
+
+def unpadded(rows):
+    return [[token for token in row if token != zoo.PAD] for row in rows.tolist()]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"language": "de", "task": "translate"}, {"prompt_ids": [92, 5, 6]}], ids=str
+)
+def test_language_and_task_tokens(whisper, clips, options, either_path):
+    if "prompt_ids" in options:
+        options = {"prompt_ids": torch.tensor(options["prompt_ids"], device=zoo.DEVICE)}
+    output = assert_as_alone(whisper, clips * 2, [7, 3] * 7, **options, **no_timestamps(whisper))
+    assert output.stats.runner == "packed" and output.stats.peak_batch_size == 3
+
+
+def test_a_language_for_each_row(whisper, clips):
+    languages, options = ["fr", "en", "es"], no_timestamps(whisper) | {"max_new_tokens": 5}
+    output = continuous(whisper, clips[:3], language=languages, **options)
+    pairs = zip(clips, languages, strict=False)
+    assert answers(output) == [alone(whisper, c, language=to, **options)[0] for c, to in pairs]
+
+
+def test_seeded_samples_and_their_logprobs(whisper, clips):
+    options = no_timestamps(whisper) | {"temperature": 0.8, "max_new_tokens": 5, "language": "en"}
+    options |= {
+        "do_sample": True,
+        "num_return_sequences": 3,
+        "output_logprobs": True,
+        "top_logprobs": 2,
+    }
+    output = continuous(whisper, clips[:2], **options, seed=[1, 2])
+    assert output.stats.prefill_tokens == 2 * (zoo_media.FRAMES // 2 + 4)
+    assert len(set(map(tuple, answers(output)))) > 2 and output.top_tokens.shape[::2] == (6, 2)
+    assert answers(continuous(whisper, clips[1:2], **options, seed=[2])) == answers(output)[3:]
+    sequence, count = output.sequences[4], output.lengths[4]
+    logits = whisper(clips[1]["input_features"], decoder_input_ids=sequence[None, :-1]).logits
+    expected = (logits[0, 3:] / 0.8).log_softmax(-1).gather(1, sequence[4:, None])[:count, 0]
+    torch.testing.assert_close(output.logprobs[4, :count], expected, atol=1e-3, rtol=1e-3)
+
+
+def long_clips():
+    draw, frames = torch.Generator().manual_seed(0), [150, 70, 200, 100]
+    sounds = [torch.randn(1, zoo_media.MELS, n, generator=draw).to(zoo.DEVICE) for n in frames]
+    return [{"input_features": s, "attention_mask": torch.ones_like(s[:, 0]).int()} for s in sounds]
+
+
+@pytest.mark.parametrize("is_conditioned", [False, True])
+def test_long_audio_refills_in_each_window(whisper, is_conditioned, runs):
+    rows, budgets, progress = long_clips(), [6, 9, 5, 8], []
+    options = {"return_timestamps": True, "condition_on_prev_tokens": is_conditioned}
+    ours = {"return_dict_in_generate": False, "monitor_progress": progress.append}
+    output = continuous(whisper, rows, max_new_tokens=budgets, **options, **ours)
+    assert runs[0] == 4 and len(runs) == len(progress) > 2
+    pairs = zip(rows, budgets, strict=True)
+    expected = [
+        whisper.generate(**row, max_new_tokens=n, **options)[0].tolist() for row, n in pairs
+    ]
+    assert unpadded(output) == expected
+
+
+@pytest.mark.parametrize(
+    "thresholds",
+    [
+        {"compression_ratio_threshold": 0.4},
+        {"logprob_threshold": -1.0, "no_speech_threshold": 0.9},
+    ],
+    ids=str,
+)
+def test_the_temperature_fallback_gives_stocks_result(whisper, thresholds):
+    options = {"temperature": (0.0, 0.6, 1.0), "max_new_tokens": 6, "return_timestamps": True}
+    options |= zoo_media.collate(whisper, long_clips()) | thresholds
+    torch.manual_seed(0)
+    expected = whisper.generate(**options)
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning) as notices:
+        assert whisper.generate(**options, strategy="continuous").equal(expected)
+    assert any("temperature fallback" in str(notice.message) for notice in notices)
+    with pytest.raises(ValueError, match="cannot honour `seed`"):
+        whisper.generate(**options, seed=[1, 2, 3, 4], strategy="continuous")
+
+
+def test_requests(whisper, clips):
+    defaults = no_timestamps(whisper) | {"max_new_tokens": 5, "task": "translate"}
+    owns = [{}, {"language": "fr"}, {"language": "de", "max_new_tokens": 2}, {"task": "transcribe"}]
+    as_numpy = [{name: value.cpu().numpy() for name, value in clip.items()} for clip in clips]
+    requests = [Request(clip, **own) for clip, own in zip(as_numpy, owns, strict=False)]
+    requests += [Request(long_clips()[0]), Request(clips[0], return_timestamps=True), Request("Hi")]
+    generator = hf_cb.ContinuousBatchGenerator(whisper, **defaults)
+    *good, long, timed, text = generator.run(requests, ordered=True)
+    assert [c.error for c in good] == [None] * 4 and generator.stats.peak_batch_size == 4
+    for completion, clip, own in zip(good, clips, owns, strict=False):
+        assert completion.tokens == alone(whisper, clip, **defaults | own)[0]
+    assert "longer than one window" in long.error and "`return_timestamps`" in timed.error
+    assert "has no `input_features`" in text.error
+
+
+def test_requests_with_clips_of_any_length():
+    model = shared_model("moonshine")
+    rows, generator = zoo_media.rows(model), hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4)
+    tokens = [completion.tokens for completion in generator.run(map(Request, rows), ordered=True)]
+    assert tokens == [alone(model, row, max_new_tokens=4)[0] for row in rows]
+
+
+def sounds(*samples):
+    draw = np.random.default_rng(0)
+    return [draw.normal(size=count).astype(np.float32) for count in samples]
+
+
+def listener(model, extractor):
+    words = {f"w{i}": i for i in range(FIRST_TIMESTAMP - 1)}
+    words["<|notimestamps|>"] = FIRST_TIMESTAMP - 1
+    special = {"pad_token": "w0", "unk_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    tokenizer = transformers.WhisperTokenizer(vocab=words, merges=[], **special)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|notimestamps|>"]})
+    parts = {"tokenizer": tokenizer, "feature_extractor": extractor, "device": zoo.DEVICE}
+    return pipeline("automatic-speech-recognition", model, **parts)
+
+
+@pytest.mark.parametrize(
+    ("options", "first_run"),
+    [({}, 4), ({"batch_size": 2}, 2), ({"return_timestamps": True}, 4), ({"chunk_length_s": 1}, 4)],
+    ids=str,
+)
+def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, runs):
+    extractor = transformers.WhisperFeatureExtractor(zoo_media.MELS, hop_length=250, chunk_length=1)
+    listen, audio = listener(whisper, extractor), sounds(8000, 3000, 10_000, 500)
+    given = {"num_beams": 1, "max_new_tokens": 6, "language": "en"}
+    given |= {} if "return_timestamps" in options else no_timestamps(whisper)
+    expected = [listen(sound, generate_kwargs=given, **options) for sound in audio]
+    assert listen(audio, generate_kwargs=given | {"strategy": "continuous"}, **options) == expected
+    assert runs[0] == first_run and len({result["text"] for result in expected}) > 1
+
+
+def test_the_pipeline_with_clips_of_any_length(runs):
+    listen = listener(shared_model("moonshine"), transformers.Wav2Vec2FeatureExtractor())
+    audio, given = sounds(4000, 1500, 9000), {"num_beams": 1, "max_new_tokens": 5}
+    expected = listen(audio, generate_kwargs=given)
+    assert listen(audio, generate_kwargs=given | {"strategy": "continuous"}) == expected
+    assert runs == [3]
+
+
+def test_whisper_tiny_with_its_real_weights(monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
+    name = "openai/whisper-tiny"
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype=torch.float32).to(zoo.DEVICE)
+    time = np.arange(32_000) / 16_000
+    audio = [np.sin(2 * np.pi * 440 * time * (1 + time)), *sounds(20_000), np.sin(900 * time) ** 9]
+    process = AutoProcessor.from_pretrained(name)
+    rows = [process(a, sampling_rate=16_000, return_tensors="pt").to(zoo.DEVICE) for a in audio]
+    output = assert_as_alone(model, rows, [8, 4, 6], {"max_batch_size": 2}, language="en")
+    assert output.stats.runner == "packed"
