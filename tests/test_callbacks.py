@@ -145,7 +145,7 @@ def test_encoder_decoder_that_goes_to_stock(t5):
         t5.generate(**batch, strategy="continuous", allow_fallback=False)
 
 
-def test_multimodal_checkpoint_refills_on_text_and_falls_back_on_images():
+def test_multimodal_checkpoint_refills_but_for_inputs_that_we_cannot_cut():
     torch.manual_seed(0)
     sizes = {
         "hidden_size": 16,
@@ -167,14 +167,16 @@ def test_multimodal_checkpoint_refills_on_text_and_falls_back_on_images():
         [[1] * 4 + prompt for prompt in PROMPTS],
         {"pixel_values": torch.randn(4, 3, 8, 8).to(zoo.DEVICE), "max_new_tokens": 4},
     )
-    with pytest.warns(UserWarning, match="pixel_values"):
+    stock = model.generate(**pad(prompts), **images)
+    assert continuous(model, prompts, allow_fallback=False, **images).sequences.equal(stock)
+    right = model.generate(**pad(prompts, "right"), strategy="continuous", **images)
+    assert right[:, -4:].equal(stock[:, -4:])
+    images["vision_feature_layer"] = -1
+    with pytest.warns(UserWarning, match="vision_feature_layer"):
         output = continuous(model, prompts, max_batch_size=None, **images)
     assert output.sequences.equal(model.generate(**pad(prompts), **images))
     with pytest.raises(ValueError, match="max_batch_size"):
         continuous(model, prompts, **images)
-    with pytest.warns(UserWarning, match="as it came"):
-        right = model.generate(**pad(prompts, "right"), strategy="continuous", **images)
-    assert right.equal(model.generate(**pad(prompts, "right"), **images))
 
 
 def test_token_types_that_change_the_answer_go_to_stock():

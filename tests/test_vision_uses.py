@@ -72,7 +72,6 @@ def test_a_chat_cannot_name_a_file_or_an_address(folder, key):
         generator.submit(request)
 
 
-@pytest.mark.xfail(reason="no read-ahead yet")
 def test_a_pipelines_list_is_one_run(folder, calls):  # noqa: F811
     pipe, options = pipeline("image-text-to-text", folder), {"max_new_tokens": 6}
     stock = pipe(CHATS, return_full_text=False, generate_kwargs=options)

@@ -25,7 +25,7 @@ from .fallback import run_stock
 from .options import is_list, per_prompt
 from .output import build_output, pad_token
 from .pictures import Pictured, Row, picture_inputs
-from .reasons import quoted, reason_for_stock
+from .reasons import quoted, reason_for_stock, reason_of_pictures
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
 from .sources import read_sources
@@ -117,6 +117,8 @@ def _pictured(
     """The batch, if it has images."""
     if not (tensors := picture_inputs(inputs, settings.model)):
         return []
+    if reason := reason_of_pictures(settings):
+        raise NeedsStock(reason)
     copies = settings.config.num_return_sequences
     samples = (jobs[first : first + copies] for first in range(0, len(jobs), copies))
     rows = [

@@ -33,8 +33,6 @@ def reason_for_stock(settings: Settings) -> str | None:
         return "a `MaxLengthCriteria` and `forced_eos_token_id` count to different lengths"
     extra = [name for name, value in settings.model_inputs.items() if matters(name, value, model)]
     pictures = picture_inputs(settings.model_inputs, model)
-    if pictures and (reason := reason_of_pictures(settings)):
-        return reason
     if not has_encoder and (extra := [name for name in extra if name not in pictures]):
         return f"it has inputs other than text ({quoted(extra)})"
     return peft_routing(model)

@@ -26,6 +26,7 @@ CACHE_NAME = "trimmable_static"
 Method = Callable[..., Any]
 _PIPELINES = [
     ("text_generation", "TextGenerationPipeline", pipeline.ReadAhead),
+    ("image_text_to_text", "ImageTextToTextPipeline", pipeline.PicturesAhead),
     ("automatic_speech_recognition", "AutomaticSpeechRecognitionPipeline", ClipsAhead),
 ]
 _undo: list[Callable[[], object]] = []

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from .own_generate import as_the_model_does, prepares_calls
 from .pipeline import ReadAhead, warn_of_single_calls
 from .settings import Settings
 
-MAX_CLIPS = 256  # read at once; each is about a megabyte
 Row = dict[str, torch.Tensor]
 
 
@@ -26,14 +24,13 @@ class ClipsAhead(ReadAhead):
     """With `chunk_length_s`, each chunk is a clip."""
 
     min_inputs = 1
+    max_inputs = 256  # each is about a megabyte
 
-    def __iter__(self) -> Iterator[Any]:
-        source = enumerate(self.loader)
-        while items := dict(islice(source, MAX_CLIPS)):
-            self.rows, self.answers = {i: dict(item) for i, item in items.items()}, {}
-            for index, item in items.items():
-                self.current = index
-                yield item
+    def __init__(self, loader: Any, size: int, pipeline: Any) -> None:
+        super().__init__(loader, self.max_inputs, pipeline)  # one input may be many clips
+
+    def can_join(self, item: Mapping[str, Any]) -> bool:
+        return True
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
         if len(self.rows) > 1 and self.current in self.rows and not self.is_refused:
