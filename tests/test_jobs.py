@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from filelock import FileLock
 from helpers import alone
-from jobs import read
+from jobs import command, read
 from programs import ROOT, launch_two, run_here
 from transformers import AutoModelForCausalLM
 
@@ -56,8 +56,8 @@ def test_bulk_rows_are_each_prompt_alone(saved_model, tokenizer, tmp_path):
 
 def test_resumes_after_kill_9(saved_model, tmp_path):
     arguments, output = bulk(saved_model, tmp_path, 400), tmp_path / "killed.jsonl"
-    command = [sys.executable, ROOT / BULK, *map(str, arguments), output, "--max-batch-size", "1"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    line = [sys.executable, ROOT / BULK, *map(str, arguments), output, "--max-batch-size", "1"]
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (
             output.exists() and output.read_bytes().count(b"\n") > 10
         ):
@@ -89,6 +89,16 @@ def test_two_processes_give_one_processs_output(saved_model, tmp_path):
     run_here(BULK, *arguments, tmp_path / "one.jsonl")
     assert (tmp_path / "two.jsonl").read_bytes() == (tmp_path / "one.jsonl").read_bytes()
     assert not list(tmp_path.glob("*.part*"))
+
+
+def test_torchrun_as_the_manual_has_it(saved_model, tmp_path):
+    arguments = [*bulk(saved_model, tmp_path)[:-1], "--n", 2, "--output"]
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    line = ["env", "GLOO_SOCKET_IFNAME=lo", "CUDA_VISIBLE_DEVICES=", sys.executable]
+    line += f"{launcher} -m -- hf_cb generate".split()
+    subprocess.run([*line, *map(str, arguments), tmp_path / "two.jsonl"], check=True, cwd=ROOT)
+    assert command("generate", *arguments, tmp_path / "one.jsonl") is None
+    assert (tmp_path / "two.jsonl").read_bytes() == (tmp_path / "one.jsonl").read_bytes()
 
 
 def test_run_job_gives_the_commands_rows(saved_model, tmp_path):

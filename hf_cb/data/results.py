@@ -33,10 +33,11 @@ class Results(ExitStack):
         """Take stock of earlier runs. Raises if they had other settings."""
         files = self._files
         self._stored = self._stored_settings()
-        has_lines = any(path.stat().st_size for path in self._find_paths())
-        if has_lines and not self._stored:
+        filled = [path for path in self._find_paths() if path.stat().st_size]
+        if filled and not self._stored:
             raise ValueError(
-                f"{files.name} exists, but not {files.settings.name}; choose another output file"
+                f"{self._name(filled[0])} exists, but not {files.settings.name}; "
+                "choose another output file"
             )
         old = {name: value for name, value in self._stored.items() if name not in _ABOUT_THE_FILE}
         new = json.loads(json.dumps(self._work.settings))
@@ -48,7 +49,7 @@ class Results(ExitStack):
         is_alike = old.get("command") == new.get("command")
         if is_alike:
             self._scan()
-        if changes and (self._index.any_finished() if is_alike else has_lines):
+        if changes and (self._index.any_finished() if is_alike else filled):
             raise ValueError(
                 f"cannot resume {files.name} with other settings ({'; '.join(changes)}); "
                 "choose another file"
@@ -166,12 +167,15 @@ class Results(ExitStack):
             if spot.file or spot.start != end:
                 return False
             end += spot.size + 1
-        return end == self._files.output.stat().st_size
+        self._open[0].seek(max(end - 1, 0))
+        return self._open[0].read(2) == (b"\n" if end else b"")
 
     def _bytes(self, spot: Spot) -> bytes:
         self._open[spot.file].seek(spot.start)
         return self._open[spot.file].read(spot.size)
 
     def _place(self, spot: Spot) -> str:
-        path = self._paths[spot.file]
-        return f"{self._files.name if path == self._files.output else path}, line {spot.number}"
+        return f"{self._name(self._paths[spot.file])}, line {spot.number}"
+
+    def _name(self, path: Path) -> str:
+        return self._files.name if path == self._files.output else str(path)
