@@ -60,6 +60,8 @@ def _encoder_obstacle(settings: Settings) -> str | None:
     given = {name for name, value in settings.model_inputs.items() if value is not None}
     if extra := given - source_inputs(model):
         return f"the call has {quoted(sorted(extra))}"
+    if compat.has_own_encoding(model):
+        return "it prepares its inputs in its own way"
     if config.use_cache is False:
         return "the call sets `use_cache=False`"
     if config.guidance_scale not in (None, 1):

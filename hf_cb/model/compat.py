@@ -131,6 +131,13 @@ def has_own_loop(model: Model) -> bool:
     )
 
 
+def has_own_encoding(model: Model) -> bool:
+    """Whether it has replaced a step by which stock runs the encoder and starts the decoder."""
+    steps = [name for name in vars(GenerationMixin) if name.endswith("_kwargs_for_generation")]
+    steps += "_prepare_model_inputs", "_prepare_decoder_input_ids_for_generation"
+    return any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in steps)
+
+
 def token_texts(tokenizer: PreTrainedTokenizerBase) -> dict[int, Any]:
     """What each token adds to a text, where stock looks for stop strings: all str, or all bytes."""
     mode = StopStringCriteria._get_stop_string_matching_mode(tokenizer)

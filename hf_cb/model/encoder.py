@@ -34,7 +34,7 @@ class Encoder:
     @cached_property
     def vocabulary(self) -> int:
         """Of one that reads text."""
-        table = getattr(self.module, "embed_tokens", None)
+        table = getattr(self.module, "embed_tokens", None) or self.host.model.get_input_embeddings()
         return int(getattr(table, "num_embeddings", None) or self.host.vocabulary)
 
     @cached_property

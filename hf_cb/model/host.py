@@ -68,10 +68,11 @@ class Host:
     @cached_property
     def vocabulary(self) -> int:
         """Of the decoder's inputs."""
-        decoder = self.model.get_decoder() if self.model.config.is_encoder_decoder else None
-        words = getattr(decoder, "embed_tokens", None) or self.model.get_input_embeddings()
-        table = getattr(words, "num_embeddings", None)
-        return int(table or self.text_config.vocab_size)
+        if self.model.config.is_encoder_decoder:
+            words = getattr(self.model.get_decoder(), "embed_tokens", None)
+        else:
+            words = self.model.get_input_embeddings()
+        return int(getattr(words, "num_embeddings", None) or self.text_config.vocab_size)
 
     @cached_property
     def weights(self) -> int:
