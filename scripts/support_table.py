@@ -1,14 +1,19 @@
-"""Runs a tiny model of every causal architecture against each prompt alone, and writes docs/models.md."""
+"""Runs a tiny model of every architecture against each row alone, and writes docs/models.md."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import transformers
+
+from hf_cb import Stats
 
 ROOT = Path(__file__).parents[1]
 RUNNERS = {
@@ -16,65 +21,99 @@ RUNNERS = {
     "padded": "Refills rows, with the model's own attention",
     "cohorts": "Falls back: prompts of equal width run together",
     "alone": "Falls back: one prompt at a time",
+    "stock": "Falls back: stock runs the batch",
+    "wrong": "Wrong, or crashes",
+    "untested": "No tiny model can be built",
 }
 INTRODUCTION = """# Supported models
 
-`make models` writes this page. It builds a tiny random model of each causal architecture in transformers {version},
-runs seven mixed prompts three rows at a time, and compares tokens and scores with stock on each prompt alone.
-**{refills} of {built} refill rows, {falls_back} fall back exactly, and {wrong} are wrong or crash.**
+`make models` writes this page. It builds a tiny random model of each architecture in transformers {version},
+runs seven mixed rows three at a time, and compares tokens and scores with stock on each row alone.
+The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass.
+"""
+TABLE = """
+## {title}
 
-The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass. Encoder-decoder
-models, and calls with images or audio, [go to stock `generate`](reference.md#fallbacks).
+**{refills} of {built} refill rows, {falls_back} fall back exactly, and {wrong} are wrong or crash.**
 
 | runner | what it does | count | model types |
 | --- | --- | --- | --- |
 """
 
 
-def main() -> int:
-    sys.path.insert(0, str(ROOT / "tests"))
-    architectures, zoo = import_module("architectures"), import_module("zoo")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=ROOT / "docs/models.md")
-    parser.add_argument("--only", nargs="+", default=zoo.MODEL_TYPES, metavar="MODEL_TYPE")
-    arguments = parser.parse_args()
-    transformers.logging.set_verbosity_error()
+class Section(NamedTuple):
+    title: str
+    kinds: Sequence[str]
+    check: Callable[[str], Stats]  # raises if a row is wrong
+    untested: Sequence[str] = ()
 
+
+def sections() -> list[Section]:
+    sys.path.insert(0, str(ROOT / "tests"))
+    modules = map(import_module, ["architectures", "sources", "zoo", "zoo_media"])
+    architectures, sources, zoo, media = modules
+    return [
+        Section(
+            "Causal models",
+            zoo.MODEL_TYPES,
+            lambda kind: architectures.check(kind, zoo.tiny_model(kind)),
+            architectures.UNBUILDABLE,
+        ),
+        Section(
+            "Encoder-decoder and speech models",
+            sorted([*media.SEQ2SEQ_TYPES, *media.SPEECH_TYPES]),
+            lambda kind: sources.check(media.tiny_model(kind)),
+        ),
+    ]
+
+
+def run(section: Section) -> tuple[str, int]:
+    """Its part of the page, and how many are wrong."""
     groups, reasons = defaultdict(list), defaultdict(list)
-    for kind in arguments.only:
+    for kind in section.kinds:
         group = "untested"
-        if kind not in architectures.UNBUILDABLE:
+        if kind not in section.untested:
             try:
-                stats = architectures.check(kind, zoo.tiny_model(kind))
+                stats = section.check(kind)
                 group = stats.runner
                 if stats.fallback_reason:
-                    reasons[
-                        stats.fallback_reason.partition(", since ")[2].partition(" (")[0]
-                    ].append(kind)
+                    why = re.split(", since |model, and ", stats.fallback_reason, maxsplit=1)[-1]
+                    reasons[re.split(r" \(|, so stock", why)[0]].append(kind)
             except Exception as error:
                 group = "wrong"
                 print(f"{kind}: {error!r}", file=sys.stderr)
         groups[group].append(kind)
 
-    refills, falls_back = (
-        sum(len(groups[name]) for name in pair)
-        for pair in (("packed", "padded"), ("cohorts", "alone"))
-    )
-    counts = {"refills": refills, "falls_back": falls_back, "wrong": len(groups["wrong"])}
-    page = INTRODUCTION.format(
-        version=transformers.__version__, built=sum(counts.values()), **counts
-    )
-    for name, meaning in (
-        RUNNERS | {"wrong": "Wrong, or crashes", "untested": "No tiny model can be built"}
-    ).items():
+    counts = {
+        "refills": len(groups["packed"] + groups["padded"]),
+        "falls_back": len(groups["cohorts"] + groups["alone"] + groups["stock"]),
+        "wrong": len(groups["wrong"]),
+    }
+    print(section.title, counts)
+    text = TABLE.format(title=section.title, built=sum(counts.values()), **counts)
+    for name, meaning in RUNNERS.items():
         if groups[name]:
-            page += f"| {name} | {meaning} | {len(groups[name])} | {', '.join(groups[name])} |\n"
-    page += "\n## Why some fall back\n\n" + "".join(
-        f"- {', '.join(kinds)}: {why}.\n" for why, kinds in reasons.items()
-    )
+            text += f"| {name} | {meaning} | {len(groups[name])} | {', '.join(groups[name])} |\n"
+    whys = "".join(f"- {', '.join(kinds)}: {why}.\n" for why, kinds in reasons.items())
+    return text + (whys and f"\nWhy some fall back:\n\n{whys}"), counts["wrong"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=ROOT / "docs/models.md")
+    parser.add_argument("--only", nargs="+", metavar="MODEL_TYPE")
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    whole = sections()
+    if unknown := set(arguments.only or ()).difference(*(section.kinds for section in whole)):
+        parser.error(f"there is no tiny model of the type {min(unknown)!r}")
+    page, wrong = INTRODUCTION.format(version=transformers.__version__), 0
+    for section in whole:
+        if kinds := [kind for kind in section.kinds if kind in (arguments.only or [kind])]:
+            text, count = run(section._replace(kinds=kinds))
+            page, wrong = page + text, wrong + count
     arguments.output.write_text(page, encoding="utf-8")
-    print(counts)
-    return counts["wrong"]
+    return wrong
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ UNBUILDABLE = """blt cohere_compass_text dots3_note dots3_note_text gemma3n gemm
     musicgen musicgen_melody reformer xlstm xmod""".split()
 
 
-def published_runners():
-    """Model type -> its row of docs/models.md."""
+def published_runners(section="Causal models"):
+    """Model type -> its row in that section of docs/models.md."""
     page = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (\w+) \|.*\| \d+ \| (.*) \|$", page, re.MULTILINE)
+    table = page.partition(f"## {section}\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (\w+) \|.*\| \d+ \| (.*) \|$", table, re.MULTILINE)
     return {kind: runner for runner, kinds in rows for kind in kinds.split(", ")}
 
 

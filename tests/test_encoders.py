@@ -6,7 +6,9 @@ import pytest
 import torch
 import zoo
 import zoo_media
+from architectures import published_runners
 from helpers import snapshot, tensor
+from programs import run_here
 from sources import BUDGETS, alone, answers, assert_as_alone, check, continuous, shared_model
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -23,8 +25,7 @@ from hf_cb.scheduling.reach import Reach
 pytestmark = pytest.mark.core
 # One of each way to know positions, to encode, and to fall back.
 FAMILIES = "t5 t5gemma bart m2m_100 pegasus_x whisper moonshine mvp switch_transformers".split()
-FALL_BACK = dict.fromkeys("t5gemma2 mvp fsmt led prophetnet".split(), "stock")
-FALL_BACK |= {"switch_transformers": "alone", "nllb-moe": "alone"}
+RUNNERS = published_runners("Encoder-decoder and speech models")
 
 
 def text_rows(*widths, seed=0):
@@ -56,7 +57,7 @@ def test_each_row_is_as_alone(kind, either_path, request):
         pytest.skip("needs --all-models")
     model = zoo_media.tiny_model(kind)
     before, stats = snapshot(model), check(model)
-    assert stats.runner == FALL_BACK.get(kind, "packed")
+    assert stats.runner == RUNNERS[kind]
     if stats.runner == "packed":
         assert snapshot(model) == before or kind == "bigbird_pegasus"  # which stock changes
         assert stats.peak_batch_size == 3 and stats.computed_tokens == sum(BUDGETS)
@@ -420,3 +421,10 @@ def test_flan_t5_with_its_real_weights(monkeypatch):
         AutoTokenizer.from_pretrained(name)(t, return_tensors="pt").to(zoo.DEVICE) for t in texts
     ]
     assert assert_as_alone(model, rows, [20, 8, 16, 24]).stats.runner == "packed"
+
+
+def test_the_example(tmp_path, capsys):
+    (lines := tmp_path / "lines.txt").write_text("Good morning.\n\nThe house is old.\n")
+    assert run_here("examples/translate.py", lines, "--max-new-tokens", 8) is None
+    first, second = capsys.readouterr().out.splitlines()
+    assert "Morgen" in first and "Haus" in second

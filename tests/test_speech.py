@@ -1,12 +1,17 @@
 """Whisper's own loop around `generate`, requests with audio, and the speech pipeline."""
 
+import shutil
+import wave
+
 import numpy as np
 import pytest
 import torch
 import transformers
 import zoo
 import zoo_media
+from programs import run_here
 from sources import alone, answers, assert_as_alone, continuous, shared_model
+from test_docs import snippets
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor, pipeline
 
 import hf_cb
@@ -206,3 +211,21 @@ def test_whisper_tiny_with_its_real_weights(monkeypatch):
     rows = [process(a, sampling_rate=16_000, return_tensors="pt").to(zoo.DEVICE) for a in audio]
     output = assert_as_alone(model, rows, [8, 4, 6], {"max_batch_size": 2}, language="en")
     assert output.stats.runner == "packed"
+
+
+def test_the_manual():
+    names = {}
+    for block in snippets("docs/encoders.md", "python"):
+        exec(block, names)
+    assert names["answers"][0] == names["tokenizer"].decode(names["output"][0], True)
+    texts = names["processor"].batch_decode(names["tokens"], skip_special_tokens=True)
+    assert texts == names["transcripts"] == [result["text"] for result in names["results"]]
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_the_example(tmp_path, capsys, runs):
+    with wave.open(path := str(tmp_path / "silence.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(bytes(32_000))
+    assert run_here("examples/transcribe.py", path, path, "--language", "en") is None
+    assert capsys.readouterr().out.count(f"{path}\t") == 2 and runs[0] == 2

@@ -28,14 +28,14 @@ HONOURED = frozenset(
     encoder_no_repeat_ngram_size bad_words_ids renormalize_logits forced_bos_token_id forced_eos_token_id
     remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias
     guidance_scale watermarking_config num_return_sequences output_scores output_logits return_dict_in_generate
-    pad_token_id bos_token_id eos_token_id prefill_chunk_size""".split()
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id prefill_chunk_size""".split()
 )
 
 # They cannot change the tokens: stock reads them only in other modes, or to choose how keys
 # are stored. For `use_cache`, see `uncached.py`.
 WITHOUT_EFFECT = frozenset(
     """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty
-    low_memory decoder_start_token_id num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    low_memory num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
     max_matching_ngram_size assistant_lookbehind target_lookbehind assistant_ensemble_weight speculation_type
     transformers_version""".split()
 )

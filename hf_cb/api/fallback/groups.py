@@ -120,7 +120,7 @@ class Inputs:
         inputs = settings.model_inputs.items()
         names = {name for name, value in inputs if matters(name, value, settings.model)}
         return (
-            {*names, *self.tensors} <= _BY_ROW
+            {*names, *self.tensors} <= _BY_ROW | _encoders(settings.model)
             and all(len(tensor) == self.count for tensor in self.tensors.values())
             and self.tensors.get("position_ids", torch.empty(0)).ndim <= 2
             and isinstance(settings.config.decoder_start_token_id, int | None)
@@ -159,3 +159,8 @@ class Inputs:
         except NeedsStock:
             return None
         return None if runner.refills else runner
+
+
+def _encoders(model: compat.Model) -> set[str]:
+    """Whatever an encoder reads has a row axis."""
+    return {compat.encoder_input(model)} if model.config.is_encoder_decoder else set()
