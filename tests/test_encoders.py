@@ -99,9 +99,10 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
 
 @pytest.mark.parametrize("kind", ["t5", "m2m_100"])
 def test_long_answers_outgrow_the_strip_and_the_tables(kind, either_path, monkeypatch):
-    monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 24)
+    monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 40)
     monkeypatch.setattr(seq2seq, "SPARE_POSITIONS", 8)
-    assert_as_alone(shared_model(kind), text_rows(150, 4, 40), [7, 70, 40])
+    long, short, other = text_rows(150, 4, 40)
+    assert_as_alone(shared_model(kind), [long, short, other, short], [7, 55, 30, 48])
 
 
 def test_sources_are_encoded_as_rows_are_admitted_longest_first(encoded):
@@ -424,7 +425,7 @@ def test_flan_t5_with_its_real_weights(monkeypatch):
 
 
 def test_the_example(tmp_path, capsys):
-    (lines := tmp_path / "lines.txt").write_text("Good morning.\n\nThe house is old.\n")
+    (lines := tmp_path / "lines.txt").write_text("The river is wide.\n\nThe house is old.\n")
     assert run_here("examples/translate.py", lines, "--max-new-tokens", 8) is None
     first, second = capsys.readouterr().out.splitlines()
-    assert "Morgen" in first and "Haus" in second
+    assert "weit" in first and "Haus" in second

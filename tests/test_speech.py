@@ -193,6 +193,18 @@ def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, runs
     assert runs[0] == first_run and len({result["text"] for result in expected}) > 1
 
 
+@pytest.mark.parametrize(("max_bytes", "first_run"), [(1 << 20, 3), (10_000, 2)])
+def test_the_pipeline_with_long_audio(whisper, runs, max_bytes, first_run, monkeypatch):
+    monkeypatch.setattr("hf_cb.api.speech_pipeline.MAX_BYTES", max_bytes)
+    extractor = transformers.WhisperFeatureExtractor(zoo_media.MELS, hop_length=250, chunk_length=1)
+    listen, audio = listener(whisper, extractor), sounds(30_000, 5000, 90_000, 41_000)
+    given = {"num_beams": 1, "max_new_tokens": 5}
+    expected = listen(audio, generate_kwargs=given, return_timestamps=True)
+    given["strategy"] = "continuous"
+    assert listen(audio, generate_kwargs=given, return_timestamps=True) == expected
+    assert runs[0] == first_run
+
+
 def test_the_pipeline_with_clips_of_any_length(runs):
     listen = listener(shared_model("moonshine"), transformers.Wav2Vec2FeatureExtractor())
     audio, given = sounds(4000, 1500, 9000), {"num_beams": 1, "max_new_tokens": 5}

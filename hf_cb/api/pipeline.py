@@ -77,12 +77,16 @@ class ReadAhead:
 
     def __iter__(self) -> Iterator[Any]:
         source = enumerate(self.loader)
-        while items := dict(islice(source, min(self.size, self.max_inputs))):
+        while items := dict(self.some_of(source)):
             self.rows = {i: dict(item) for i, item in items.items() if self.can_join(item)}
             self.answers = {}
             for index, item in items.items():
                 self.current = index
                 yield item
+
+    def some_of(self, source: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """The numbered inputs that are read at once."""
+        return islice(source, min(self.size, self.max_inputs))
 
     def can_join(self, item: Mapping[str, Any]) -> bool:
         """For an empty prompt the pipeline passes no ids, so that one is a call of its own."""

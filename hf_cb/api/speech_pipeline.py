@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..model import compat
 from ..model.compat import Model
@@ -15,8 +16,10 @@ from .call import generate, generate_each, require_own_calls
 from .options import is_list
 from .own_generate import as_the_model_does, prepares_calls
 from .pipeline import ReadAhead, warn_of_single_calls
-from .settings import Settings
+from .reasons import users_hooks
+from .settings import Settings, read_option
 
+MAX_BYTES = 1 << 28  # of inputs, read at once: about 250 windows
 Row = dict[str, torch.Tensor]
 
 
@@ -24,10 +27,15 @@ class ClipsAhead(ReadAhead):
     """With `chunk_length_s`, each chunk is a clip."""
 
     min_inputs = 1
-    max_inputs = 256  # each is about a megabyte
 
-    def __init__(self, loader: Any, size: int, pipeline: Any) -> None:
-        super().__init__(loader, self.max_inputs, pipeline)  # one input may be many clips
+    def some_of(self, source: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """One input may be many clips, and one clip may last for hours."""
+        size = 0
+        for index, item in source:
+            yield index, item
+            size += sum(value.nbytes for value in item.values() if torch.is_tensor(value))
+            if size >= MAX_BYTES:
+                break
 
     def can_join(self, item: Mapping[str, Any]) -> bool:
         return True
@@ -48,21 +56,36 @@ class ClipsAhead(ReadAhead):
         key = compat.encoder_input(model)
         names = [name for name in (key, "attention_mask") if arguments.get(name) is not None]
         rows = {i: {n: row[n].to(self.device) for n in names} for i, row in self.rows.items()}
-        if prepares_calls(
-            model
-        ):  # which takes a batch, so padding would have to be told from audio
-            rows = {i: row for i, row in rows.items() if row[key].shape == arguments[key].shape}
+        if prepares_calls(model):
+            rows = _like(rows, self.current, key, arguments.get("return_timestamps") is True)
             answers = _through_own_generate(model, arguments, list(rows.values()))
         else:
             answers = generate_each(model, arguments, [arguments | row for row in rows.values()])
         return dict(zip(rows, answers, strict=True))
 
 
+def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[int, Row]:
+    """Those that can share the current one's batch. Only with timestamps is padding left out."""
+    frames = {index: row[key].shape[-1] for index, row in rows.items()}
+    most = 2 if may_pad else 1  # times as long, which bounds the padding
+    near = [i for i, n in frames.items() if n <= most * frames[current] <= most * most * n]
+    width = max(frames[index] for index in near)
+    return {
+        i: {
+            key: F.pad(rows[i][key], (0, width - frames[i])),
+            "attention_mask": torch.arange(width, device=rows[i][key].device)[None] < frames[i],
+        }
+        for i in near
+    }
+
+
 def _through_own_generate(model: Model, arguments: dict[str, Any], rows: list[Row]) -> list[Any]:
     unfit = ["temperature"] * is_list(arguments.get("temperature"))
     whole = ("return_token_timestamps", "no_speech_threshold", "condition_on_prev_tokens")
-    if unfit := unfit + [name for name in whole if arguments.get(name) not in (None, False)]:
+    if unfit := unfit + [name for name in whole if read_option(name, model, arguments)]:
         raise NeedsStock(f"it sets `{unfit[0]}`")
+    if users_hooks(model.modules()):
+        raise NeedsStock("the model has a hook")
     settings = Settings(model, {**arguments, "temperature": None})
     require_own_calls(settings)
     if settings.config.return_dict_in_generate or settings.config.num_return_sequences > 1:

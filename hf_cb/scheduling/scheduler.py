@@ -165,7 +165,7 @@ class Scheduler:
                 store.keep(piece, 0, piece.filled)
 
     def _seat(self, job: Job, shared: Piece, wave: int | None = None) -> Seat:
-        floor = max(seat_floor(shared, self.traits), job.source_size)
+        floor = max(shared.end, job.source_size) if job.source else seat_floor(shared, self.traits)
         return Seat(job, shared, floor, wave=wave or self.tree.wave)
 
     def _put_first(self, seat: Seat) -> None:
