@@ -4,10 +4,21 @@ import warnings
 from functools import cache
 
 import torch
+import zoo
 import zoo_media
 
 BUDGETS = [5, 16, 9, 12, 3, 6, 4]
-shared_model = cache(zoo_media.tiny_model)  # for tests that leave it as they found it
+
+
+def tiny_model(kind):
+    return zoo_media.tiny_model(kind).to(zoo.DEVICE)
+
+
+shared_model = cache(tiny_model)  # for tests that leave it as they found it
+
+
+def rows_for(model):
+    return [{k: value.to(zoo.DEVICE) for k, value in row.items()} for row in zoo_media.rows(model)]
 
 
 def answers(output):
@@ -44,7 +55,7 @@ def assert_as_alone(model, rows, budgets=BUDGETS, ours=None, **options):
 
 def check(model):
     """Raises unless each row is as it is alone. Returns the stats."""
-    rows = zoo_media.rows(model)
+    rows = rows_for(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "strategy=")
         return assert_as_alone(model, [*rows[:6], rows[3]]).stats

@@ -9,7 +9,16 @@ import zoo_media
 from architectures import published_runners
 from helpers import snapshot, tensor
 from programs import run_here
-from sources import BUDGETS, alone, answers, assert_as_alone, check, continuous, shared_model
+from sources import (
+    BUDGETS,
+    alone,
+    answers,
+    assert_as_alone,
+    check,
+    continuous,
+    shared_model,
+    tiny_model,
+)
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import hf_cb
@@ -55,7 +64,7 @@ def encoded(monkeypatch):
 def test_each_row_is_as_alone(kind, either_path, request):
     if kind not in FAMILIES and not request.config.getoption("all_models"):
         pytest.skip("needs --all-models")
-    model = zoo_media.tiny_model(kind)
+    model = tiny_model(kind)
     before, stats = snapshot(model), check(model)
     assert stats.runner == RUNNERS[kind]
     if stats.runner == "packed":
@@ -214,15 +223,15 @@ def test_embeddings_as_the_source():
 
 
 def test_bigbird_keeps_its_sparse_attention_for_long_rows():
-    model, rows = zoo_media.tiny_model("bigbird_pegasus"), text_rows(120, 5, 100)
+    model, rows = tiny_model("bigbird_pegasus"), text_rows(120, 5, 100)
     output = continuous(model, rows, max_new_tokens=5, max_batch_size=1)
     assert model.get_encoder().attention_type == "block_sparse"
-    fresh = (zoo_media.tiny_model("bigbird_pegasus") for _ in rows)
+    fresh = (tiny_model("bigbird_pegasus") for _ in rows)
     assert answers(output) == [alone(next(fresh), row, max_new_tokens=5)[0] for row in rows]
 
 
 def test_experts_of_limited_capacity_never_meet_other_rows():
-    model = zoo_media.tiny_model("switch_transformers")
+    model = tiny_model("switch_transformers")
     for module in model.modules():
         if hasattr(module, "expert_capacity"):
             module.expert_capacity = 16
@@ -232,7 +241,7 @@ def test_experts_of_limited_capacity_never_meet_other_rows():
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_bfloat16_stays_close(kind, either_path):
-    model = zoo_media.tiny_model(kind).bfloat16()
+    model = tiny_model(kind).bfloat16()
     output = continuous(model, ROWS, max_new_tokens=4, output_logits=True)
     assert output.stats.runner == "packed"
     for index, row in enumerate(ROWS):
@@ -255,7 +264,7 @@ def first_position_only(module, args, output):
 
 @pytest.mark.parametrize("stack", ["encoder", "decoder"])
 def test_a_hook_gets_stocks_passes(stack):
-    model = zoo_media.tiny_model("t5")
+    model = tiny_model("t5")
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4)
     plain = [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)]
     getattr(model, stack).final_layer_norm.register_forward_hook(first_position_only)
@@ -330,7 +339,7 @@ def test_requests_that_come_and_go(seed, either_path):
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_new_weights_between_two_requests(kind, either_path):
-    model = zoo_media.tiny_model(kind)
+    model = tiny_model(kind)
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=5, keep_cache=True)
     for _ in range(2):
         generator.submit(Request(ROWS[2]))
@@ -355,7 +364,7 @@ def test_requests_in_every_form(kind, tokenizer):
 
 
 def test_a_language_of_the_models_own_generate():
-    model = zoo_media.tiny_model("seamless_m4t")
+    model = tiny_model("seamless_m4t")
     model.generation_config.text_decoder_lang_to_code_id = {"fra": 40, "deu": 41}
     assert assert_as_alone(model, ROWS, tgt_lang="deu").stats.runner == "packed"
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4, tgt_lang="fra")
@@ -429,3 +438,8 @@ def test_the_example(tmp_path, capsys):
     assert run_here("examples/translate.py", lines, "--max-new-tokens", 8) is None
     first, second = capsys.readouterr().out.splitlines()
     assert "weit" in first and "Haus" in second
+
+
+def test_a_long_answer_behind_a_short_shared_source(monkeypatch):
+    monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 40)
+    assert_as_alone(shared_model("t5"), text_rows(4) * 3, [50, 45, 40])

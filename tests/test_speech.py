@@ -10,7 +10,7 @@ import transformers
 import zoo
 import zoo_media
 from programs import run_here
-from sources import alone, answers, assert_as_alone, continuous, shared_model
+from sources import alone, answers, assert_as_alone, continuous, rows_for, shared_model, tiny_model
 from test_docs import snippets
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor, pipeline
 
@@ -25,7 +25,7 @@ FIRST_TIMESTAMP = 96
 
 @pytest.fixture(scope="module")
 def whisper():
-    model = zoo_media.tiny_model("whisper")
+    model = tiny_model("whisper")
     model.proj_out.weight.data[zoo_media.EOS] *= 2
     settings = {
         "eos_token_id": zoo_media.EOS,
@@ -44,7 +44,7 @@ def whisper():
 
 @pytest.fixture(scope="module")
 def clips(whisper):
-    return zoo_media.rows(whisper)
+    return rows_for(whisper)
 
 
 @pytest.fixture
@@ -158,9 +158,18 @@ def test_requests(whisper, clips):
 
 def test_requests_with_clips_of_any_length():
     model = shared_model("moonshine")
-    rows, generator = zoo_media.rows(model), hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4)
+    rows, generator = rows_for(model), hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4)
     tokens = [completion.tokens for completion in generator.run(map(Request, rows), ordered=True)]
     assert tokens == [alone(model, row, max_new_tokens=4)[0] for row in rows]
+
+
+def test_a_request_keeps_the_audio_that_it_was_given():
+    model = shared_model("moonshine")
+    row, generator = rows_for(model)[0], hf_cb.ContinuousBatchGenerator(model, max_new_tokens=4)
+    expected, _ = alone(model, row, max_new_tokens=4)
+    generator.submit(Request(row))
+    row["input_values"].neg_()
+    assert next(generator.run([])).tokens == expected != alone(model, row, max_new_tokens=4)[0]
 
 
 def sounds(*samples):

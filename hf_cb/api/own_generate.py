@@ -17,7 +17,7 @@ from ..model.compat import Model
 # Under which a caller passes on to `generate` an object whose `answer` is to take its place.
 KEYWORD = "hf_cb_answerer"
 Answer = Callable[..., Any]  # takes the model and the arguments, as `call.generate` does
-entrances: list[Callable[..., Any]] = []  # the `generate` functions that read it
+entrances: list[Callable[..., Any]] = []  # models' own `generate` functions that read it too
 
 
 class Inner(NamedTuple):

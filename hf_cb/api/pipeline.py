@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from ..model import compat
 from ..model.compat import Model
@@ -55,7 +56,8 @@ def read_ahead(
 
 def _reaches_us(model: Any) -> bool:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
-    return getattr(getattr(inner, "generate", None), "__func__", None) in entrances
+    function = getattr(getattr(inner, "generate", None), "__func__", None)
+    return function is GenerationMixin.generate or function in entrances
 
 
 class ReadAhead:

@@ -40,7 +40,6 @@ def register() -> None:
     _undo.append(stock.beneath.clear)
     _wrap(GenerationMixin, "generate", _with_strategy)
     _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
-    entrances.append(GenerationMixin.generate)
     _undo.append(entrances.clear)
     _undo.append(WhenImported(speech.MODULE, _wrap_speech).cancel)
     for module, name, reader in _PIPELINES:

@@ -71,4 +71,5 @@ def _as_row(key: str, value: Any, model: Model, name: str) -> torch.Tensor:
         )
     if not row.numel():
         raise ValueError(f"`{key}` of {name} is empty")
-    return row.to(model.device, model.dtype if row.is_floating_point() else None)
+    dtype = model.dtype if row.is_floating_point() else None
+    return row.to(model.device, dtype, copy=True)  # the caller may fill its buffer again

@@ -22,16 +22,12 @@ from .settings import Settings
 
 def read_sources(arguments: dict[str, Any], settings: Settings) -> Batch:
     """For `generate`. Raises `NeedsStock` if one stock batch serves the model better."""
-    reader, name = (
-        SourceReader(Host(settings.model), keeps_encoded=True),
-        type(settings.model).__name__,
-    )
+    model, name = settings.model, type(settings.model).__name__
+    reader = SourceReader(Host(model), keeps_encoded=True)
     if reader.host.hooks.find():  # its check knows the shapes of a decoder alone
         raise NeedsStock(f"{name} is an encoder-decoder model, and it has a hook")
     batch = reader.read(arguments, settings)
-    may_share = len(batch.spans) > 1 and _is_harmless(
-        arguments, compat.encoder_input(settings.model)
-    )
+    may_share = len(batch.spans) > 1 and _is_harmless(arguments, compat.encoder_input(model))
     if may_share and (choice := choose_runner(reader.host)).runner is StockStepsRunner:
         raise NeedsStock(f"{name} is an encoder-decoder model, and {choice.why_not_faster}")
     settings.callbacks = settings.callbacks._replace(begin=batch.width)
@@ -84,7 +80,7 @@ class SourceReader:
         if has_mask:
             inputs["attention_mask"] = row.new_ones(row.shape[:2], dtype=torch.long)
         content = hashlib.blake2b(f"{key}{row.shape}{row.dtype}".encode(), digest_size=16)
-        content.update(row.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        content.update(row.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         source = Source(inputs, row.shape[1], -1 - int.from_bytes(content.digest(), "little"))
         if key == "input_ids":
             source.ids = tuple(row[0].tolist())

@@ -25,7 +25,7 @@ from .base import Unsupported, step_logits
 from .pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .packed import PackedRunner
 from .positions import Positions
-from .recordings import Forward
+from .recordings import Forward, kept
 
 if TYPE_CHECKING:
     from .recorded import CpuReplayer
@@ -145,9 +145,8 @@ class DecoderRunner(PackedRunner):
     ) -> torch.Tensor:
         host, states, projected = self.host, new_states, 0
         if states is None:
-            states = torch.zeros(
-                1, 1, self.encoder.width, dtype=host.model.dtype, device=ids.device
-            )
+            shape = 1, 1, self.encoder.width
+            states = torch.zeros(shape, dtype=host.model.dtype, device=ids.device)
             projected = len(host.modules)  # there are no more layers than that
         cache = stages.stand_in_cache(partial(self.length_watch.answer, 0), projected)
         inputs: dict[str, Any] = {"decoder_input_ids": ids, host.cache_argument: cache}
@@ -169,10 +168,9 @@ class DecoderRunner(PackedRunner):
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
         """Tables come from the weights, so they last only while nobody can change those."""
         if needed > positions.size or not self.is_undisturbed:
-            size = max(
-                min(most, 2 * needed + SPARE_POSITIONS) if self.is_undisturbed else 0, needed
-            )
-            positions.tabulate(min(max(size, MIN_POSITIONS), limit or size + MIN_POSITIONS))
+            ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.is_undisturbed else 0
+            size = max(needed, ahead, MIN_POSITIONS)
+            positions.tabulate(min(size, limit or size))
 
     def _pass(
         self,
@@ -183,11 +181,8 @@ class DecoderRunner(PackedRunner):
         places: list[int],
         wanted: list[int],
     ) -> torch.Tensor:
-        index, tensor, accelerators = (
-            positions.index(ids, places),
-            self.host.tensor,
-            self.accelerators,
-        )
+        index = positions.index(ids, places)
+        tensor, accelerators = self.host.tensor, self.accelerators
         if accelerators.replays and "fusion" in accelerators.names and accelerators.work:
             if positions not in self._replayers:
                 from .recorded import CpuReplayer  # it imports LLVM
@@ -200,6 +195,7 @@ class DecoderRunner(PackedRunner):
                 return logits
         elif self._replayers:  # memory has run out
             self._replayers = {}
+            kept.pop(self.host.model, None)
         return forward(pack, {"input_ids": tensor([ids])}, tensor([index]), tensor(wanted))
 
 
@@ -241,7 +237,7 @@ class Seq2SeqRunner(DecoderRunner):
     def _read(
         self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor
     ) -> torch.Tensor:
-        """Returns the encoder's states where others return logits."""
+        """Up to the sources' keys. It returns the encoder's states where others return logits."""
         inputs = inputs | ({"position_ids": index} if self._takes_positions else {})
         states = self._encoder_pass(pack, inputs, self.encoder_positions.patches(index))
         if not pack.calls:
