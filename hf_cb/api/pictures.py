@@ -17,13 +17,13 @@ from ..core.media import Media, Picture
 from ..engine import Engine
 from ..model import compat
 from ..model.compat import Model
+from ..model.digest import digest
 from ..model.host import Host
 from ..model.pictures import (
     PIXELS,
     Tensors,
     cut_flat,
     cut_nested,
-    digest,
     inputs_for_stock,
     is_nested,
     tower_arguments,

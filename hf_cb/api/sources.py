@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from ..core.source import Source
 from ..model import compat
+from ..model.digest import digest
 from ..model.encoder import Encoder
 from ..model.host import Host
 from ..model.stock import NeedsStock
@@ -79,9 +79,7 @@ class SourceReader:
         inputs = {key: row.detach()}
         if has_mask:
             inputs["attention_mask"] = row.new_ones(row.shape[:2], dtype=torch.long)
-        content = hashlib.blake2b(f"{key}{row.shape}{row.dtype}".encode(), digest_size=16)
-        content.update(row.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        source = Source(inputs, row.shape[1], -1 - int.from_bytes(content.digest(), "little"))
+        source = Source(inputs, row.shape[1], ~int.from_bytes(digest({key: row}), "little"))
         if key == "input_ids":
             source.ids = tuple(row[0].tolist())
             return source

@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 from . import compat
 from .compat import Model
 from .hooks.check import HookCheck
-from .patches import Patch, owner, undoing, with_patches
+from .patches import Patch, owner, with_patches, without
 from .ranks import Ranks
 from .rope import LengthDependentRope
 from .stock import NeedsStock
@@ -111,8 +111,8 @@ class Host:
                 self.device.type == "cuda"
             ):  # cuDNN plans anew for each shape, and ours keep changing
                 cuda = torch.backends.cuda
-                action = partial(_without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
-            action = partial(_without, torch.set_grad_enabled, torch.is_grad_enabled(), action)
+                action = partial(without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
+            action = partial(without, torch.set_grad_enabled, torch.is_grad_enabled(), action)
             # The cache outlives a step, and only the mode that made it may write to it.
             if torch.is_inference_mode_enabled() != self._in_inference_mode:
                 action = torch.inference_mode(self._in_inference_mode)(action)
@@ -173,14 +173,6 @@ def _input_device(model: Model) -> torch.device:
         if model.device.type == "meta" and hasattr(model, "hf_device_map")
         else model.device
     )
-
-
-def _without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], T]) -> T:
-    def switched_off() -> T:
-        switch(False)
-        return action()
-
-    return undoing(switched_off, lambda: switch(is_on))
 
 
 def _eagerly(forward: Callable[[], T]) -> T:

@@ -38,6 +38,16 @@ def undoing(action: Callable[[], T], undo: Callable[[], object]) -> T:
     return result
 
 
+def without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], T]) -> T:
+    """With one of torch's settings switched off."""
+
+    def switched_off() -> T:
+        switch(False)
+        return action()
+
+    return undoing(switched_off, lambda: switch(is_on))
+
+
 def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
     """A `with` statement that a Ctrl-C cannot leave open."""
     entered: list[Any] = []

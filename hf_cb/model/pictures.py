@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from ..core.media import Media, Picture
 from .compat import Model
+from .digest import digest
 from .stock import NeedsStock
 
 Tensors = dict[str, torch.Tensor]
@@ -83,14 +83,6 @@ def inputs_for_stock(media: Media, device: torch.device) -> Tensors:
     """What the processor would have made of this row alone, besides its ids."""
     inputs = joined(media.pictures, axis=int(media.pictures[0].is_nested)) | media.by_token
     return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def digest(tensors: Tensors) -> bytes:
-    content = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        content.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        content.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return content.digest()
 
 
 def _geometry(inputs: Tensors) -> tuple[torch.Size, bytes]:

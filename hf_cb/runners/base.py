@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 
 from ..backends.accelerators import Accelerators
+from ..backends.traces import leaves
 from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
@@ -137,8 +138,4 @@ def bytes_in(things: object) -> int:
 
 
 def tensors_in(thing: object) -> Iterator[torch.Tensor]:
-    if isinstance(thing, torch.Tensor):
-        yield thing
-    elif isinstance(thing, dict | list | tuple):
-        for part in thing.values() if isinstance(thing, dict) else thing:
-            yield from tensors_in(part)
+    return (leaf for leaf in leaves(thing) if isinstance(leaf, torch.Tensor))

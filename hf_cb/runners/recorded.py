@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -19,7 +20,7 @@ from ..backends.traces import CannotReplay
 from ..core.source import Sight
 from ..core.window import Window
 from ..model.host import Host
-from ..model.patches import undoing
+from ..model.patches import without
 from ..model.watch import Watch
 from .pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .recordings import Forward, Replayer
@@ -123,14 +124,8 @@ class _RecordingPack(Pack):
 
 def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:
     """The recording has its casts."""
-    if not torch.is_autocast_enabled("cpu"):
-        return action()
-
-    def switched_off() -> torch.Tensor:
-        torch.set_autocast_enabled("cpu", False)
-        return action()
-
-    return undoing(switched_off, lambda: torch.set_autocast_enabled("cpu", True))
+    switch = partial(torch.set_autocast_enabled, "cpu")
+    return without(switch, torch.is_autocast_enabled("cpu"), action)
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:

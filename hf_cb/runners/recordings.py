@@ -12,7 +12,7 @@ import torch
 from ..backends.traces import CannotReplay
 from ..model import compat
 from ..model.host import Host
-from ..model.patches import undoing
+from ..model.patches import without
 from ..model.watch import Watch
 from .pack import Pack
 
@@ -101,10 +101,4 @@ class Replayer(ABC, Generic[R]):
 
 def without_cached_casts(action: Callable[[], R]) -> R:
     """A recording would outlive the weights that autocast keeps."""
-    is_on = torch.is_autocast_cache_enabled()
-
-    def switched_off() -> R:
-        torch.set_autocast_cache_enabled(False)
-        return action()
-
-    return undoing(switched_off, lambda: torch.set_autocast_cache_enabled(is_on))
+    return without(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), action)
