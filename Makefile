@@ -5,22 +5,26 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 OUT ?= build/gpu
 GPU_TESTS ?= cuda attention sharing sampling
+PYTEST := -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test test-oldest test-all test-install lint models openvino gpu
 
 demo: $(VENV)/.package
 	$(BIN)/python scripts/demo.py
 
+# The workers share the cores, so their idle threads must sleep, not spin.
+test test-oldest test-all: export OMP_WAIT_POLICY := passive
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python $(PYTEST)
 
 # The core tests, on the oldest transformers that setup.cfg declares.
 test-oldest: $(OLDEST)/.done
-	$(OLDEST)/bin/python -m pytest -q -m core $$(grep -l pytest.mark.core tests/*.py)
+	$(OLDEST)/bin/python $(PYTEST) -m core $$(grep -l pytest.mark.core tests/*.py)
 
 # Every architecture, and every test with the accelerators forced on.
 test-all: $(VENV)/.dev
-	HF_CB_ACCELERATORS=always $(BIN)/python -m pytest -q --all-models
+	HF_CB_ACCELERATORS=always $(BIN)/python $(PYTEST) --all-models
 
 # A wheel and a git install, each in a fresh environment.
 test-install:
@@ -63,5 +67,5 @@ $(VENV)/.dev: $(VENV)/.package
 $(OLDEST)/.done: setup.cfg
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q $(TORCH)
-	$(OLDEST)/bin/pip install -q -e . pytest scipy "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
+	$(OLDEST)/bin/pip install -q -e . pytest pytest-xdist scipy "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
 	touch $@

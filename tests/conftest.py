@@ -20,7 +20,7 @@ from helpers import shared_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from hf_cb.runners import probe
+from hf_cb.runners import keeper, probe
 
 
 def pytest_addoption(parser):
@@ -44,6 +44,14 @@ def pytest_collection_modifyitems(items):
 def _accelerators_as_the_run_asks(monkeypatch):
     """Off unless the variable is set, so that no test depends on how much work came before it."""
     monkeypatch.setenv("HF_CB_ACCELERATORS", os.environ.get("HF_CB_ACCELERATORS", "off"))
+
+
+@pytest.fixture(autouse=True)
+def _no_cache_outlives_its_test():
+    """Tests share models, and some count what is reused or alive."""
+    yield
+    for model in list(keeper._shelf):
+        keeper.discard(model)
 
 
 @pytest.fixture(params=["off", "always"])
