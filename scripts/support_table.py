@@ -27,9 +27,9 @@ RUNNERS = {
 }
 INTRODUCTION = """# Supported models
 
-`make models` writes this page. It builds a tiny random model of each architecture in transformers {version},
-runs seven mixed rows three at a time, and compares tokens and scores with stock on each row alone.
-The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass.
+`make models` writes this page. It builds a tiny random model of each causal architecture in transformers {version}, and
+of a selection of the others. It runs seven mixed rows three at a time, and compares tokens and scores with stock on
+each row alone. The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass.
 """
 TABLE = """
 ## {title}
@@ -50,14 +50,19 @@ class Section(NamedTuple):
 
 def sections() -> list[Section]:
     sys.path.insert(0, str(ROOT / "tests"))
-    modules = map(import_module, ["architectures", "sources", "zoo", "zoo_media"])
-    architectures, sources, zoo, media = modules
+    modules = map(import_module, ["architectures", "sources", "vision", "zoo", "zoo_media"])
+    architectures, sources, vision, zoo, media = modules
     return [
         Section(
             "Causal models",
             zoo.MODEL_TYPES,
             lambda kind: architectures.check(kind, zoo.tiny_model(kind)),
             architectures.UNBUILDABLE,
+        ),
+        Section(
+            "Vision-language models",
+            sorted(media.VISION_TYPES),
+            lambda kind: vision.check(media.tiny_model(kind)),
         ),
         Section(
             "Encoder-decoder and speech models",
