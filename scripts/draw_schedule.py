@@ -12,16 +12,17 @@ from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_cb
-from hf_cb.backends.portable import Portable
 from hf_cb.core.job import Job
 from hf_cb.data import read_rows
 from hf_cb.data.job import encode
 from hf_cb.scheduling.plan import Allowance, Plan
 from hf_cb.scheduling.scheduler import Scheduler
 
+ROWS = 5
+
 
 class Step(NamedTuple):
-    joining: dict[Job, int]  # and the row that each takes
+    joining: list[Job]
     front: int
     trimmed: int
 
@@ -30,20 +31,18 @@ def record(model_name: str) -> list[Step]:
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     texts = [row["instruction"] for row in read_rows(OWN_PROMPTS, ["instruction"])][7:25]
-    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=5, max_new_tokens=48)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=ROWS, max_new_tokens=48)
     for text in texts:  # this also probes the model, which is not to be drawn
         generator.submit(hf_cb.Request(encode(tokenizer, text, chat=bool(tokenizer.chat_template))))
     steps, make_plan = [], Scheduler.plan
 
     def recording(scheduler: Scheduler, allowance: Allowance) -> Plan:
         plan = make_plan(scheduler, allowance)
-        if allowance.rows == 5 and plan.decoding:  # not an accelerator's self-check
-            rows = {job: scheduler.running[job].row or 0 for job in plan.joining}
-            steps.append(Step(rows, scheduler.layout.front, scheduler.layout.trimmed))
+        if allowance.rows == ROWS and plan.decoding:  # not an accelerator's self-check
+            steps.append(Step(list(plan.joining), scheduler.layout.front, scheduler.layout.trimmed))
         return plan
 
-    # The portable back end would move rows to close the gaps, and the bars would cross.
-    with patch.object(Scheduler, "plan", recording), patch.object(Portable, "dense", False):
+    with patch.object(Scheduler, "plan", recording):
         while generator.step():
             pass
     return steps
@@ -52,14 +51,15 @@ def record(model_name: str) -> list[Step]:
 def draw(steps: list[Step], path: str) -> None:
     figure = Figure(figsize=(9, 4.4), layout="constrained")
     rows, front = figure.subplots(2, sharex=True, height_ratios=[3, 2])
-    for step, (row_of, column, trimmed) in enumerate(steps):
-        for job in row_of:
+    ends = [0] * ROWS  # a job may move to another row of the strip; its bar stays in one lane
+    for step, (joining, column, trimmed) in enumerate(steps):
+        for job in joining:
+            lane = ends.index(min(ends))
+            ends[lane] = step + len(job.tokens)
             kind, colour = ("refill", "#d95f02") if step else ("prefill", "#1b7837")
-            rows.barh(row_of[job], len(job.tokens) - 1, left=step, color="#a6c8e8", label="decode")
-            rows.barh(row_of[job], 1, left=step, color=colour, label=kind)
-            rows.text(
-                step + 1.5, row_of[job], f"{job.width}+{len(job.tokens)}", va="center", fontsize=7
-            )
+            rows.barh(lane, len(job.tokens) - 1, left=step, color="#a6c8e8", label="decode")
+            rows.barh(lane, 1, left=step, color=colour, label=kind)
+            rows.text(step + 1.5, lane, f"{job.width}+{len(job.tokens)}", va="center", fontsize=7)
         if trimmed > 0:
             front.plot(step, column, "v", color="#7b3294", label="trim")
     front.plot([step.front for step in steps], color="#444444", label="front", zorder=1)
