@@ -1,5 +1,6 @@
 """Ways to call the product and its reference."""
 
+import gc
 import random
 import sys
 from functools import cache
@@ -171,3 +172,8 @@ def snapshot(model):
         model.config.to_dict(),
         model.generation_config.to_dict(),
     )
+
+
+def alive(*kinds):
+    """Hold on to the result, so that no later object takes one of its ids."""
+    return {id(thing): thing for thing in gc.get_objects() if type(thing) in kinds}

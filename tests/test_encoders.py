@@ -278,7 +278,7 @@ def test_a_hook_gets_stocks_passes(stack):
 
 
 @pytest.mark.parametrize("method", ["_project", "_decode"])
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), KeyboardInterrupt()])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_a_fault_loses_nothing(method, error, monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
     model, rows = shared_model("bart"), [*ROWS, ROWS[2]]
@@ -290,7 +290,7 @@ def test_a_fault_loses_nothing(method, error, monkeypatch):
     def failing(*args):
         result = original(*args)
         if next(calls) in (0, 2, 3):
-            raise error
+            raise error("out of memory")
         return result
 
     monkeypatch.setattr(seq2seq.DecoderRunner, method, failing)

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 import torch
 from datasets import Dataset
-from helpers import real_tokenizer, teacher_forced
+from helpers import alive, real_tokenizer, teacher_forced
 from peft import LoraConfig
 from programs import run_here
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -89,12 +89,13 @@ def assert_served(calls):
 def test_grpo(parts, calls, config, trainer, either_path):
     trainer = grpo(parts, trainer=trainer, generation_kwargs=FLAG, **config)
     before = [weight.clone() for weight in trainer.model.parameters()]
+    layers = alive(Layer)
     trainer.train()
     assert_served(calls)
     assert all(stats.prefill_tokens == sum(job.width for job in jobs) // 2 for jobs, stats in calls)
     assert not all(map(torch.equal, before, trainer.model.parameters()))
     gc.collect()
-    assert not any(type(thing) is Layer for thing in gc.get_objects())
+    assert alive(Layer).keys() == layers.keys()
 
 
 def test_a_seed_in_the_config_is_not_replayed(parts, calls):

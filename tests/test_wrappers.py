@@ -6,7 +6,16 @@ import pytest
 import torch
 import zoo
 from accelerate import cpu_offload
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, snapshot
+from helpers import (
+    alive,
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    snapshot,
+)
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, pipeline
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -205,10 +214,11 @@ def test_a_call_frees_its_memory_without_the_garbage_collector():
     continuous(model, PROMPTS, max_new_tokens=1)
     gc.collect()
     gc.disable()
+    before = alive(Layer, Playback)
     try:
         continuous(model, PROMPTS * 2, max_new_tokens=3)
         list(hf_cb.ContinuousBatchGenerator(model).run(map(hf_cb.Request, PROMPTS * 2)))
-        assert not [thing for thing in gc.get_objects() if type(thing) in (Layer, Playback)]
+        assert alive(Layer, Playback).keys() == before.keys()
     finally:
         gc.enable()
 
