@@ -170,10 +170,10 @@ def test_a_later_turn_reuses_the_picture_until_the_tower_changes():
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3", "qwen3_5"])
-def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch):
+def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch, either_path):
     """Its answer holds the image token, which then stands for no picture."""
     model = shared(kind)
-    rows, passes, forward = zoo_media.rows(model), [], hf_cb.engine.Host.forward
+    rows, passes, sample = zoo_media.rows(model), [], hf_cb.engine.sample
     options = {"sequence_bias": [[[IMAGE], 30.0], [[IMAGE, IMAGE], -60.0]]}
     assert_rows_as_alone(model, rows, BUDGETS, **options)
 
@@ -181,9 +181,9 @@ def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch):
         passes.append(1)
         if len(passes) == 8:
             raise torch.OutOfMemoryError("out of memory")
-        return forward(*args, **kwargs)
+        return sample(*args, **kwargs)
 
-    monkeypatch.setattr(hf_cb.engine.Host, "forward", fails_once)
+    monkeypatch.setattr(hf_cb.engine, "sample", fails_once)
     output = assert_rows_as_alone(model, rows, BUDGETS, **options)
     assert output.stats.out_of_memory_count == 1 and IMAGE in output.sequences[0, -14:]
 
