@@ -135,3 +135,16 @@ def test_the_flag_gives_the_references_result(part, tokenizer):
         except Exception as error:
             raise AssertionError(f"seed {seed}: {draw_call(seed)}") from error
     assert {"stock", "packed"} <= set(runners) and runners.count(None) < len(runners) / 2
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_keyword_of_none_gives_stocks_result_or_a_warning(name, recwarn):
+    """Unlike `None` in a config, it replaces the default."""
+    model, batch = shared_model("llama"), pad([[56, 57, 58, 59, 60, 61]])
+    options = {"max_new_tokens": 8, name: None}
+    try:
+        expected = model.generate(**batch, **options)
+    except TypeError:
+        pytest.skip("stock has no result")
+    output = model.generate(**batch, **options, strategy="continuous")
+    assert output.equal(expected) or any(f"`{name}=None`" in str(one.message) for one in recwarn)

@@ -329,3 +329,26 @@ def test_no_cache_with_a_hook_that_steers_the_last_position(rows):
 def test_a_cache_where_it_changes_nothing(make):
     output = continuous(make(), PROMPTS, max_new_tokens=4, use_cache=False, allow_fallback=False)
     assert completions(output) == alone(make(), PROMPTS, 4, use_cache=False)
+
+
+@pytest.mark.parametrize("value", [None, 0])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
+def test_a_cache_that_is_neither_on_nor_off_is_on_with_a_warning(kind, value):
+    model, options = shared_model(kind), {"max_new_tokens": 6, "use_cache": value}
+    with one_warning(f"`use_cache={value}` counts as True"):
+        output = continuous(model, PROMPTS, **options, allow_fallback=False)
+    assert completions(output) == alone(model, PROMPTS, 6)
+    # On a request, None stands for the generator's default.
+    for defaults, own in [(options, {})] + [({}, options)] * (value is not None):
+        generator = hf_cb.ContinuousBatchGenerator(model, **defaults)
+        with one_warning(f"`use_cache={value}` counts as True"):
+            done = list(generator.run([hf_cb.Request(ids, **own) for ids in PROMPTS], ordered=True))
+        assert [one.tokens for one in done] == completions(output)
+
+
+@pytest.mark.filterwarnings("error:`use_cache")
+@pytest.mark.parametrize("value", [None, True, False])
+def test_a_cache_that_a_config_leaves_unset_or_sets_plainly_gets_no_warning(value):
+    model, config = shared_model("llama"), GenerationConfig(max_new_tokens=6, use_cache=value)
+    output = model.generate(**pad(PROMPTS), generation_config=config, strategy="continuous")
+    assert output.equal(model.generate(**pad(PROMPTS), generation_config=config))

@@ -20,6 +20,7 @@ from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
 from ..model.stock import NeedsStock
 from .checks import check_job
+from .notices import warn_of_undecided_cache
 from .options import is_list, whole_number
 from .pictures import Pictured, Row, attach_pictures
 from .prompts import Prompt, read_prompt, tokenizer_in
@@ -210,6 +211,7 @@ class Intake:
         if reason := reason_for_stock(settings):
             raise cannot_run(reason)
         require_harmless_cache(self._engine, settings, [])
+        warn_of_undecided_cache(settings)
         return settings
 
 

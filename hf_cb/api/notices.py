@@ -36,3 +36,13 @@ def warn_of_foreign_fields(settings: Settings) -> None:
     for name in () if settings.has_own_generate else settings.foreign_fields:
         notice = f"`{name}` in the generation config is no option of generate, and has no effect"
         warnings.warn(notice, stacklevel=2)
+
+
+def warn_of_undecided_cache(settings: Settings) -> None:
+    """Stock makes a cache unless `use_cache` is `False`, but cuts its input only if it is true."""
+    if not (value := settings.config.use_cache) and value is not False:
+        notice = (
+            f"`use_cache={value!r}` counts as True. The tokens may differ from stock's, which keeps "
+            "a cache and yet feeds it the whole row again; pass True or False"
+        )
+        warnings.warn(notice, stacklevel=2)

@@ -11,7 +11,13 @@ from ..model.host import Host
 from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
 from .checks import check_job
-from .notices import also_unkept, cannot_keep, fall_back, warn_of_foreign_fields
+from .notices import (
+    also_unkept,
+    cannot_keep,
+    fall_back,
+    warn_of_foreign_fields,
+    warn_of_undecided_cache,
+)
 from .pictures import Pictured, attach_pictures
 from .reasons import quoted, users_hooks
 from .settings import Settings
@@ -64,6 +70,7 @@ def start_call(call: StockCall, settings: Settings, pictured: Sequence[Pictured]
             engine.host.ranks.call_all_to_stock()
         raise
     announce(engine, settings, *reasons)
+    warn_of_undecided_cache(settings)
     if engine.keeper.is_on and any(job.embeds is not None for job in call.jobs):
         cannot_keep(settings, "the prompts are embeddings, and the store is searched by tokens")
     return engine
