@@ -12,9 +12,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..cache.memory import upload
 from ..scheduling.reach import Reach
 from .base import Call
-from .tiles import Shape, Tiling, mask_of, on, sights_of, split_common, tiling
+from .tiles import Shape, Tiling, mask_of, sights_of, split_common, tiling
 
 # Reading a shared start once for all its rows takes more operations than a copy for each, and
 # pays only from about this many keys saved.
@@ -50,7 +51,7 @@ class Portable:
 
 
 def write(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
-    slots = reach.built(("writes", keys.device), lambda: on(keys.device, reach.writes))
+    slots = reach.built(("writes", keys.device), lambda: upload(reach.writes, keys.device))
     keys.index_copy_(1, slots, call.key[0])
     values.index_copy_(1, slots, call.value[0])
 
@@ -69,10 +70,10 @@ def attend_by_mask(
 
     def tables() -> tuple[torch.Tensor, torch.Tensor]:
         start, end = reach.sizes[:segment].sum(), reach.positions[tokens][0]
-        before = on(device, np.arange(end + count - size, end) >= reach.first[tokens, None])
+        before = upload(np.arange(end + count - size, end) >= reach.first[tokens, None], device)
         sees = torch.cat([before, among.to(device)], dim=1).repeat_interleave(layer.shape.group, 0)
         mask = torch.zeros_like(sees, dtype=keys.dtype).masked_fill_(~sees, -torch.inf)
-        return on(device, reach.slots[start : start + size]), mask
+        return upload(reach.slots[start : start + size], device), mask
 
     slots, mask = reach.built(("by mask", id(among), layer.shape), tables)
     query = layer.query[:, tokens].flatten(1, 2)[None]
@@ -140,7 +141,8 @@ class _Layer:
             saved = ((common.counts - 1) * common.sizes).sum()
             if saved >= max(MIN_KEYS_SAVED, own.sizes.sum()):
                 shape = self.shape._replace(writes_scores=True)
-                return tiling(own, shape), (on(shape.device, common.tokens), tiling(common, shape))
+                tokens = upload(common.tokens, shape.device)
+                return tiling(own, shape), (tokens, tiling(common, shape))
         return tiling(rows, self.shape), None
 
     def _over(self, tiling: Tiling, writes_scores: bool) -> Partial:
@@ -167,7 +169,7 @@ class _Layer:
         if (bias := self.call.bias) is None:
             return mask
         (heads, group, *_), distances = self.shape, bias.shape[1]
-        first = on(bias.device, distances // 2 - own)[..., None]
+        first = upload(distances // 2 - own, bias.device)[..., None]
         index = (first + torch.arange(mask.shape[3], device=bias.device)).clamp_(0, distances - 1)
         chosen = bias.view(heads, group, distances)[:, :, index]
         return mask + chosen.permute(0, 2, 3, 1, 4).flatten(2, 3)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..cache.memory import upload
 from ..scheduling.reach import Reach
 from ..scheduling.slots import spread
 
@@ -108,16 +109,16 @@ def tiling(sights: Sights, shape: Shape) -> Tiling:
         at += firsts[members, None]
         seen = sights.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
         mask = None if is_causal else mask_of(sights.low[at], sights.high[at], keys, shape)
-        indices = (on(shape.device, a.ravel()) for a in (sights.tokens[at], sights.slots[seen]))
+        indices = (upload(a.ravel(), shape.device) for a in (sights.tokens[at], sights.slots[seen]))
         batches.append(Batch(len(members), next(indices), next(indices), mask, sights.own[at]))
-    return Tiling(batches, on(shape.device, order))
+    return Tiling(batches, upload(order, shape.device))
 
 
 def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch.Tensor:
     """Heads that share their keys count as more queries, so that the keys are read once."""
     bounds = np.stack([low, high])[:, None, :, :, None]
-    lowest, highest = on(
-        shape.device, bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds
+    lowest, highest = upload(
+        bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds, shape.device
     )
     columns = torch.arange(keys, device=shape.device)
     hidden = (columns < lowest) | (columns > highest)
@@ -125,7 +126,7 @@ def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch
 
 
 def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return upload(array, device)
 
 
 def cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

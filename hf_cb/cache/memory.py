@@ -1,4 +1,4 @@
-"""How much memory there is, and how to ask for it."""
+"""How much memory there is, how to ask for it, and how to send numbers to a device."""
 
 from __future__ import annotations
 
@@ -42,6 +42,18 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
             mmap.MADV_NOHUGEPAGE
         )  # a huge page would take in the unused columns around it
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+
+def upload(values: np.ndarray | torch.Tensor, to: torch.device | torch.Tensor) -> torch.Tensor:
+    """Send values from the host to a device, or copy them into a tensor. The result lies there.
+
+    Only CUDA is not waited for, since it has read unpinned memory by the time the call returns.
+    Apple's MPS reads it later, when a temporary may be gone.
+    """
+    source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if isinstance(to, torch.Tensor):
+        return to.copy_(source, non_blocking=to.is_cuda)
+    return source.to(to, non_blocking=to.type == "cuda")
 
 
 def reuse_freed_pages() -> None:

@@ -12,7 +12,7 @@ from ..core.window import Window
 from ..scheduling.plan import Upkeep
 from ..scheduling.reach import Reach
 from ..scheduling.slots import spread
-from .memory import zeros
+from .memory import upload, zeros
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +74,7 @@ def _follow(work: Upkeep, layers: list[Layer]) -> int:
 
     @cache
     def indices(device: torch.device) -> list[torch.Tensor]:
-        return [torch.from_numpy(some).to(device, non_blocking=True) for some in slots]
+        return [upload(some, device) for some in slots]
 
     # One for all layers: glibc would find no hole for each new one, and keep them all.
     scratch: dict[tuple[object, ...], torch.Tensor] = {}

@@ -11,6 +11,8 @@ import hashlib
 import torch
 import torch.nn.functional as F
 
+from ..cache.memory import upload
+
 BLOCK = 256
 # SplitMix64's constants. Signed 64-bit arithmetic wraps around to the same bits as unsigned.
 _GOLDEN, _FIRST, _SECOND = (
@@ -40,7 +42,7 @@ def _gumbel(keys: list[int], steps: list[int], count: int, device: torch.device)
         (key + step * _GOLDEN + 2**63) % 2**64 - 2**63
         for key, step in zip(keys, steps, strict=True)
     ]
-    streams = _mix(torch.tensor(starts, device="cpu")).to(home, non_blocking=True)
+    streams = upload(_mix(torch.tensor(starts, device="cpu")), home)
     bits = _mix(streams[:, None] + torch.arange(1, count + 1, device=home) * _GOLDEN)
     uniform = _shifted(bits, 12).double().add_(0.5).mul_(2.0**-52)
     return uniform.log_().neg_().log_().neg_().float().to(device)

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process as stock
 
+from ..cache.memory import upload
 from ..core.job import Job
 from ..core.rules import Stage
 from ..model import compat
@@ -111,7 +112,7 @@ def dial_of(
     values = [job.dials.get(name, default) for job in jobs]
     if len(set(values)) == 1:
         return values[0]
-    return torch.tensor(values, device="cpu")[:, None].to(device, non_blocking=True)
+    return upload(torch.tensor(values, device="cpu")[:, None], device)
 
 
 class Callbacks(NamedTuple):
@@ -270,9 +271,7 @@ def _on_padded(
     vocabulary = scores.shape[1]
     ids[ids == GAP] = pad = max(vocabulary, ids.max(initial=0) + 1)
     wider = F.pad(scores, (0, int(pad) + 1 - vocabulary))
-    return processor(torch.from_numpy(ids).to(scores.device, non_blocking=True), wider)[
-        :, :vocabulary
-    ]
+    return processor(upload(ids, scores.device), wider)[:, :vocabulary]
 
 
 def _encoder_ids(job: Job) -> tuple[int, ...]:
@@ -309,7 +308,7 @@ def _decay(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tens
         return scores
     twin = copy.copy(processor)
     factors = torch.from_numpy(float(processor.regulation_factor) ** steps.clip(0)).float()
-    twin.regulation_start, twin.regulation_factor = 0, factors.to(scores.device, non_blocking=True)
+    twin.regulation_start, twin.regulation_factor = 0, upload(factors, scores.device)
     return twin(scores.new_zeros((len(jobs), 1), dtype=torch.long), scores)
 
 
@@ -333,7 +332,7 @@ def _on_lengths(
 def _on_ids(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
     def ids(rows: list[int], length: int) -> torch.Tensor:
         chosen = torch.tensor([histories[row] for row in rows], dtype=torch.long, device="cpu")
-        return chosen.to(scores.device, non_blocking=True)
+        return upload(chosen, scores.device)
 
     return _by_length(processor, [len(history) for history in histories], ids, scores)
 

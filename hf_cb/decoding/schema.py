@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedTokenizerBase
 
+from ..cache.memory import upload
 from ..core.job import Job
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ class Schemas:
             bits = np.frombuffer(_matcher(job, job.tokens).compute_bitmask(), np.uint8)[: len(row)]
             row[: len(bits)] = bits
         # They cross to the device as bits. `masked_fill_` would take several times as long.
-        packed = torch.from_numpy(allowed).to(scores.device, non_blocking=True)
+        packed = upload(allowed, scores.device)
         ceilings = F.embedding(packed.int(), _ceilings(scores.device)).flatten(1)
         return scores.clamp_(max=ceilings[:, :width])
 

@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from ...cache.memory import upload
 from ...scheduling.reach import Reach
 from ..base import Call
-from ..tiles import on
 from . import kernels
 from .tables import TILE_TOKENS, Room, packed, tables_of
 
@@ -27,12 +27,12 @@ class CudaBackend:
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
-        def upload() -> Sequence[torch.Tensor]:
+        def uploaded_tables() -> Sequence[torch.Tensor]:
             tables = tables_of(reach)
             room = Room(*map(len, tables))
-            return room.split(on(keys.device, packed(tables, room)))
+            return room.split(upload(packed(tables, room), keys.device))
 
-        tables = reach.built(("cuda", keys.device), upload)
+        tables = reach.built(("cuda", keys.device), uploaded_tables)
         return launch(call, _uploaded(place_of(keys, values), keys.device), tables, reach.decoding)
 
 
@@ -43,7 +43,7 @@ def place_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return on(device, np.array(place, np.int64))
+    return upload(np.array(place, np.int64), device)
 
 
 def launch(
