@@ -59,7 +59,7 @@ def one_process(arguments: argparse.Namespace, chats: int, cache: str | None) ->
     """With the flag if there is a folder for its `cache`."""
     flag = {"strategy": "continuous"} if cache else {}
     task = json.dumps([arguments.model, QUESTIONS[:chats], arguments.new_tokens, flag])
-    variables = os.environ | ({"NUMBA_CACHE_DIR": cache} if cache else {})
+    variables = os.environ | ({"HF_CB_CACHE_DIR": cache} if cache else {})
     started = time.perf_counter()
     process = subprocess.run(
         [sys.executable, "-c", PROGRAM, task], env=variables, capture_output=True, text=True

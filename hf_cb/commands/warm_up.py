@@ -68,7 +68,7 @@ def _check_folder() -> None:
     disk.save("warm-up", b"")
     if disk.load("warm-up") is None:
         raise OSError(
-            f"cannot write to {disk.folder()}; set NUMBA_CACHE_DIR to a folder that you can"
+            f"cannot write to {disk.folder()}; set {disk.VARIABLE} to a folder that you can"
         )
 
 

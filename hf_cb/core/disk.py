@@ -8,12 +8,14 @@ import os
 import uuid
 from pathlib import Path
 
+VARIABLE = "HF_CB_CACHE_DIR"
 _DIGEST = 32  # bytes, before the content
 
 
 def folder() -> Path:
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(home or os.path.expanduser("~/.cache"), "hf_cb")
+    """The folder that `HF_CB_CACHE_DIR` names, or else `hf_cb` in the user's cache."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get(VARIABLE) or Path(home, "hf_cb")))
 
 
 def load(key: str) -> bytes | None:
