@@ -1,4 +1,4 @@
-"""What a runner asks of a back end."""
+"""What a runner asks of a back end, and what a kernel may take for granted in that."""
 
 from __future__ import annotations
 
@@ -36,3 +36,55 @@ class Backend(Protocol):
 
         Returns a contiguous `[1, tokens, heads, value dim]`.
         """
+
+
+def is_regular(call: Call) -> bool:
+    """Whether the call's tensors agree in their sizes, dtype and device, with none to broadcast."""
+    query, key, value, _, _, sinks, bias = call
+    if not query.ndim == value.ndim == 4:
+        return False
+    (rows, heads, tokens, dim), shared = query.shape, value.shape[1]
+    dtype, device = value.dtype, value.device
+    if sinks is not None and (sinks.shape != (heads,) or sinks.device != device):
+        return False
+    if bias is not None and not (
+        bias.shape[:-1] == (heads,)
+        and bias.dtype is torch.float32
+        and bias.device == device
+        and bias.is_contiguous()
+    ):
+        return False
+    return (
+        rows == 1
+        and heads % shared == 0
+        and key.shape == (1, shared, tokens, dim)
+        and value.shape[:3] == (1, shared, tokens)
+        and query.dtype is key.dtype is dtype
+        and query.device == key.device == device
+    )
+
+
+def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> bool:
+    """Whether a kernel, which checks no bounds, would stay within all of these.
+
+    A back end leaves any other call to PyTorch's operations, which broadcast or raise.
+    """
+    if not is_regular(call) or (call.bias is not None and not has_distances(call.bias, reach)):
+        return False
+    (_, heads, tokens, value_dim), slots = call.value.shape, keys.shape[1]
+    return (
+        tokens == reach.tokens
+        and reach.end <= slots
+        and keys.shape == (heads, slots, call.key.shape[3])
+        and values.shape == (heads, slots, value_dim)
+        and keys.dtype is values.dtype is call.value.dtype
+        and keys.device == values.device == call.value.device
+        and keys.is_contiguous()
+        and values.is_contiguous()
+    )
+
+
+def has_distances(bias: torch.Tensor, reach: Reach) -> bool:
+    """Whether a `Call.bias` has a term for any two positions of the pass."""
+    length = reach.built("length", lambda: int(reach.extents[:, 1:].sum(1).max()))
+    return bias.shape[1] >= 2 * length - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +16,35 @@ from ..scheduling.slots import spread
 from .memory import upload, zeros
 
 
+class HeadForm(NamedTuple):
+    """A layer's keys, or its values, whatever their number."""
+
+    heads: int
+    dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads of size {self.dim}, in {self.dtype} on {self.device}"
+
+
+class LayerForm(NamedTuple):
+    keys: HeadForm
+    values: HeadForm
+
+    @classmethod
+    def of(cls, key: torch.Tensor, value: torch.Tensor) -> LayerForm:
+        """For new ones, which are `[1, heads, tokens, dim]`."""
+        return cls(*(HeadForm(t.shape[1], t.shape[3], t.dtype, t.device) for t in (key, value)))
+
+
 @dataclass(eq=False, slots=True)
 class Layer:
     window: Window
     pool: Window
     keys: torch.Tensor  # [heads, slots, dim], contiguous
     values: torch.Tensor
+    form: LayerForm
 
 
 class Pools:
@@ -40,17 +64,30 @@ class Pools:
         return found
 
     def layer(self, index: int, reach: Reach, key: torch.Tensor, value: torch.Tensor) -> Layer:
-        """Allocated on first use: only new keys can tell a layer's shape, dtype and device."""
+        """The layer that takes these new keys and values. See `layer_of`.
+
+        The keys may need a cast: under autocast, their dtype depends on what came before attention.
+        """
+        form, known = LayerForm.of(key, value), self.layers.get(index)
+        if known and key.dtype is not known.keys.dtype:
+            form = form._replace(keys=form.keys._replace(dtype=known.keys.dtype))
+        return self.layer_of(index, reach, form)
+
+    def layer_of(self, index: int, reach: Reach, form: LayerForm) -> Layer:
+        """The layer of this index, which is allocated on first use: only a pass can tell its form.
+
+        Raises a `ValueError` if it holds keys of another form, or has them in another pool.
+        """
         layer = self.layers.get(index)
         if layer is None:
             size = self.sizes[reach.pool]
-            keys, values = (zeros((new.shape[1], size, new.shape[3]), new) for new in (key, value))
-            layer = self.layers[index] = Layer(reach.window, reach.pool, keys, values)
-        elif layer.values.dtype is not value.dtype:
-            raise ValueError(
-                f"the model now computes in {value.dtype}, but the running requests began in "
-                f"{layer.values.dtype}; keep autocast as it was, or call reset()"
+            keys, values = (
+                zeros((heads, size, dim), torch.empty(0, dtype=dtype, device=device))
+                for heads, dim, dtype, device in form
             )
+            layer = self.layers[index] = Layer(reach.window, reach.pool, keys, values, form)
+        elif layer.form != form or layer.pool != reach.pool:
+            raise ValueError(_misfit(index, layer, form))
         return layer
 
     def follow(self, upkeep: dict[Window, Upkeep]) -> int:
@@ -63,6 +100,21 @@ class Pools:
                     work, [layer for layer in self.layers.values() if layer.pool == pool]
                 )
         return moved
+
+
+def _misfit(index: int, layer: Layer, form: LayerForm) -> str:
+    """Say how the model has changed under the keys that a layer holds."""
+    if layer.form.values.dtype is not form.values.dtype:
+        return (
+            f"the model now computes in {form.values.dtype}, but the running requests began in "
+            f"{layer.form.values.dtype}; keep autocast as it was, or call reset()"
+        )
+    change = "now has another attention window than the running requests began with"
+    for name, now, before in zip(LayerForm._fields, form, layer.form, strict=True):
+        if now != before:
+            change = f"now makes {name} of {now}, but the running requests began with {before}"
+            break
+    return f"attention layer {index} {change}; undo that change, or call reset()"
 
 
 def _follow(work: Upkeep, layers: list[Layer]) -> int:

@@ -49,7 +49,7 @@ def _gumbel(keys: list[int], steps: list[int], count: int, device: torch.device)
 
 
 def _log_sums(blocks: torch.Tensor, has_kernels: bool) -> torch.Tensor:
-    if has_kernels and blocks.dtype is torch.float32:
+    if has_kernels and blocks.is_cpu and blocks.dtype is torch.float32:
         from ..backends.cpu.sampling import log_sums  # it imports LLVM
 
         return log_sums(blocks)

@@ -42,6 +42,15 @@ class Reach:
         return kept
 
     @cached_property
+    def tokens(self) -> int:
+        return int(self.token_bounds[-1])
+
+    @cached_property
+    def end(self) -> int:
+        """The slot after the highest that the pass reads or writes."""
+        return int((self.extents[:, 0] + self.extents[:, 2]).max())
+
+    @cached_property
     def counts(self) -> np.ndarray:
         """Tokens in each segment."""
         return np.diff(self.token_bounds)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...scheduling.reach import Reach
-from ..base import Call
+from ..base import Call, fits
 from ..linears import DTYPES
 from ..portable import Portable
 from .block import attend_panels
@@ -126,7 +126,7 @@ class CpuBackend:
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
-        if not (heads := heads_of(call)):
+        if not (fits(call, keys, values, reach) and (heads := heads_of(call))):
             return Portable().attend(call, keys, values, reach)
         new = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
         _, queries, count, _ = call.query.shape

@@ -19,6 +19,7 @@ SAMPLE = 4096  # weights that decide whether a copy is worth allocating
 
 
 def may_halve(weight: torch.Tensor) -> bool:
+    """For a contiguous matrix."""
     if weight.dtype is not torch.float32 or weight.shape[1] % DEPTH_STEP:
         return False
     return not (weight.view(torch.int32).numpy().ravel()[:SAMPLE] & 0xFFFF).any()
@@ -30,6 +31,10 @@ def room_for(weights: list[torch.Tensor]) -> list[torch.Tensor]:
     room = np.empty(sum(sizes) + LINE, np.int16)
     first = -room.ctypes.data % LINE // 2
     return list(torch.from_numpy(room[first : first + sum(sizes)]).split(sizes))
+
+
+def is_room_for(copy: torch.Tensor, weight: torch.Tensor) -> bool:
+    return copy.shape == (weight.numel(),) and copy.itemsize == 2 and copy.is_contiguous()
 
 
 def refresh(weights: list[torch.Tensor], copies: list[torch.Tensor]) -> list[bool]:

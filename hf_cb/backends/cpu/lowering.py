@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..linears import DTYPES, library_product
+from ..traces import leaves
 from . import product
 from .attention import Cached, Source, attention_stages
 from .pointwise import Instruction, Place, instructions_for, run_instructions
@@ -69,6 +70,7 @@ class Lowered:
         products = [(step.inputs[0], one) for step in self.steps for one in step.products or ()]
         self.weights = [one.weight for _, one in products]
         self.depth = max((x.shape[1] for x, _ in products), default=0)
+        self.free_axes = _free_axes(recording)
         self._programs: dict[Variant, list[Program | Step]] = {}
 
     def programs(self, variant: Variant) -> list[Program | Step]:
@@ -149,6 +151,34 @@ def _bytes(buffer: Buffer) -> int:
     return buffer.size * buffer.dtype.itemsize
 
 
+def _free_axes(recording: Recording) -> dict[Constant, int]:
+    """The tensors in which a pass only looks things up, each with the axis that may have any length.
+
+    PyTorch checks the indices of an embedding, and the playback checks the distances of a bias.
+    """
+    axes: dict[Constant, set[int | None]] = defaultdict(set)
+
+    def note(thing: object, axis: int | None = None) -> None:
+        constant = thing.base if isinstance(thing, View) else thing
+        if isinstance(constant, Constant):
+            is_new = constant not in axes
+            axes[constant].add(axis)
+            for source in leaves([constant.arguments, constant.keywords]) if is_new else ():
+                note(source)
+
+    for operation in recording.operations:
+        is_lookup = getattr(operation, "function", None) is aten.embedding.default
+        for index, view in enumerate(operation.inputs):
+            note(view, 0 if is_lookup and index == 0 else None)
+        if isinstance(operation, Attention):
+            note(operation.bias, 1)
+    return {
+        constant: axis
+        for constant, (axis, *others) in axes.items()
+        if axis is not None and not others
+    }
+
+
 def _needed(recording: Recording) -> list[tuple[Operation | Attention, Count]]:
     """The operations that lead to a logit or a key, and for which tokens."""
     counts: dict[Buffer | Constant, Count] = {recording.logits.base: "wanted"}
@@ -198,6 +228,8 @@ def _as_product(operation: Operation) -> tuple[View, Product] | None:
     *biases, x, weight = operation.arguments
     if x.axis != 0 or x.strides[1] != 1 or x.dtype not in DTYPES or weight.axis is not None:
         return None
+    if x.shape[1] != weight.shape[0] or any(one.dtype is not x.dtype for one in (weight, *biases)):
+        return None  # the recorder skips the product, and so has not met PyTorch's error
     if any(bias.shape != weight.shape[1:] or bias.strides != (1,) for bias in biases):
         return None
     by_output = Constant(lambda matrix: matrix.T.contiguous(), (weight.base,))

@@ -6,14 +6,16 @@ from functools import cache
 
 import torch
 
-from ..linears import library_product
+from ..linears import DTYPES, library_product
 from . import product
 from .compiler import Processor, processor
 from .program import Late, Program
 
 
 def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """All are contiguous, and of one dtype."""
+    """`linear`. PyTorch takes the operands that the kernels were not made for, or refuses them."""
+    if not _fit(x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias)
     width, depth = weight.shape
     rows = x.numel() // depth
     is_few = rows <= product.FEW_ROWS
@@ -25,6 +27,15 @@ def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -
     program = _program(product.Form(x.dtype, x.dtype, is_few), processor())
     program.run(dict(enumerate([*addresses, rows, width, depth])))
     return out
+
+
+def _fit(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    if x.dtype not in DTYPES or x.shape[-1:] != weight.shape[1:] or not x.numel():
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return all(t.is_cpu and t.dtype is x.dtype and t.is_contiguous() for t in tensors)
 
 
 @cache

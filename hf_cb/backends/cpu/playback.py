@@ -3,50 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from operator import is_
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
 
 from ...cache import Pools
 from ...cache.memory import free_bytes
+from ...cache.pools import HeadForm, LayerForm
 from ...core.source import Sight
 from ...scheduling.reach import Reach
-from ..traces import leaves, replaced
+from ..base import has_distances
+from ..traces import CannotReplay, leaves, replaced
 from . import halves, product
 from .lowering import Count, Lowered, Slot, Step, Variant
 from .program import Program
 from .recording import Buffer, Constant, Operation, View
-from .tables import Tables, tables_of
+from .tables import Heads, Tables, tables_of
+
+CPU = torch.device("cpu")
 
 
 class Playback:
+    """Checks all that the kernels rely on before they run.
+
+    A tensor of the model's that has not the form of the recorded one raises `CannotReplay`, here or
+    in any method. Keys that were cached in another form raise a `ValueError`.
+    """
+
     def __init__(self, lowered: Lowered, held: list[torch.Tensor]) -> None:
         """`held` are the model's tensors, as the recorder had them."""
-        self.lowered, self.held = lowered, held
+        if len(held) != len(lowered.recording.held):
+            raise CannotReplay
+        self.lowered, self.held = lowered, list(held)
         self.constants: dict[Constant, torch.Tensor] = {}
         self.memory: dict[Hashable, torch.Tensor] = {}  # of the slots
         self.values: dict[Hashable, int] = {}  # of the programs' late arguments
         self.halved: frozenset[Constant] = frozenset()
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
         self._linked: set[Variant] = set()
+        for constant, tensor in zip(lowered.recording.held, held, strict=True):
+            assert isinstance(constant.source, int)
+            if tensor is not held[constant.source]:  # the two were tied
+                raise CannotReplay
+            self._bind(constant, tensor)
 
     def hold_first(self, tensors: list[torch.Tensor]) -> None:
         """In the place of the first ones. No constant may have been made from those."""
-        if not all(map(is_, tensors, self.held)):
-            self.held = [*tensors, *self.held[len(tensors) :]]
-            places = range(len(tensors))
-            self.constants = {c: t for c, t in self.constants.items() if c.source not in places}
-            self._linked.clear()
+        for index, tensor in enumerate(tensors):
+            if tensor is not self.held[index]:
+                self._linked.clear()
+                self._bind(self.lowered.recording.held[index], tensor)
+                self.held[index] = tensor
+
+    def _bind(self, constant: Constant, tensor: torch.Tensor) -> None:
+        """Keep a view of our own, whose form and memory outlast an assignment to `tensor.data`."""
+        if constant.form and not constant.form.fits(tensor, self.lowered.free_axes.get(constant)):
+            raise CannotReplay
+        self.constants[constant] = tensor.detach()
 
     def use_halves(self, copies: dict[Constant, torch.Tensor]) -> None:
         """`copies` are kept from run to run. They are compared with the weights, so none is stale."""
         weights = {
             w: self._value(w) for w in self.lowered.weights if halves.may_halve(self._value(w))
         }
-        new = {name: weight for name, weight in weights.items() if name not in copies}
-        if sum(weight.nbytes for weight in new.values()) > free_bytes(torch.device("cpu")) * 0.8:
+        self.halved = frozenset()
+        new = {
+            name: weight
+            for name, weight in weights.items()
+            if name not in copies or not halves.is_room_for(copies[name], weight)
+        }
+        if sum(weight.nbytes for weight in new.values()) > free_bytes(CPU) * 0.8:
             return
         copies |= zip(new, halves.room_for(list(new.values())), strict=True)
         exact = halves.refresh(list(weights.values()), [copies[name] for name in weights])
@@ -113,27 +140,25 @@ class Playback:
     ) -> object:
         values, built = self.values, dict[Hashable, tuple[Tables, np.ndarray]]()
         for (index, window, heads, *_, bias), count in self.lowered.attentions:
+            seen = reach(window)
             if bias:
+                if not has_distances(self._value(bias), seen):
+                    raise CannotReplay
                 values["distances", bias] = self._value(bias).shape[1]
             if (name := (window, heads, count)) not in built:
                 same = window, heads, values[count]
                 if same not in built:
-                    tables = tables_of(reach(window), heads, tokens, values[count])
+                    tables = tables_of(seen, heads, tokens, values[count])
                     built[same] = tables, tables.header()
                 built[name] = built[same]
                 values[name] = built[name][1].ctypes.data
-            layer = pools.layers.get(index)
-            if layer is None or layer.values.dtype is not heads.dtype:
-                like = (
-                    torch.empty((1, heads.shared, 0, d), dtype=heads.dtype, device="cpu")
-                    for d in heads[3:5]
-                )
-                layer = pools.layer(index, reach(window), *like)
-            values["keys", index], values["values", index] = (
-                layer.keys.data_ptr(),
-                layer.values.data_ptr(),
-            )
-            values["slots", index] = pools.sizes[layer.pool]
+            layer = pools.layer_of(index, seen, _layer_form(heads))
+            slots = layer.keys.shape[1]
+            if seen.tokens != len(tokens) or seen.end > slots:
+                raise CannotReplay
+            values["keys", index] = layer.keys.data_ptr()
+            values["values", index] = layer.values.data_ptr()
+            values["slots", index] = slots
         return built
 
     def _by_pytorch(self, step: Step) -> None:
@@ -164,11 +189,16 @@ class Playback:
 
     def _value(self, constant: Constant) -> torch.Tensor:
         if constant not in self.constants:
-            result: Any = constant.source
-            if isinstance(result, int):
-                result = self.held[result].detach()
-            else:
-                given = replaced((constant.arguments, constant.keywords), Constant, self._value)
-                result = list(leaves(result(*given[0], **given[1])))[constant.part]
-            self.constants[constant] = result
+            assert callable(constant.source)
+            given = replaced((constant.arguments, constant.keywords), Constant, self._value)
+            results = list(leaves(constant.source(*given[0], **given[1])))
+            self._bind(constant, results[constant.part])
         return self.constants[constant]
+
+
+@cache
+def _layer_form(heads: Heads) -> LayerForm:
+    parts = (
+        HeadForm(heads.shared, dim, heads.dtype, CPU) for dim in (heads.key_dim, heads.value_dim)
+    )
+    return LayerForm(*parts)

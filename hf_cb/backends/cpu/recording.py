@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.source import Sight
 from ...model import compat
-from ..base import Call
+from ..base import Call, is_regular
 from ..traces import CannotReplay, leaves, reads_data, replaced
 from .attention import heads_of
+from .forms import TensorForm, form_of
 from .tables import Heads
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ class Constant:
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
     part: int = 0  # of the function's results
+    form: TensorForm | None = None  # as it was recorded; None if it follows from the arguments'
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Recording(NamedTuple):
     positions: View
     operations: list[Operation | Attention]
     logits: View
+    held: list[Constant]  # for each of the model's tensors; one that came twice has one constant
 
 
 class Recorder(compat.TorchDispatchMode):
@@ -92,7 +95,8 @@ class Recorder(compat.TorchDispatchMode):
         )
         self.keep = torch.arange(WANTED, device="cpu")
         self._alive: list[object] = []  # so that no address or id is used twice
-        self._constants = {id(tensor): Constant(index) for index, tensor in enumerate(held)}
+        self._constants = {id(t): Constant(index, form=form_of(t)) for index, t in enumerate(held)}
+        self._held = [self._constants[id(tensor)] for tensor in held]
         self._buffers: dict[int, tuple[Buffer, int, int]] = {}  # with the tokens' count and stride
         self._is_paused = False
         self._inputs = self._new(self.ids, TOKENS), self._new(self.positions, TOKENS)
@@ -103,9 +107,11 @@ class Recorder(compat.TorchDispatchMode):
             logits = forward()
         if self._tokens_of(logits) != WANTED:
             raise CannotReplay
-        return Recording(*self._inputs, self.operations, self._view(logits))
+        return Recording(*self._inputs, self.operations, self._view(logits), self._held)
 
     def attend(self, layer: int, call: Call, window: Sight) -> torch.Tensor:
+        if not is_regular(call):
+            raise CannotReplay
         tensors = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
         tensors += [] if call.sinks is None else [call.sinks.float().contiguous()]
         inputs, heads = list(map(self._view, tensors)), heads_of(call)
@@ -124,7 +130,7 @@ class Recorder(compat.TorchDispatchMode):
         if self._is_paused:
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # a tensor of Python's numbers
-            self._constants[id(args[0])] = Constant(args[0].clone().clone)
+            self._constants[id(args[0])] = Constant(args[0].clone().clone, form=form_of(args[0]))
             self._alive.append(args[0])
         if func is aten.index.Tensor and args[1][-1] is self.keep:
             return self._keep_wanted(func(*args), args[0], len(args[1]) - 1)
@@ -154,7 +160,8 @@ class Recorder(compat.TorchDispatchMode):
         if not counts:
             arguments, keywords = replaced((args, kwargs), torch.Tensor, self._constant)
             for part, tensor in enumerate(made):
-                self._constants.setdefault(id(tensor), Constant(func, arguments, keywords, part))
+                constant = Constant(func, arguments, keywords, part, form_of(tensor))
+                self._constants.setdefault(id(tensor), constant)
         elif changed or not all(map(self._tokens_of, made)):
             numbers = [leaf for leaf in leaves([args, kwargs]) if type(leaf) is int]
             if len(counts) > 1 or TOKENS in numbers or WANTED in numbers:

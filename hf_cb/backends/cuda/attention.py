@@ -11,7 +11,9 @@ import torch
 
 from ...cache.memory import upload
 from ...scheduling.reach import Reach
-from ..base import Call
+from ..base import Call, fits, is_regular
+from ..portable import Portable
+from ..traces import CannotReplay
 from . import kernels
 from .tables import TILE_TOKENS, Room, packed, tables_of
 
@@ -27,13 +29,16 @@ class CudaBackend:
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
     ) -> torch.Tensor:
+        if not fits(call, keys, values, reach):
+            return Portable().attend(call, keys, values, reach)
+
         def uploaded_tables() -> Sequence[torch.Tensor]:
             tables = tables_of(reach)
             room = Room(*map(len, tables))
             return room.split(upload(packed(tables, room), keys.device))
 
         tables = reach.built(("cuda", keys.device), uploaded_tables)
-        return launch(call, _uploaded(place_of(keys, values), keys.device), tables, reach.decoding)
+        return _launch(call, _uploaded(place_of(keys, values), keys.device), tables, reach.decoding)
 
 
 def place_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[int, ...]:
@@ -47,6 +52,15 @@ def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
 
 
 def launch(
+    call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
+) -> torch.Tensor:
+    """Attend in a graph. Before each replay, the caller checks the cache that `place` points to."""
+    if not is_regular(call):
+        raise CannotReplay
+    return _launch(call, place, tables, rows)
+
+
+def _launch(
     call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
 ) -> torch.Tensor:
     """What it launches depends on shapes alone. At most the first `rows` tokens have parts."""

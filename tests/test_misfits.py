@@ -1,0 +1,269 @@
+"""No kernel runs on a shape, stride, dtype or device that it was not made for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from helpers import alone, make_prompts
+
+import hf_cb
+from hf_cb.backends.base import Call, fits
+from hf_cb.backends.cpu.attention import CpuBackend
+from hf_cb.backends.cpu.lowering import Lowered
+from hf_cb.backends.cpu.multiply import multiply
+from hf_cb.backends.cpu.playback import Playback
+from hf_cb.backends.cpu.program import Program
+from hf_cb.backends.cpu.recording import Recorder
+from hf_cb.backends.portable import Portable
+from hf_cb.backends.traces import CannotReplay
+from hf_cb.cache import Pools
+from hf_cb.core.window import FULL, Window
+from hf_cb.scheduling.reach import Reach
+
+pytestmark = pytest.mark.core
+IDS = [3, 1, 4, 1, 5]
+REACH = Reach(FULL, FULL, 0, np.array([0, 5]), np.array([0, 1]), np.array([[2, 0, 5]]), None)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """One entry for each run of the CPU kernels."""
+    seen, run = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda *a: seen.append(1) or run(*a))
+    return seen
+
+
+def lowered(function, held):
+    recorder = Recorder(held)
+    recording = recorder.record(lambda: function(recorder, *held)[0, recorder.keep])
+    return Lowered(recording, True)
+
+
+def played(playback, pools=None, reach=REACH, ids=IDS):
+    return playback.run(lambda _: reach, pools or Pools(), ids, ids, list(range(len(ids))))
+
+
+# The model's tensors
+
+
+def dense(recorder, table, weight, bias, gain):
+    return F.linear(F.embedding(recorder.ids, table) * gain, weight, bias)
+
+
+def dense_tensors():
+    torch.manual_seed(0)
+    shapes = (50, 64), (64, 64), (64,), (64,)
+    return [torch.nn.Parameter(torch.randn(shape).bfloat16().float(), False) for shape in shapes]
+
+
+def expected_of(table, weight, bias, gain):
+    return F.linear(table[IDS] * gain, weight, bias)
+
+
+CHANGES = {
+    "narrower": lambda t: t[..., :32].clone(),
+    "strides": lambda t: t.T.contiguous().T if t.ndim == 2 else t.repeat(2)[::2],
+    "expanded": lambda t: t[..., :1].clone().expand_as(t),
+    "dtype": lambda t: t.bfloat16(),
+    "axes": lambda t: t[None],
+    "device": lambda t: t.to("meta"),
+    "sparse": lambda t: t.to_sparse(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_of_another_form_is_not_bound(change):
+    held = dense_tensors()
+    recorded = lowered(dense, held)
+    for index, tensor in enumerate(held):
+        others = [*held[:index], CHANGES[change](tensor), *held[index + 1 :]]
+        with pytest.raises(CannotReplay):
+            Playback(recorded, others)
+        with pytest.raises(CannotReplay):
+            Playback(recorded, held).hold_first(others)
+
+
+@pytest.mark.parametrize("change", ["narrower", "strides", "dtype"])
+def test_an_assignment_to_data_cannot_reach_a_playback_and_stops_the_next(change):
+    held = dense_tensors()
+    recorded, expected = lowered(dense, held), expected_of(*held)
+    playback = Playback(recorded, held)
+    for tensor in held:
+        tensor.data = CHANGES[change](tensor.data)
+    torch.testing.assert_close(played(playback), expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(CannotReplay):
+        Playback(recorded, held)
+
+
+def test_tensors_that_were_tied_must_still_be_and_none_may_be_missing():
+    table, weight, bias, gain = dense_tensors()
+    recorded = lowered(dense, [table, weight, bias, bias])
+    for held in [table, weight, bias, gain], [table, weight, bias]:
+        with pytest.raises(CannotReplay):
+            Playback(recorded, held)
+
+
+def test_a_constant_that_comes_out_in_another_dtype_reaches_no_kernel(programs):
+    table, *_ = dense_tensors()
+    recorded = lowered(lambda r, table: F.embedding(r.ids, table) * torch.ones(64), [table])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with pytest.raises(CannotReplay):
+            played(Playback(recorded, [table]))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not programs
+
+
+def test_a_table_may_have_any_length_and_its_indices_are_checked():
+    table, *rest = dense_tensors()
+    playback = Playback(lowered(dense, [table, *rest]), [table[:6].clone(), *rest])
+    torch.testing.assert_close(played(playback), expected_of(table, *rest), atol=1e-4, rtol=1e-4)
+    for stray in 6, -1:
+        with pytest.raises(IndexError):
+            played(playback, ids=[stray])
+
+
+def test_a_table_that_is_also_the_head_has_one_length():
+    table, *_ = dense_tensors()
+    recorded = lowered(lambda r, table: F.linear(F.embedding(r.ids, table), table), [table])
+    with pytest.raises(CannotReplay):
+        Playback(recorded, [table[:6].clone()])
+
+
+def test_a_half_size_copy_of_another_size_is_replaced():
+    held = dense_tensors()
+    playback = Playback(recorded := lowered(dense, held), held)
+    room = torch.zeros(64 * 64, dtype=torch.int16)
+    copies = {recorded.weights[0]: room[:64]}
+    playback.use_halves(copies)
+    assert playback.halved and not room.any()
+    torch.testing.assert_close(played(playback), expected_of(*held), atol=1e-4, rtol=1e-4)
+
+
+def test_a_live_product_leaves_odd_operands_to_pytorch(programs):
+    _, weight, bias, _ = dense_tensors()
+    x = torch.randn(3, 64)
+    for operands in (x, weight.T, bias), (x, weight, bias[:1]), (x.T.contiguous().T, weight, bias):
+        assert multiply(*operands).equal(F.linear(*operands))
+    for operands in (
+        (x, weight, bias[:32]),
+        (x, weight.view(-1, 32), None),
+        (x, weight.half(), None),
+    ):
+        with pytest.raises(RuntimeError):
+            multiply(*operands)
+    assert not programs
+
+
+# Attention
+
+
+def attention(recorder, table, bias):
+    states = F.embedding(recorder.ids, table).view(1, -1, 4, 16).transpose(1, 2)
+    return recorder.attend(0, Call(states, states, states, 1.0, bias=bias), FULL).flatten(2)
+
+
+def pools_with(heads=4, dims=(16, 16), dtype=torch.float32, device="cpu", pool=FULL, slots=7):
+    pools = Pools()
+    pools.sizes |= {FULL: 7, pool: slots}
+    new = (torch.empty(1, heads, 0, dim, dtype=dtype, device=device) for dim in dims)
+    pools.layer(0, replace(REACH, pool=pool), *new)
+    return pools
+
+
+@pytest.mark.parametrize(
+    ("cached", "cause"),
+    [
+        ({"heads": 2}, "keys of 4 heads of size 16.* began with 2 heads"),
+        ({"dims": (8, 16)}, "keys of 4 heads of size 16.* began with 4 heads of size 8"),
+        ({"dims": (16, 8)}, "values of 4 heads of size 16.* began with 4 heads of size 8"),
+        ({"dtype": torch.bfloat16}, "computes in torch.float32.* began in torch.bfloat16"),
+        ({"device": "meta"}, "on cpu.* began with .* on meta"),
+        ({"pool": Window(2), "slots": 2}, "another attention window"),
+    ],
+)
+def test_cached_keys_of_another_form_are_an_error_that_names_the_cause(cached, cause, programs):
+    held, new = [torch.randn(50, 64), torch.randn(4, 9)], torch.randn(1, 4, 5, 16)
+    with pytest.raises(ValueError, match=cause):
+        played(Playback(lowered(attention, held), held), pools_with(**cached))
+    with pytest.raises(ValueError, match=cause):
+        pools_with(**cached).layer(0, REACH, new, new)
+    assert not programs
+
+
+@pytest.mark.parametrize("short", ["slots", "distances", "tokens"])
+def test_a_replay_stays_within_the_cache_the_bias_and_the_pass(short, programs):
+    table = torch.randn(50, 64)
+    recorded = lowered(attention, [table, torch.randn(4, 31)])
+
+    def play(slots=7, distances=9, tokens=5):
+        playback = Playback(recorded, [table, torch.randn(4, distances)])
+        return played(playback, pools_with(slots=slots), ids=IDS[:tokens])
+
+    with pytest.raises(CannotReplay):
+        play(**{short: {"slots": 6, "distances": 7, "tokens": 4}[short]})
+    assert not programs
+    assert play().isfinite().all() and programs
+
+
+ODD = {
+    "fewer heads cached": {"keys": (1, 7, 16), "values": (1, 7, 16)},
+    "smaller keys cached": {"keys": (2, 7, 8)},
+    "fewer slots": {"keys": (2, 6, 16), "values": (2, 6, 16)},
+    "fewer heads of keys": {"key": (1, 1, 5, 16)},
+    "smaller keys": {"key": (1, 2, 5, 8), "keys": (2, 7, 8)},
+    "fewer values": {"value": (1, 2, 4, 16)},
+    "heads that form no groups": {"query": (1, 3, 5, 16), "sinks": (3,), "bias": (3, 9)},
+    "fewer sinks": {"sinks": (1,)},
+    "fewer biases": {"bias": (1, 9)},
+}
+
+
+def live_arguments(**shapes):
+    usual = {"query": (1, 4, 5, 16), "key": (1, 2, 5, 16), "value": (1, 2, 5, 16), "sinks": (4,)}
+    usual |= {"bias": (4, 9), "keys": (2, 7, 16), "values": (2, 7, 16)}
+    *new, sinks, bias, keys, values = map(torch.randn, (usual | shapes).values())
+    return Call(*new, 1.0, None, sinks, bias), keys, values, REACH
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_a_live_kernel_leaves_an_odd_call_to_pytorch(backend, odd, programs):
+    if backend == "cuda":
+        pytest.importorskip("triton")
+        from hf_cb.backends.cuda.attention import CudaBackend
+    arguments = live_arguments(**ODD[odd])
+    with pytest.raises((RuntimeError, IndexError)) as plain:
+        Portable().attend(*arguments)
+    with pytest.raises(plain.type):
+        (CudaBackend if backend == "cuda" else CpuBackend)().attend(*arguments)
+    assert not programs
+
+
+def test_a_live_kernel_takes_one_dtype_and_a_contiguous_cache():
+    call, keys, values, reach = live_arguments()
+    assert fits(call, keys, values, reach)
+    assert not fits(call._replace(query=call.query.bfloat16()), keys, values, reach)
+    assert not fits(call, keys.bfloat16(), values, reach)
+    assert not fits(call, keys, values.mT.contiguous().mT, reach)
+
+
+def test_more_key_heads_between_two_steps_are_an_error_and_then_right(either_path):
+    model, prompts = zoo.tiny_model("llama"), make_prompts(20, 3, 9)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    for prompt in prompts:
+        generator.submit(hf_cb.Request(prompt))
+    generator.step()
+    for layer in model.model.layers:
+        layer.self_attn.num_key_value_groups //= 2
+        for linear in layer.self_attn.k_proj, layer.self_attn.v_proj:
+            linear.weight.data = linear.weight.data.repeat(2, 1)
+    with pytest.raises(ValueError, match=r"keys of 4 heads .* began with 2 heads .* reset\(\)"):
+        generator.step()
+    generator.reset()
+    answers = generator.run(map(hf_cb.Request, prompts), ordered=True)
+    assert [answer.tokens for answer in answers] == alone(model, prompts, 6)
