@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..model.pictures import PIXELS, Tensors
 from .batch import read_batch
+from .chats import encode_chat
 from .pictures import picture_inputs
 from .reasons import matters, quoted
 from .settings import Settings
@@ -52,7 +53,7 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _encode(prompt: str | Sequence[Any], processor: Any, name: str) -> dict[str, Any]:
+def _encode(prompt: Any, processor: Any, name: str) -> dict[str, Any]:
     if processor is None:
         raise ValueError(f"{name} is text, so the generator needs a tokenizer; or pass token ids")
     has_images = not isinstance(prompt, str) and _check_chat(prompt, name)
@@ -62,15 +63,11 @@ def _encode(prompt: str | Sequence[Any], processor: Any, name: str) -> dict[str,
         if isinstance(prompt, str):
             inputs = processor(text=prompt)
         elif has_images:
-            options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-            return dict(
-                processor.apply_chat_template(list(prompt), add_generation_prompt=True, **options)
-            )
+            return dict(encode_chat(prompt, processor, has_images=True))
         else:
             has_template = getattr(processor, "chat_template", None)
-            inputs = (processor if has_template else tokenizer_in(processor)).apply_chat_template(
-                list(prompt), add_generation_prompt=True, tokenize=True, return_dict=True
-            )
+            encoder = processor if has_template else tokenizer_in(processor)
+            inputs = encode_chat(prompt, encoder, has_images=False)
     except Exception as error:  # a template may raise anything, and only this request is to blame
         raise ValueError(f"{name} cannot be tokenised: {error}") from error
     return {key: inputs.get(key) for key in ("input_ids", "attention_mask")}

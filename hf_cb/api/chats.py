@@ -1,0 +1,130 @@
+"""Applies a chat template, to messages in the form that the template reads.
+
+A message's `content` may be a string or a list of parts, and most templates read only one of the
+two. Given the other, they raise, pass over the text, or print the list as Python does.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+Message = Mapping[str, Any]
+_Render = Callable[..., str]
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
+
+
+def encode_chat(
+    chat: Sequence[Message], encoder: Any, has_images: bool, thinks: bool = True
+) -> Mapping[str, Any]:
+    """The result of `apply_chat_template`, with the generation prompt. With images, as tensors.
+
+    `encoder` is a tokenizer or a processor. Unless `thinks`, the template's thinking is turned off.
+    """
+    options: dict[str, Any] = {"add_generation_prompt": True}
+    if not getattr(encoder, "chat_template", None) and hasattr(encoder, "image_processor"):
+        options["chat_template"] = encoder.tokenizer.get_chat_template()
+    template = options.get("chat_template") or getattr(encoder, "chat_template", None)
+    render = partial(encoder.apply_chat_template, tokenize=False, **options)
+    messages = _in_fitting_form(chat, render) if template else list(chat)
+    if not thinks:
+        options[_thinking_switch(messages, str(template), render)] = False
+    if has_images:
+        options["return_tensors"] = "pt"
+    # Only when it tokenises, too, can it tell a user's control tokens from the template's.
+    return dict(encoder.apply_chat_template(messages, tokenize=True, return_dict=True, **options))
+
+
+def _in_fitting_form(chat: Sequence[Message], render: _Render) -> list[Message]:
+    """The first form of the chat of which the template shows most.
+
+    It is tried with a number in place of each text, since a template may trim or edit a text.
+    """
+    numbered, numbers = _numbered(chat)
+    best, most, has_printed_a_list = list(chat), 0, False
+    for form, trial in zip(_forms(chat), _forms(numbered), strict=True):
+        try:
+            text = render(trial)
+        except Exception:  # if no form fits, the caller meets this error on the chat itself
+            continue
+        if any(_is_printed(message, text) for message in trial):
+            has_printed_a_list = True
+        elif (shown := sum(number in text for number in numbers)) == len(numbers):
+            return form
+        elif shown > most:  # some templates leave out a system message or earlier thoughts
+            best, most = form, shown
+    if has_printed_a_list and not most:
+        raise ValueError("the chat template reads only text, and would print the list of parts")
+    return best
+
+
+def _forms(chat: Sequence[Message]) -> Iterator[list[Message]]:
+    yield list(chat)
+    yield [*map(_with_string, chat)]
+    yield [*map(_with_parts, chat)]
+    for roles in (("user", "assistant"), ("user",)):  # some templates read parts only from these
+        yield [(_with_parts if one["role"] in roles else _with_string)(one) for one in chat]
+
+
+def _numbered(chat: Sequence[Message]) -> tuple[list[Message], list[str]]:
+    """The chat with a number of its own for each text, and those numbers."""
+    numbers: list[str] = []
+
+    def replaced(content: Any) -> Any:
+        if isinstance(content, list | tuple):
+            return [*map(replaced, content)]
+        if isinstance(content, Mapping) and "text" in content:
+            return {**content, "text": replaced(content["text"])}
+        if isinstance(content, str) and content:
+            numbers.append(f"70913{len(numbers):07}")
+            return numbers[-1]
+        return content
+
+    numbered = [
+        {**one, "content": replaced(one["content"])} if "content" in one else one for one in chat
+    ]
+    return numbered, numbers
+
+
+def _is_printed(message: Message, text: str) -> bool:
+    """Whether the text has the message's list of parts, as Python or JSON writes it."""
+    parts = message.get("content")
+    if not (isinstance(parts, list) and parts):
+        return False
+    if _with_string(message) is message:  # an image has no one spelling, but its type has
+        return "'type': 'image'" in text
+    return str(parts) in text or json.dumps(parts, default=str) in text
+
+
+def _with_string(message: Message) -> Message:
+    """The message with its parts on a line each, if all are text."""
+    parts = message.get("content")
+    if not isinstance(parts, list | tuple):
+        return message
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        return message
+    return {**message, "content": "\n".join(map(str, texts))}
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    if not isinstance(content, str | list | tuple):
+        return message
+    parts = [content] if isinstance(content, str) else content
+    typed = [{"type": "text", "text": one} if isinstance(one, str) else one for one in parts]
+    return {**message, "content": typed}
+
+
+def _thinking_switch(chat: list[Message], template: str, render: _Render) -> str:
+    """The name of the template's variable that turns thinking on and off. Raises if none does."""
+    for name in _THINKING_SWITCHES:
+        if name in template and render(chat, **{name: True}) != render(chat, **{name: False}):
+            return name
+    raise NoThinkingSwitch("the chat template has no `enable_thinking`, to turn thinking off with")
+
+
+class NoThinkingSwitch(ValueError):
+    """Raised when thinking is to be turned off, and the chat template cannot do that."""
