@@ -58,5 +58,23 @@ def responses(model, folder, requests, *flags, output="out.jsonl"):
     return read(folder / output)
 
 
+def choices(model, folder, *bodies, flags=()):
+    """The first choice for each body, from a fresh output."""
+    for name in ("out.jsonl", "out.jsonl.settings.json"):
+        (folder / name).unlink(missing_ok=True)
+    lines = responses(model, folder, [request(str(i), **b) for i, b in enumerate(bodies)], *flags)
+    assert [line["error"] for line in lines] == [None] * len(bodies)
+    return [line["response"]["body"]["choices"][0] for line in lines]
+
+
+def checkpoint(folder, model, tokenizer, **generation):
+    """Saves both, with these entries in the generation config."""
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | generation))
+    return folder
+
+
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 from collections import Counter
 
 import pytest
@@ -14,8 +13,6 @@ from openai.types import BatchError, Completion, completion_create_params
 from openai.types.chat import ChatCompletion
 from openai.types.chat import completion_create_params as chat_create_params
 from transformers import AutoModelForCausalLM
-
-from hf_cb.data.batch.callbacks import straddles
 
 TOKENIZER = texts.byte_level()
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -118,15 +115,6 @@ def test_a_stop_string_is_left_out_and_counts_only_in_the_answer(folder, model, 
     expected = [(whole[:3], "stop"), (whole, "length"), (whole[:3], "stop")]
     assert [(one.text, one.finish_reason) for one in choices] == expected
     assert "".join(choices[0].logprobs.tokens) == whole[:3]
-
-
-def test_straddling_is_found_exactly():
-    draw = random.Random(0)
-    for _ in range(500):
-        pieces = ["".join(draw.choices("ab", k=draw.randint(1, 2))) for _ in range(3)]
-        stop = "".join(draw.choices("ab", k=draw.randint(1, 8)))
-        expected = any("".join(pieces).endswith(stop[:end]) for end in range(1, len(stop)))
-        assert straddles([0, 1, 2], [stop], lambda i, p=pieces: p[i].encode()) == expected
 
 
 def test_logprobs_are_teacher_forcing(folder, model, tmp_path):

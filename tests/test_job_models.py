@@ -2,19 +2,34 @@
 
 import base64
 import io
+import json
 import os
+import shutil
 
 import datasets
 import numpy as np
 import pytest
-from jobs import generate, generated, instructions, read, request, responses, user, write
+from helpers import alone
+from jobs import (
+    batch,
+    choices,
+    generate,
+    generated,
+    instructions,
+    read,
+    request,
+    responses,
+    user,
+    write,
+)
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 from vision import save_small_smolvlm
 
+from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.data import answering
-from hf_cb.data.images import image_source, load_image
+from hf_cb.data.images import ImageFolder, image_source, load_image
 from hf_cb.data.model import Model
 
 IMAGES = [
@@ -121,7 +136,7 @@ def test_images_in_a_batch(vlm, expected, saved_model, tmp_path):
 def test_what_is_no_local_image(tmp_path):
     for address in ("http://example.invalid/a", " S3://a/b", "file://host/a", "\\\\host\\a"):
         with pytest.raises(ValueError, match="none is opened"):
-            image_source({"bytes": None, "path": address}, tmp_path)
+            image_source({"bytes": None, "path": address}, ImageFolder(tmp_path))
     os.mkfifo(tmp_path / "pipe")
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     IMAGES[0].save(tmp_path / "program.eps")
@@ -133,7 +148,90 @@ def test_what_is_no_local_image(tmp_path):
         ("cut.png", "cannot be read"),
     ]:
         with pytest.raises(ValueError, match=message):
-            load_image(image_source(name, tmp_path))
+            load_image(image_source(name, ImageFolder(tmp_path)))
+
+
+def test_an_image_outside_the_root_is_refused_whether_or_not_it_exists(vlm, expected, tmp_path):
+    for folder in (inside := tmp_path / "job", tmp_path / "job-2"):
+        folder.mkdir()
+    scan = tmp_path / "job-2/scan.png"
+    (inside / "link.png").symlink_to(scan)
+    (inside / "folder").symlink_to(scan.parent)
+    names = ["../job-2/scan.png", str(scan), scan.as_uri(), "link.png", "folder/scan.png"]
+    rows = [{"instruction": "What?", "image": name} for name in names]
+    chats = [
+        user([{"type": "image_url", "image_url": {"url": name}}, {"type": "text", "text": "What?"}])
+        for name in names
+    ]
+    requests = [
+        request(str(i), messages=chat, temperature=0, max_tokens=6) for i, chat in enumerate(chats)
+    ]
+
+    def refusals(*flags):
+        said = [line["error"]["message"] for line in responses(vlm, inside, requests, *flags)]
+        flags = "--image-column", "image", *flags
+        for row in [*rows, *({"instruction": chat} for chat in chats)]:
+            data = write(inside / "in.jsonl", [row])
+            said.append(generate(vlm, data, *flags, output=inside / "rows.jsonl"))
+        return said
+
+    missing = refusals()
+    IMAGES[0].save(scan)
+    assert refusals() == missing and all("outside the input's folder" in one for one in missing)
+    assert all("outside --image-root" in one for one in refusals("--image-root", inside))
+
+    root = "--image-root", scan.parent
+    data, output = write(inside / "in.jsonl", rows), inside / "rows.jsonl"
+    lines = generated(vlm, data, "--image-column", "image", *root, output=output)
+    bodies = [line["response"]["body"] for line in responses(vlm, inside, requests, *root)]
+    answers = [line["completion"] for line in lines]
+    answers += [body["choices"][0]["message"]["content"] for body in bodies]
+    assert answers == expected[0][:1] * 10
+    assert "line 1 was answered, but now the image" in batch(vlm, inside, requests)
+    assert "--image-root must be a folder" in generate(vlm, data, "--image-root", scan)
+
+
+def test_an_image_that_becomes_a_link_is_not_followed(tmp_path):
+    IMAGES[0].save(tmp_path / "scan.png")
+    (inside := tmp_path / "job").mkdir()
+    source = image_source("a.png", ImageFolder(inside))
+    (inside / "a.png").symlink_to(tmp_path / "scan.png")
+    with pytest.raises(ValueError, match="has become a link"):
+        load_image(source)
+
+
+def test_beams_see_images(vlm, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(vlm)
+    processor = AutoProcessor.from_pretrained(vlm)
+    chat = user([{"type": "image", "image": IMAGES[0]}, {"type": "text", "text": "What?"}])
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template(chat, add_generation_prompt=True, **options)
+    tokens = model.generate(**inputs, max_new_tokens=6, num_beams=2)[0, -6:]
+    flags = "--image-column", "image", "--num-beams", 2, "--limit", 1
+    (row,) = generated(vlm, on_disk(tmp_path), *flags)
+    assert row["completion"] == processor.decode(tokens, skip_special_tokens=True)
+
+
+def test_a_text_row_under_two_templates(vlm, expected, tmp_path, either_path):
+    """The processor's template reads parts, and the tokenizer's reads strings."""
+    folder = shutil.copytree(vlm, tmp_path / "model")
+    plain = "{% for m in messages %}{{ 'Q: ' + m.content }}{% endfor %}"
+    template = AutoProcessor.from_pretrained(folder).chat_template
+    (folder / "chat_template.jinja").unlink()
+    for name, value in (("tokenizer_config.json", plain), ("processor_config.json", template)):
+        config = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps(config | {"chat_template": value}))
+    processor = AutoProcessor.from_pretrained(folder)
+    assert (processor.tokenizer.chat_template, processor.chat_template) == (plain, template)
+    model = AutoModelForImageTextToText.from_pretrained(folder)
+    (tokens,) = alone(model, [processor.tokenizer.encode("Q: What?")], 6)
+    text = processor.decode(tokens, skip_special_tokens=True)
+    rows = generated(folder, on_disk(tmp_path), "--image-column", "image")
+    assert [row["completion"] for row in rows] == [*expected[0][:2], text, expected[0][3]]
+    body = {"messages": user("What?"), "temperature": 0, "max_tokens": 6}
+    assert choices(folder, tmp_path, body)[0]["message"]["content"] == text
+    generator = ContinuousBatchGenerator(model, processor, max_new_tokens=6)
+    assert next(generator.run([Request(user("What?"))])).text == expected[0][2]
 
 
 def test_a_photograph_is_turned_upright(tmp_path):

@@ -27,9 +27,9 @@ def encoded(monkeypatch):
     """The text of each prompt that is generated for."""
     seen, original = [], Model.encode
 
-    def encode(self, chat, as_chat):
+    def encode(self, chat, *how, **more):
         seen.append(chat[-1]["content"][0]["text"])
-        return original(self, chat, as_chat)
+        return original(self, chat, *how, **more)
 
     monkeypatch.setattr(Model, "encode", encode)
     return seen
@@ -186,6 +186,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
         return driver.Effort()
 
     monkeypatch.setattr(driver, "answer", answer)
+    (tmp_path / "model").mkdir()
     monkeypatch.setattr("hf_cb.data.answers.Answers.check", lambda *_: False)
     monkeypatch.setattr("hf_cb.data.batch.work.Batch.check", lambda *_: False)
     peaks, text = [], "word " * 200
@@ -197,7 +198,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
         write(data, forms.get(kind, rows))
         flags = ("batch", "--input") if kind == "batch" else ("generate", "--data")
         tracemalloc.start()
-        assert command(*flags, data, "--output", output, "--model", "none") is None
+        assert command(*flags, data, "--output", output, "--model", tmp_path / "model") is None
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(read(output)) == count
@@ -231,13 +232,15 @@ def test_a_half_done_job_of_format_1_resumes(stored, encoded):
     left = {path.name.partition("jsonl.")[2] for path in stored.glob("job-v1-half.jsonl.*")}
     assert len(encoded) == 6 and left == {"settings.json", "part2", "part2.settings.json"}
     assert (
-        json.loads((stored / "job-v1-half.jsonl.settings.json").read_text())["format_version"] == 2
+        json.loads((stored / "job-v1-half.jsonl.settings.json").read_text())["format_version"] == 3
     )
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("kind", ["job", "batch"])
-def test_format_2_resumes(stored, encoded, kind):
-    output = stored / f"{kind}-v2.jsonl"
+def test_formats_2_and_3_resume(stored, encoded, kind, version):
+    """Both have the same input."""
+    output = stored / f"{kind}-v{version}.jsonl"
     whole = output.read_bytes()
     output.write_bytes(whole.split(b"\n", 1)[1])
     flags = "--column messages --keep id --n 2 --max-new-tokens 4 --system".split()
@@ -249,5 +252,5 @@ def test_format_2_resumes(stored, encoded, kind):
 
 
 def test_a_newer_format_is_refused(stored):
-    write(stored / "job-v1.jsonl.settings.json", [{"format_version": 3}])
+    write(stored / "job-v1.jsonl.settings.json", [{"format_version": 4}])
     assert "newer hf-cb" in generate("none", "job-v1-input.jsonl", output="job-v1.jsonl")

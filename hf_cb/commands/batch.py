@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..data import driver
 from ..data.batch.work import Batch
-from ..data.job import DTYPES, positive
+from ..data.images import image_folder
+from ..data.job import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.model import Model
 from .report import report
 
@@ -22,14 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="float32", choices=DTYPES, help="of the model")
     add("--max-new-tokens", type=positive, help="for requests that name no limit")
     add("--seed", type=int, default=0, help="a request with none draws from this and its custom_id")
+    add("--num-beams", type=positive, help=NUM_BEAMS_HELP)
+    add("--image-root", type=Path, metavar="DIR", help=IMAGE_ROOT_HELP)
     add("--max-batch-size", type=positive, help="by default, chosen from free memory")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    name, dtype = arguments.model, arguments.dtype
-    work = Batch(arguments.input, name, dtype, arguments.seed, arguments.max_new_tokens)
-    model = Model(name, dtype, arguments.max_batch_size, arguments.trust_remote_code)
+    name, dtype, beams = arguments.model, arguments.dtype, arguments.num_beams
+    images = image_folder(arguments.input.parent, arguments.image_root)
+    work = Batch(
+        arguments.input, images, name, dtype, arguments.seed, arguments.max_new_tokens, beams
+    )
+    model = Model(name, dtype, arguments.max_batch_size, arguments.trust_remote_code, beams)
     if summary := driver.run(work, model, arguments.output, arguments.input):
         report(summary, work.unit, arguments.output)
         if work.other_model:

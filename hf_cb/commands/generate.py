@@ -9,7 +9,8 @@ from pathlib import Path
 from ..data import driver
 from ..data.answers import Answers, More
 from ..data.extras import require
-from ..data.job import add_job_arguments, positive
+from ..data.images import image_folder
+from ..data.job import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
 from ..data.json_text import Row, loads
 from ..data.model import Model
 from ..data.questions import Questions
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", help="a system prompt for every row")
     add("--image-column", help="paths or data URLs, for a vision-language model")
+    add("--image-root", type=Path, metavar="DIR", help=IMAGE_ROOT_HELP)
     add(
         "--keep",
         action="extend",
@@ -38,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="copy these to the output; COLUMN=NAME renames one",
     )
     add("--n", type=positive, help="samples of each row; above 1, --temperature is 1 by default")
+    add("--num-beams", type=positive, help=NUM_BEAMS_HELP)
     add("--json-schema", metavar="FILE", help="every answer follows it; a file, or the JSON itself")
     add("--logprobs", action="store_true", help="write each token and its log-probability")
     add("--top-logprobs", type=positive, metavar="K", help="and the K likeliest in its place")
@@ -58,13 +61,14 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.system,
         arguments.image_column,
         arguments.keep or [],
-        folder=data.parent if data.is_file() else data,
+        image_folder(data.parent if data.is_file() else data, arguments.image_root),
     )
     more = More(
         system=arguments.system,
         template=arguments.template,
         keep=list(questions.kept),
         n=arguments.n,
+        num_beams=arguments.num_beams,
         json_schema=None if arguments.json_schema is None else _schema(arguments.json_schema),
         logprobs=arguments.logprobs or bool(arguments.top_logprobs),
         top_logprobs=arguments.top_logprobs,
@@ -74,7 +78,11 @@ def run(arguments: argparse.Namespace) -> None:
     )
     work = Answers(arguments, questions.of(rows, arguments.data), more)
     model = Model(
-        arguments.model, arguments.dtype, arguments.max_batch_size, arguments.trust_remote_code
+        arguments.model,
+        arguments.dtype,
+        arguments.max_batch_size,
+        arguments.trust_remote_code,
+        arguments.num_beams,
     )
     if summary := driver.run(work, model, arguments.output, data):
         report(summary, work.unit, arguments.output)

@@ -38,6 +38,7 @@ class More:
     template: str | None = None
     keep: list[str] = field(default_factory=list)  # as the output names them
     n: int | None = None
+    num_beams: int | None = None
     json_schema: Row | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -116,9 +117,11 @@ class Answers:
 
         arguments, more = self._arguments, self._more
         prompt = model.encode(task.content, as_chat=bool(model.template) and not arguments.raw)
+        model.check_length(prompt, spare=0)
+        budget = model.beam_budget(prompt, arguments.max_new_tokens)
         options = {
             **sampling(arguments.temperature, arguments.top_p),
-            "max_new_tokens": arguments.max_new_tokens,
+            "max_new_tokens": budget,
             "stop_strings": arguments.stop,
             "json_schema": more.json_schema,
             "output_logprobs": more.logprobs,
@@ -129,24 +132,30 @@ class Answers:
             row, sample = map(int, key.split("."))
             # The first sample is the one that the row gets without --n.
             seed = noise_key(arguments.seed, row, *([sample] if sample else []))
-            finish = partial(self._line, self._start_of_line(task, key), model)
+            finish = partial(self._line, task, key, budget, model)
             drafts.append(Draft([Request(prompt, seed=seed, **options)], finish))
         return drafts
 
     def failure(self, task: Task, key: str, error: ValueError) -> Row:
-        ending = {"completion": "", "tokens": 0, "finish_reason": "error", "error": str(error)}
+        message = _by_line(task, str(error))
+        ending = {"completion": "", "tokens": 0, "finish_reason": "error", "error": message}
         return self._start_of_line(task, key) | ending
 
     def _start_of_line(self, task: Task, key: str) -> Row:
         row, sample = map(int, key.split("."))
         return {"row": row} | ({"sample": sample} if self._more.n else {}) | task.echo
 
-    def _line(self, start: Row, model: Model, completions: list[Completion]) -> Row:
+    def _line(
+        self, task: Task, key: str, budget: int, model: Model, completions: list[Completion]
+    ) -> Row:
         (done,) = completions
-        line = start | {"completion": done.text, "tokens": len(done.tokens)}
-        line["finish_reason"] = done.finish_reason
+        line = self._start_of_line(task, key) | {
+            "completion": done.text,
+            "tokens": len(done.tokens),
+        }
+        line["finish_reason"] = model.finish_reason(done, budget)
         if done.error:
-            return line | {"error": error_of(done)}
+            return line | {"error": _by_line(task, error_of(done))}
         if self._more.logprobs:
             line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
         if self._more.top_logprobs:
@@ -158,3 +167,8 @@ class Answers:
                 for step in alternatives(done)
             ]
         return line
+
+
+def _by_line(task: Task, error: str) -> str:
+    """Names the row's place, but not its file, so that the output is the same from any folder."""
+    return f"{task.where.rpartition(', ')[2]}: {error}"

@@ -7,9 +7,8 @@ In that form a message's content is a list of parts: `{"type": "text", "text": .
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from .images import image_source
+from .images import ImageFolder, image_source
 from .json_text import Row, dumps
 from .text import utf8_size
 
@@ -18,7 +17,7 @@ MAX_PROMPT = 1_500_000  # bytes of UTF-8: some 350,000 tokens
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_chat(messages: object, folder: Path, images: Sequence[str] = ()) -> Chat:
+def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ()) -> Chat:
     """`images` fill the image parts that name none, or else go before the first user's text."""
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"a chat must be a list of messages, not {messages!r:.40}")
@@ -53,7 +52,7 @@ def _parts(chat: Chat, kind: str) -> list[Row]:
     return [part for message in chat for part in message["content"] if part["type"] == kind]
 
 
-def _message(given: object, name: str, folder: Path) -> Row:
+def _message(given: object, name: str, folder: ImageFolder) -> Row:
     if not isinstance(given, dict) or "role" not in given:
         raise ValueError(f"{name} must be an object with `role` and `content`, not {given!r:.60}")
     if given["role"] not in ROLES:  # many templates would leave it out without a word
@@ -70,7 +69,7 @@ def _message(given: object, name: str, folder: Path) -> Row:
     return message | {"role": role, "content": parts}
 
 
-def _part(given: object, name: str, folder: Path) -> Row:
+def _part(given: object, name: str, folder: ImageFolder) -> Row:
     part = {"type": "text", "text": given} if isinstance(given, str) else given
     if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .answering import answer
+from .checkpoint import checkpoint_digests
 from .files import Files
 from .json_text import as_line, loads_own
 from .model import Model
@@ -24,6 +25,7 @@ class _Plan(NamedTuple):
     lines: list[int]  # for each process to make
     kept: int  # from earlier runs
     sees: bool
+    num_beams: int | None
 
 
 def run(work: Work, model: Model, output: Path, source: str | Path | None = None) -> Summary | None:
@@ -70,9 +72,13 @@ def _prepare(work: Work, model: Model, files: Files, results: Results, processes
                 shares[process].write(as_line(task._replace(keys=left)))
                 lines[process] += len(left)
     results.check_none_is_lost()
-    sees = any(lines) and work.check(model)
+    if results.predates_beams:
+        model.num_beams = 1
+    has_work = any(lines)
+    sees = has_work and work.check(model)
+    results.check_checkpoint(checkpoint_digests(model.name, may_download=has_work), has_work)
     results.begin()
-    return _Plan(files, lines, kept, sees)
+    return _Plan(files, lines, kept, sees, model.num_beams)
 
 
 def _generate(work: Work, model: Model, plan: _Plan, processes: Processes) -> Effort:
@@ -82,7 +88,7 @@ def _generate(work: Work, model: Model, plan: _Plan, processes: Processes) -> Ef
     if not files.share(process).exists():
         raise ValueError(f"process {process} cannot see {files.folder}; all must share that folder")
     with (files.part(process) if process else files.output).open("ab") as output:
-        model.device, model.sees = processes.device(), plan.sees
+        model.device, model.sees, model.num_beams = processes.device(), plan.sees, plan.num_beams
         tasks = _tasks(files.share(process))
         return answer(work, model, tasks, output, plan.lines[process], processes.local_index)
 

@@ -1,4 +1,4 @@
-"""Images that a row holds or names. Only local files are opened, never an address."""
+"""Images that a row holds or names. Only files under one folder are opened, never an address."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -26,8 +26,22 @@ _INLINE = re.compile(r"data:[\w/.+-]*;base64,")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|[/\\]{2}", re.IGNORECASE)
 
 
-def image_source(value: object, folder: Path) -> str:
-    """A data URL or a whole path, from either of those, bytes, or an image of a dataset."""
+class ImageFolder(NamedTuple):
+    """Where a job's images are. Rows may come from anyone, so they can name no other file."""
+
+    start: Path = Path()  # of relative paths: the input's folder
+    root: Path | None = None  # no file outside it is read; by default it is `start`
+
+
+def image_folder(start: Path, root: Path | None) -> ImageFolder:
+    """Checks `--image-root`."""
+    if root is not None and not root.is_dir():
+        raise ValueError(f"--image-root must be a folder, and {root} is not")
+    return ImageFolder(start, root)
+
+
+def image_source(value: object, folder: ImageFolder) -> str:
+    """A data URL or a path without links, from a URL, a path, bytes, or an image of a dataset."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
@@ -43,7 +57,14 @@ def image_source(value: object, folder: Path) -> str:
             f"the image {value!r:.100} is an address, and none is opened; "
             "download it and give its path, or a data URL"
         )
-    return os.path.abspath(folder / value)
+    root = folder.root or folder.start
+    path = os.path.realpath(os.path.abspath(folder.start / value))
+    if not Path(path).is_relative_to(os.path.realpath(root)):  # whether or not there is such a file
+        where = "--image-root" if folder.root else "the input's folder"
+        raise ValueError(
+            f"the image {value!r:.100} lies outside {where}; pass an --image-root that holds it"
+        )
+    return path
 
 
 def image_digest(source: str) -> str:
@@ -85,6 +106,8 @@ def _content(source: str) -> bytes:
         if not (start := _INLINE.match(source)):
             raise ValueError("it must start like data:image/png;base64,")
         return base64.b64decode(source[start.end() :])
+    if os.path.realpath(source) != source:
+        raise ValueError("it has become a link since the job began")
     if not (path := Path(source)).is_file():
         raise ValueError("there is no such file")
     if path.stat().st_size > MAX_BYTES:

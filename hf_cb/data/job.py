@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import driver
 from .answers import Answers, More, Question
 from .chats import read_chat
+from .images import ImageFolder
 from .model import Model
 from .text import located
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 DTYPES = ("float32", "bfloat16", "float16")
+IMAGE_ROOT_HELP = "images are read only under it; by default, the input's folder"
+NUM_BEAMS_HELP = "by default, as many as the model's generation config asks for"
 
 
 def job_parser(description: str | None, **defaults: Any) -> argparse.ArgumentParser:
@@ -57,8 +60,9 @@ def positive(text: str) -> int:
 
 def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[str, Any]] | None:
     """The result rows, in input order, in the main process; None in the others. Rows already written are kept."""
-    work = Answers(arguments, _questions(prompts), More())
-    model = Model(arguments.model, arguments.dtype, arguments.max_batch_size, None)
+    beams = getattr(arguments, "num_beams", None)  # a caller may add the command's flag
+    work = Answers(arguments, _questions(prompts), More(num_beams=beams))
+    model = Model(arguments.model, arguments.dtype, arguments.max_batch_size, None, beams)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(arguments.output or Path(folder, "results.jsonl"))
         if driver.run(work, model, path) is None:
@@ -70,12 +74,13 @@ def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[
 def _questions(prompts: Sequence[str]) -> Iterator[Question]:
     for row, prompt in enumerate(prompts):
         with located(where := f"row {row}"):
-            chat = read_chat([{"role": "user", "content": prompt}], Path())
+            chat = read_chat([{"role": "user", "content": prompt}], ImageFolder())
         yield Question(where, prompt, chat, {})
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[int]:
-    if chat:
-        turn = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer.encode(text, add_special_tokens=not chat))
+    if not chat:
+        return list(tokenizer.encode(text))
+    from ..api.chats import encode_chat
+
+    return list(encode_chat([{"role": "user", "content": text}], tokenizer, False)["input_ids"])

@@ -2,51 +2,83 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..core.request import Completion
 from .chats import Chat, images_of, text_of
+from .checkpoint import base_of
+from .context import context_length
 from .images import load_image
 from .json_text import Row
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import (
+        GenerationConfig,
+        PreTrainedConfig,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
 
     from ..api.generator import ContinuousBatchGenerator
+    from ..decoding.stop_strings import Spelling
+    from ..decoding.text import Decoder
     from ..model import compat
+    from .beams import BeamSearch
 
 Prompt = list[int] | Mapping[str, Any]  # the second is a processor's output
 
 
 class Model:
     def __init__(
-        self, name: str, dtype: str, max_batch_size: int | None, trust_remote_code: bool | None
+        self,
+        name: str,
+        dtype: str,
+        max_batch_size: int | None,
+        trust_remote_code: bool | None,
+        num_beams: int | None = None,
     ) -> None:
-        """With None for the last, transformers asks on the terminal."""
+        """With None for `trust_remote_code`, transformers asks on the terminal."""
         self.name, self._dtype, self._max_batch_size = name, dtype, max_batch_size
         self._trust = {"trust_remote_code": trust_remote_code}
+        self.num_beams = num_beams  # None leaves it to the generation config
         self.device: torch.device | None = None
         self.sees = False  # whether the job has images
 
     @cached_property
     def config(self) -> PreTrainedConfig:
         from transformers import AutoConfig
-        from transformers.utils import find_adapter_config_file
 
         with self._loading():
             try:
                 return AutoConfig.from_pretrained(self.name, **self._trust)
             except (OSError, ValueError):
-                if not (adapter := find_adapter_config_file(self.name)):
+                if (base := base_of(self.name)) == self.name:
                     raise
-            base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
             return AutoConfig.from_pretrained(base, **self._trust)
+
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        """The one that the model will have, read without its weights."""
+        from transformers import GenerationConfig
+
+        from ..api.registry import register
+
+        register()  # it may name our cache
+        with self._loading():
+            base = base_of(self.name)
+            try:
+                return GenerationConfig.from_pretrained(base)
+            except OSError:  # older checkpoints keep these settings in the model's config
+                return GenerationConfig.from_model_config(self.config.get_config_dict(base)[0])
+
+    @property
+    def beams(self) -> int:
+        return self.num_beams or self.generation_config.num_beams or 1
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -76,8 +108,32 @@ class Model:
 
     @cached_property
     def positions(self) -> int | None:
-        config = self.config.get_text_config(decoder=True)
-        return getattr(config, "max_position_embeddings", None)
+        """The context of the decoder."""
+        return context_length(self.config.get_text_config(decoder=True))
+
+    def check_length(self, prompt: Prompt, spare: int) -> None:
+        """Raises unless the prompt fits the context, with `spare` positions for its answer."""
+        limit, size = self.positions, len(ids_of(prompt))
+        if self.config.is_encoder_decoder:
+            limit, spare = self._source_positions, 0
+        if limit and size + spare > limit:
+            raise ValueError(f"the prompt has {size:,} tokens, and the model's context {limit:,}")
+
+    def beam_budget(self, prompt: Prompt, budget: int) -> int:
+        """Ends a beam search where a table of positions does, as the generator ends its rows."""
+        config = self.config.get_text_config(decoder=True) if self.beams > 1 else None
+        if not (config and self.positions) or getattr(config, "rope_parameters", None):
+            return budget
+        return min(budget, self.positions - self.width_of(prompt) + 1)
+
+    def width_of(self, prompt: Prompt) -> int:
+        """How many tokens the decoder has before its answer."""
+        return 1 if self.config.is_encoder_decoder else len(ids_of(prompt))
+
+    @cached_property
+    def _source_positions(self) -> int | None:
+        encoder = getattr(self.config, "encoder", None) or self.config
+        return context_length(encoder.get_text_config(encoder=True))
 
     def weights(self) -> compat.Model:
         import transformers
@@ -95,58 +151,88 @@ class Model:
             loaded = kind.from_pretrained(self.name, dtype=self._dtype, **self._trust)
             return loaded.to(self.device)
 
-    def generator(self) -> ContinuousBatchGenerator:
+    def generator(self) -> ContinuousBatchGenerator | BeamSearch:
         from ..api.generator import ContinuousBatchGenerator
+        from .beams import BeamSearch
 
+        if self.beams > 1:
+            print(
+                f"{self.beams} beams: stock generate answers one prompt at a time; "
+                "--num-beams 1 is faster",
+                file=sys.stderr,
+            )
+            return BeamSearch(self.weights(), self.tokenizer, self.beams)
         return ContinuousBatchGenerator(
             self.weights(),
             self.processor if self.sees else self.tokenizer,
             max_batch_size=self._max_batch_size,
-            num_beams=1,  # translators and summarisers ask for beams in their configs
+            num_beams=1,
             num_return_sequences=1,
         )
 
-    def encode(self, chat: Chat, as_chat: bool) -> Prompt:
-        """Unless `as_chat`, its text and images go in as they are."""
+    def encode(self, chat: Chat, as_chat: bool, thinks: bool = True) -> Prompt:
+        """Unless `as_chat`, its text and images go in as they are. For `thinks`, see `encode_chat`."""
+        from ..api.chats import NoThinkingSwitch, encode_chat
+
         images = [load_image(source) for source in images_of(chat)]
         if images and not self.can_see:
             raise ValueError(f"it has an image, and {self.name} reads only text")
         if as_chat and not self.template:
             raise ValueError(f"it is a chat, and {self.name} has no chat template")
         # These may have to load, which is not this row's fault.
-        encoder, has_parts = self.processor if images else self.tokenizer, self.can_see
+        needs_processor = images or (as_chat and not self.tokenizer.chat_template)
+        encoder, has_parts = self.processor if needs_processor else self.tokenizer, self.can_see
         try:
             if not as_chat:
                 if images:
                     return dict(encoder(text=text_of(chat), images=images, return_tensors="pt"))
                 return list(encoder.encode(text_of(chat)))
             left = iter(images)
-            messages = [_with_parts(one, left) if has_parts else _with_text(one) for one in chat]
-            template = None if encoder.chat_template else self.template
-            apply = partial(
-                encoder.apply_chat_template, chat_template=template, add_generation_prompt=True
-            )
-            if images:
-                return dict(apply(messages, tokenize=True, return_dict=True, return_tensors="pt"))
-            return list(encoder.encode(apply(messages, tokenize=False), add_special_tokens=False))
+            messages = [_with_images(one, left) if has_parts else _as_sent(one) for one in chat]
+            inputs = encode_chat(messages, encoder, bool(images), thinks)
+            return inputs if images else ids_of(inputs)
+        except NoThinkingSwitch:
+            raise
         except Exception as error:  # a template may raise anything
             raise ValueError(f"it cannot be tokenised: {error}") from error
 
     def piece(self, token: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
-        text = self._pieces.get(token, b"")
-        return text.encode() if isinstance(text, str) else text
+        """How the token is spelt, which may be part of a character."""
+        return _as_bytes(self._spelling.texts.get(token, b""))
+
+    def shown(self, token: int) -> bytes:
+        """What the token adds to a text: its piece, or nothing for a special token."""
+        return _as_bytes(self._spelling.shown(token))
 
     @cached_property
-    def _pieces(self) -> dict[int, str | bytes]:
+    def _spelling(self) -> Spelling:
         from ..decoding.stop_strings import spelling_of
 
-        return spelling_of(self.tokenizer).texts
+        return spelling_of(self.tokenizer)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        from ..decoding.text import Decoder
+
+        return Decoder(self.tokenizer)
+
+    def finish_reason(self, done: Completion, budget: int) -> str:
+        """An answer that `forced_eos_token_id` ends at its budget was cut off, so that is "length"."""
+        is_forced = self.generation_config.forced_eos_token_id is not None
+        if is_forced and done.finish_reason == "eos" and len(done.tokens) == budget:
+            return "length"
+        return done.finish_reason
 
     def check_schema(self, schema: object) -> None:
         from ..decoding.schema import Schemas, schema_text
 
+        self.check_no_beams()
         Schemas(self.tokenizer, frozenset()).guide(schema_text(schema))
+
+    def check_no_beams(self) -> None:
+        """For a request that has a schema."""
+        if self.beams > 1:
+            raise ValueError(f"{self.beams} beams cannot follow a JSON schema; pass --num-beams 1")
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -168,25 +254,33 @@ class Model:
 def sampling(temperature: float, top_p: float) -> dict[str, Any]:
     """A request's options, whatever the model's config says of these."""
     if not temperature:
-        return {"do_sample": False}
+        return {"do_sample": False, "temperature": 1.0}  # the log-probabilities are scaled by it
     return {"do_sample": True, "temperature": float(temperature), "top_p": float(top_p), "top_k": 0}
 
 
 def ids_of(prompt: Prompt) -> list[int]:
-    return prompt["input_ids"][0].tolist() if isinstance(prompt, Mapping) else prompt
+    if not isinstance(prompt, Mapping):
+        return prompt
+    ids = prompt["input_ids"]  # a processor gives one row, and a tokenizer a flat list
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return list(ids[0] if ids and isinstance(ids[0], list) else ids)
 
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _with_text(message: Row) -> Row:
-    """A text model's template would print a list of parts as Python does."""
-    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+def _as_bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text
 
 
-def _with_parts(message: Row, images: Iterator[object]) -> Row:
-    """A vision model's template would pass over a plain string."""
+def _as_sent(message: Row) -> Row:
+    """A single text is a string again, as text models have it."""
+    parts = message["content"]
+    return message if len(parts) > 1 else message | {"content": text_of([message])}
+
+
+def _with_images(message: Row, images: Iterator[object]) -> Row:
     parts = [
         {"type": "image", "image": next(images)} if part["type"] == "image" else part
         for part in message["content"]

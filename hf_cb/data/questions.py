@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from string import Formatter
 
 from .answers import FIELDS, Question
 from .chats import Chat, read_chat
 from .columns import as_text, cell, is_blank, key_of, plain_name
-from .images import image_source
+from .images import ImageFolder, image_source
 from .json_text import Row, Typed, dumps, loads
 from .tables import Located
 from .text import located, utf8_size
@@ -28,7 +27,7 @@ class Questions:
         system: str | None,
         image_column: str | None,
         keep: list[str],
-        folder: Path,
+        folder: ImageFolder,
     ) -> None:
         self._column, self._image_column, self._folder = column, image_column, folder
         self._system = [] if system is None else [{"role": "system", "content": system}]

@@ -8,13 +8,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .checkpoint import WEIGHTS
 from .files import Files, write_through
 from .index import Index, Spot
 from .json_text import loads_own
 from .work import Summary, Task, Work
 
-FORMAT_VERSION = 2
-_ABOUT_THE_FILE = ("format_version", "prompts")  # format 1 had a digest of all prompts
+FORMAT_VERSION = 3
+# Stored beside the job's own settings. Only format 1 has the last, a digest of all prompts.
+_ABOUT_THE_FILE = ("format_version", "began_in_format", "checkpoint", "prompts")
 
 
 class Results(ExitStack):
@@ -26,6 +28,8 @@ class Results(ExitStack):
         self._index, self._readers = Index(), self.enter_context(ExitStack())
         self.callback(self._index.close)
         self._stored: dict[str, Any] = {}
+        self._checkpoint: dict[str, str] = {}
+        self._first_format = FORMAT_VERSION  # of the run that made the oldest finished line
         self._paths: list[Path] = []
         self._open: list[BinaryIO] = []
 
@@ -54,6 +58,8 @@ class Results(ExitStack):
                 f"cannot resume {files.name} with other settings ({'; '.join(changes)}); "
                 "choose another file"
             )
+        if self._index.any_finished():
+            self._first_format = self._stored.get("began_in_format", self._stored["format_version"])
 
     def left_of(self, task: Task) -> list[str]:
         """The keys that have no line yet. Call it once for each task, in their order."""
@@ -77,10 +83,38 @@ class Results(ExitStack):
                 "put it back, delete that line, or choose another output file"
             )
 
+    def check_checkpoint(self, digests: dict[str, str], has_work: bool) -> None:
+        """Raises if the model's files are not those that made the finished lines.
+
+        A job that has no work left needs no model, so there a file that is gone does not count.
+        """
+        stored = self._stored.get("checkpoint") if self._index.any_finished() else None
+        self._checkpoint = stored or (digests if has_work else {})
+        name = self._work.settings["model"]
+        if not stored:  # older formats have none, and gain them when they next generate
+            return
+        if has_work and not digests:
+            raise ValueError(f"cannot resume {self._files.name}: {name} has no weights to read")
+        names = stored | digests if has_work else digests
+        if changed := [one for one in names if stored.get(one) != digests.get(one)]:
+            what = " and ".join("the weights" if one == WEIGHTS else one for one in changed)
+            raise ValueError(
+                f"cannot resume {self._files.name}: {what} of the model {name} changed after it "
+                "began; put the earlier model back, or choose another output file"
+            )
+
+    @property
+    def predates_beams(self) -> bool:
+        """Whether it began in a format whose jobs had one beam, whatever their model asked for."""
+        return self._first_format < 3
+
     def begin(self) -> None:
         """From here on the files are this job's. Failed lines go, to be made again."""
-        self._merge(with_failures=False)
         record = {"format_version": FORMAT_VERSION, **self._work.settings}
+        if self._first_format != FORMAT_VERSION:
+            record["began_in_format"] = self._first_format
+        record["checkpoint"] = self._checkpoint
+        self._merge(with_failures=False)
         if self._stored != record:
             if self._is_format_1:
                 for draft in self._files.parts_of_format_1(r"\.draft"):
@@ -109,6 +143,8 @@ class Results(ExitStack):
         try:
             stored: dict[str, Any] = json.loads(path.read_bytes())
             is_newer = stored["format_version"] > FORMAT_VERSION
+            if not is_newer and not isinstance(stored.get("checkpoint", {}), dict):
+                raise TypeError
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(
                 f"{path} is damaged, or is not a job's settings; choose another output file"

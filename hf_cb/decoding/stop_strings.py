@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from itertools import takewhile
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import islice, takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -12,13 +13,41 @@ from ..core.job import Job
 from ..model import compat
 
 
+class AnswerStop(str):
+    """A stop string that counts only in the text of the answer, as OpenAI's do.
+
+    Stock's also match in special tokens, and may begin in the prompt. Where the tokens seem to
+    spell this one, `confirm` is given the answer's tokens, and has the last word.
+    """
+
+    confirm: Callable[[list[int]], bool]
+
+    def __new__(cls, text: str, confirm: Callable[[list[int]], bool]) -> AnswerStop:
+        stop = super().__new__(cls, text)
+        stop.confirm = confirm
+        return stop
+
+
 class Spelling:
     """The text of each token: bytes, if a token can hold part of a character."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
         self.texts = compat.token_texts(tokenizer)
         self.empty = next(iter(self.texts.values()))[:0]
         self.alphabet = set(self.empty.join(self.texts.values()))
+
+    @cached_property
+    def hidden(self) -> frozenset[int]:
+        """The special tokens, which a text leaves out."""
+        tokenizer = self._tokenizer
+        added = {*tokenizer.all_special_ids, *getattr(tokenizer, "added_tokens_decoder", ())}
+        decode = partial(tokenizer.decode, skip_special_tokens=True)
+        return frozenset(token for token in added if not decode([token]))
+
+    def shown(self, token: int) -> Any:
+        """What the token adds to a text."""
+        return self.empty if token in self.hidden else self.texts.get(token, self.empty)
 
     def spell(self, given: Any) -> tuple[str | bytes, ...]:
         """The option `stop_strings`, checked, and in the form that `stopped` reads."""
@@ -27,23 +56,44 @@ class Spelling:
             raise ValueError(
                 f"`stop_strings` must be a string or a list of strings, none empty, not {given!r}"
             )
-        spelt = tuple(s.encode() if isinstance(self.empty, bytes) else s for s in strings)
-        if not any(string[-1] in self.alphabet for string in spelt):
+        if not any(self._spelt(string)[-1] in self.alphabet for string in strings):
             raise ValueError(f"no token can end any of the `stop_strings` {given!r}")
-        return spelt
+        return tuple(one if isinstance(one, AnswerStop) else self._spelt(one) for one in strings)
 
     def stopped(self, jobs: list[Job]) -> list[Job]:
-        return [job for job in jobs if any(self._ends(job, one) for one in job.stop_strings)]
+        return [job for job in jobs if self.has_ended(job.prompt, job.tokens, job.stop_strings)]
 
-    def _ends(self, job: Job, string: Any) -> bool:
-        """Whether the string ends within the newest token."""
-        newest = self.texts.get(job.tokens[-1], self.empty)
+    def has_ended(
+        self, prompt: Sequence[int], tokens: list[int], strings: tuple[str | bytes, ...]
+    ) -> bool:
+        """Whether one of the strings, from `spell`, ends within the newest token."""
+        return any(
+            self._ends_in_answer(tokens, one)
+            if isinstance(one, AnswerStop)
+            else self._ends(prompt, tokens, one)
+            for one in strings
+        )
+
+    def _spelt(self, string: str) -> Any:
+        return string.encode() if isinstance(self.empty, bytes) else string
+
+    def _ends(self, prompt: Sequence[int], tokens: list[int], string: Any) -> bool:
+        newest, size = self.texts.get(tokens[-1], self.empty), len(string)
         if string[-1:] not in newest:
             return False
+        history = [*prompt[-size:], *tokens[-size:]][-size:]
         # An id that the tokenizer lacks breaks a match.
-        known = takewhile(self.texts.__contains__, reversed(job.history(len(string))))
+        known = takewhile(self.texts.__contains__, reversed(history))
         text = self.empty.join(self.texts[token] for token in reversed(list(known)))
-        return string in text[-(len(string) + len(newest) - 1) :]
+        return string in text[-(size + len(newest) - 1) :]
+
+    def _ends_in_answer(self, tokens: list[int], stop: AnswerStop) -> bool:
+        string, newest = self._spelt(stop), self.shown(tokens[-1])
+        if string[-1:] not in newest:
+            return False
+        pieces = list(islice(filter(None, map(self.shown, reversed(tokens))), len(string)))
+        text = self.empty.join(reversed(pieces))
+        return string in text[-(len(string) + len(newest) - 1) :] and stop.confirm(tokens)
 
 
 def spelling_of(tokenizer: PreTrainedTokenizerBase) -> Spelling:

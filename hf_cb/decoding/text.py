@@ -29,10 +29,10 @@ class Decoder:
         self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._settles: dict[int, bool] = {}
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int], skips_special: bool = True) -> str:
         if self.backend is None:  # a model may have more ids, which only the Rust back end skips
             tokens = [token for token in tokens if token < self._size]
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special))
 
     def settles(self, token: int) -> bool:
         """Byte tokens are decoded as a run, which one bad byte spoils and no skipped token ends."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..chats import Chat, images_of, read_chat
+from ..images import ImageFolder
 from ..json_text import Row
 from ..model import sampling
 from ..text import utf8_size
@@ -25,7 +25,6 @@ _ONLY_WHEN_OFF: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "suffix": ("",),
 }
@@ -47,9 +46,10 @@ class Body(NamedTuple):
     n: int
     max_tokens: int | None
     seed: int | None
-    stop: list[str]
+    stop: list[str] | None
     top: int | None  # alternatives for each token; None for no log-probabilities at all
     echo: bool
+    thinks: bool  # False to turn the template's thinking off
     penalties: Row  # the arguments of `Penalties`, if any is set
     options: Row  # of a `Request`
 
@@ -64,7 +64,7 @@ def is_ids(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(type(one) is int for one in prompt)
 
 
-def read_body(given: Row, is_chat: bool, folder: Path) -> Body:
+def read_body(given: Row, is_chat: bool, folder: ImageFolder) -> Body:
     """Images are sought from `folder`."""
     fields = _Fields(given)
     fields.take("model", str)
@@ -72,12 +72,13 @@ def read_body(given: Row, is_chat: bool, folder: Path) -> Body:
         prompts: list[Chat | list[int]]
         prompts = [_chat(fields, folder)] if is_chat else _prompts(fields, folder)
     n = fields.whole("n", 1, MAX_CHOICES // len(prompts)) or 1
-    budget, echo = fields.whole("max_tokens", 1), False
+    budget, echo, thinks = fields.whole("max_tokens", 1), False, True
     if is_chat:
         newer = fields.whole("max_completion_tokens", 1)
         if budget and newer and budget != newer:
             raise Refusal("`max_tokens` and `max_completion_tokens` differ; give one", "max_tokens")
         budget, top = newer or budget, _top_of_chat(fields)
+        thinks = _thinks(fields)
     else:
         top, echo = fields.whole("logprobs", 0, MAX_TOP), bool(fields.take("echo", bool))
         if echo and top is not None:
@@ -86,7 +87,17 @@ def read_body(given: Row, is_chat: bool, folder: Path) -> Body:
             raise _unsupported("best_of", " unless it equals `n`")
     seed, stop = fields.take("seed", int), _stop(fields)
     body = Body(
-        is_chat, prompts, n, budget, seed, stop, top, echo, _penalties(fields), _options(fields)
+        is_chat,
+        prompts,
+        n,
+        budget,
+        seed,
+        stop,
+        top,
+        echo,
+        thinks,
+        _penalties(fields),
+        _options(fields),
     )
     fields.refuse_the_rest()
     return body
@@ -137,7 +148,7 @@ def _about(name: str) -> Iterator[None]:
         raise Refusal(str(error), name) from None
 
 
-def _chat(fields: _Fields, folder: Path) -> Chat:
+def _chat(fields: _Fields, folder: ImageFolder) -> Chat:
     messages = fields.take("messages", list)
     if messages is None:
         raise ValueError("`messages` is missing")
@@ -153,7 +164,7 @@ def _chat(fields: _Fields, folder: Path) -> Chat:
     return chat
 
 
-def _prompts(fields: _Fields, folder: Path) -> list[Chat | list[int]]:
+def _prompts(fields: _Fields, folder: ImageFolder) -> list[Chat | list[int]]:
     given = fields.take("prompt", str | list)
     given = [given] if isinstance(given, str) or is_ids(given) else given
     if not given or not all(isinstance(one, str) or is_ids(one) for one in given):
@@ -173,9 +184,17 @@ def _top_of_chat(fields: _Fields) -> int | None:
     return top or 0 if is_on else None
 
 
-def _stop(fields: _Fields) -> list[str]:
-    given = fields.take("stop", str | list)
-    stop = [given] if isinstance(given, str) else given or []
+def _thinks(fields: _Fields) -> bool:
+    effort = fields.take("reasoning_effort", str)
+    if effort not in (None, "none"):
+        raise _unsupported("reasoning_effort", ' unless it is "none"')
+    return effort is None
+
+
+def _stop(fields: _Fields) -> list[str] | None:
+    if (given := fields.take("stop", str | list)) is None:
+        return None
+    stop = [given] if isinstance(given, str) else given
     with _about("stop"):
         if len(stop) > MAX_STOPS or not all(isinstance(one, str) and one for one in stop):
             raise ValueError(f"`stop` must be a text or a list of up to {MAX_STOPS}, none empty")
@@ -198,17 +217,20 @@ def _penalties(fields: _Fields) -> Row:
 
 
 def _options(fields: _Fields) -> Row:
-    """With OpenAI's defaults. `top_k` and the three after it are as in vLLM."""
+    """With OpenAI's defaults. `top_k` and the three after it are as in vLLM.
+
+    None leaves an option to the checkpoint, so a 0 must stay a 0.
+    """
     temperature, top_p = fields.number("temperature", 0, 2), fields.number("top_p", 0, 1)
     temperature, top_p = (1 if value is None else value for value in (temperature, top_p))
     options = sampling(temperature if temperature >= _GREEDY_BELOW and top_p else 0, top_p)
     top_k, min_p = fields.whole("top_k", -1), fields.number("min_p", 0, 1)
     if options["do_sample"]:  # else the likeliest token wins, which these never ban
-        options |= {"top_k": max(top_k or 0, 0), "min_p": float(min_p) if min_p else None}
+        options |= {"top_k": max(top_k or 0, 0), "min_p": None if min_p is None else float(min_p)}
     penalty = fields.number("repetition_penalty", 0.01, 100)
     return options | {
         "repetition_penalty": penalty and float(penalty),
-        "min_new_tokens": fields.whole("min_tokens", 0) or None,
+        "min_new_tokens": fields.whole("min_tokens", 0),
         "json_schema": _schema(fields.take("response_format", dict)),
     }
 

@@ -15,15 +15,16 @@ from ...core.request import Completion, Request
 from ..chats import text_of
 from ..completions import error_of
 from ..extras import require
-from ..images import image_digest
+from ..images import ImageFolder, image_digest
 from ..index import scratch_database
 from ..json_text import Row, loads
 from ..model import Model, Prompt, ids_of
 from ..text import FENCE, lines, utf8_size
 from ..work import Draft, Outcome, Task, cost_of
-from .callbacks import Penalties, StopInAnswer, straddles
 from .choices import choice
 from .fields import Body, Refusal, is_ids, read_body
+from .penalties import Penalties
+from .reader import Reader
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ID, _DIGITS = "batch_req_", 16  # then a digest of which request it is, and one of what it asks
@@ -34,17 +35,27 @@ _POSITIONS = 2048  # for that purpose, if the model names no limit
 class Batch:
     unit = "request"
 
-    def __init__(self, path: Path, model: str, dtype: str, seed: int, budget: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        images: ImageFolder,
+        model: str,
+        dtype: str,
+        seed: int,
+        budget: int | None,
+        beams: int | None,
+    ) -> None:
         """`seed` and `budget` serve the requests that have none."""
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
-        self._path, self._seed, self._budget = path, seed, budget
+        self._path, self._images, self._seed, self._budget = path, images, seed, budget
         self.settings: dict[str, Any] = {
             "command": "batch",
             "model": model,
             "dtype": dtype,
             "max_new_tokens": budget,
             "seed": seed,
+            **({"num_beams": beams} if beams else {}),
         }
         self.other_model: str | None = None  # the first that a request names
         self._has_images = False
@@ -73,7 +84,11 @@ class Batch:
         return Outcome(key, "length" if "length" in reasons else "stop")
 
     def change(self, task: Task, line: Row) -> str | None:
-        return None if line["id"] == task.echo["id"] else f"request {task.echo['custom_id']!r}"
+        if line["id"] == task.echo["id"]:
+            return None
+        if refusal := task.content.get("refusal"):  # perhaps only by this run's --image-root
+            raise ValueError(f"{task.where} was answered, but now {refusal['message']}")
+        return f"request {task.echo['custom_id']!r}"
 
     def drafts(self, task: Task, model: Model) -> list[Draft]:
         from ...decoding import noise_key
@@ -81,17 +96,18 @@ class Batch:
         if refusal := task.content.get("refusal"):
             raise Refusal(**refusal)
         body = Body(*task.content["body"])
-        prompts: list[Prompt] = [
-            one if is_ids(one) else model.encode(one, body.is_chat)  # type: ignore[arg-type,misc]
-            for one in body.prompts
-        ]
+        prompts = [_encode(one, body, model) for one in body.prompts]
+        readers = [Reader(ids_of(prompt), body, model) for prompt in prompts]
         seed = [self._seed, int(task.keys[0], 16)] if body.seed is None else [body.seed]
-        alike = [(prompt, self._options(prompt, body, model)) for prompt in prompts]
+        alike = [
+            (prompt, self._options(prompt, body, model) | _stop_option(reader, body))
+            for prompt, reader in zip(prompts, readers, strict=True)
+        ]
         requests = [
             Request(prompt, seed=noise_key(*seed, index), **options)
             for index, (prompt, options) in enumerate(one for one in alike for _ in range(body.n))
         ]
-        return [Draft(requests, partial(self._response, task, body, prompts, model))]
+        return [Draft(requests, partial(self._response, task, body, prompts, readers, model))]
 
     def failure(self, task: Task, key: str, error: ValueError) -> Row:
         refusal, line = error if isinstance(error, Refusal) else Refusal(""), task.content["line"]
@@ -132,7 +148,7 @@ class Batch:
             raise Refusal(f"`url` must be {' or '.join(_IS_CHAT)}", "url", "invalid_url")
         if not isinstance(given := request.get("body"), dict):
             raise Refusal("`body` must be an object", "body")
-        body = read_body(given, _IS_CHAT[url], self._path.parent)
+        body = read_body(given, _IS_CHAT[url], self._images)
         if body.options["json_schema"] is not None:
             require("llguidance", "json", "`response_format`")
         if given.get("model") not in (None, self.settings["model"]):
@@ -141,48 +157,63 @@ class Batch:
         return body
 
     def _options(self, prompt: Prompt, body: Body, model: Model) -> Row:
-        ids, is_apart = ids_of(prompt), model.config.is_encoder_decoder
-        width = 1 if is_apart else len(ids)  # of what callbacks see before the answer
-        if len(ids) + (not is_apart) > (model.positions or len(ids) + 1):
-            raise Refusal(
-                f"the prompt has {len(ids):,} tokens, and the model's context {model.positions:,}",
-                "messages" if body.is_chat else "prompt",
-                "context_length_exceeded",
-            )
-        budget = body.max_tokens or self._budget or (None if body.is_chat else _TEXT_BUDGET)
-        if model.positions:
-            budget = min(budget or model.positions, model.positions - width)
+        try:
+            model.check_length(prompt, spare=1)
+        except ValueError as error:
+            field = "messages" if body.is_chat else "prompt"
+            raise Refusal(str(error), field, "context_length_exceeded") from None
+        if body.options["json_schema"] is not None:
+            model.check_no_beams()
         options = body.options | {
-            "max_new_tokens": budget or _POSITIONS,
+            "max_new_tokens": self._budget_of(prompt, body, model),
             "output_logprobs": body.top is not None,
             "top_logprobs": body.top or None,
         }
+        processors: list[object] = []
         if body.penalties:
             size = model.config.get_text_config(decoder=True).vocab_size
             if any(int(token) >= size for token in body.penalties["bias"]):
                 raise Refusal(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
-            options["logits_processor"] = [Penalties(width, **body.penalties)]
-        if straddles(ids, body.stop, model.piece):
-            return options | {"stopping_criteria": [StopInAnswer(width, body.stop, model.piece)]}
-        return options | {"stop_strings": body.stop or None}
+            processors.append(Penalties(model.width_of(prompt), **body.penalties))
+        if warper := _early_min_p(options, model):
+            processors.append(warper)
+            options["min_p"] = 0.0
+        return options | {"logits_processor": processors or None}
+
+    def _budget_of(self, prompt: Prompt, body: Body, model: Model) -> int:
+        budget = body.max_tokens or self._budget or (None if body.is_chat else _TEXT_BUDGET)
+        if model.positions:
+            budget = min(budget or model.positions, model.positions - model.width_of(prompt))
+        return budget or _POSITIONS
 
     def _response(
-        self, task: Task, body: Body, prompts: list[Prompt], model: Model, ended: list[Completion]
+        self,
+        task: Task,
+        body: Body,
+        prompts: list[Prompt],
+        readers: list[Reader],
+        model: Model,
+        ended: list[Completion],
     ) -> Row:
         """It holds no time and nothing random, so a resumed file is that of an unbroken run."""
         if failed := next((done for done in ended if done.error), None):
             return self.failure(task, task.keys[0], ValueError(error_of(failed)))
         ids, name = [*map(ids_of, prompts)], task.echo["id"].removeprefix(_ID)
         used, made = sum(map(len, ids)), sum(len(done.tokens) for done in ended)
+        echoes = [_echo(*pair, body) for pair in zip(body.prompts, readers, strict=True)]
+        choices = []
+        for index, done in enumerate(ended):
+            row = index // body.n
+            budget = self._budget_of(prompts[row], body, model)
+            choices.append(
+                {"index": index} | choice(done, budget, echoes[row], readers[row], body, model)
+            )
         answer = {
             "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
             "object": "chat.completion" if body.is_chat else "text_completion",
             "created": 0,
             "model": model.name,
-            "choices": [
-                choice(index, done, ids[index // body.n], body, model)
-                for index, done in enumerate(ended)
-            ],
+            "choices": choices,
             "usage": {
                 "prompt_tokens": used,
                 "completion_tokens": made,
@@ -191,6 +222,45 @@ class Batch:
         }
         response = {"status_code": 200, "request_id": name, "body": answer}
         return task.echo | {"response": response, "error": None}
+
+
+def _encode(prompt: Any, body: Body, model: Model) -> Prompt:
+    from ...api.chats import NoThinkingSwitch
+
+    try:
+        return prompt if is_ids(prompt) else model.encode(prompt, body.is_chat, body.thinks)
+    except NoThinkingSwitch as error:
+        message = f"hf-cb cannot honour `reasoning_effort`: {error}"
+        raise Refusal(message, "reasoning_effort", "unsupported_parameter") from None
+
+
+def _echo(prompt: Any, reader: Reader, body: Body) -> str:
+    """The prompt as it was sent, if the request asks for it. Decoding may give another text."""
+    if not body.echo:
+        return ""
+    return reader.prompt_text() if is_ids(prompt) else text_of(prompt)
+
+
+def _stop_option(reader: Reader, body: Body) -> Row:
+    from ...decoding.stop_strings import AnswerStop
+
+    def has_stop(tokens: list[int]) -> bool:
+        return reader.stop_at(tokens) is not None
+
+    return {"stop_strings": body.stop and [AnswerStop(one, has_stop) for one in body.stop]}
+
+
+def _early_min_p(options: Row, model: Model) -> object | None:
+    """A processor that applies `min_p` before `top_p`, as vLLM does and stock does not.
+
+    Stock runs it before the temperature, which raises each ratio of probabilities to a power.
+    """
+    from transformers import MinPLogitsWarper
+
+    if not options["do_sample"] or options["top_p"] == 1:
+        return None
+    min_p = model.generation_config.min_p if options["min_p"] is None else options["min_p"]
+    return MinPLogitsWarper(min_p ** options["temperature"]) if min_p else None
 
 
 def _own_id(request: Row, number: int, ids: sqlite3.Connection) -> str:

@@ -1,0 +1,87 @@
+"""An answer's tokens to the text of a choice: where each token starts, and where a stop cuts it."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import accumulate
+
+from ..model import Model
+from .fields import Body
+
+_CONTEXT = 8  # tokens of the prompt; they decide whether a continuation begins with a space
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_utf8_decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Reader:
+    """Reads the answers to one prompt. Special tokens are not in the text, and take no room."""
+
+    def __init__(self, prompt: list[int], body: Body, model: Model) -> None:
+        self._prompt, self._body, self._model = prompt, body, model
+
+    def text(self, tokens: list[int]) -> str:
+        """A chat's answer is decoded alone, and a completion as the continuation of its prompt."""
+        decode = self._model.decoder.decode
+        context, before = self._context
+        whole = decode(context + tokens)
+        return whole[len(before) :] if whole.startswith(before) else decode(tokens)
+
+    def stop_at(self, tokens: list[int]) -> int | None:
+        """The place in the text of the first stop string that ends after `min_tokens` tokens."""
+        stops, least = self._body.stop, self._body.options["min_new_tokens"] or 0
+        if not stops or len(tokens) <= least:
+            return None
+        text = self.text(tokens)
+        floor = self._offset(tokens[:least], text)
+        places = (text.find(stop, max(floor - len(stop) + 1, 0)) for stop in stops)
+        return min((place for place in places if place >= 0), default=None)
+
+    def offsets(self, tokens: list[int]) -> list[int]:
+        """For each token, the place in the text of the character that its first byte is part of."""
+        text, decode = self.text(tokens), _utf8_decoder("replace").decode
+        pieces = [decode(self._model.shown(token)) for token in tokens]
+        if _BROKEN not in (spelt := "".join(pieces)) and text.rstrip(_BROKEN) == spelt:
+            return [0, *accumulate(map(len, pieces))][:-1]
+        # The tokenizer has edited the text, or some bytes make no character.
+        offsets = (self._offset(tokens[:count], text) for count in range(len(tokens)))
+        return list(accumulate(offsets, max))
+
+    def prompt_text(self) -> str:
+        """For a prompt that was sent as token ids: their text, with its special tokens."""
+        decode = partial(self._model.decoder.decode, skips_special=False)
+        return self._whole_characters(self._prompt, decode)
+
+    def _offset(self, start: list[int], text: str) -> int:
+        """How many characters of the text these first tokens of the answer make."""
+        made = self.text(start) if start else ""
+        while not text.startswith(made):  # later tokens have changed its end
+            made = made[:-1]
+        return len(made)
+
+    @cached_property
+    def _context(self) -> tuple[list[int], str]:
+        """The end of the prompt, from the start of a character on, and its text."""
+        if self._body.is_chat or self._model.config.is_encoder_decoder:
+            return [], ""
+        first, decode = max(len(self._prompt) - _CONTEXT, 0), self._model.decoder.decode
+        if (text := decode(self._prompt[first:])) and _BROKEN not in text:
+            return self._prompt[first:], text  # without the table of pieces, which is slow to make
+        while first and not _starts_a_character(self._model.shown(self._prompt[first])):
+            first -= 1
+        return self._prompt[first:], self._whole_characters(self._prompt[first:], decode)
+
+    def _whole_characters(self, tokens: list[int], decode: Callable[[list[int]], str]) -> str:
+        """The text of a prompt, without a last character that it leaves the answer to complete."""
+        text, utf8 = decode(tokens), _utf8_decoder("replace")
+        if text.endswith(_BROKEN):
+            utf8.decode(b"".join(map(self._model.shown, tokens[-3:])))
+        if not (begun := len(utf8.getstate()[0])):
+            return text
+        # With byte fallback, each of those bytes is a token, and spoils the whole run before it.
+        return max(text.rstrip(_BROKEN), decode(tokens[:-begun]), key=len)
+
+
+def _starts_a_character(piece: bytes) -> bool:
+    return bool(piece) and piece[0] & 0xC0 != 0x80
