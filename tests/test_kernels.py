@@ -111,7 +111,7 @@ def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeyp
     extents = [e for row in range(rows) for e in (*start, (shared + row * own, shared, own))]
     bounds = np.arange(rows + 1)
     reach = Reach(FULL, FULL, rows, bounds, bounds * (1 + len(start)), np.array(extents), None)
-    heads, slots = Heads(torch.float32, 3, 3, 64, 64, None), shared + rows * own
+    heads, slots = Heads(torch.float32, 3, 3, 64, 64, False), shared + rows * own
     tables, ones = tables_of(reach, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
     header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
     new = [attention.Source(ones.data_ptr(), 576, 64)] * 3

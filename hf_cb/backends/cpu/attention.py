@@ -43,7 +43,7 @@ def heads_of(call: Call) -> Heads | None:
     if not call.value.is_cpu or call.value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
         return None
     dims = count, queries // count, key_dim, value_dim
-    return Heads(call.value.dtype, *dims, call.softcap, call.bias is not None)
+    return Heads(call.value.dtype, *dims, bool(call.softcap), call.bias is not None)
 
 
 def attention_stages(
@@ -55,13 +55,14 @@ def attention_stages(
     sinks: Argument,
     out: Argument,
     bias: tuple[Argument, Argument] = (0, 0),
+    softcap: Argument = 0,
 ) -> list[Stage]:
     """`sinks` are float32, or at address 0 if there are none. `out` is contiguous.
 
-    `bias` is an address and the count of distances.
+    `bias` is an address and the count of distances. `scale` and `softcap` are `float_bits`.
     """
     query, key, value = new
-    attending = header, *cached, *query, scale, *bias
+    attending = header, *cached, *query, scale, *bias, softcap
     return [
         Stage(kernel(_write, heads=heads), (header, *cached, *key, *value)),
         Stage(kernel(attend_panels, heads=heads), attending),
@@ -111,10 +112,10 @@ def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads)
 
 @cache
 def _program(heads: Heads, _: Processor) -> Program:
-    header, keys, values, slots, scale, sinks, bias, distances, out, *new = map(Late, range(18))
+    header, keys, values, slots, scale, cap, sinks, bias, length, out, *new = map(Late, range(19))
     sources = [Source(*new[i : i + 3]) for i in (0, 3, 6)]
-    cached, terms = Cached(keys, values, slots), (bias, distances)
-    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out, terms))
+    cached, terms = Cached(keys, values, slots), (bias, length)
+    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out, terms, cap))
 
 
 class CpuBackend:
@@ -137,7 +138,8 @@ class CpuBackend:
         sinks = None if call.sinks is None else call.sinks.float().contiguous()
         output = values.new_empty((1, count, queries, heads.value_dim))
         arguments = [header.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[1]]
-        arguments += float_bits(call.scale), 0 if sinks is None else sinks.data_ptr()
+        arguments += float_bits(call.scale), float_bits(call.softcap or 0)
+        arguments.append(0 if sinks is None else sinks.data_ptr())
         arguments += (0, 0) if call.bias is None else (call.bias.data_ptr(), call.bias.shape[1])
         arguments += (
             output.data_ptr(),

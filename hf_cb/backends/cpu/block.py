@@ -26,7 +26,7 @@ from .language import (
     when,
     where,
 )
-from .maths import LOWEST, exp, stretches, tanh, transpose
+from .maths import LOWEST, capped, exp, stretches, transpose
 from .program import Team, as_float
 from .tables import Heads, bias_of, panel_lanes, table
 
@@ -55,6 +55,7 @@ def attend_panels(
     scale: Value,
     bias: Value,
     distances: Value,
+    softcap: Value,
     *,
     heads: Heads,
 ) -> None:
@@ -100,9 +101,10 @@ def attend_panels(
                     minimum(end - start, KEYS_AT_ONCE),
                     head * slots + slot + start - position,
                 )
-                _score(
-                    panel, _widened(Pointer(keys, dtype) + at * key_dim, some, key_dim), some, heads
-                )
+                own = _widened(Pointer(keys, dtype) + at * key_dim, some, key_dim)
+                _score(panel, own, some, key_dim)
+                for _, scores in _rows(panel, some) if heads.is_capped else ():
+                    scores.store(capped(scores.load(lanes), as_float(softcap)))
                 for lane in loop(0, (entry[1] + 3) // 4 * 4) if heads.is_biased else ():
                     sight, query_head = owner(lane)
                     terms = bias_of(header, bias, distances, query_head, sight[0]) + start
@@ -147,16 +149,13 @@ def _times_panel(
     return sums
 
 
-def _score(panel: _Panel, keys: Pointer, count: Value, heads: Heads) -> None:
-    lanes, dim, softcap = panel_lanes(), heads.key_dim, heads.softcap
+def _score(panel: _Panel, keys: Pointer, count: Value, dim: int) -> None:
+    lanes = panel_lanes()
     for column in loop(0, count, TILE_ROWS):
         rows = [keys + minimum(column + i, count - 1) * dim for i in range(TILE_ROWS)]
         sums = _times_panel(rows, 1, panel.queries, dim, [floats(0, lanes)] * TILE_ROWS)
         for i, total in enumerate(sums):
             (panel.scores + (column + i) * lanes).store(total)
-    if softcap:
-        for _, scores in _rows(panel, count):
-            scores.store(tanh(scores.load(lanes) / softcap) * softcap)
 
 
 def _rows(panel: _Panel, count: Value) -> Iterator[tuple[Value, Pointer]]:

@@ -11,7 +11,7 @@ from itertools import product
 
 from .compiler import processor
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, scratch
-from .maths import LINE, LOWEST, exp, fold, four_sums, tanh
+from .maths import LINE, LOWEST, capped, exp, fold, four_sums
 from .program import Team, as_float
 from .tables import MAX_PART, Heads, bias_of, table
 
@@ -30,11 +30,13 @@ def attend_parts(
     scale: Value,
     bias: Value,
     distances: Value,
+    softcap: Value,
     *,
     heads: Heads,
 ) -> None:
     (parts, count), (partials, _) = table(header, "parts"), table(header, "partials")
     scaled, scores = scratch(heads.group * heads.key_dim), scratch(heads.group * _STRIDE)
+    cap = as_float(softcap) if heads.is_capped else None
 
     def start_of(unit: Value, buffer: Value, dim: int) -> Pointer:
         return (
@@ -63,7 +65,7 @@ def attend_parts(
                     score = scores + own_head * _STRIDE + key
                     score.store(score[0] + terms[key])
             totals = out + own_head * heads.partial + heads.value_dim
-            _exponentiate(scores + own_head * _STRIDE, size, totals, heads.softcap)
+            _exponentiate(scores + own_head * _STRIDE, size, totals, cap)
         _mix(scores, own_values, size, out, start_of(later, keys, heads.key_dim), heads)
 
 
@@ -101,11 +103,12 @@ def _score(
         _fetch(ahead, 4 * heads.value_dim * heads.dtype.itemsize)
 
 
-def _exponentiate(scores: Pointer, count: Value, totals: Pointer, softcap: float | None) -> None:
+def _exponentiate(scores: Pointer, count: Value, totals: Pointer, softcap: Value | None) -> None:
     """In place. `totals` get the best score, and the sum of the weights."""
     lanes = processor().lanes
-    for at in loop(0, count, lanes) if softcap else ():
-        (scores + at).store(tanh((scores + at).load(lanes) / (softcap or 1)) * (softcap or 1))
+    if softcap is not None:
+        for at in loop(0, count, lanes):
+            (scores + at).store(capped((scores + at).load(lanes), softcap))
     (scores + count).store(floats(-math.inf, lanes))
     best, sums = Variable(floats(LOWEST, lanes)), Variable(floats(0, lanes))
     for at in loop(0, count, lanes):

@@ -14,7 +14,7 @@ from ..linears import DTYPES, library_product
 from ..traces import leaves
 from . import product
 from .attention import Cached, Source, attention_stages
-from .pointwise import Instruction, Place, instructions_for, run_instructions
+from .pointwise import Instruction, Number, Place, instructions_for, run_instructions
 from .program import Argument, Late, Program, Stage, float_bits, kernel
 from .recording import Attention, Buffer, Constant, Operation, Recording, View, aten
 
@@ -115,25 +115,31 @@ class Lowered:
             for base in bases
         ]
 
-        def numbered(view: View | float) -> View | float:
-            return replace(view, base=bases.index(view.base)) if isinstance(view, View) else view  # type: ignore[arg-type]
+        numbers: list[int] = []
+
+        def numbered(operand: Any) -> View | Number:
+            if isinstance(operand, View):
+                return replace(operand, base=bases.index(operand.base))  # type: ignore[arg-type]
+            numbers.append(float_bits(operand))
+            return Number(len(numbers) - 1)
 
         body = [(name, numbered(out), tuple(map(numbered, ins))) for name, out, ins in instructions]
         addresses = [
             0 if p.is_local else Late(self._name(b)) for b, p in zip(bases, places, strict=True)
         ]
         compiled = kernel(run_instructions, places=tuple(places), instructions=tuple(body))
-        return Stage(compiled, (Late(step.count), *addresses))
+        return Stage(compiled, (Late(step.count), *addresses, *numbers))
 
     def _attention(self, step: Step, attention: Attention) -> list[Stage]:
-        layer, window, heads, scale, inputs, (result,), bias = attention
+        layer, window, heads, scale, softcap, inputs, (result,), bias = attention
         header = Late((window, heads, step.count))
         cached = Cached(*(Late((name, layer)) for name in ("keys", "values", "slots")))
         new = [Source(self._address(view), _size(view), view.strides[1]) for view in inputs[:3]]
         sinks = self._address(inputs[3]) if len(inputs) > 3 else 0
         out = self._address(result)
         terms = (Late(bias), Late(("distances", bias))) if bias else (0, 0)
-        return attention_stages(heads, header, cached, new, float_bits(scale), sinks, out, terms)
+        factor, cap = float_bits(scale), float_bits(softcap or 0)
+        return attention_stages(heads, header, cached, new, factor, sinks, out, terms, cap)
 
     def _name(self, base: Buffer | Constant) -> Hashable:
         return self.slots[base] if isinstance(base, Buffer) else base

@@ -33,6 +33,10 @@ def tanh(x: Value) -> Value:
     return where(intrinsic("fabs", x) < 0.3, near_zero, 1.0 - 2.0 / (exp(x + x) + 1.0))
 
 
+def capped(scores: Value, softcap: Value) -> Value:
+    return tanh(scores / softcap) * softcap
+
+
 def _polynomial(x: Value, first: float, second: float, *rest: float) -> Value:
     result = fma(x, first, second)
     for coefficient in rest:

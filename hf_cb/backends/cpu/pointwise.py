@@ -14,7 +14,7 @@ from ..linears import DTYPES
 from .compiler import processor
 from .language import Pointer, Value, Variable, floats, integer, intrinsic, loop, maximum, scratch
 from .maths import fold, sigmoid, stretches, tanh
-from .program import Team
+from .program import Team, as_float
 from .recording import Operation, View
 
 
@@ -32,8 +32,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,
     "neg": lambda x: x * -1.0,
-    "pow 2": lambda x: x * x,
-    "pow 3": lambda x: x * x * x,
+    "pow 2.0": lambda x: x * x,
+    "pow 3.0": lambda x: x * x * x,
     "pow -0.5": lambda x: 1.0 / intrinsic("sqrt", x),
     "rsqrt": lambda x: 1.0 / intrinsic("sqrt", x),
     "relu": lambda x: maximum(x, 0.0),
@@ -47,12 +47,22 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 _ONLY_LAYOUT = {"dtype", "layout", "device", "memory_format", "non_blocking"}
 
 
+class Number(NamedTuple):
+    """Stands for one of the numbers that a kernel is given."""
+
+    place: int
+
+
 class Instruction(NamedTuple):
-    """Of views at first. For a kernel, their bases are replaced by indices of `Place`."""
+    """Of views and numbers at first.
+
+    For a kernel, the views' bases are replaced by indices of `Place`, and each number by the index of
+    an argument. So one kernel serves all values of an epsilon or a scale.
+    """
 
     name: str
     result: View
-    inputs: tuple[View | float, ...]
+    inputs: tuple[View | float | Number, ...]
 
 
 class Place(NamedTuple):
@@ -74,7 +84,7 @@ def instructions_for(operation: Operation) -> list[Instruction] | None:
         fits = fits and arguments[0].strides[-1] == 1
         return [Instruction(name, result, arguments[:1])] if fits else None
     if name == "pow" and isinstance(arguments[1], int | float):
-        name, arguments = f"pow {arguments[1]:g}", arguments[:1]
+        name, arguments = f"pow {float(arguments[1])}", arguments[:1]
     if name == "gelu":
         name, keywords = f"gelu {keywords.get('approximate')}", {}
     if name not in FUNCTIONS or not _ONLY_LAYOUT.issuperset(keywords):
@@ -108,21 +118,27 @@ def _broadcast(argument: Any, result: View) -> View | float:
 def run_instructions(
     team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: tuple[Instruction, ...]
 ) -> None:
-    """After `tokens`, the arguments are the address of each place."""
+    """After `tokens`, the arguments are the address of each place, and then the numbers."""
     starts = [
         scratch(-(-size // 4)).address if is_local else team.argument(index)
         for index, (size, is_local) in enumerate(places, 1)
     ]
+    numbers = {
+        one: as_float(team.argument(1 + len(places) + one.place))
+        for *_, inputs in instructions
+        for one in inputs
+        if isinstance(one, Number)
+    }
     for token, _ in team.share(tokens, turns=1):
         own = [
             start if is_local else start + token * size
             for start, (size, is_local) in zip(starts, places, strict=True)
         ]
         for instruction in instructions:
-            _write(instruction, own)
+            _write(instruction, own, numbers)
 
 
-def _write(instruction: Instruction, addresses: list[Any]) -> None:
+def _write(instruction: Instruction, addresses: list[Any], numbers: dict[Any, Value]) -> None:
     name, result, inputs = instruction
     views = [result, *(view for view in inputs if isinstance(view, View))]
     is_dense = result.strides[-1] == 1 and all(view.strides[-1] <= 1 for view in views)
@@ -133,9 +149,9 @@ def _write(instruction: Instruction, addresses: list[Any]) -> None:
         )
         return Pointer(addresses[view.base], view.dtype) + offset + view.offset
 
-    def read(view: View | float, index: list[Value], at: Value, lanes: int) -> Value:
+    def read(view: object, index: list[Value], at: Value, lanes: int) -> Value:
         if not isinstance(view, View):
-            return floats(view, lanes)
+            return floats(numbers[view], lanes)
         step = view.strides[-1]
         return floats((row_of(view, index) + at * step).load(lanes if step else 1), lanes)
 

@@ -72,6 +72,7 @@ class Attention(NamedTuple):
     window: Sight
     heads: Heads
     scale: float
+    softcap: float | None
     inputs: list[View]  # query, key, value, and perhaps sinks
     results: list[View]
     bias: Constant | None
@@ -122,7 +123,8 @@ class Recorder(compat.TorchDispatchMode):
         self._is_paused = False
         results = [self._new(output, TOKENS)]
         bias = None if call.bias is None else self._constant(call.bias)
-        self.operations.append(Attention(layer, window, heads, call.scale, inputs, results, bias))
+        numbers = call.scale, call.softcap
+        self.operations.append(Attention(layer, window, heads, *numbers, inputs, results, bias))
         return output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -28,7 +28,7 @@ class Heads(NamedTuple):
     group: int  # query heads for each
     key_dim: int
     value_dim: int
-    softcap: float | None
+    is_capped: bool
     is_biased: bool = False
 
     @property

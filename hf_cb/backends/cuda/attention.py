@@ -69,6 +69,7 @@ def _launch(
     _, heads, count, key_dim = query.shape
     _, key_heads, _, value_dim = value.shape
     group, dims = heads // key_heads, (key_dim, value_dim, _tile(key_dim), _tile(value_dim))
+    softcap = float(call.softcap) if call.softcap else None
     output = value.new_zeros((1, count, heads, value_dim))
     log_sum = value.new_empty((count, heads), dtype=torch.float32)
     if call.sinks is not None:
@@ -78,7 +79,7 @@ def _launch(
         is_wide = max(dims) * value.dtype.itemsize > 256  # shared memory bounds the tiles
         kernels.attend[len(items), grid](
             query, *query.stride()[1:3], place, tokens, items, extents, *results, float(call.scale),
-            heads, group, *dims, float(call.softcap or 0), lanes > 0, lanes or TILE_TOKENS,
+            heads, group, *dims, softcap, lanes > 0, lanes or TILE_TOKENS,
             32 if is_wide else 64, num_stages=2,
         )  # fmt: skip
 

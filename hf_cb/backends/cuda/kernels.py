@@ -44,7 +44,7 @@ def write(
 def attend(
     query, query_head, query_token, place, tokens, items, extents, out, log_sum, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, SOFTCAP: tl.constexpr,
+    KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, softcap,
     IS_PART: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):
     """An online softmax over an item's extents, summed in float32.
@@ -87,8 +87,8 @@ def attend(
                 slots, live = (origin + columns)[:, None], (columns < end)[:, None]
                 some = tl.load(keys + slots * KEY_DIM + k, mask=live & (k < KEY_DIM), other=0.0)
                 scores = (tl.dot(q, tl.trans(some), input_precision="ieee") * scale).to(tl.float32)
-                if SOFTCAP != 0:
-                    scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
+                if softcap is not None:  # None is compiled in, and a number is an argument
+                    scores = (softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)).to(tl.float32)  # tanh
                 seen = (columns[None, :] >= first[:, None]) & (columns[None, :] <= last[:, None])
                 scores = tl.where(seen & (columns < end)[None, :], scores, -float("inf"))
                 peak = tl.maximum(best, tl.max(scores, 1))
