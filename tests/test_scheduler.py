@@ -11,7 +11,6 @@ import pytest
 from hf_cb.core.job import Job
 from hf_cb.core.window import FULL, Window
 from hf_cb.scheduling import sizing
-from hf_cb.scheduling.kept import is_whole
 from hf_cb.scheduling.plan import Allowance, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.slots import spread
@@ -103,6 +102,9 @@ class Simulation:
                 for own, s in zip(known, segments, strict=True)
             ]
             assert np.array_equal(buffer[reach.slots], np.concatenate(seen))
+            for rows, count in reach.common_starts(min_users=2, min_size=1):
+                starts = reach.extents[reach.extent_bounds[rows, None] + np.arange(count)]
+                assert (starts == starts[0]).all()
             assert reach.first.tolist() == [pool.first_seen(p) for p in reach.positions]
             if self.traits.dense and plan.decoding:
                 strip = buffer[: self.scheduler.layout.strip.size].copy()
@@ -114,7 +116,9 @@ class Simulation:
 def check_integrity(scheduler):
     layout, strip, seats = scheduler.layout, scheduler.layout.strip, scheduler.running.values()
     everyone = [*seats, *scheduler.waiting.values()]
-    users = Counter(piece for seat in everyone for piece in seat.shared.chain())
+    used = {piece for seat in everyone for piece in seat.shared.chain()}
+    holds = [*(seat.shared for seat in everyone), *(piece.parent for piece in used)]
+    users = Counter(piece for piece in holds if piece.parent)
     tree, kept = scheduler.tree, scheduler.kept.pieces
     assert users == {piece: piece.users for piece in tree.shared if piece not in kept}
     parents = {tree.root, *tree.shared, *(piece.parent for piece in tree.shared)}
@@ -126,9 +130,14 @@ def check_integrity(scheduler):
         for child in parent.children:
             assert child.parent is parent and child.start == parent.end
             assert child.end - child.start == len(child.tokens) > 0
+            assert child.wave >= parent.wave and (parent.is_whole or child.filled == child.start)
+            assert tree.is_reachable(child) == (child.chain()[0].parent is tree.root)
+    for seat in seats:
+        shared = seat.pieces[:-1] if seat.own else seat.pieces
+        assert not shared or shared == shared[-1].chain()
     older = set()
     for piece in kept:  # the oldest can always go
-        assert not piece.users and is_whole(piece) and set(piece.children) <= older
+        assert not piece.users and piece.is_whole and set(piece.children) <= older
         older.add(piece)
 
     for store in layout.stores.values():
@@ -181,6 +190,8 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     pools = draw.sample([FULL, Window(6), Window(30), Window(8, chunked=True)], draw.randint(1, 2))
     prefill = draw.choice(["packed", "packed", "chunks", "whole"])
     sharing = draw.choice(["nothing", "prompts"] + ["prefixes"] * 8 * (prefill != "whole"))
+    monkeypatch.setattr("hf_cb.scheduling.store.MAX_SHORT_CHAIN", 4 * (seed % 3 == 0))
+    monkeypatch.setattr("hf_cb.scheduling.store.MIN_COMMON", 16 if seed % 5 else 1)
     recurrent = prefill == "chunks" and draw.random() < 0.7
     monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", draw.choice([10, 1000]))

@@ -9,7 +9,7 @@ from ..core.job import Job
 from . import sizing
 from .layout import Layout
 from .plan import Seat, Segment, Traits
-from .tree import Piece, Tree
+from .tree import Piece, Tree, with_ancestors
 
 KEPT_SHARE = 0.25  # of the cache's memory, for the kept pieces
 RESTING_SHARE = 0.4  # and for the pools around them, while no job is there
@@ -18,10 +18,6 @@ RESTING_SHARE = 0.4  # and for the pools around them, while no job is there
 # where a chat template may drop what only opened the answer. A large state is saved less often.
 STRIDE = 32
 SNAPSHOT_BYTES_PER_TOKEN = 1 << 16
-
-
-def is_whole(last: Piece) -> bool:
-    return all(piece.filled == piece.end for piece in last.chain())
 
 
 class Kept:
@@ -42,16 +38,15 @@ class Kept:
 
     def claim(self, lasts: Iterable[Piece]) -> None:
         """These pieces and their ancestors have users again."""
-        for last in set(lasts) if self.pieces else ():
-            for piece in last.chain():
-                self.pieces.pop(piece, None)
+        for piece in with_ancestors(lasts) if self.pieces else ():
+            self.pieces.pop(piece, None)
 
     # What stays
 
     def publish(self, seat: Seat, end: int, traits: Traits) -> Piece:
         """Make a piece of what a row holds between its shared pieces and this position."""
         piece = self.tree.add(seat.shared, seat.job.all_keys()[seat.shared.end : end])
-        piece.users, piece.wave, seat.shared = 1, seat.wave, piece
+        piece.users, piece.wave, seat.shared = 1, max(seat.wave, seat.shared.wave), piece
         self.layout.hand_over(seat, piece, seat.floor > 0 or end >= traits.min_tokens_in_place)
         return piece
 
@@ -62,7 +57,7 @@ class Kept:
             return
         end = job.length - 1
         has_state = end in seat.snapshots or not traits.recurrent
-        if has_state and end - seat.shared.end > traits.steps_differ and is_whole(seat.shared):
+        if has_state and end - seat.shared.end > traits.steps_differ and seat.shared.is_whole:
             piece = self.publish(seat, end, traits)
             piece.state, piece.snapshots = seat.snapshots.pop(end, None), seat.snapshots
 
@@ -70,10 +65,8 @@ class Kept:
         """One user leaves."""
         unused = self.tree.release(last)
         stays = traits.keeps != "nothing" and self.tree.is_reachable(last)
-        gaps = (piece.start for piece in last.chain() if piece.filled < piece.end)
-        whole_until = next(gaps, last.end) if stays else 0
         for piece in unused:
-            if piece.end <= whole_until:
+            if stays and piece.is_whole:
                 self._keep(piece, traits, piece is last.parent)
             else:
                 self._drop(piece)

@@ -6,8 +6,10 @@ as far left as the longest span allows.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import count
+from operator import attrgetter
 
 import numpy as np
 
@@ -69,7 +71,7 @@ class Layout:
                 store.keep(own, piece.end, own.end)
         piece.filled = piece.end
         if in_place:
-            seat.pieces = piece.chain()
+            seat.pieces = piece.chain(seat.pieces)
             if own and own.end > piece.end:
                 own.start = piece.end
                 seat.pieces.append(own)
@@ -145,7 +147,9 @@ class Layout:
         newest = seat.job.length - 1
         if sizing.columns_for(seat, seat.floor) > capacity:
             seat.floor = newest
-        sources = {p: s.read(seat.pieces, seat.floor, newest) for p, s in self.stores.items()}
+        staying = bisect_left(seat.pieces, seat.floor, key=attrgetter("start"))
+        leaving = seat.pieces[max(staying - 1, 0) :]  # the first may reach past the floor
+        sources = {p: s.read(leaving, seat.floor, newest) for p, s in self.stores.items()}
         if own := seat.own:
             own.logits = own.state = None
             if own.start >= seat.floor:
@@ -154,7 +158,7 @@ class Layout:
                 own.end = own.filled = seat.floor
                 for store in self.stores.values():
                     store.keep(own, own.start, own.end)
-        seat.pieces = [piece for piece in seat.pieces if piece.start < seat.floor]
+        seat.pieces = seat.pieces[:staying]
         return sources
 
     def _spill(self, rows: list[Seat], capacity: int) -> list[tuple[Piece, Extent]]:
@@ -260,10 +264,13 @@ class Layout:
         pool = window if window in self.stores else FULL
         store, extents, bounds = self.stores[pool], [], [0]
         decoding, reads_store = 0, False
-        for _, first, last, pieces, span in segments:
+        rows = store.read_chains([s.pieces for s in segments if s.span], keeps_common=True)
+        prompts = store.read_chains([s.pieces for s in segments if not s.span], keeps_common=False)
+        for _, first, last, _, span in segments:
             seen = window.first_seen(first)
-            if pieces:
-                stored = store.read(pieces, seen, span.position if span else last)
+            held = next(rows if span else prompts)
+            if held:
+                stored = clipped(held, seen, span.position if span else last)
                 extents += stored
                 reads_store |= bool(span and stored)
             if span:

@@ -103,12 +103,13 @@ class Reach:
         if self.window.size is not None or bounds[-1] == self.decoding or not self.stores:
             return []
         slot, position, size = self.extents[: bounds[-1]].T
-        _, inverse, users = np.unique(slot, return_inverse=True, return_counts=True)
+        names = slot << 32 | size  # extents that begin alike may end apart
+        _, inverse, users = np.unique(names, return_inverse=True, return_counts=True)
         pays = (users[inverse] >= min_users) & (position + size >= min_size)
         deepest = np.maximum.reduceat(np.where(pays, np.arange(len(slot)), -1), bounds[:-1])
         groups: dict[int, list[int]] = {}
         for row in np.flatnonzero(deepest >= 0).tolist():
-            groups.setdefault(slot[deepest[row]], []).append(row)
+            groups.setdefault(names[deepest[row]], []).append(row)
         return [
             (np.array(rows), int(deepest[rows[0]] + 1 - bounds[rows[0]]))
             for rows in groups.values()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import islice
+from operator import attrgetter
 
 from ..core.job import Job
 from ..core.window import Window
@@ -98,7 +100,9 @@ class Scheduler:
     def reused(self, job: Job) -> int:
         """The tokens of a running job's prompt that were prefilled for jobs which came before."""
         seat = self.running[job]
-        return sum(len(piece.tokens) for piece in seat.shared.chain() if piece.wave < seat.wave)
+        chain = seat.shared.chain(seat.pieces)
+        earlier = bisect_left(chain, seat.wave, key=attrgetter("wave"))
+        return chain[earlier - 1].end if earlier else 0
 
     def take_snapshots(self, jobs: list[Job], state_of: Callable[[Job], object]) -> None:
         """Once these jobs have their newest tokens, and before any is retired."""
@@ -194,9 +198,13 @@ class Scheduler:
         def has_room() -> bool:
             return room > 0 and marked < MAX_MARKED and not (one_only and segments)
 
+        def is_open(piece: Piece) -> bool:
+            return planned.get(piece, piece.filled) < piece.end
+
         for seat in self._to_prefill(allowance, has_room):
-            for depth, piece in enumerate(seat.pieces):
-                if piece not in planned and piece.filled < piece.end:
+            done = bisect_left(seat.pieces, True, key=is_open)
+            for depth, piece in enumerate(seat.pieces[done:], done):
+                if piece not in planned:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else allowance.tokens) // price, 1)
                     last = min(seat.job.next_cut(self._cut(seat.job, piece, most)), piece.end)
@@ -206,7 +214,7 @@ class Scheduler:
                     segments.append(Segment(seat.job, first, last, seat.pieces[: depth + 1]))
                     planned[piece], room = last, room - cost
                     marked += len(segments[-1].marked)
-                if planned.get(piece, piece.filled) < piece.end:
+                if is_open(piece):
                     break
         return segments
 
@@ -243,11 +251,12 @@ class Scheduler:
         while self.waiting and len(self.running) < allowance.rows:
             seat = next(iter(self.waiting.values()))
             job, shared = seat.job, seat.shared
-            pieces = shared.chain()
+            latest = next(reversed(self.running.values()), None)  # its chain is the most alike
+            pieces = shared.chain(latest.pieces if latest else ())
             if shared.end < job.length:
                 pieces.append(Piece(shared, shared.end, job.length, shared.end, wants_logits=True))
             # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
-            if not has_room() and not all(p in counted or p.filled == p.end for p in pieces):
+            if not has_room() and not (pieces[-1] in counted or pieces[-1].is_whole):
                 return
             demand += self._price(seat, pieces, capacity, counted)
             is_too_much = demand + self._padding(job) > ADMISSION_SHARE * allowance.memory
@@ -262,8 +271,11 @@ class Scheduler:
         """The bytes of a job's row, and of what it has yet to put in the store."""
         tokens = 0
         if not seat.has_started:
-            tokens = sum(piece.end - piece.filled for piece in pieces if piece not in counted)
-            counted.update(pieces)
+            for piece in reversed(pieces):
+                if piece in counted or piece.is_whole:  # and so are those before it
+                    break
+                tokens += piece.end - piece.filled
+                counted.add(piece)
         elif seat.span and seat.span.size >= capacity * 3 // 4:
             tokens = seat.span.size * (sizing.columns_for(seat, seat.floor) > capacity)
         return self.traits.row_bytes + sum(
@@ -326,13 +338,12 @@ class Scheduler:
             return
         earliest = {piece: piece.filled for piece in self.tree.shared if piece.users}
         for seat in self.running.values():
-            unfilled = (piece.filled for piece in seat.pieces if piece.filled < piece.end)
-            position = next(unfilled, seat.job.length - seat.has_started)
-            for piece in seat.pieces:
-                earliest[piece] = min(earliest.get(piece, position), position)
+            if own := seat.own:
+                earliest[own] = seat.job.length - seat.has_started if own.is_whole else own.filled
         for store in stores:
             for piece in earliest.keys() & store.extents.keys():
-                store.keep(piece, store.window.first_seen(earliest[piece]), piece.end)
+                if (first := store.window.first_seen(earliest[piece])) > piece.start:
+                    store.keep(piece, first, piece.end)
 
 
 def _cut_no_single(first: int, most: int, end: int) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 from operator import itemgetter
 
 from ..core.job import Job
-from .kept import Kept, is_whole
+from .kept import Kept
 from .plan import Seat, Traits
 from .tree import MIN_TOKENS_SAVED, Piece, Tokens, common_length
 
@@ -44,15 +44,17 @@ class Search:
 
     def _in_tree(self, job: Job) -> tuple[Piece, int, int]:
         """The best piece, the position in it, and how far any piece agrees with the prompt."""
-        options, common = [(self.tree.root, 0)], 0
-        for piece, end in self.tree.matches(job.keys):
-            common = max(common, end)
+        matches = sorted(self.tree.matches(job.keys), key=itemgetter(1), reverse=True)
+        best, position = self.tree.root, 0
+        for piece, end in matches:
+            if end < position:
+                break
             stops = {end, end - 1, end - 2, piece.filled, *piece.snapshots}
             stops = {at for at in stops if piece.start < at <= end and self._fits(job, piece, at)}
-            if stops and (max(stops) == piece.end or _pays(job, piece.start, end)):
-                options.append((piece, max(stops)))
-        piece, position = max(options, key=lambda one: (one[1], -one[0].end))
-        return piece, position, common
+            is_usable = stops and (max(stops) == piece.end or _pays(job, piece.start, end))
+            if is_usable and (max(stops), -piece.end) > (position, -best.end):
+                best, position = piece, max(stops)
+        return best, position, matches[0][1] if matches else 0
 
     def _fits(self, job: Job, piece: Piece, position: int) -> bool:
         """Whether the job can go on from this position."""
@@ -116,7 +118,7 @@ class Search:
             if not own or own.end > donor.width:
                 return False
             own.parent, own.tokens = seat.shared, donor.keys[own.start :]
-            own.users, own.wave = 1, seat.wave
+            own.users, own.wave = 1, max(seat.wave, seat.shared.wave)
             self.tree.link(own)
             seat.shared, seat.floor = own, seat_floor(own, self.traits)
             return True
@@ -128,7 +130,7 @@ class Search:
         has_state = not (self.traits.recurrent or self.traits.steps_differ)
         if not (self.takes_parts and has_window and has_state and end > seat.shared.end):
             return False
-        if not is_whole(seat.shared) or job.next_cut(end) != end:
+        if not seat.shared.is_whole or job.next_cut(end) != end:
             return False
         self.kept.publish(seat, end, self.traits)
         return True

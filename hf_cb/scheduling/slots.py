@@ -73,6 +73,13 @@ def clipped(extents: Iterable[Extent], first: int, last: int) -> list[Extent]:
     return parts
 
 
+def joined(first: Extent, second: Extent) -> Extent | None:
+    """The two as one, if the second goes on from the first in both its slots and its positions."""
+    slot, position, size = first
+    is_next = second.slot == slot + size and second.position == position + size
+    return Extent(slot, position, size + second.size) if is_next else None
+
+
 def spread(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The ranges with these starts and sizes, end to end."""
     return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

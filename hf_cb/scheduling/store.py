@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..core.window import Window
-from .slots import Extent, Move, clipped
+from .slots import Extent, Move, clipped, joined
 from .tree import Piece
+
+MAX_SHORT_CHAIN = 4  # pieces; joining their extents would cost more than it saves
+MIN_COMMON = 16  # tokens that are worth an extent of their own, for the rows that share them
 
 
 class Store:
@@ -27,6 +30,35 @@ class Store:
     def read(self, pieces: Iterable[Piece], first: int, last: int) -> list[Extent]:
         held = self.extents
         return clipped([extent for piece in pieces for extent in held.get(piece, ())], first, last)
+
+    def read_chains(self, chains: list[list[Piece]], keeps_common: bool) -> Iterator[list[Extent]]:
+        """The extents of each chain, with those that lie side by side joined. A piece is read once.
+
+        With `keeps_common`, an extent ends where two chains part, unless another ended just before.
+        So what they have in common has the same extents in both, for `Reach.common_starts` to find.
+        """
+        held = self.extents
+        if all(len(chain) <= MAX_SHORT_CHAIN for chain in chains):
+            yield from ([e for piece in chain for e in held.get(piece, ())] for chain in chains)
+            return
+        partings = _partings(chains)
+        up_to: dict[Piece, tuple[list[Extent], int]] = {}  # and the position of their last cut
+        for chain in chains:
+            known = len(chain)
+            while known and chain[known - 1] not in up_to:
+                known -= 1
+            extents, cut = up_to[chain[known - 1]] if known else ([], 0)
+            extents = extents.copy()
+            for piece in chain[known:]:
+                for extent in held.get(piece, ()):
+                    if extents and extent.position != cut and (both := joined(extents[-1], extent)):
+                        extents[-1] = both
+                    else:
+                        extents.append(extent)
+                if piece in partings:
+                    cut = piece.end if keeps_common and piece.end >= cut + MIN_COMMON else cut
+                    up_to[piece] = extents.copy(), cut
+            yield extents
 
     def keep(self, piece: Piece, first: int, last: int) -> None:
         """Free what the piece has outside these positions."""
@@ -75,12 +107,27 @@ class Store:
         self.extents.setdefault(piece, []).append(extent)
 
     def repack(self, start: int, size: int) -> list[Move]:
-        """Take these slots instead, and lay the pieces end to end in them, each as one extent."""
+        """Take these slots instead, and lay the pieces end to end in them, each as one extent.
+
+        They keep their order, so that the pieces of a chain stay side by side.
+        """
         self.start, self.size, moves = start, size, []
-        for piece, extents in self.extents.items():
+        for piece, extents in sorted(self.extents.items(), key=lambda held: held[1][0].slot):
             first = start
             for extent in extents:
                 moves.append(Move(extent.slot, start, extent.size))
                 start += extent.size
             self.extents[piece] = [Extent(first, extents[0].position, start - first)]
         return moves
+
+
+def _partings(chains: list[list[Piece]]) -> set[Piece]:
+    """The pieces at which a chain ends, or after which it parts from another."""
+    seen, partings = set(), {chain[-1] for chain in chains if chain}
+    for chain in chains:
+        for piece in reversed(chain):
+            if piece in seen:
+                partings.add(piece)
+                break
+            seen.add(piece)
+    return partings

@@ -1,12 +1,17 @@
-"""The radix tree of pieces: what prompts have in common, and who still needs it."""
+"""The radix tree of pieces: what prompts have in common, and who still needs it.
+
+Where each prompt is the start of the next, a chain has a piece for every job. So nothing that is done
+for each job may walk its whole chain.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import accumulate
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Literal
 
 from ..core.job import Job
@@ -20,7 +25,7 @@ Tokens = tuple[int, ...]
 
 # A piece can cost a pass over the weights, which is about the price of this many tokens.
 MIN_TOKENS_SAVED = 16
-_tokens = attrgetter("tokens")
+_tokens, _end = attrgetter("tokens"), attrgetter("end")
 
 
 @dataclass(eq=False, slots=True)
@@ -30,24 +35,46 @@ class Piece:
     parent: Piece | None
     start: int
     end: int
-    filled: int  # the position up to which it is prefilled
+    filled: int  # the position up to which it is prefilled, which begins once its parent is whole
     tokens: Tokens = ()  # its own; only a shared piece has them, and can be found
     children: list[Piece] = field(default_factory=list)  # sorted by tokens; two may begin alike
-    users: int = 0  # jobs, running or waiting, that have it or one of its descendants
-    wave: int = 0  # the `insert` for whose jobs it is prefilled
+    users: int = 0  # jobs, running or waiting, whose last piece it is; and children that have users
+    wave: int = 0  # the `insert` for whose jobs it is prefilled; never before its parent's
+    root: Piece | None = None  # of the tree that it is in, or was
 
     wants_logits: bool = False  # a prompt ends here
     logits: Tensor | None = None  # after its last token
     state: object = None  # a model's recurrent state at `filled`
     snapshots: dict[int, object] = field(default_factory=dict)  # and at some earlier positions
 
-    def chain(self) -> list[Piece]:
-        """Its ancestors and itself, in order of position, without the root."""
-        chain, piece = [], self
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is prefilled to its end, and so are its ancestors."""
+        return self.filled == self.end
+
+    def chain(self, known: Sequence[Piece] = ()) -> list[Piece]:
+        """Its ancestors and itself, in order of position, without the root.
+
+        `known` is another such chain. What the two have in common is copied from it, which is quicker.
+        """
+        rest, piece = list[Piece](), self
         while piece.parent:
-            chain.append(piece)
+            index = bisect_left(known, piece.end, key=_end)
+            if index < len(known) and known[index] is piece:
+                return [*known[: index + 1], *reversed(rest)]
+            rest.append(piece)
             piece = piece.parent
-        return chain[::-1]
+        return rest[::-1]
+
+
+def with_ancestors(lasts: Iterable[Piece]) -> Iterator[Piece]:
+    """These pieces and their ancestors, each once, without the root."""
+    seen = set()
+    for piece in lasts:
+        while piece.parent and piece not in seen:
+            seen.add(piece)
+            yield piece
+            piece = piece.parent
 
 
 class Tree:
@@ -61,7 +88,7 @@ class Tree:
     def insert(
         self, jobs: list[Job], find: Callable[[Job], Piece] | None = None, keeps: bool = False
     ) -> dict[Job, Piece]:
-        """Each job's last shared piece, or the root. Every piece on the way counts it as a user.
+        """Each job's last shared piece, or the root. That piece counts it as a user.
 
         `find` names the piece that a job goes on from. With `keeps`, every prompt is worth a piece.
         """
@@ -73,24 +100,35 @@ class Tree:
                 below[find(job) if find else self.root].setdefault(job.keys, []).append(job)
         for parent, users in below.items():
             pieces.update(self._branch(parent, users, keeps))
-        for job, last in pieces.items():
-            last.wants_logits |= last.end == job.length
-            for piece in last.chain():
+        for job, piece in pieces.items():
+            piece.wants_logits |= piece.end == job.length
+            while piece.parent:
                 piece.users += 1
+                if piece.users > 1:
+                    break
+                piece = piece.parent
         return pieces
 
     def release(self, last: Piece) -> list[Piece]:
         """One user leaves. Returns the pieces that nobody needs any more, the deepest first."""
-        chain = last.chain()
-        for piece in chain:
+        unused, piece = [], last
+        while piece.parent:
             piece.users -= 1
-        return [piece for piece in reversed(chain) if not piece.users]
+            if piece.users:
+                break
+            unused.append(piece)
+            piece = piece.parent
+        return unused
 
     def matches(self, prompt: Tokens) -> Iterator[tuple[Piece, int]]:
         """The pieces that the prompt runs into, each with the position at which the two part."""
         parents = [self.root]
         while parents:
             parent = parents.pop()
+            while len(only := parent.children) == 1:  # a chain needs no search
+                if prompt[parent.end : only[0].end] != only[0].tokens:
+                    break
+                yield (parent := only[0]), parent.end
             for piece, length in _closest(parent.children, prompt[parent.end :]):
                 yield piece, piece.start + length
                 if length == len(piece.tokens):
@@ -104,9 +142,7 @@ class Tree:
         return [twin for twin in siblings[first:last] if twin is not piece]
 
     def is_reachable(self, piece: Piece) -> bool:
-        while piece.parent:
-            piece = piece.parent
-        return piece is self.root
+        return (piece.root or piece) is self.root
 
     def add(self, parent: Piece, tokens: Tokens) -> Piece:
         end = parent.end + len(tokens)
@@ -117,7 +153,7 @@ class Tree:
     def link(self, piece: Piece) -> None:
         assert piece.parent
         insort(piece.parent.children, piece, key=_tokens)
-        self.shared[piece] = None
+        piece.root, self.shared[piece] = piece.parent.root or piece.parent, None
 
     def unlink(self, piece: Piece) -> None:
         assert piece.parent
@@ -130,7 +166,8 @@ class Tree:
         assert piece.parent
         self.unlink(piece)
         head = self.add(piece.parent, piece.tokens[: position - piece.start])
-        head.filled, head.users, head.wave = min(piece.filled, position), piece.users, piece.wave
+        head.filled, head.wave = min(piece.filled, position), piece.wave
+        head.users = min(piece.users, 1)
         states = piece.snapshots | {piece.filled: piece.state}
         head.state = states.pop(head.filled, None)
         piece.state = states.pop(piece.filled, None)
@@ -160,27 +197,37 @@ class Tree:
         self, top: Piece, users: dict[Tokens, list[Job]], keeps: bool
     ) -> Iterator[tuple[Job, Piece]]:
         """Walk the trie of these prompts, and make a piece wherever one pays."""
-        branches = [(sorted(users), top)]
+        prompts = sorted(users)
+        before = [0, *accumulate(len(users[prompt]) for prompt in prompts)]  # jobs, for each prompt
+        branches = [(range(len(prompts)), top)]
         while branches:
-            prompts, parent = branches.pop()
-            common = prompts[0][: common_length(prompts[0], prompts[-1])]
-            end = len(common)
-            while self.avoids_singles and any(len(prompt) == end + 1 for prompt in prompts):
+            some, parent = branches.pop()
+            first = prompts[some[0]]
+            common = end = common_length(first, prompts[some[-1]])
+            groups = _by_token_at(common, prompts, some)
+            shortest = {len(prompts[group[0]]) for group in groups}
+            while self.avoids_singles and end + 1 in shortest:
                 end -= 1
-            ending = users.get(common, []) if end == len(common) else []
+            ending = users[first] if end == len(first) else []
             own = end - parent.end
-            saved = own * (sum(len(users[prompt]) for prompt in prompts) - 1)
+            saved = own * (before[some.stop] - before[some.start] - 1)
             pays = len(ending) > (0 if keeps else 1)
             pays |= self.sharing == "prefixes" and saved >= MIN_TOKENS_SAVED
             least = 2 if self.avoids_singles and parent.end else 1
-            piece = self.add(parent, common[parent.end : end]) if own >= least and pays else parent
+            piece = self.add(parent, first[parent.end : end]) if own >= least and pays else parent
             yield from ((job, piece) for job in ending)
-            by_next_token = defaultdict(list)
-            for prompt in prompts:
-                if len(prompt) > end:
-                    by_next_token[prompt[len(common) : len(common) + 1]].append(prompt)
             inherited = piece if self.sharing == "prefixes" else parent
-            branches += [(group, inherited) for group in by_next_token.values()]
+            branches += [(group, inherited) for group in groups[bool(ending) :]]
+
+
+def _by_token_at(position: int, prompts: list[Tokens], some: range) -> list[range]:
+    """Group sorted prompts that agree before this position. One that ends there comes first, alone."""
+    token, groups, start = itemgetter(slice(position, position + 1)), [], some.start
+    while start < some.stop:
+        stop = bisect_right(prompts, token(prompts[start]), start, some.stop, key=token)
+        groups.append(range(start, stop))
+        start = stop
+    return groups
 
 
 def in_running_order(pieces: dict[Job, Piece]) -> list[Job]:
@@ -188,13 +235,21 @@ def in_running_order(pieces: dict[Job, Piece]) -> list[Job]:
 
     The users of a piece stay together, at the place of their longest, so few are held at once.
     """
-    jobs = sorted(pieces, key=lambda job: (-job.width, -job.budget))
-    first_user: dict[Piece, int] = {}
-    paths = {
-        job: [*(first_user.setdefault(piece, rank) for piece in pieces[job].chain()), rank]
-        for rank, job in enumerate(jobs)
-    }
-    return sorted(jobs, key=paths.__getitem__)
+    below: dict[Piece | None, list[Piece | Job]] = {None: []}  # None stands for the root
+    for job in sorted(pieces, key=lambda job: (-job.width, -job.budget)):
+        member: Piece | Job = job
+        piece = pieces[job]
+        while piece.parent and piece not in below:
+            below[piece] = [member]
+            member, piece = piece, piece.parent
+        below[piece if piece.parent else None].append(member)
+    order, stack = [], below[None][::-1]
+    while stack:
+        if isinstance(member := stack.pop(), Piece):
+            stack += reversed(below[member])
+        else:
+            order.append(member)
+    return order
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
