@@ -88,17 +88,24 @@ class GuidedJob(Job):
 
 
 class Schemas:
-    """A stage and a stopper. Each job brings its own schema, so all are masked as one batch."""
+    """A stage and a stopper. Each job brings its own schema, so all are masked as one batch.
+
+    Only a special token may end a value, since any other would be part of the text. So an EOS that
+    is not special is banned, and lends its score to one that is.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int]) -> None:
-        """If the tokenizer knows none of the model's `eos`, its own ends a value."""
+        """If none of the model's `eos` is a special token, the tokenizer's own ends a value."""
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ValueError("`json_schema` needs the model's tokenizer; give it to the generator")
         size = len(tokenizer)
-        ends = {token for token in eos if token < size} or {tokenizer.eos_token_id} - {None}
+        known = {token for token in eos if token < size}
+        ends = _special(tokenizer, known) or _special(tokenizer, {tokenizer.eos_token_id} - {None})
         if not ends:
-            raise ValueError("`json_schema` needs an `eos_token_id`, to end the answer with")
-        self.eos = eos | ends
+            raise ValueError(
+                "`json_schema` needs an `eos_token_id` that is a special token, to end the answer with"
+            )
+        self.eos, self._end, self._banned = eos | ends, min(ends), sorted(known - ends)
         self._vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
 
     def guide(self, schema: str) -> Guide:
@@ -111,6 +118,10 @@ class Schemas:
         for row, job in zip(allowed, jobs, strict=True):
             bits = np.frombuffer(_matcher(job, job.tokens).compute_bitmask(), np.uint8)[: len(row)]
             row[: len(bits)] = bits
+        for token in (token for token in self._banned if max(token, self._end) < width):
+            allowed[:, token // 8] &= 0xFF ^ 1 << token % 8
+            end = scores[:, self._end]  # which stays banned if another option has banned it
+            end.copy_(torch.where(end.isneginf(), end, end.maximum(scores[:, token])))
         # They cross to the device as bits. `masked_fill_` would take several times as long.
         packed = upload(allowed, scores.device)
         ceilings = F.embedding(packed.int(), _ceilings(scores.device)).flatten(1)
@@ -121,13 +132,26 @@ class Schemas:
         for job in jobs:
             has_ended = job.tokens[-1] in self.eos
             matcher = _matcher(job, job.tokens[:-1] if has_ended else job.tokens)
-            if matcher.is_error() or (has_ended and not matcher.is_accepting()):
-                why = _error_of(matcher) or "it ended inside the value"
+            why = _error_of(matcher) if matcher.is_error() else None
+            if has_ended and not matcher.is_accepting():
+                why = why or "it ended inside the value"
+            elif job.tokens[-1] in self._banned:
+                why = "it ended with an EOS that is not a special token"
+            if why is not None:
                 job.fail(
                     "its `json_schema` cannot be met, as when another option bans or forces "
                     f"a token: {why}"
                 )
         return []
+
+
+def _special(tokenizer: PreTrainedTokenizerBase, tokens: set[int]) -> set[int]:
+    """Those that an answer's text leaves out."""
+    return {
+        token
+        for token in tokens
+        if tokenizer.decode([token]) and not tokenizer.decode([token], skip_special_tokens=True)
+    }
 
 
 def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
