@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import stop_sequences_criteria
+from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from .api.generator import ContinuousBatchGenerator
@@ -106,6 +107,18 @@ class ContinuousLM(HFLM):
                 answers = super().generate_until(list(some.values()), disable_tqdm)
                 texts.update(zip(some, answers, strict=True))
         return [texts[i] for i in range(len(requests))]
+
+    def tok_batch_encode(
+        self, strings: Sequence[str], padding_side: str = "left", *args: Any, **options: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Encode each context alone. The harness lets the first decide whether all get a BOS."""
+        encode = super().tok_batch_encode
+        if not self.is_ours:
+            return encode(strings, padding_side, *args, **options)
+        rows = [encode([string], padding_side, *args, **options)[0][0].long() for string in strings]
+        pad = partial(pad_sequence, batch_first=True, padding_side=padding_side)
+        ids = pad(rows, padding_value=self.tokenizer.pad_token_id)
+        return ids, pad([torch.ones_like(row) for row in rows])
 
     def _model_generate(
         self,

@@ -15,6 +15,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from texts import byte_level, text_model
 
 from hf_cb import lm_eval
 from hf_cb.lm_eval import ContinuousLM
@@ -224,3 +225,13 @@ def test_the_command(evaluate, saved_model, tmp_path):
         scores["exact_match,a"]
         == evaluate(HFLM(saved_model, device="cpu"))[0]["local"]["exact_match,a"]
     )
+
+
+@pytest.mark.parametrize("longest", ["<bos>the longest of them all", "the longest of them all"])
+def test_a_context_that_starts_with_bos_decides_only_for_itself(longest, either_path):
+    texts = [longest, "<bos>a goat", "two", "a", "<bos>b"]
+    options = {"until": ["#"], "max_gen_toks": 8}
+    requests = [Instance("generate_until", {}, (text, options), idx=0) for text in texts]
+    ours, stock = (kind(text_model(), tokenizer=byte_level()) for kind in (ContinuousLM, HFLM))
+    assert ours.generate_until(requests) == stock.generate_until(requests)
+    assert ours.generator.stats.peak_batch_size == len(texts)
