@@ -7,7 +7,7 @@ options with a value for each row, and our fields of the result.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,10 @@ from .options import is_list, per_prompt, refusal
 from .output import OUR_FIELDS
 from .own_generate import KEYWORD, Answer
 from .settings import read_option
+from .speech_rows import POSITIONS, Rows, current
 
 MODULE, CLASS = "transformers.models.whisper.generation_whisper", "WhisperGenerationMixin"
 CLIPS_AT_ONCE = 8  # whose language is detected
-_is_ours: ContextVar[bool] = ContextVar("is_our_transcription", default=False)
 
 
 def transcribe(
@@ -32,18 +32,20 @@ def transcribe(
     """`answer` runs one of the calls that `original` makes."""
     windows = _Windows(model, arguments, answer)
     context = copy_context()
-    context.run(_is_ours.set, True)
+    context.run(current.set, windows.rows)
     result = context.run(original, model, **arguments | windows.options)
     if isinstance(result, ModelOutput):  # it is the last call's, taken apart and put together
         vars(result).update({name: getattr(windows.latest, name, None) for name in OUR_FIELDS})
-    return result
+    elif isinstance(result, dict):  # a row without a word makes stock's tokens floats
+        result["sequences"] = result["sequences"].long()
+    return result.long() if isinstance(result, torch.Tensor) else result
 
 
 def in_small_batches(detect: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Stock encodes all clips at once to detect their languages, and we may get thousands."""
 
     def wrapper(model: Model, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if not _is_ours.get() or kwargs.get("input_features") is None:
+        if not current.get() or kwargs.get("input_features") is None:
             return detect(model, *args, **kwargs)
         parts = kwargs.pop("input_features").split(CLIPS_AT_ONCE)
         return torch.cat([detect(model, *args, input_features=part, **kwargs) for part in parts])
@@ -59,7 +61,7 @@ class _Windows:
         self.latest: object = None
         self.options: dict[str, Any] = {KEYWORD: self, "monitor_progress": self._note_progress}
         self._by_row: dict[str, list[int]] = {}
-        self._rows: list[int] = []  # that have audio left
+        self.rows = Rows()
         option = partial(read_option, model=model, options=arguments)
         self._retries = is_list(arguments.get("temperature"))
         self._is_seeded = option("seed") is not None
@@ -80,16 +82,21 @@ class _Windows:
                 self.options[name] = max(values)
 
     def _note_progress(self, progress: torch.Tensor) -> None:
-        self._rows = [row for row, (done, whole) in enumerate(progress.tolist()) if done < whole]
+        frames = enumerate(progress.tolist())
+        self.rows.decoding = [row for row, (done, whole) in frames if done < whole]
         if self._monitor:
             self._monitor(progress)
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
         arguments["attention_mask"] = None  # it is that of the whole audio, and no layer reads it
-        arguments |= {name: [all[row] for row in self._rows] for name, all in self._by_row.items()}
+        by_row: dict[str, Any] = {"max_new_tokens": self.rows.budgets} if self.rows.budgets else {}
+        for name, values in (by_row | self._by_row).items():
+            arguments[name] = [values[row] for row in self.rows.decoding]
         if self._retries and arguments["generation_config"].do_sample and not self._is_seeded:
             reason = "Whisper's temperature fallback draws from torch's generator"
             self.latest = self._answer(model, arguments, reason=reason)
         else:
+            if self.rows.has_positions:  # we count them ourselves
+                del arguments[POSITIONS]
             self.latest = self._answer(model, arguments)
         return self.latest
