@@ -110,7 +110,7 @@ def _misfit(index: int, layer: Layer, form: LayerForm) -> str:
             f"{layer.form.values.dtype}; keep autocast as it was, or call reset()"
         )
     change = "now has another attention window than the running requests began with"
-    for name, now, before in zip(LayerForm._fields, form, layer.form, strict=True):
+    for name, now, before in zip(("keys", "values"), form, layer.form, strict=True):
         if now != before:
             change = f"now makes {name} of {now}, but the running requests began with {before}"
             break
