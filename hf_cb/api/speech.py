@@ -20,7 +20,7 @@ from .options import is_list, per_prompt, refusal
 from .output import OUR_FIELDS
 from .own_generate import KEYWORD, Answer
 from .settings import read_option
-from .speech_rows import POSITIONS, Rows, current
+from .speech_rows import Rows, current
 
 MODULE, CLASS = "transformers.models.whisper.generation_whisper", "WhisperGenerationMixin"
 CLIPS_AT_ONCE = 8  # whose language is detected
@@ -96,7 +96,5 @@ class _Windows:
             reason = "Whisper's temperature fallback draws from torch's generator"
             self.latest = self._answer(model, arguments, reason=reason)
         else:
-            if self.rows.has_positions:  # we count them ourselves
-                del arguments[POSITIONS]
             self.latest = self._answer(model, arguments)
         return self.latest

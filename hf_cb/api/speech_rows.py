@@ -1,8 +1,8 @@
 """Keeps the rows of Whisper's loop over long audio apart.
 
 Stock's loop lets the first row decide whether all get their earlier text, counts a prompt's padding
-as positions and against `max_length`, and mixes up its rows when some end or are decoded again. These
-wrappers of its methods give each row what it gets alone. They act only within our own calls.
+against `max_length`, and mixes up its rows when some end or are decoded again. These wrappers of its
+methods give each row what it gets alone. They act only within our own calls.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..model.compat import Model
 
 Method = Callable[..., Any]
-MASK, POSITIONS = "decoder_attention_mask", "decoder_position_ids"
+MASK = "decoder_attention_mask"
 
 
 @dataclass
@@ -28,10 +28,7 @@ class Rows:
 
     decoding: list[int] = field(default_factory=list)  # those in the next call of `generate`
     limits: dict[int, int] = field(default_factory=dict)  # each one's `max_length`, which grows
-    budgets: dict[int, int] = field(
-        default_factory=dict
-    )  # if padding would change what that leaves
-    has_positions: bool = False  # the prompts are padded, and come with their `POSITIONS`
+    budgets: dict[int, int] = field(default_factory=dict)  # what that leaves, if they differ
     retries: list[bool] = field(default_factory=list)  # whether each needs another temperature
 
 
@@ -57,12 +54,8 @@ def with_own_prompts(prepare: Method) -> Method:
             masks.append(more.get(MASK, torch.ones_like(ids, dtype=torch.bool))[0])
         pad = partial(pad_sequence, batch_first=True, padding_side="left")
         ids, mask = pad(prompts, padding_value=config.pad_token_id or 0), pad(masks)
-        options = {name: value for name, value in options.items() if name not in (MASK, POSITIONS)}
-        rows.has_positions = not mask.all()
-        if rows.has_positions:
-            padding = ids.new_tensor([[ids.shape[1] - len(prompt)] for prompt in prompts])
-            positions = (torch.arange(ids.shape[1], device=ids.device) - padding).clamp(min=0)
-            options |= {MASK: mask, POSITIONS: positions}
+        options = {name: value for name, value in options.items() if name != MASK}
+        options |= {} if mask.all() else {MASK: mask}
         if config.max_new_tokens is None and config.max_length is not None:
             widths = dict(zip(active, map(len, prompts), strict=True))
             _set_budgets(rows, widths, config.max_length, given["config"].max_target_positions)
@@ -117,7 +110,7 @@ def with_own_retries(decode: Method) -> Method:
 
 def _inputs_of(some: list[int], given: dict[str, Any]) -> dict[str, Any]:
     options = given["kwargs"]
-    own = {name: options[name][some] for name in (MASK, POSITIONS) if name in options}
+    own = {MASK: options[MASK][some]} if MASK in options else {}
     inputs = {name: given[name][some] for name in ("segment_input", "decoder_input_ids")}
     return inputs | {"kwargs": options | own}
 
