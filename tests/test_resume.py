@@ -188,7 +188,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(driver, "answer", answer)
     (tmp_path / "model").mkdir()
     monkeypatch.setattr("hf_cb.data.answers.Answers.check", lambda *_: False)
-    monkeypatch.setattr("hf_cb.data.batch.work.Batch.check", lambda *_: False)
+    monkeypatch.setattr("hf_cb.data.openai.work.Batch.check", lambda *_: False)
     peaks, text = [], "word " * 200
     for count in (300, 300, 3000):
         data, output = tmp_path / f"in.{kind}", tmp_path / f"{len(peaks)}.jsonl"

@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 
 from ..data import driver
-from ..data.batch.work import Batch
 from ..data.images import image_folder
 from ..data.job import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.model import Model
+from ..data.openai.work import Batch
 from .report import report
 
 
