@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from .api.generator import ContinuousBatchGenerator
 from .api.reasons import reason_for_stock
 from .api.settings import Settings
+from .core.lazy import cached_property
 from .core.request import Request
 from .decoding.stopping import OnHost
 from .model.stock import NeedsStock

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from ..cache.memory import upload
 from ..scheduling.reach import Reach
+from . import fork
 from .base import Call
 from .tiles import Shape, Tiling, mask_of, sights_of, split_common, tiling
 
@@ -32,6 +33,9 @@ class Portable:
     min_tokens_in_place = 128
     tokens_per_step = 4096
     serves_encoders = True
+
+    def __init__(self) -> None:
+        fork.guard()  # every run begins with this back end
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach

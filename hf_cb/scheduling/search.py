@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from functools import cached_property
 from operator import itemgetter
 
 from ..core.job import Job
+from ..core.lazy import cached_property
 from .kept import Kept
 from .plan import Seat, Traits
 from .tree import MIN_TOKENS_SAVED, Piece, Tokens, common_length

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ import llvmlite
 from llvmlite import binding, ir
 
 from ...core import disk
+from .. import fork
 from .language import INT64, Value, writing
 
 
@@ -35,7 +35,6 @@ class Processor(NamedTuple):
 
 
 PROCESSOR = Processor(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
-_lock = threading.RLock()
 _engines: list[binding.ExecutionEngine] = []  # they own the code
 
 
@@ -46,7 +45,7 @@ def processor() -> Processor:
 def compiled(write: Callable[..., None], parameters: int, key: Hashable) -> int:
     """The address of a function of so many int64s. The `repr` of `key` says all that `write` does."""
     name = f"{_source()} {llvmlite.__version__} {processor()} {key!r}"
-    with _lock:
+    with fork.compiling:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         code = disk.load(name)

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from functools import cache
-from pathlib import Path
 
 import torch
 
-_HARD_PAUSE = 2
+from .. import fork
 
 
 @cache
 def _library() -> ctypes.CDLL:
-    path = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
-    library = ctypes.CDLL(str(path))  # a look-up goes on into what it depends on
+    if (library := fork.torch_library()) is None:
+        raise OSError("PyTorch's library for the CPU was not found")
     library.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
     library.GOMP_parallel.restype = None
-    # A child of `fork` would wait for threads that it does not have. Ended ones start again.
-    if hasattr(library, "omp_pause_resource_all"):
-        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_HARD_PAUSE))
-    else:
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     return library
 
 
