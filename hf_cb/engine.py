@@ -21,12 +21,13 @@ from .core.job import Job
 from .core.stats import Stats
 from .decoding import Draw, sample
 from .decoding.stopping import mark_finished
-from .model.hooks.check import Mode
 from .model.host import Host
-from .model.stock import NeedsStock
-from .runners.cohorts import AloneRunner, StockStepsRunner
+from .model.monitor import Monitor
+from .model.users_code import examine
+from .runners.base import Runner
+from .runners.cohorts import StockStepsRunner
 from .runners.keeper import Keeper, discard
-from .runners.probe import choose_runner
+from .runners.probe import choose_runner, stock_steps
 from .runners.verdicts import Choice, repays_probe
 from .scheduling.plan import Allowance, Plan, Traits
 from .scheduling.scheduler import Scheduler
@@ -41,10 +42,6 @@ class Shortage(NamedTuple):
     """A step ran out of memory."""
 
     lost_cache: bool
-
-
-class HookEdits(Exception):
-    """It may act otherwise at any time, by settings that we cannot see, so nothing can be kept."""
 
 
 class StockCall(NamedTuple):
@@ -71,27 +68,36 @@ class Engine:
         fall_back: Callable[[Stats, str], None] | None = None,
         keep_cache: bool = False,
         cannot_keep: Callable[[str], None] = lambda reason: None,
+        monitor: Monitor | None = None,
+        choice: Choice | None = None,
     ) -> None:
         """Two callbacks are told what turns out during the run, and why. They may raise.
 
-        `fall_back`: requests must go on one at a time. `cannot_keep`: `keep_cache` has no effect.
+        `fall_back`: rows no longer refill. `cannot_keep`: `keep_cache` has no effect.
+        A `monitor` is needed if the user's code runs between steps. A given `choice` is never revised.
         """
         self.host, self.chunk_size, self.call, self.fall_back = host, chunk_size, call, fall_back
-        self.stats, self.cannot_keep = Stats(), cannot_keep
-        self.max_rows = max_rows or MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
-        self._lone_job = call.lone_job if call and not chunk_size else None
-        if self._lone_job and not keep_cache and not repays_probe(host, self._lone_job):
-            self._adopt(Choice(StockStepsRunner), "live")
+        self.stats, self.cannot_keep, self.monitor = Stats(), cannot_keep, monitor
+        self._asked_rows = max_rows or MAX_ROWS.get(host.device.type, MAX_ROWS["other"])
+        self._keeps = keep_cache
+        self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
+        lone_job = call.lone_job if call and not chunk_size else None
+        is_small = lone_job and not keep_cache and not repays_probe(host, lone_job)
+        self._fixed_choice = Choice(StockStepsRunner) if is_small else choice
+        if is_small:
+            self.monitor = None  # stock's steps keep nothing that could go stale
+        self.choice: Choice
+        self.runner: Runner
+        self.keeper: Keeper
+        self._epoch: int | None = None  # of the monitor, to which we have adapted
+        host.borrow(self._choose_first)
+        if is_small:
             self.runner.accelerators.switch_off()  # nor would they be earned back
-        else:
-            self._adopt(choose_runner(host), "checked")
-        self.keeper = Keeper(host, keep_cache, self.runner.traits(self.choice.costs))
         shares = self.choice.shares or {str(host.device): 1.0}
         # The cache can grow until one device is full.
         self.free = int(min(free_bytes(torch.device(d)) / share for d, share in shares.items()))
         self.free += self.keeper.shelved_bytes()
         self.throttle = Throttle()
-        self.reported: dict[Job, int] = {}  # each job whose end is not yet reported, and its tokens
         self._arrived: dict[Job, None] = {}  # an ordered set of those not yet scheduled
         self._news: dict[Job, None] = {}  # and of those with something to report
         self._is_torn = False  # a change has begun and not ended
@@ -140,6 +146,7 @@ class Engine:
         self._begin_change()
         if all(len(job.tokens) == self.reported[job] for job in self._news):
             self.host.borrow(partial(self._work, is_streamed))
+            self._accept_own_changes()
         self._is_torn = False
         self.stats.add_time(time.perf_counter() - started)
         return list(self._news)
@@ -153,41 +160,146 @@ class Engine:
             else:
                 self.reported[job] = len(job.tokens)
 
-    def _work(self, is_streamed: bool) -> None:
-        hooks = self.host.hooks
-        self._check_model(hooks.resume())
-        self._queue_arrivals()
-        while self.scheduler:
-            try:
-                if hooks.in_mode(self._hook_mode, partial(self._turn, is_streamed)):
-                    break
-            except NeedsStock as need:
-                self._yield_to_hooks(need)
-            except HookEdits:
-                hooks.take_back()
-                self._start_over("a hook edits what the model computes")
-        if not self.scheduler:
-            self._rest()
-        if self.call is None:  # requests, whose tokens go out now
-            (hooks.pause if self.scheduler else hooks.begin)()
+    def check_weights(self) -> None:
+        """Read all weights before the next step, and not only a few values of each."""
+        self._checks_all = True
 
-    def _check_model(self, hooks_have_changed: bool) -> None:
-        """New jobs may go on from what is kept or running only if the model is still the same."""
-        keeper, has_arrivals = self.keeper, bool(self._arrived)
+    def slow_twin(self) -> Engine:
+        """An engine for the jobs that need stock's steps. It counts in our stats."""
+        choice = stock_steps(self.host, None)
+        twin = Engine(self.host, 1, None, monitor=self.monitor, choice=choice)
+        twin.stats = twin.runner.stats = self.stats
+        return twin
+
+    def run_all_at_once(self, rows: int) -> None:
+        self.max_rows = self._asked_rows = rows
+
+    def go_alone(self, reason: str) -> None:
+        """Before the first step: run one job at a time, by stock's steps."""
+        self._fixed_choice = stock_steps(self.host, reason)
+        self._adopt(self._fixed_choice)
+        self._drop_cache()
+
+    def _work(self, is_streamed: bool) -> None:
         if not self.scheduler:
             self._rest()  # the last job may have been cancelled
-        if has_arrivals:
-            is_due = keeper.is_on or (self.call is None and self.runner.refills)
-        else:
-            is_due = keeper.is_on and bool(self.scheduler) and not self.runner.is_undisturbed
-        has_changed = is_due and keeper.has_changed(by_content=has_arrivals)
-        if has_changed and has_arrivals:
-            self.runner.forget_weights()
-        if self.scheduler and (has_changed or hooks_have_changed):
-            self.scheduler.outdate()
-        elif not self.scheduler and has_arrivals and (shelved := keeper.take()):
+        if not (self.scheduler or self._arrived):
+            return
+        self._glance()
+        self.host.borrow(partial(self._step, is_streamed))  # a change may have brought new layers
+
+    def _step(self, is_streamed: bool) -> None:
+        self._admit()
+        while self.scheduler and not self._turn(is_streamed):
+            pass
+        if not self.scheduler:
+            self._rest()
+
+    def _admit(self) -> None:
+        """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
+        jobs, monitor = list(self._arrived), self.monitor
+        is_checked = (bool(jobs) and self.keeper.is_on) or self._checks_all
+        if is_checked:
+            self._check_content()
+        if not self.scheduler and (shelved := self.keeper.take()):
             self.scheduler = shelved.scheduler
             self.runner.drop_cache(shelved.pools)
+        self._queue_arrivals()
+        if jobs and monitor and not is_checked and self._may_reuse(jobs, monitor):
+            self._check_content()
+            self._queue_arrivals()
+
+    # A model that changes between steps
+
+    def follow_model(self) -> None:
+        """Before a new job is prepared for the runner, which may change with the model."""
+        self._begin_change()
+        self.host.borrow(self._glance)
+        self._is_torn = False
+
+    def _glance(self) -> None:
+        if self.monitor:
+            self.monitor.glance(self.host)
+            if self._epoch != self.monitor.epoch:
+                self._adapt()
+
+    def _may_reuse(self, jobs: list[Job], monitor: Monitor) -> bool:
+        """Whether these jobs, which are queued, would rely on anything made from earlier weights."""
+        if self.runner.has_copies or self.host.identity.has_users_code:
+            return True
+        if not self.runner.refills and self.runner.max_rows == 1:
+            return False
+        if not (self.choice.is_proven and monitor.has_checksum):
+            return True
+        seats = filter(None, map(self.scheduler.waiting.get, jobs))
+        return any(piece.wave < seat.wave for seat in seats for piece in seat.shared.chain())
+
+    def _check_content(self) -> None:
+        """Read all weights, and what the user's code does with its settings."""
+        if monitor := self.monitor:
+            monitor.check_content(self.host)
+            if self._epoch != monitor.epoch or self._users_code_differs():
+                self._adapt()
+        self._checks_all = False
+        self.keeper.note_origin()
+
+    def _users_code_differs(self) -> bool:
+        identity = self.host.identity
+        if identity.is_complete or self._fixed_choice:
+            return False
+        objection = examine(self.host)
+        return bool(objection) or identity.key != self._key or self.host.has_unchecked_code
+
+    def _choose_first(self) -> None:
+        if self.monitor:
+            self.monitor.glance(self.host)
+            if not self.monitor.has_checksum:
+                self.monitor.check_content(self.host)
+        self._adopt(self._fixed_choice or choose_runner(self.host))
+        self._note_model()
+        self._checks_all = False
+
+    def _adapt(self) -> None:
+        """Running jobs go on with the changed model, but no new job gets what the old one computed."""
+        self._epoch = None  # so that a fault here leads to another try
+        self.keeper.forget_origin()
+        choice, old = self._fixed_choice or choose_runner(self.host), self.choice
+        is_alike = (choice.runner, choice.costs) == (old.runner, old.costs)
+        if not is_alike and any(job.media for job in self.reported):  # they are laid out for `old`
+            choice = stock_steps(self.host, choice.why_not_faster or "the model has changed")
+        if is_alike:
+            self.choice = choice
+            self.runner.forget_weights()
+            self.scheduler.outdate()
+            self._renew_keeper()
+        else:
+            if old.runner.refills and not choice.runner.refills and self.fall_back:
+                self.fall_back(
+                    self.stats, f"the model has changed, and now {choice.why_not_faster}"
+                )
+            accelerators = self.runner.accelerators
+            accelerators.forget_weights()
+            self._adopt(choice)
+            self.runner.accelerators = accelerators
+            self._start_over()
+        self._note_model()
+
+    def _accept_own_changes(self) -> None:
+        """A pass may set attributes, as an offloaded model's does. With a proof, we know that it does not."""
+        if self.monitor and not self.choice.is_proven:
+            self.host.borrow(partial(self.monitor.accept, self.host))
+        if self.monitor and not self.scheduler:
+            self.monitor.rest()
+
+    def _note_model(self) -> None:
+        if self.monitor:
+            self._key, self._epoch = self.host.identity.key, self.monitor.epoch
+
+    def _renew_keeper(self) -> None:
+        keeper = Keeper(self.host, self._keeps, self.choice, self.runner.traits(self.choice.costs))
+        if keeper.obstacle and self.reported and self.keeper.is_on:
+            self.cannot_keep(keeper.obstacle)
+        self.keeper = keeper
 
     def _rest(self) -> None:
         """No job is left. What is kept goes to whichever run of this model comes next."""
@@ -204,64 +316,29 @@ class Engine:
         keeps = self.runner.keeps if self.keeper.is_on else "nothing"
         return replace(self.runner.traits(self.choice.costs), keeps=keeps)
 
-    def _adopt(self, choice: Choice, hook_mode: Mode) -> None:
+    def _adopt(self, choice: Choice) -> None:
         runner = choice.runner(self.host, self.stats)
-        runner.is_undisturbed = self.call is not None and not self.call.calls_back
-        self.max_rows, self.stats.runner = runner.max_rows or self.max_rows, runner.name
-        self.choice, self.runner, self._hook_mode = choice, runner, hook_mode
+        runner.is_undisturbed = self.monitor is None
+        self.max_rows, self.stats.runner = runner.max_rows or self._asked_rows, runner.name
+        self.choice, self.runner = choice, runner
+        self._renew_keeper()
 
-    def _yield_to_hooks(self, need: NeedsStock) -> None:
-        """A hook needs stock's shapes. Prompts that stock would run alone can get them here."""
-        self.host.hooks.take_back()
-        if self.call is None and self.fall_back:
-            self.fall_back(self.stats, f"requests run one at a time, since {need}")
-        elif not self._lone_job or self.host.ranks:
-            if self.host.ranks and self.call:
-                self.host.ranks.call_all_to_stock()
-            raise need
-        self._adopt_stock_steps()
-        self._start_over(str(need))
-
-    def go_alone(self, reason: str) -> None:
-        """Between steps: from now on, run one job at a time by stock's steps."""
-        if self.call is None and self.fall_back:
-            self.fall_back(self.stats, f"requests run one at a time, since {reason}")
-        self._adopt_stock_steps()
-        self.choice, self.keeper.is_on = replace(self.choice, why_not_faster=reason), False
-        self._rebuild()
-
-    def _adopt_stock_steps(self) -> None:
-        self._is_torn = True
-        kind = AloneRunner if self.choice.runner is AloneRunner else StockStepsRunner
-        self._adopt(replace(self.choice, runner=kind), "live")
-
-    def _start_over(self, why_not_keep: str | None = None) -> None:
+    def _start_over(self) -> None:
         """Rebuild in the middle of a step, which goes on."""
-        self._is_torn = True
-        if why_not_keep and self.keeper.is_on:
-            self.keeper.is_on = False
-            self.cannot_keep(why_not_keep)
         self._rebuild()
         self._is_torn = True
-        self._queue_arrivals()
-
-    def _tell_hooks_of_stock(self, jobs: list[Job]) -> None:
-        expect, call = self.host.hooks.expect, self.call
-        if call and call.width is not None:
-            expect(len(jobs), call.width, self.chunk_size, max(job.budget for job in jobs))
-        else:
-            for job in jobs:
-                expect(1, job.width, self.chunk_size if call else None, job.budget)
 
     def _queue_arrivals(self) -> None:
         if jobs := list(self._arrived):
-            accelerators = self.runner.accelerators
-            accelerators.expect(jobs, self.max_rows)
-            self.stats.accelerators = accelerators.names
-            self.scheduler.adopt(self._traits())
-            self._tell_hooks_of_stock(jobs)
+            self._expect(jobs)
             self.scheduler.add(jobs)
             self._arrived = {}
+
+    def _expect(self, jobs: list[Job]) -> None:
+        accelerators = self.runner.accelerators
+        accelerators.expect(jobs, self.max_rows)
+        self.stats.accelerators = accelerators.names
+        self.scheduler.adopt(self._traits())
 
     def _turn(self, is_streamed: bool) -> bool:
         """One plan. Returns whether there is news: it may all have gone into a long prompt."""
@@ -274,6 +351,7 @@ class Engine:
             return self._give_way(plan, allowance, draws)
         for job in jobs:
             if job in draws:
+                job.weight_versions.append(self.monitor.count if self.monitor else 0)
                 draws[job].append_to(job)
                 self.stats.generated_tokens += 1
         self._settle(jobs)
@@ -343,8 +421,6 @@ class Engine:
                 self.runner.follow(plan)
             is_whole = True
             logits = self.runner.run(plan)
-            if self.keeper.is_on and self.host.hooks.have_edited:
-                raise HookEdits
             may_repeat &= not allowance.lockstep
             if logits is not None:
                 return sample(plan.jobs, logits, self.runner.accelerators.tunes_cpu, advance)
@@ -375,6 +451,7 @@ class Engine:
 
         if shortage.lost_cache or not can_go_on:
             self._start_over()
+            self._queue_arrivals()
         else:
             for job in self.scheduler.running.keys() - set(jobs):  # it was riding along
                 self.scheduler.retire(job)

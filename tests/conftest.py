@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 if "HF_CB_TEST_CACHE" not in os.environ:
     os.environ["HF_CB_TEST_CACHE"] = tempfile.mkdtemp(prefix="hf-cb-tests-")
     atexit.register(shutil.rmtree, os.environ["HF_CB_TEST_CACHE"], ignore_errors=True)
-os.environ["NUMBA_CACHE_DIR"] = os.environ["HF_CB_TEST_CACHE"]
+os.environ["HF_CB_CACHE_DIR"] = os.environ["HF_CB_TEST_CACHE"]
 
 import pytest
 import zoo
@@ -20,6 +20,7 @@ from helpers import shared_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from hf_cb.model.kept import by_model
 from hf_cb.runners import keeper, probe
 
 
@@ -50,7 +51,7 @@ def _accelerators_as_the_run_asks(monkeypatch):
 def _no_cache_outlives_its_test():
     """Tests share models, and some count what is reused or alive."""
     yield
-    for model in list(keeper._shelf):
+    for model in list(by_model):
         keeper.discard(model)
 
 

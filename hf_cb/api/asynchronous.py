@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import torch
 
 from ..core.request import Completion, Request, Update
 from ..core.stats import Stats
-from .worker import Inbox, Mail, Outcome, Ticket, Worker, modes_of_this_thread
+from .worker import Inbox, Mail, Outcome, Pause, Ticket, Worker, modes_of_this_thread
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -69,12 +69,34 @@ class AsyncBatchGenerator:
         """An update for each token; the last has the completion. Closing it cancels the request."""
         return self._updates(request, is_streamed=True)
 
-    async def _updates(self, request: Request, is_streamed: bool) -> AsyncGenerator[Update, None]:
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Hold all requests between two steps, so that the block can change the model. None is dropped."""
+        line = self._open_line()
+        if line.pauser is asyncio.current_task():  # it has the model already
+            yield
+            return
+        has_begun = asyncio.Event()
+        pause = line.pause(has_begun.set)
+        try:
+            await has_begun.wait()
+            line.pauser = asyncio.current_task()
+            yield
+        finally:
+            line.resume(pause)
+
+    def _open_line(self) -> _Line:
         line = self._line
         if line is None or not line.is_open or line.loop is not asyncio.get_running_loop():
             raise RuntimeError(
                 "use this generator inside its `async with` block, and on that block's event loop"
             )
+        return line
+
+    async def _updates(self, request: Request, is_streamed: bool) -> AsyncGenerator[Update, None]:
+        line = self._open_line()
+        if line.pauser is asyncio.current_task():
+            raise RuntimeError("a request cannot end inside `paused()`; await it after that block")
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
         ticket, has_ended = Ticket(request, is_streamed, outcomes.put_nowait), False
         line.post(ticket)
@@ -102,6 +124,7 @@ class _Line:
         self.has_ended = asyncio.Event()
         self._inbox = Inbox()
         self._unsent: list[Ticket] = []
+        self.pauser: asyncio.Task[Any] | None = None  # the task that is inside `paused()`
         work = partial(copy_context().run, self._work, make_worker, modes_of_this_thread())
         # A daemon, or a block that is never left would keep the process alive.
         self._thread = threading.Thread(target=work, name="hf-cb", daemon=True)
@@ -112,6 +135,16 @@ class _Line:
         if not self._unsent:
             self.loop.call_soon(self._flush)
         self._unsent.append(ticket)
+
+    def pause(self, on_begin: Callable[[], None]) -> Pause:
+        pause = Pause(partial(self._on_loop, on_begin))
+        self._inbox.put(pause)
+        return pause
+
+    def resume(self, pause: Pause) -> None:
+        if self.pauser is asyncio.current_task():
+            self.pauser = None
+        pause.is_over.set()
 
     async def close(self) -> None:
         """Even if it is cancelled, it returns only when the model is the user's again."""

@@ -16,11 +16,12 @@ from ..core.stats import Stats
 from ..decoding.schema import Schemas, schema_text
 from ..decoding.scores import unzipped
 from ..decoding.text import Transcript
-from ..engine import Engine
 from ..model.host import unwrap
+from ..model.monitor import Monitor
 from .adapters import acts_in_generate, generate_through, peft_model_in
 from .call import generate
 from .intake import Defaults, Intake, cannot_run
+from .lanes import Lanes
 from .numbering import Numbering
 from .own_generate import as_the_model_does
 from .prompts import tokenizer_in
@@ -59,6 +60,7 @@ class ContinuousBatchGenerator:
         if schema is not None:
             Schemas(settings.tokenizer, settings.eos).guide(schema)  # raises now if it is wrong
         self._stats = Stats()
+        self._monitor = Monitor(is_wide=settings.keep_cache)
         self._order: deque[Job] | None  # of arrival, during an ordered run
         self._delivered: list[Job]  # by the last `step`, and not yet acknowledged
         self._run: object | None  # stands for the open run
@@ -104,15 +106,15 @@ class ContinuousBatchGenerator:
         self._acknowledge()
         if not (self._started and self._started[0]):
             self.reset()
-        engine, intake = self._start()
+        lanes, intake = self._start()
         self._run = this_run = object()
-        source, order = iter(requests), deque(engine.reported)
+        source, order = iter(requests), deque(lanes.jobs())
         self._order = order if ordered else None
         held: dict[Job, Completion] = {}
-        look_ahead = LOOK_AHEAD * max(engine.max_rows, 8)
+        look_ahead = LOOK_AHEAD * max(lanes.main.max_rows, 8)
 
         def feed() -> None:
-            if len(engine) <= engine.max_rows and len(held) < 4 * look_ahead:
+            if len(lanes) <= lanes.main.max_rows and len(held) < 4 * look_ahead:
                 for request in islice(source, look_ahead):
                     self._accept(request, strict=False)
 
@@ -120,7 +122,7 @@ class ContinuousBatchGenerator:
         is_quiet = not intake.settings.progress_bar
         try:
             with tqdm(total=total, unit="request", disable=is_quiet) as progress:
-                for jobs in engine.steps(feed):
+                for jobs in lanes.steps(feed):
                     ended = [job for job in jobs if job.finish_reason]
                     for job in ended:
                         held[job] = self._completion(job)
@@ -130,7 +132,7 @@ class ContinuousBatchGenerator:
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
                     if self._run is not this_run:  # it was reset
                         break
-            engine.host.wait_for_ranks()
+            lanes.main.host.wait_for_ranks()
         finally:
             if self._run is this_run:
                 self.reset()
@@ -147,10 +149,10 @@ class ContinuousBatchGenerator:
         if self._started is None:
             return []
         self._acknowledge()
-        engine, _ = self._started
-        self._stats = engine.stats
-        jobs = engine.step(is_streamed=True)
-        updates = [self._update(job, len(job.tokens) > engine.reported[job]) for job in jobs]
+        lanes, _ = self._started
+        self._stats = lanes.main.stats
+        jobs = lanes.step(is_streamed=True)
+        updates = [self._update(job, lanes.has_new_token(job)) for job in jobs]
         try:
             self._delivered = jobs
             return updates
@@ -165,8 +167,9 @@ class ContinuousBatchGenerator:
         return job is not None and self._start()[0].cancel(job)
 
     def reset(self) -> None:
-        """Drop all requests and their cache. Call it after changing the weights. See also `release`."""
-        self._started: tuple[Engine, Intake] | None = None
+        """Drop all requests and their cache. See also `release`."""
+        self._monitor.rest()
+        self._started: tuple[Lanes, Intake] | None = None
         self._transcripts: dict[Job, Transcript] = {}
         self._by_id: dict[Hashable, Job] = {}
         self._delivered = []
@@ -174,7 +177,7 @@ class ContinuousBatchGenerator:
         self._run = None
         self._numbering = Numbering()
 
-    def _start(self) -> tuple[Engine, Intake]:
+    def _start(self) -> tuple[Lanes, Intake]:
         if self._started is None:
             settings = Settings(self.model, self._defaults.options)
             if reason := reason_for_stock(settings):
@@ -185,15 +188,15 @@ class ContinuousBatchGenerator:
                 raise ValueError(
                     f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"
                 )
-            engine = start_engine(settings)
+            engine = start_engine(settings, monitor=self._monitor)
             announce(engine, settings)
             intake = Intake(engine, self._defaults, settings)
-            self._started, self._stats = (engine, intake), engine.stats
+            self._started, self._stats = (Lanes(engine), intake), engine.stats
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
         self._acknowledge()
-        engine, intake = self._start()
+        lanes, intake = self._start()
         id = self._numbering.id_of(request)
         try:
             if id in self._by_id:
@@ -206,7 +209,7 @@ class ContinuousBatchGenerator:
         if transcript := intake.transcript(request, job):
             self._transcripts[job] = transcript
         self._numbering.count(id)
-        engine.submit(job)
+        lanes.submit(job)
         if self._order is not None:
             self._order.append(job)
         return job
@@ -225,8 +228,9 @@ class ContinuousBatchGenerator:
         logprobs = job.logprobs if job.rules.keeps_logprobs else None
         transcript = self._transcripts.get(job)
         text = transcript.whole(job.tokens) if transcript else None
-        tops = unzipped(job.tops) if job.rules.top_count else (None, None)
-        return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, text, *tops)
+        top_tokens, top_logprobs = unzipped(job.tops) if job.rules.top_count else (None, None)
+        extras = text, top_tokens, top_logprobs, job.weight_versions
+        return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, *extras)
 
     def _acknowledge(self) -> None:
         """Only a later call proves that the last `step` returned."""

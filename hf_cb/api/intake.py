@@ -20,7 +20,7 @@ from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
 from ..model.stock import NeedsStock
 from .checks import check_job
-from .notices import warn_of_undecided_cache
+from .notices import fall_back, warn_of_undecided_cache
 from .options import is_list, whole_number
 from .pictures import Pictured, Row, attach_pictures
 from .prompts import Prompt, read_prompt, tokenizer_in
@@ -131,10 +131,14 @@ class Intake:
         engine = self._engine
         if reason := reason_of_pictures(settings):
             raise cannot_run(reason)
+        engine.follow_model()
         obstacle = attach_pictures(engine, [pictured])
         require_harmless_cache(engine, settings, pictured.rows[0].jobs)
         if obstacle:
-            engine.go_alone(obstacle)
+            if settings.config.use_cache is False:
+                raise cannot_run(f"{obstacle}, and `use_cache=False` is set")
+            fall_back(engine.stats, f"some requests run one at a time, since {obstacle}", settings)
+            pictured.rows[0].jobs[0].runs_alone = True
 
     def _read_source(
         self, request: Request, options: dict[str, Any], processor: Any, has_schema: bool, name: str

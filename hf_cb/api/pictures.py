@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -19,6 +17,7 @@ from ..model import compat
 from ..model.compat import Model
 from ..model.digest import digest
 from ..model.host import Host
+from ..model.kept import kept_for
 from ..model.pictures import (
     PIXELS,
     Tensors,
@@ -35,9 +34,6 @@ from ..runners.probe import obstacle_to_pictures
 TYPES = ("token_type_ids", "mm_token_type_ids")
 CROSS_MASK = "cross_attention_mask"  # `[rows, tokens, images, ...]`
 _BY_TOKEN = (*TYPES, CROSS_MASK)
-
-# Under `keep_cache`, so that a picture whose keys are kept need not be encoded to be measured.
-_rates: weakref.WeakKeyDictionary[Model, dict[Hashable, Fraction]] = weakref.WeakKeyDictionary()
 
 
 class Row(NamedTuple):
@@ -81,12 +77,7 @@ def attach_pictures(engine: Engine, batches: Sequence[Pictured]) -> str | None:
                 job.media, job.keys = first.media, first.keys
         return obstacle
 
-    try:
-        return engine.host.borrow(attach) if batches else None
-    except NeedsStock:
-        if engine.call:
-            engine.host.borrow(engine.host.hooks.take_back)
-        raise
+    return engine.host.borrow(attach) if batches else None
 
 
 def _attach(engine: Engine, rows: list[Row], inputs: Tensors) -> None:
@@ -121,8 +112,8 @@ def _attach(engine: Engine, rows: list[Row], inputs: Tensors) -> None:
 def _matched(engine: Engine, rows: list[Row], cut: list[list[Picture]]) -> list[list[Picture]]:
     """`cut` has the pictures of each row, or of all rows together."""
     host, gallery, patches = engine.host, engine.runner.gallery, engine.runner.accelerators.patches
-    if engine.keeper.is_on:
-        gallery.rates = _rates.setdefault(host.model, gallery.rates)
+    if engine.keeper.is_on:  # so that a picture whose keys are kept is not encoded to be measured
+        gallery.rates = kept_for(host.model).image_rates
     token = host.model.config.image_token_id
     counts = {row.name: row.jobs[0].prompt.count(token) for row in rows}
 
@@ -134,14 +125,14 @@ def _matched(engine: Engine, rows: list[Row], cut: list[list[Picture]]) -> list[
         return list(_deal(counts, measured[0]))
 
     try:
-        return host.hooks.in_mode("checked", match)
+        return match()
     except NeedsStock:
         raise
     except ValueError:  # before we blame the input: rates may be old, or pictures may not add up
         gallery.rates.clear()
         first = [gallery.measured(picture, patches) for picture in max(cut, key=len)[:2]]
         gallery.features(first, patches)
-        return host.hooks.in_mode("checked", match)
+        return match()
 
 
 def _deal(counts: dict[str, int], pictures: list[Picture]) -> Iterator[list[Picture]]:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from ..model import compat
+from ..model.code import package_of
 from ..model.compat import Model
-from ..model.hooks.foreign import Finder, Hook, package_of
 from ..model.ranks import needs_sync
 from .batch import PROMPT_INPUTS
 from .pictures import picture_inputs
@@ -80,10 +78,6 @@ def matters(name: str, value: Any, model: Model) -> bool:
     is_multimodal = model.config.get_text_config(decoder=True) is not model.config
     # There, token types mark images, and processors return zeros for plain text.
     return not (is_multimodal and name.endswith("token_type_ids") and not value.any())
-
-
-def users_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
-    return Finder(list(modules))()
 
 
 def peft_routing(model: Model) -> str | None:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import torch
 
-from ..runners import recordings
+from ..model.kept import by_model
 from ..runners.keeper import discard
 
 
 def release(model: torch.nn.Module) -> None:
-    """Free the cache that `keep_cache` has kept, and the recorded passes. The model may be wrapped.
+    """Free all that is kept of a model: the cache of `keep_cache`, recorded passes and verdicts.
 
-    Requests that are still running keep what they use.
+    The model may be wrapped. Requests that are still running keep what they use.
     """
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"`release` takes a model, not a {type(model).__name__}")
-    for module in model.modules():
+    for module in filter(by_model.__contains__, model.modules()):
         discard(module)
-        recordings.kept.pop(module, None)
+        del by_model[module]
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

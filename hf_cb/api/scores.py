@@ -69,7 +69,7 @@ def _together(sheets: list[Sheet], settings: Settings) -> Stats:
     engine = start_engine(settings, StockCall(jobs, width=None))
     if not engine.runner.refills:
         raise NeedsStock(engine.choice.why_not_faster)
-    if differs_from_a_plain_pass(engine.host):  # RoBERTa's counts positions from its pad token
+    if differs_from_a_plain_pass(engine):  # RoBERTa's counts positions from its pad token
         raise NeedsStock("a plain pass of this model differs from the steps of `generate`")
     for job in jobs:
         check_job(engine, job, f"pair {job.id}")
@@ -81,8 +81,6 @@ def _together(sheets: list[Sheet], settings: Settings) -> Stats:
             if failed := next((job for job in ended if job.error), None):
                 raise ValueError(f"pair {failed.id} cannot be scored: {failed.error}")
             progress.update(len(ended))
-    if not engine.runner.refills:
-        raise NeedsStock("a hook needs stock's shapes")
     engine.host.wait_for_ranks()
     return engine.stats
 
@@ -94,7 +92,7 @@ def _plainly(host: Host, model: torch.nn.Module, context: Ids, tokens: Ids, top:
         inputs = {"input_ids": host.tensor([list(context)]), "labels": host.tensor([list(tokens)])}
     elif "logits_to_keep" in host.arguments:
         inputs["logits_to_keep"] = len(tokens)
-    output = host.hooks.in_mode("live", lambda: host.call(partial(model, **inputs), []))
+    output = host.call(partial(model, **inputs), [])
     for index, logits in enumerate(output.logits[0, -len(tokens) :].split(MAX_PLAIN_ROWS)):
         sheet.mark(sheet.first + index * MAX_PLAIN_ROWS, logits)
     return sheet

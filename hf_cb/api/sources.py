@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ..core.source import Source
 from ..model import compat
 from ..model.digest import digest
 from ..model.encoder import Encoder
+from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.stock import NeedsStock
 from ..runners.cohorts import StockStepsRunner
@@ -24,11 +25,12 @@ def read_sources(arguments: dict[str, Any], settings: Settings) -> Batch:
     """For `generate`. Raises `NeedsStock` if one stock batch serves the model better."""
     model, name = settings.model, type(settings.model).__name__
     reader = SourceReader(Host(model), keeps_encoded=True)
-    if reader.host.hooks.find():  # its check knows the shapes of a decoder alone
+    if find_hooks(model.modules()):
         raise NeedsStock(f"{name} is an encoder-decoder model, and it has a hook")
     batch = reader.read(arguments, settings)
     may_share = len(batch.spans) > 1 and _is_harmless(arguments, compat.encoder_input(model))
-    if may_share and (choice := choose_runner(reader.host)).runner is StockStepsRunner:
+    choice = choose_runner(reader.host) if may_share else None
+    if choice and choice.runner is StockStepsRunner and not choice.objection:
         raise NeedsStock(f"{name} is an encoder-decoder model, and {choice.why_not_faster}")
     settings.callbacks = settings.callbacks._replace(begin=batch.width)
     return batch
@@ -84,7 +86,13 @@ class SourceReader:
             source.ids = tuple(row[0].tolist())
             return source
         if row.shape not in self._sizes:  # only the encoder knows how it shortens audio
-            encoded = self.host.borrow(lambda: self.encoder.run(inputs, []))
+            # The pass is one that stock makes too, if its result is kept.
+            run = (
+                self.host.borrow
+                if self.keeps_encoded
+                else partial(self.host.trial, has_hooks=False)
+            )
+            encoded = run(lambda: self.encoder.run(inputs, []))
             self._sizes[row.shape] = encoded[0].shape[1]
             source.encoded = encoded if self.keeps_encoded else None
         source.size = self._sizes[row.shape]

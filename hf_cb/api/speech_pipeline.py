@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 from ..model import compat
 from ..model.compat import Model
+from ..model.hooks import find_hooks
 from ..model.stock import NeedsStock
 from .call import generate, generate_each, require_own_calls
 from .options import is_list
 from .own_generate import as_the_model_does, prepares_calls
 from .pipeline import ReadAhead, warn_of_single_calls
-from .reasons import users_hooks
 from .settings import Settings, read_option
 
 MAX_BYTES = 1 << 28  # of inputs, read at once: about 250 windows
@@ -84,7 +84,7 @@ def _through_own_generate(model: Model, arguments: dict[str, Any], rows: list[Ro
     whole = ("return_token_timestamps", "no_speech_threshold", "condition_on_prev_tokens")
     if unfit := unfit + [name for name in whole if read_option(name, model, arguments)]:
         raise NeedsStock(f"it sets `{unfit[0]}`")
-    if users_hooks(model.modules()):
+    if find_hooks(model.modules()):
         raise NeedsStock("the model has a hook")
     settings = Settings(model, {**arguments, "temperature": None})
     require_own_calls(settings)

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import partial
-
-import torch
 
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..engine import Engine
-from ..model.fingerprint import fingerprint
-from ..model.host import Host
+from ..model.hooks import find_hooks
+from ..model.host import ChangedByTrial, Host
 from ..model.rope import unscaled_length
 from ..model.stock import NeedsStock
 from ..runners.base import tensors_in
-from ..runners.cohorts import Cohort
+from ..runners.cohorts import Cohort, StockStepsRunner
 from ..runners.probe import TOLERANCE, is_reduced_precision
+from ..runners.verdicts import Choice, kept_or_made
 from .settings import Settings
-
-# For each model, what was found for each arrangement of its layers.
-_found: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, bool]] = weakref.WeakKeyDictionary()
 
 
 def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
@@ -32,17 +27,30 @@ def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) 
         raise NeedsStock("`use_cache=False` may let an answer attend both ways, as its prompt does")
     host = engine.host
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
-    if engine.call and engine.call.lone_job and host.hooks.find():
-        raise NeedsStock("`use_cache=False` changes what the model's hooks see")
-    if differs_from_a_plain_pass(host):
+    is_lone = engine.call and engine.call.lone_job
+    if engine.choice.objection or (is_lone and find_hooks(host.modules)):
+        raise NeedsStock("`use_cache=False` changes what the model's hooks or its own code see")
+    if differs_from_a_plain_pass(engine):
         raise NeedsStock("`use_cache=False` changes this model's logits")
 
 
-def differs_from_a_plain_pass(host: Host) -> bool:
-    known, key = _found.setdefault(host.model, {}), fingerprint(host)
-    if key not in known:
-        known[key] = host.borrow(partial(_changes_logits, host))
-    return known[key]
+def differs_from_a_plain_pass(engine: Engine) -> bool:
+    """Where the packing is proven, only positions could differ, and those follow from no weight."""
+    host, choice = engine.host, engine.choice
+
+    def probe() -> Choice:
+        differs = host.trial(partial(_changes_logits, host))
+        return Choice(
+            StockStepsRunner, "it differs" if differs else None, is_proven=choice.is_proven
+        )
+
+    def look_up() -> Choice:
+        return kept_or_made(host, probe, [StockStepsRunner], "without a cache")
+
+    try:
+        return bool(host.borrow(look_up).why_not_faster)
+    except ChangedByTrial:
+        return True
 
 
 def require_short_enough(engine: Engine, settings: Settings, jobs: list[Job]) -> None:

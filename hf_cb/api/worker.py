@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 import torch
@@ -27,7 +28,15 @@ class Ticket:
     job: Job | None = None
 
 
-Inbox = SimpleQueue[list[Ticket] | None]  # None asks the worker to end
+@dataclass(eq=False)
+class Pause:
+    """Asks the worker to leave the model alone from the end of its step until `is_over` is set."""
+
+    begin: Callable[[], None]  # for the worker to call
+    is_over: threading.Event = field(default_factory=threading.Event)
+
+
+Inbox = SimpleQueue[list[Ticket] | Pause | None]  # None asks the worker to end
 Mail = list[tuple[Ticket, Outcome]]
 
 
@@ -38,8 +47,8 @@ class Worker(ContinuousBatchGenerator):
 
     def prepare(self) -> None:
         """Start the engine now, so that what would fail every request is raised once."""
-        engine, intake = self._start()
-        if engine.host.ranks:
+        lanes, intake = self._start()
+        if lanes.main.host.ranks:
             raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
         if intake.settings.progress_bar:
             raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")
@@ -51,9 +60,17 @@ class Worker(ContinuousBatchGenerator):
             # Wait only when idle. What comes in meanwhile is left for later, so rows go on.
             letters = [inbox.get() for _ in range(inbox.qsize() or int(not self._tickets))]
             is_open = is_open and None not in letters
-            tickets = [ticket for letter in letters for ticket in letter or ()]
+            self._wait([letter for letter in letters if isinstance(letter, Pause)])
+            tickets = [one for letter in letters if isinstance(letter, list) for one in letter]
             if mail := self._turn(tickets, is_open):
                 send(mail)
+
+    def _wait(self, pauses: list[Pause]) -> None:
+        for pause in pauses:
+            pause.begin()
+            pause.is_over.wait()
+        if pauses and self._started:
+            self._started[0].check_weights()
 
     def _turn(self, tickets: list[Ticket], is_open: bool) -> Mail:
         mail: Mail = []

@@ -14,7 +14,7 @@ from ..model.patches import Patch
 from ..scheduling.reach import Reach
 from .base import Backend
 from .checks import Checked, is_close, noise, passes, product_agrees
-from .linears import Multiply, library_product, linear_patches
+from .linears import FastLinears, Multiply, library_product
 from .payoff import Work
 from .portable import Portable
 from .switches import read_switches
@@ -30,6 +30,7 @@ class Accelerators:
     def clear(self) -> None:
         self.names: tuple[str, ...] = ()
         self.patches: list[Patch] = []
+        self._linears: FastLinears | None = None
         self.backend: Backend = Portable()
 
     @property
@@ -70,6 +71,16 @@ class Accelerators:
                 if not is_out_of_memory(error):
                     raise
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._linears and self._linears.has_copies)
+
+    def forget_weights(self) -> None:
+        """The model's layers or weights have changed."""
+        if linears := self._linears:
+            self.patches, self._linears = [], None
+            self._patch_layers(linears.multiply)
+
     def switch_off(self) -> None:
         self.clear()
         self.switches = set()
@@ -96,7 +107,8 @@ class Accelerators:
 
     def _patch_layers(self, multiply: Multiply) -> bool:
         if agrees := product_agrees(multiply, self.host.model.dtype):
-            self.patches = linear_patches(self.host.modules, multiply)
+            self._linears = FastLinears(self.host.modules, multiply)
+            self.patches = self._linears.patches
         return agrees
 
     def _for_cuda(self) -> list[str]:

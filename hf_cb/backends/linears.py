@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..model import compat
+from ..model.code import is_users
 from ..model.patches import Patch, replace_forward
 
 Linear: TypeAlias = nn.Linear | Conv1D
@@ -18,8 +19,19 @@ _TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
-def linear_patches(modules: list[nn.Module], multiply: Multiply) -> list[Patch]:
-    return [replace_forward(m, _Forward(m, multiply)) for m in modules if _is_plain_linear(m)]
+class FastLinears:
+    """The patches that give a model's plain linear layers our product."""
+
+    def __init__(self, modules: list[nn.Module], multiply: Multiply) -> None:
+        self.multiply = multiply
+        is_patched = any(map(is_users, (nn.functional.linear, torch.addmm)))
+        layers = () if is_patched else filter(_is_plain_linear, modules)
+        self._forwards = [_Forward(layer, multiply) for layer in layers]
+        self.patches: list[Patch] = [replace_forward(one.layer, one) for one in self._forwards]
+
+    @property
+    def has_copies(self) -> bool:
+        return any(forward.copy is not None for forward in self._forwards)
 
 
 def _is_plain_linear(module: Any) -> TypeGuard[Linear]:
@@ -40,7 +52,7 @@ def _is_plain(tensor: Any) -> bool:
 class _Forward:
     def __init__(self, layer: Linear, multiply: Multiply) -> None:
         self.layer, self.multiply = layer, multiply
-        self._copy: tuple[object, torch.Tensor, torch.Tensor] | None = None
+        self.copy: torch.Tensor | None = None  # of the weight, in the form that the product needs
 
     def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         layer = self.layer
@@ -53,10 +65,9 @@ class _Forward:
         if not (fits and dtype in DTYPES and x.shape[-1:] == by_output.shape[1:] and x.numel()):
             return type(layer).forward(layer, x, *args, **kwargs)
         if weight.dtype is not dtype or not by_output.is_contiguous():
-            state = weight.data_ptr(), compat.version_of(weight), dtype
-            if not self._copy or self._copy[0] != state:
-                self._copy = state, weight.detach(), by_output.to(dtype).contiguous()
-            by_output = self._copy[2]
+            if self.copy is None or self.copy.dtype is not dtype:
+                self.copy = by_output.to(dtype).contiguous()
+            by_output = self.copy
         bias = None if bias is None else bias.to(dtype).contiguous()
         return self.multiply(x.to(dtype).contiguous(), by_output, bias)
 

@@ -40,12 +40,14 @@ class Job:
     media: Media | None = None
     # Is given the logits of the prompt's positions past the keys, and the first one's position.
     marker: Callable[[int, Tensor], None] | None = None
+    runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     tops: list[tuple[list[int], list[float]]] = field(default_factory=list)  # tokens, logprobs
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
     awaited: int = 0  # 1 while the next step is planned, and the newest token is on the device
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -113,7 +115,7 @@ class Job:
 
     def forget_half_a_token(self) -> None:
         """A token is recorded last, so what is there beyond it comes from a step that was cut off."""
-        for kept in (self.logprobs, self.tops, self.scores, self.logits):
+        for kept in (self.logprobs, self.tops, self.scores, self.logits, self.weight_versions):
             del kept[len(self.tokens) :]
         self.own_processors.clear()
         self.awaited = 0

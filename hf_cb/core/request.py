@@ -53,6 +53,8 @@ class Completion:
     text: str | None = field(default=None, compare=False)
     top_tokens: list[list[int]] | None = None  # with `top_logprobs`, a list for each token
     top_logprobs: list[list[float]] | None = None
+    # For each token, how many changes of the model the generator had seen by then.
+    weight_versions: list[int] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,48 +7,76 @@ one that touches fewer than four words never does.
 
 from __future__ import annotations
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
 
-from . import compat
-
 COLUMNS = 1021  # a prime, so that no regular pattern in a weight lines up with the table
 CPU_ROWS = 128  # at a time: the second sum then finds them in the processor's cache
+SAMPLED = 16  # values of each tensor
 
 
-class Checksum:
-    """It takes about a three-hundredth of the tensors' memory, on their devices."""
+class Values:
+    """Some tensors, one for each device and dtype, that stand for the content of many."""
+
+    def __init__(self, parts: Iterable[torch.Tensor]) -> None:
+        alike = defaultdict(list)
+        for part in parts:
+            alike[part.device, part.dtype].append(part)
+        self.joined = [torch.cat(some).view(torch.uint8) for some in alike.values()]
+
+    def equals(self, other: Values) -> bool:
+        """Bit for bit, with one read back for each device and dtype."""
+        return len(self.joined) == len(other.joined) and all(
+            ours.device == theirs.device and ours.equal(theirs)
+            for ours, theirs in zip(self.joined, other.joined, strict=True)
+        )
+
+    def digest(self) -> str:
+        content = (part.cpu().numpy().tobytes() for part in self.joined)
+        return hashlib.sha256(b"".join(content)).hexdigest()
+
+
+class Checksum(Values):
+    """Of every bit. It takes about a three-hundredth of the tensors' memory, on their devices."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        parts: dict[torch.device, list[torch.Tensor]] = {}
-        for tensor in _plain(tensors):
-            if tensor.numel():
-                parts.setdefault(tensor.device, []).extend(_sums(tensor))
-        self.sums = {device: torch.cat(some) for device, some in parts.items()}
-
-    def equals(self, other: Checksum) -> bool:
-        """One read back from each device."""
-        ours, theirs = self.sums, other.sums
-        return ours.keys() == theirs.keys() and all(ours[d].equal(theirs[d]) for d in ours)
+        super().__init__(part for tensor in tensors if tensor.numel() for part in _sums(tensor))
 
 
-def can_read(tensors: Iterable[torch.Tensor]) -> bool:
-    """Not if some are offloaded, in other processes, or more than their bytes."""
-    return all(
-        t.layout is torch.strided
-        and not (t.is_meta or t.is_quantized or hasattr(t, "device_mesh"))
-        and (t.data_ptr() or not t.numel())
-        for t in _plain(tensors)
-    )
+class Sample:
+    """A few values of each tensor, which are quick to read again. Any step of training shows in them."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], is_wide: bool) -> None:
+        """With `is_wide`, they come from every row and every column of a matrix."""
+        filled = (tensor.detach() for tensor in tensors if tensor.numel())
+        self._views = [view for tensor in filled for view in _views(tensor, is_wide)]
+
+    def read(self) -> Values:
+        return Values(self._views)
 
 
-def _plain(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    for tensor in tensors:
-        if not hasattr(tensor, "device_mesh") and (inner := compat.inner_tensors(tensor)):
-            yield from _plain(inner)
-        else:
-            yield tensor
+def can_read(tensor: torch.Tensor) -> bool:
+    """Not if it is offloaded, or more than its bytes."""
+    is_plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return is_plain and bool(tensor.data_ptr() or not tensor.numel())
+
+
+def _views(tensor: torch.Tensor, is_wide: bool) -> Iterator[torch.Tensor]:
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided((span,), (1,))
+    if not is_wide:
+        yield memory[:: span // SAMPLED + 1 | 1]
+        return
+    is_matrix = tensor.ndim == 2 and 1 in tensor.stride()
+    length = max(tensor.stride()) if is_matrix else tensor.shape[-1] if tensor.ndim else 1
+    rows = span // length
+    if min(rows, length) <= SAMPLED:
+        yield memory
+    else:  # diagonals, each of which passes through all rows, and through as many columns
+        yield from (memory[first :: length - 1] for first in range(length - 1, -1, -rows))
 
 
 def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import (
     GenerationConfig,
     GenerationMixin,
@@ -20,7 +21,7 @@ from transformers import (
 )
 from transformers.utils import ModelOutput
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["TorchDispatchMode", "tree_leaves"]
 
 Model: TypeAlias = PreTrainedModel  # one that can generate
 ModelInputs = dict[str, Any]
@@ -172,6 +173,11 @@ def has_attention_interface(model: Model) -> bool:
     return model._can_set_attn_implementation()
 
 
+def keeps_state_on_layers(model: Model) -> bool:
+    """As RecurrentGemma does, outside its cache."""
+    return any("recurrent_states" in vars(module) for module in model.modules())
+
+
 def takes_default_cache(model: Model) -> bool:
     return model._supports_default_dynamic_cache()
 
@@ -179,16 +185,9 @@ def takes_default_cache(model: Model) -> bool:
 # Modules and tensors
 
 
-def hooks_of(module: nn.Module) -> dict[int, Callable[..., object]]:
-    """Its forward hooks, by the number of their handle."""
-    return {**module._forward_pre_hooks, **module._forward_hooks}
-
-
-def global_hooks() -> dict[int, Callable[..., object]]:
-    return {
-        **nn.modules.module._global_forward_pre_hooks,
-        **nn.modules.module._global_forward_hooks,
-    }
+def hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
+    """Its forward hooks, or those that every module has."""
+    return [hook for table in hook_tables(module) for hook in table.values()]
 
 
 def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -199,20 +198,9 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def hooks_with_keywords(module: nn.Module | None) -> set[int]:
-    """The handles of those that take keyword arguments too."""
-    if module is None:
-        return set(nn.modules.module._global_forward_hooks_with_kwargs)
-    return {*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs}
-
-
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, which shows later assignments too. So are the next two."""
-    return module._parameters
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+def parts_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The module's live tables of parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -269,6 +257,11 @@ def writes_to(operation: Any) -> list[int | str]:
         for index, argument in enumerate(operation._schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+def arguments_of(operation: Any) -> dict[str, Any]:
+    """The names of an ATen operation's arguments, with their defaults."""
+    return {argument.name: argument.default_value for argument in operation._schema.arguments}
 
 
 def has_modes() -> bool:

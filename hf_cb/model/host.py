@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,20 +15,29 @@ import torch
 from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
+from ..cache.memory import upload
 from . import compat
+from .code import package_of
 from .compat import Model
-from .hooks.check import HookCheck
-from .patches import Patch, owner, with_patches, without
+from .hooks import with_stand_ins
+from .identity import Identity
+from .patches import Patch, in_eval_mode, owner, undoing, with_patches, without
 from .ranks import Ranks
 from .rope import LengthDependentRope
 from .stock import NeedsStock
 
 # By config, not by model: the attention implementation is set there, and two models may share one.
 _locks: dict[int, threading.RLock] = {}
-_stance_lock = threading.RLock()  # torch.compile's stance belongs to the whole process
+_STANCE = 0  # the lock of torch.compile's stance, which belongs to the whole process
 
+if hasattr(os, "register_at_fork"):  # a thread that held a lock is gone in the child
+    os.register_at_fork(after_in_child=_locks.clear)
 
 T = TypeVar("T")
+
+
+class ChangedByTrial(NeedsStock):
+    """The user's code has changed the model, or its own variables, in a pass of ours."""
 
 
 def lock_of(model: Model) -> threading.RLock:
@@ -46,24 +56,48 @@ def cache_argument(model: Model) -> str:
 
 
 class Host:
+    """What one run knows of the user's model, and its way to call it."""
+
     def __init__(self, model: Model, synced: bool = False) -> None:
         self.model = model
+        self._in_inference_mode = torch.is_inference_mode_enabled()
+        self._look_at_layers()
+        self.ranks = Ranks(self.device) if synced else None
+
+    def _look_at_layers(self) -> None:
+        model = self.model
         self.modules: list[torch.nn.Module] = list(model.modules())
         self.text_config = model.config.get_text_config(decoder=True)
         self.device = _input_device(model)
-        self.lock = lock_of(model)
         self.arguments = set(inspect.signature(type(model).forward).parameters)
         self.arguments |= {"position_ids"} & set(
             inspect.signature(model.get_decoder().forward).parameters
         )
         self.cache_argument = cache_argument(model)
-        self.ranks = Ranks(self.device) if synced else None
-        self.hooks = HookCheck(model, self.modules)
-        self._in_inference_mode = torch.is_inference_mode_enabled()
         self._with_deltas = [module for module in self.modules if "rope_deltas" in vars(module)]
-        with self.lock:
+        with lock_of(model):
             self.rope = LengthDependentRope(model, self.modules)
             self._is_compiled = any(map(compat.is_compiled, self.modules))
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The model as it was when this was first asked for, or last refreshed."""
+        return self.borrow(lambda: Identity(self.model, self.device))
+
+    def refreshed_identity(self) -> Identity:
+        """Read the model again, if it may have changed. Call it while the model is borrowed."""
+        if not self.identity.is_current():
+            self._look_at_layers()
+            for name in ("vocabulary", "weights", "is_spread", "max_positions", "identity"):
+                vars(self).pop(name, None)
+        return self.identity
+
+    @property
+    def has_unchecked_code(self) -> bool:
+        """Whether the user's code may lie in a vision tower or an encoder, which no recording covers."""
+        config = self.model.config
+        has_encoder = config.is_encoder_decoder and compat.encoder_input(self.model) != "input_ids"
+        return not self.identity.is_complete and (has_encoder or hasattr(config, "vision_config"))
 
     @cached_property
     def vocabulary(self) -> int:
@@ -102,11 +136,13 @@ class Host:
 
     def borrow(self, action: Callable[[], T]) -> T:
         """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
-        with self.lock:
-            evaluating = [(vars(m), "training", False) for m in self.modules if m.training]
+        with lock_of(self.model):
+            training = [module for module in self.modules if module.training]
+            evaluating = [patch for module in training for patch in in_eval_mode(module)]
             # A model with several axes of positions leaves those of its last batch there.
             deltas = [(vars(m), "rope_deltas", None) for m in self._with_deltas]
             action = partial(with_patches, [*evaluating, *deltas], action)
+            action = partial(undoing, action, partial(_tell_of_training, training))
             if (
                 self.device.type == "cuda"
             ):  # cuDNN plans anew for each shape, and ours keep changing
@@ -118,6 +154,27 @@ class Host:
                 action = torch.inference_mode(self._in_inference_mode)(action)
             return action()
 
+    def trial(self, action: Callable[[], T], has_hooks: bool = True) -> T:
+        """Run passes that the user has not asked for, such as the probe's, so that they leave no trace.
+
+        Hooks run only if they have been examined, which `has_hooks` says. If other code of the user's changes an attribute or a
+        variable, that is put back, and `ChangedByTrial` is raised.
+        """
+        identity = self.identity
+        muted = [] if has_hooks else [(hook, hook.neutral) for hook in identity.hooks]
+        cuda = [self.device] if self.device.type == "cuda" else []
+
+        def run() -> T:
+            with torch.random.fork_rng(devices=cuda), torch.inference_mode(False), torch.no_grad():
+                return with_stand_ins(muted, action)
+
+        def check() -> None:
+            if not (identity.is_complete or self.ranks) and identity.attributes_have_changed():
+                identity.restore_attributes()
+                raise ChangedByTrial("its own code changes what it holds in each pass")
+
+        return self.borrow(partial(undoing, run, check))
+
     def forward(
         self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any
     ) -> ModelOutput:
@@ -128,25 +185,23 @@ class Host:
         inputs[self.cache_argument] = inputs.pop("cache")
         if torch.is_tensor(keep := inputs.get("logits_to_keep")) and self.is_spread:
             inputs["logits_to_keep"] = keep.tolist()  # accelerate would put it on the first device
-        width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
         forward = partial(self.model, **inputs, use_cache=True, return_dict=True)
-        return self.call(forward, patches, horizons, width)
+        return self.call(forward, patches, horizons)
 
     def call(
         self,
         forward: Callable[[], T],
         patches: list[Patch],
         horizons: list[int] | None = None,
-        width: int | None = None,
     ) -> T:
         if self.ranks:
             self.ranks.announce_pass()
         patches = [*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]
-        forward = partial(self.hooks.run, partial(with_patches, patches, forward), width)
+        forward = partial(with_patches, patches, forward)
         return _eagerly(forward) if self._is_compiled else forward()
 
     def tensor(self, values: list[int] | list[list[int]] | np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.array(values, np.int64)).to(self.device, non_blocking=True)
+        return upload(np.array(values, np.int64), self.device)
 
     def wait_for_ranks(self) -> None:
         """Run idle passes until every process is done: a sharded model needs all of them in each pass."""
@@ -156,11 +211,16 @@ class Host:
                 self.model(input_ids=self.tensor([[0]]), use_cache=False)
 
         if self.ranks:
-            try:
-                self.borrow(idle)
-            except NeedsStock:
-                self.borrow(self.hooks.take_back)
-                raise
+            self.borrow(idle)
+
+
+def _tell_of_training(modules: list[torch.nn.Module]) -> None:
+    """Some of PEFT's layers fill a cache in eval mode, and count on `train()` to empty it."""
+    own = torch.nn.Module.train
+    for module in (one for one in modules if type(one).train is not own):
+        if package_of(type(module).train) == "peft":
+            modes: list[Patch] = [(vars(m), "training", m.training) for m in module.modules()]
+            with_patches(modes, module.train)
 
 
 def _input_device(model: Model) -> torch.device:
@@ -177,7 +237,7 @@ def _input_device(model: Model) -> torch.device:
 
 def _eagerly(forward: Callable[[], T]) -> T:
     """Our shapes change with every step, and each would recompile the user's compiled modules."""
-    with _stance_lock, torch.compiler.set_stance("force_eager"):
+    with _locks.setdefault(_STANCE, threading.RLock()), torch.compiler.set_stance("force_eager"):
         return forward()
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from operator import getitem
+from types import MethodType
+from typing import Any, SupportsIndex, TypeVar
 
 from torch import nn
 
-Patch = tuple[dict[str, Any], str, Any]  # an object's __dict__, a name, and the value to give it
+Patch = tuple[dict[Any, Any], Any, Any]  # an object's __dict__, a name, and the value to give it
 _ABSENT = object()
 
 T = TypeVar("T")
@@ -63,15 +66,37 @@ def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
     return undoing(inside, leave)
 
 
+# What undoes each set of patches that is in place now, oldest first, with its thread.
+_applied: dict[int, tuple[int, list[Patch]]] = {}
+
+
 def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:
+    """Run the action with these patches in place."""
     saved = [(attributes, name, attributes.get(name, _ABSENT)) for attributes, name, _ in patches]
 
     def patched() -> T:
+        _applied[id(saved)] = threading.get_ident(), saved
         for attributes, name, value in patches:
             attributes[name] = value
         return action()
 
-    return undoing(patched, lambda: _restore(saved))
+    def undo() -> None:
+        _restore(saved)
+        _applied.pop(id(saved), None)
+
+    return undoing(patched, undo)
+
+
+def _undo_other_threads() -> None:
+    """In the child of a `fork`, which those threads did not survive."""
+    for key, (thread, saved) in reversed(list(_applied.items())):
+        if thread != threading.get_ident():
+            _restore(saved)
+            del _applied[key]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_other_threads)
 
 
 def _restore(saved: list[Patch]) -> None:
@@ -82,11 +107,50 @@ def _restore(saved: list[Patch]) -> None:
             attributes[name] = value
 
 
+# Another thread may copy or pickle the model while it is patched. The values that we put on it
+# therefore turn back into what they replace.
+
+
+class Replacement:
+    """A function that stands in for another in our passes, and for no other thread."""
+
+    def __init__(self, original: Callable[..., Any], ours: Callable[..., Any]) -> None:
+        self.original, self.ours = original, ours
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.ours if owner.active else self.original)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ([self.original], 0)
+
+
+class ReplacedName(str):
+    """A name that stands in for another."""
+
+    original: str | None
+
+    def __new__(cls, original: str | None, ours: str) -> ReplacedName:
+        name = super().__new__(cls, ours)
+        name.original = original
+        return name
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return getitem, ([self.original], 0)
+
+
 def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str = "forward") -> Patch:
     """A patch that runs `forward` for us, and the module's own for any other thread."""
-    original = getattr(module, name)
+    return vars(module), name, Replacement(getattr(module, name), forward)
 
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return (forward if owner.active else original)(*args, **kwargs)
 
-    return vars(module), name, dispatch
+def in_eval_mode(module: nn.Module) -> list[Patch]:
+    """Patches for a module that is in training."""
+    state = MethodType(_state_in_training, module)
+    return [(vars(module), "training", False), (vars(module), "__getstate__", state)]
+
+
+def _state_in_training(module: nn.Module) -> dict[str, Any]:
+    state: dict[str, Any] = type(module).__getstate__(module)
+    return {name: value for name, value in state.items() if name != "__getstate__"} | {
+        "training": True
+    }

@@ -92,10 +92,14 @@ class Runner(ABC):
         """Drop what is held for the running jobs outside the pools."""
 
     def forget_weights(self) -> None:
-        """Drop what was derived from them. The accelerators come back with the next arrivals."""
-        work, self.accelerators = self.accelerators.work, Accelerators(self.host)
-        self.accelerators.work = work
+        """The model has changed. Drop what was derived from it, but for the keys and values."""
+        self.accelerators.forget_weights()
         self.gallery.forget_weights()
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether it holds anything that was derived from the weights, besides keys and values."""
+        return self.accelerators.has_copies or self.gallery.has_features
 
     def state_of(self, job: Job) -> object:
         """A copy of the recurrent state of a row that has just been through a pass."""

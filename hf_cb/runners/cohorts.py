@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers.utils import ModelOutput
 from ..core.job import Job
 from ..core.source import Source
 from ..model import compat
-from ..model.host import Host
+from ..model.host import ChangedByTrial, Host
 from ..model.patches import Patch, with_patches
 from ..model.pictures import inputs_for_stock
 from ..model.stock import stock_generate
@@ -189,7 +190,8 @@ class AloneRunner(StockStepsRunner):
         """The tensors that a prefill leaves on the model's modules."""
         before = [dict(vars(module)) for module in self.host.modules]
         inputs = {"input_ids": self.host.tensor([[0, 0]])}
-        self.host.hooks.in_mode("muted", lambda: Cohort(self.host, inputs, 1, []))
+        with suppress(ChangedByTrial):
+            self.host.trial(lambda: Cohort(self.host, inputs, 1, []), has_hooks=False)
         return [
             (vars(module), name)
             for module, old in zip(self.host.modules, before, strict=True)

@@ -80,6 +80,10 @@ class Gallery:
     def forget_weights(self) -> None:
         self._features.clear()
 
+    @property
+    def has_features(self) -> bool:
+        return bool(self._features)
+
     def encode(self, segments: list[Segment], patches: list[Patch]) -> None:
         """The pictures that these show, in batches of equal shape."""
         alike = defaultdict(list)

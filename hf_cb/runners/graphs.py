@@ -20,8 +20,9 @@ from ..backends.cuda.attention import launch, place_of
 from ..backends.cuda.graphs import Capturer, check_replayable
 from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
 from ..backends.traces import CannotReplay
+from ..cache.memory import upload
 from ..core.window import Window
-from ..model.watch import Watch
+from ..model.identity import Identity
 from .pack import Pack
 from .recordings import Forward, Replayer, without_cached_casts
 
@@ -89,8 +90,8 @@ class StaticPack(Pack):
         return launch(call, self.places[index], self.tables[window], self.bucket.logits)
 
     def _upload(self, arrays: list[np.ndarray]) -> None:
-        numbers = torch.from_numpy(np.concatenate(arrays))
-        self.numbers[: len(numbers)].copy_(numbers, non_blocking=True)
+        numbers = np.concatenate(arrays)
+        upload(numbers, self.numbers[: len(numbers)])
 
 
 class Graphs:
@@ -108,11 +109,11 @@ class Graphs:
 class GraphReplayer(Replayer[Graphs]):
     """Without CUDA it keeps the same books, and a replay runs the padded pass live."""
 
-    def depends_on(self, watch: Watch) -> Hashable:
+    def depends_on(self, identity: Identity) -> Hashable:
         """A graph reads the weights where they lie, so their values may change."""
-        return *watch.addresses, torch.backends.cuda.matmul.fp32_precision
+        return identity.addresses
 
-    def record(self, forward: Forward, pack: Pack, watch: Watch) -> Graphs:
+    def record(self, forward: Forward, pack: Pack, identity: Identity) -> Graphs:
         device = self.host.device
         idle = StaticPack(Bucket(2, 2, False), pack, device)
         check_replayable(partial(self._run, forward, idle, None), device)

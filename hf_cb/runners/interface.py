@@ -14,7 +14,7 @@ from ..backends.base import Call
 from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
-from ..model.patches import Patch, owner
+from ..model.patches import Patch, ReplacedName, owner
 from .base import Unsupported
 from .pack import Pack, Pattern
 
@@ -32,14 +32,15 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, window_of)
 
 
-def config_patches(host: Host, name: str = NAME) -> list[Patch]:
+def config_patches(host: Host, name: str) -> list[Patch]:
     configs = {
         id(c): c
         for module in host.modules
         if isinstance(c := vars(module).get("config"), PreTrainedConfig)
     }
     patches: list[Patch] = [
-        (vars(config), compat.ATTENTION_FIELD, name) for config in configs.values()
+        (vars(config), compat.ATTENTION_FIELD, ReplacedName(compat.attention_name(config), name))
+        for config in configs.values()
     ]
     # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
     return [
@@ -128,6 +129,8 @@ def _attention(
     **kw: Any,
 ) -> tuple[torch.Tensor, None]:
     pack = current_pack()
+    if kw.get("is_causal") is None:  # as SDPA reads it
+        kw["is_causal"] = getattr(module, "is_causal", None)
     return pack.attend(read_call(query, key, value, attention_mask, **kw), attention_mask), None
 
 

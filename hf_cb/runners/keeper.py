@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import NamedTuple
 
+import torch
+
 from ..cache import Pools
-from ..model.checksum import can_read
+from ..model.checksum import Checksum
 from ..model.compat import Model
 from ..model.host import Host
-from ..model.stamp import Stamp
-from ..model.watch import Watch
+from ..model.identity import Key
+from ..model.kept import kept_for
 from ..scheduling.plan import Traits
 from ..scheduling.scheduler import Scheduler
+from .verdicts import Choice
+
+
+class Origin(NamedTuple):
+    """All that keys and values depend on besides their tokens."""
+
+    key: Key
+    is_of_inference_mode: bool  # only the mode that made a tensor may write to it
+    content: Checksum
+
+    def equals(self, other: Origin) -> bool:
+        return self[:2] == other[:2] and self.content.equals(other.content)
 
 
 class Shelved(NamedTuple):
@@ -20,67 +33,69 @@ class Shelved(NamedTuple):
 
     scheduler: Scheduler
     pools: Pools
-    stamp: Stamp
-
-
-# A run takes its model's entry while it has jobs, so no two ever write to one store.
-_shelf: weakref.WeakKeyDictionary[Model, Shelved] = weakref.WeakKeyDictionary()
+    origin: Origin
 
 
 def discard(model: Model) -> None:
-    if shelved := _shelf.pop(model, None):
+    kept = kept_for(model)
+    shelved, kept.store = kept.store, None
+    if shelved:
         shelved.scheduler.drop_idle_pieces()  # they refer to one another, and hold tensors
 
 
 class Keeper:
-    """Of one engine. Call it while the model is borrowed."""
+    """Of one engine. Call it while the model is borrowed.
 
-    def __init__(self, host: Host, is_asked: bool, traits: Traits) -> None:
+    A run takes its model's store while it has jobs, so no two ever write to one.
+    """
+
+    def __init__(self, host: Host, is_asked: bool, choice: Choice, traits: Traits) -> None:
         self.host = host
-        self.obstacle = _obstacle(host, traits) if is_asked else None
+        self.obstacle = _obstacle(host, choice, traits) if is_asked else None
         self.is_on = is_asked and not self.obstacle
-        self._watch: Watch | None = None
-        self._stamp: Stamp | None = None
+        self._origin: Origin | None = None
 
     def shelved_bytes(self) -> int:
         """Memory that is not free, but that this run can have."""
-        shelved = _shelf.get(self.host.model) if self.is_on else None
+        shelved = kept_for(self.host.model).store if self.is_on else None
         return shelved.scheduler.layout.stored_bytes() if shelved else 0
 
-    def has_changed(self, by_content: bool) -> bool:
-        """Since it was last asked. Only a run that keeps looks `by_content`."""
-        watch, stamp = self._watch, self._stamp
-        has_changed = watch is not None and not watch.is_unchanged()
-        if watch is None or has_changed:
-            watch = Watch(list(self.host.model.modules()))
-        if self.is_on and (by_content or has_changed):
-            self._stamp = None  # a fault must not leave the old one
-            self._stamp = Stamp.of(self.host, watch)
-            has_changed |= self._watch is not None and not (stamp and stamp.equals(self._stamp))
-        self._watch = watch
-        return has_changed
+    def note_origin(self) -> None:
+        """What is computed from now on comes from the model as its identity has it."""
+        identity, self._origin = self.host.identity, None
+        if self.is_on and identity.content:
+            self._origin = Origin(identity.key, torch.is_inference_mode_enabled(), identity.content)
+
+    def forget_origin(self) -> None:
+        self._origin = None
 
     def take(self) -> Shelved | None:
-        """What earlier runs have kept, if the model was then as `has_changed` has just found it."""
+        """What earlier runs have kept, if it has the same origin."""
         if not self.is_on:
             return None
-        shelved = _shelf.get(self.host.model)
-        if shelved and self._stamp and shelved.stamp.equals(self._stamp):
-            return _shelf.pop(self.host.model, None)
+        kept = kept_for(self.host.model)
+        shelved: Shelved | None = kept.store
+        if shelved and self._origin and shelved.origin.equals(self._origin):
+            kept.store = None
+            return shelved
         discard(self.host.model)
         return None
 
     def put(self, scheduler: Scheduler, pools: Pools) -> None:
-        if self._stamp:
+        if self._origin:
             discard(self.host.model)
-            _shelf[self.host.model] = Shelved(scheduler, pools, self._stamp)
+            kept_for(self.host.model).store = Shelved(scheduler, pools, self._origin)
 
 
-def _obstacle(host: Host, traits: Traits) -> str | None:
+def _obstacle(host: Host, choice: Choice, traits: Traits) -> str | None:
+    if choice.objection:
+        return choice.objection.reason
     if host.rope:
         return "the model's RoPE depends on the length, so a longer prompt has other keys"
     if traits.sharing != "prefixes":
         return "the model cannot take a prompt in parts"
-    if host.ranks or not can_read([*host.model.parameters(), *host.model.buffers()]):
+    if host.ranks or not host.identity.can_read_content:
         return "the weights are sharded or offloaded, so a change to them would go unseen"
+    if host.has_unchecked_code:
+        return "the model has code of the user's, which cannot be checked on images or audio"
     return None

@@ -17,6 +17,7 @@ from ..core.stats import Stats
 from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
+from ..model.kept import kept_for
 from ..model.patches import Patch, owner
 from ..scheduling.plan import Plan, Segment, Traits
 from . import interface
@@ -24,12 +25,13 @@ from .base import Runner, Unsupported, WindowOnlyInCache, mark, step_logits
 from .gallery import shown_in
 from .pack import Pack
 from .picture_pack import ListeningPack, PicturePack
-from .recordings import Replayer, kept
+from .recordings import Replayer
 
 
 class PackedRunner(Runner):
     name = "packed"
     can_replay = cuts_typed_prompts = True
+    attention_name = interface.NAME
 
     def __init__(self, host: Host, stats: Stats) -> None:
         super().__init__(host, stats)
@@ -47,7 +49,7 @@ class PackedRunner(Runner):
             raise Unsupported("its recurrent state would leak from one row of a pack into the next")
         self.cache_windows = {getattr(layer, "sliding_window", None) for layer in layers} - {None}
         interface.register()
-        self.config_patches = interface.config_patches(host)
+        self.config_patches = interface.config_patches(host, self.attention_name)
         self.windows: list[Window] = []
         self.layer_count: int | None = None  # once a pass has been through them all
         self._replayer: Replayer[Any] | None = None
@@ -57,7 +59,14 @@ class PackedRunner(Runner):
 
     def forget_weights(self) -> None:
         super().forget_weights()
+        self.config_patches = interface.config_patches(self.host, self.attention_name)
         self._replayer = None
+        if not self.pools.layers:
+            self.windows, self.layer_count = [], None
+
+    @property
+    def has_copies(self) -> bool:
+        return super().has_copies or bool(self._replayer and self._replayer.has_copies)
 
     def traits(self, costs: Traits) -> Traits:
         backend = self.accelerators.backend
@@ -152,21 +161,21 @@ class PackedRunner(Runner):
                     return logits
             inputs["input_ids"] = host.tensor([ids])
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
-        logits = self._model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
+        logits = self.run_model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
         self.layer_count = pack.calls
         return logits[: len(wanted)]
 
     @cached_property
     def _layer_windows(self) -> list[Window]:
         pack, zero = ListeningPack(self.windows), self.host.tensor([[0]])
-        listen = partial(self._model, pack, {"input_ids": zero}, zero, zero[0])
-        self.host.hooks.in_mode("muted", listen)
+        listen = partial(self.run_model, pack, {"input_ids": zero}, zero, zero[0])
+        self.host.trial(listen)
         return pack.layers
 
     def _may_replay(self) -> bool:
         if self._replayer and not self.accelerators.replays:  # memory has run out
             self._replayer = None
-            kept.pop(self.host.model, None)
+            kept_for(self.host.model).recordings.clear()
         return self.can_replay and self.accelerators.replays and not self.host.rope
 
     def _replay(
@@ -185,9 +194,9 @@ class PackedRunner(Runner):
             self._replayer = CpuReplayer(self.host, "products" in names, work)
         assert self._replayer
         self._replayer.is_undisturbed = self.is_undisturbed
-        return self._replayer(self._model, pack, ids, positions, wanted)
+        return self._replayer(self.run_model, pack, ids, positions, wanted)
 
-    def _model(
+    def run_model(
         self,
         pack: Pack,
         inputs: dict[str, torch.Tensor],
@@ -196,6 +205,7 @@ class PackedRunner(Runner):
         horizons: list[int] | None = None,
         patches: Sequence[Patch] = (),
     ) -> torch.Tensor:
+        """One pass over a pack. Returns the logits of the tokens to `keep`."""
         faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
             [*self.config_patches, *faster, *patches, (vars(owner), "pack", pack)],

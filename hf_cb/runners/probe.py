@@ -6,6 +6,7 @@ chunked prefill, a refill and a trim. The first that gives the same logits is th
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,12 +17,16 @@ import torch
 
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
+from ..core.media import Picture
 from ..core.stats import Stats
 from ..core.window import FULL
-from ..model.host import Host
+from ..model import compat
+from ..model.host import ChangedByTrial, Host
 from ..model.patches import within
-from ..model.pictures import inputs_for_stock
+from ..model.pictures import PIXELS, inputs_for_stock
 from ..model.stock import NeedsStock
+from ..model.tokenwise import Fault
+from ..model.users_code import Objection, examine
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
 from .base import Runner, Unsupported, WindowOnlyInCache, tensors_in
@@ -35,6 +40,7 @@ from .cohorts import (
 from .packed import CountingPackedRunner, PackedRunner
 from .padded import PaddedRunner, WholePromptRunner
 from .padded_cache import TENSORS
+from .proof import fault_in_packing
 from .seq2seq import DecoderRunner, Seq2SeqRunner
 from .source_probe import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
 from .verdicts import Choice, kept_or_made
@@ -64,8 +70,25 @@ T = TypeVar("T")
 
 
 def choose_runner(host: Host) -> Choice:
-    """Probes once for each arrangement of the model's layers and settings."""
-    return host.borrow(lambda: kept_or_made(host, partial(_probe, host), KINDS))
+    """The fastest runner that gives stock's answers for the model as it is now."""
+
+    def choose() -> Choice:
+        objection = examine(host)
+        try:
+            if not objection:
+                prove = partial(host.trial, partial(_proves_again, host))
+                return kept_or_made(host, partial(_probe, host), KINDS, prove=prove)
+        except ChangedByTrial as change:
+            objection = Objection(str(change), needs_batch=True)
+        return replace(stock_steps(host, objection.reason), objection=objection)
+
+    return host.borrow(choose)
+
+
+def stock_steps(host: Host, reason: str | None) -> Choice:
+    """The choice that is right for any model, and needs no probe."""
+    has_state = compat.keeps_state_on_layers(host.model)
+    return Choice(AloneRunner if has_state else StockStepsRunner, reason)
 
 
 def obstacle_to_pictures(
@@ -74,10 +97,10 @@ def obstacle_to_pictures(
     """We cannot make up a model's images, so this probe takes a `sample` of the caller's."""
 
     def probe() -> Choice:
-        with torch.random.fork_rng(devices=[]):
-            trial = partial(_try_pictures, kind, host, sample())
-            return Choice(kind, host.hooks.in_mode("muted", trial))
+        return Choice(kind, host.trial(partial(_try_pictures, kind, host, sample())))
 
+    if host.has_unchecked_code:
+        return probe().why_not_faster
     return kept_or_made(host, probe, LADDER, topic).why_not_faster
 
 
@@ -88,10 +111,12 @@ def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
     steps, answer = SHAPES[0][1], texts[0][SHAPES[0][0] :]
     inputs = {"input_ids": host.tensor([list(job.prompt)])}
     inputs |= inputs_for_stock(job.media, host.device)
-    expected, cache = host.hooks.run(partial(_stock_steps, host, inputs, answer), None)
+    expected, cache = _stock_steps(host, inputs, answer)
     jobs = [Job(i, job.prompt, steps, media=job.media) for i in range(2)]
     try:
         runner = kind(host, Stats())
+        if _tower_mixes(runner, job.media.pictures[0]):
+            return "the features of an image depend on the other images in its batch"
         runner.gallery.max_pictures = 1  # stock had them together
         logits = _drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
     except NeedsStock:
@@ -107,14 +132,35 @@ def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
     return None
 
 
+def _tower_mixes(runner: Runner, picture: Picture) -> bool:
+    """Whether the picture's features change when another one, made from it, shares its batch."""
+    other = copy.copy(picture)
+    other.inputs = picture.inputs | {PIXELS: 1 - picture.inputs[PIXELS].flip(-1)}
+    alone = runner.gallery.features([picture], [])[0]
+    together = runner.gallery.features([other, picture], [])[1]
+    tolerance = _tolerance(runner.host, alone[0], None)
+    return any(_distance(*pair) > tolerance for pair in zip(together, alone, strict=True))
+
+
 def _probe(host: Host) -> Choice:
-    with torch.random.fork_rng(devices=[]):
-        try:
-            return host.hooks.in_mode("muted", partial(_try_runners, host))
-        except Exception as error:
-            if is_out_of_memory(error) or not host.hooks.find():
-                raise
-        return host.hooks.in_mode("live", partial(_try_runners, host))  # it cannot do without them
+    choice = host.trial(partial(_try_runners, host))
+    recording = host.identity.key.recording
+    host.refreshed_identity().note_recording(recording)  # a first pass may set some attributes
+    if choice.runner is not PackedRunner:
+        return choice
+    fault = host.trial(partial(_fault_in_packing, host))
+    if fault is Fault.MIXES:
+        return stock_steps(host, "one of its layers sums up numbers of all tokens in a pass")
+    return replace(choice, is_proven=not fault)
+
+
+def _proves_again(host: Host) -> bool:
+    return not _fault_in_packing(host)
+
+
+def _fault_in_packing(host: Host) -> Fault:
+    fault = fault_in_packing(PackedRunner(host, Stats()))
+    return max(fault, Fault.DOUBT) if host.identity.attributes_have_changed() else fault
 
 
 def _try_runners(host: Host) -> Choice:

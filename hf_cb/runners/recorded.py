@@ -16,12 +16,12 @@ from ..backends.cpu.playback import Playback
 from ..backends.cpu.product import FEW_ROWS
 from ..backends.cpu.recording import Constant, Recorder
 from ..backends.payoff import Work
-from ..backends.traces import CannotReplay
+from ..backends.traces import CannotReplay, leaves
 from ..core.source import Sight
 from ..core.window import Window
 from ..model.host import Host
+from ..model.identity import Identity
 from ..model.patches import without
-from ..model.watch import Watch
 from .pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .recordings import Forward, Replayer
 
@@ -67,14 +67,24 @@ class CpuReplayer(Replayer[Recorded]):
 
         return _without_autocast(run)
 
-    def depends_on(self, watch: Watch) -> Hashable:
+    @property
+    def has_copies(self) -> bool:
+        if not (playback := self.playback):
+            return False
+        held = {tensor.untyped_storage().data_ptr() for tensor in playback.held}
+        made = (t for constant, t in playback.constants.items() if _reads_the_model(constant))
+        return bool(playback.halved) or any(
+            t.untyped_storage().data_ptr() not in held for t in made
+        )
+
+    def depends_on(self, identity: Identity) -> Hashable:
         return self.name, self.has_products, processor()
 
-    def attach(self, recorded: Recorded, watch: Watch) -> None:
-        self.playback = Playback(recorded.lowered, self.tables + watch.tensors)
+    def attach(self, recorded: Recorded, identity: Identity) -> None:
+        self.playback = Playback(recorded.lowered, self.tables + identity.tensors)
         self._has_halves = False
 
-    def record(self, forward: Forward, pack: Pack, watch: Watch) -> Recorded | None:
+    def record(self, forward: Forward, pack: Pack, identity: Identity) -> Recorded | None:
         """The check has made-up tokens, so that its verdict does not depend on the first call."""
         host, size = self.host, self.host.text_config.vocab_size
         ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
@@ -85,7 +95,7 @@ class CpuReplayer(Replayer[Recorded]):
         if getattr(pack.backend, "has_declined", False):
             raise CannotReplay
 
-        recorder = Recorder(held := self.tables + watch.tensors)
+        recorder = Recorder(held := self.tables + identity.tensors)
         recording = _RecordingPack(recorder, pack.windows)
         lowered = Lowered(
             recorder.record(
@@ -120,6 +130,12 @@ class _RecordingPack(Pack):
 
     def store(self, index: int, call: Call, sight: Sight) -> None:
         self.attend_in(index, call, sight)  # only tokens whose result is needed attend
+
+
+def _reads_the_model(constant: Constant) -> bool:
+    parts = leaves([constant.arguments, constant.keywords])
+    inner = (part for part in parts if isinstance(part, Constant))
+    return isinstance(constant.source, int) or any(map(_reads_the_model, inner))
 
 
 def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from ..backends.traces import CannotReplay
 from ..model import compat
+from ..model.code import is_users, package_of
 from ..model.host import Host
+from ..model.identity import Identity
+from ..model.kept import file_under, kept_for
 from ..model.patches import without
-from ..model.watch import Watch
 from .pack import Pack
 
 # The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
@@ -21,7 +22,9 @@ Forward = Callable[[Pack, dict[str, torch.Tensor], torch.Tensor, torch.Tensor], 
 R = TypeVar("R")
 
 MAX_KEPT = 2  # for a model: a trainer may take turns with its adapter on and off
-kept: weakref.WeakKeyDictionary[compat.Model, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+# Their layers do nothing but torch's operations. Those of other libraries may launch kernels of
+# their own, or move weights, which a recording would miss.
+_RECORDABLE = ("torch", "transformers", "transformers_modules", "kernels", "peft")
 
 
 class Replayer(ABC, Generic[R]):
@@ -31,7 +34,7 @@ class Replayer(ABC, Generic[R]):
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._current: tuple[Watch, object, R | None] | None = None
+        self._current: tuple[Identity, R | None] | None = None
 
     def __call__(
         self, forward: Forward, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
@@ -39,52 +42,49 @@ class Replayer(ABC, Generic[R]):
         """The logits of the tokens to `keep`, or None if this pass has to run live."""
         if compat.has_modes():
             return None
-        kind = self.host.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        known = self._current
-        if not (
-            known and known[1] == autocast and (self.is_undisturbed or known[0].is_unchanged())
-        ):
-            watch = Watch(list(self.host.model.modules()))
-            found = (
-                None if watch.has_foreign_code else self._look_up(forward, pack, watch, autocast)
-            )
+        identity = self.host.identity
+        if not (self._current and self._current[0] is identity):
+            found = self._look_up(forward, pack, identity) if self._may_record(identity) else None
             if found is not None:
-                self.attach(found, watch)
-            known = self._current = watch, autocast, found
-        recording = known[2]
-        return (
-            None
-            if recording is None
-            else self.replay(recording, forward, pack, ids, positions, keep)
-        )
+                self.attach(found, identity)
+            self._current = identity, found
+        if (recording := self._current[1]) is None:
+            return None
+        return self.replay(recording, forward, pack, ids, positions, keep)
 
-    def _look_up(self, forward: Forward, pack: Pack, watch: Watch, autocast: object) -> R | None:
-        known = kept.setdefault(self.host.model, {})
-        key = type(self), watch.fingerprint, autocast, self.depends_on(watch)
+    @property
+    def has_copies(self) -> bool:
+        """Whether it reads copies of some weights, which a write to the weights does not reach."""
+        return False
+
+    def _may_record(self, identity: Identity) -> bool:
+        """The user's code may read anything, so its recording holds only while none of it runs."""
+        return (identity.is_complete or self.is_undisturbed) and not _has_other_libraries(self.host)
+
+    def _look_up(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:
+        known = kept_for(self.host.model).recordings
+        key = type(self), identity.key, self.depends_on(identity)
         if key not in known:
             try:
                 with torch.inference_mode(False), torch.no_grad():  # a later call may be outside it
-                    recording = without_cached_casts(lambda: self.record(forward, pack, watch))
+                    recording = without_cached_casts(lambda: self.record(forward, pack, identity))
             except CannotReplay:
                 recording = None
-            if Watch(list(self.host.model.modules())).fingerprint != watch.fingerprint:
+            if identity.attributes_have_changed():
                 recording = None  # a pass changes the model, which a replay would not
-            for old in list(known)[: 1 - MAX_KEPT]:
-                del known[old]
-            known[key] = recording
+            file_under(known, key, recording, MAX_KEPT)
         found: R | None = known[key]
         return found
 
-    def depends_on(self, watch: Watch) -> Hashable:
+    def depends_on(self, identity: Identity) -> Hashable:
         """What else a recording fixes."""
         return None
 
-    def attach(self, recording: R, watch: Watch) -> None:
+    def attach(self, recording: R, identity: Identity) -> None:
         """The run goes on with this recording, and perhaps with new weights."""
 
     @abstractmethod
-    def record(self, forward: Forward, pack: Pack, watch: Watch) -> R | None:
+    def record(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:
         """It may raise `CannotReplay`."""
 
     @abstractmethod
@@ -97,6 +97,18 @@ class Replayer(ABC, Generic[R]):
         positions: list[int],
         keep: list[int],
     ) -> torch.Tensor | None: ...
+
+
+def _has_other_libraries(host: Host) -> bool:
+    """Whether a library's hook or wrapper runs in a pass, as accelerate's do, or a layer of its own."""
+    hooks = [hook for module in (None, *host.modules) for hook in compat.hooks_of(module)]
+    wrappers = [vars(module)["forward"] for module in host.modules if "forward" in vars(module)]
+    forwards = {type(module).forward for module in host.modules}
+    return (
+        any(not is_users(hook) and package_of(hook) != "transformers" for hook in hooks)
+        or not all(map(is_users, wrappers))
+        or any(not is_users(one) and package_of(one) not in _RECORDABLE for one in forwards)
+    )
 
 
 def without_cached_casts(action: Callable[[], R]) -> R:

@@ -16,16 +16,17 @@ from ..core.window import FULL
 from ..model import compat
 from ..model.encoder import Encoder, as_output
 from ..model.host import Host
+from ..model.kept import kept_for
 from ..model.patches import Patch, owner
 from ..model.stock import NeedsStock
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.views import reach_of
-from . import interface, stages
+from . import stages
 from .base import Unsupported, step_logits
 from .pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .packed import PackedRunner
 from .positions import Positions
-from .recordings import Forward, kept
+from .recordings import Forward
 
 if TYPE_CHECKING:
     from .recorded import CpuReplayer
@@ -36,19 +37,24 @@ MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 class DecoderRunner(PackedRunner):
     """The decoder's rows and prompts are packed. The encoder runs as in stock, a source at a time."""
 
+    attention_name = stages.NAME
+
     def __init__(self, host: Host, stats: Stats) -> None:
         super().__init__(host, stats)
         if host.rope:
             raise Unsupported("its RoPE depends on the length")
         stages.register()
-        self.config_patches = interface.config_patches(host, stages.NAME)
+        self._look_at_stacks()
+
+    def _look_at_stacks(self) -> None:
+        host = self.host
         self.encoder = Encoder(host)
         self.decoder_positions = Positions(host, host.model.get_decoder(), self._start_decoder)
         self._replayers: dict[Positions, CpuReplayer] = {}
 
     def forget_weights(self) -> None:
         super().forget_weights()
-        self._replayers = {}
+        self._look_at_stacks()
 
     def traits(self, costs: Traits) -> Traits:
         """A source lies beside the keys of a sliding layer, which can therefore drop none."""
@@ -69,8 +75,6 @@ class DecoderRunner(PackedRunner):
         forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
 
     def run(self, plan: Plan) -> torch.Tensor | None:
-        if self.host.hooks.mode == "checked" and self.host.hooks.find():
-            raise NeedsStock("the model has an encoder and a hook")
         sources = [s._replace(last=s.job.source_size) for s in plan.prompts if not s.first]
         rest = (s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts)
         prompts = [segment for segment in rest if segment.first < segment.last]
@@ -195,16 +199,16 @@ class DecoderRunner(PackedRunner):
                 return logits
         elif self._replayers:  # memory has run out
             self._replayers = {}
-            kept.pop(self.host.model, None)
+            kept_for(self.host.model).recordings.clear()
         return forward(pack, {"input_ids": tensor([ids])}, tensor([index]), tensor(wanted))
 
 
 class Seq2SeqRunner(DecoderRunner):
     """A step's texts go through the encoder as one unpadded sequence, too."""
 
-    def __init__(self, host: Host, stats: Stats) -> None:
-        super().__init__(host, stats)
-        self.encoder_positions = Positions(host, self.encoder.module, self._start_encoder)
+    def _look_at_stacks(self) -> None:
+        super()._look_at_stacks()
+        self.encoder_positions = Positions(self.host, self.encoder.module, self._start_encoder)
         self._takes_positions = "position_ids" in signature(self.encoder.module.forward).parameters
 
     def check_assumptions(self, text: list[int]) -> None:

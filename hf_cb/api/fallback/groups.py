@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...model import compat
+from ...model.hooks import find_hooks
 from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
@@ -18,7 +19,7 @@ from ...runners.base import Runner
 from ...runners.probe import choose_runner
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
-from ..reasons import matters, peft_routing, users_hooks
+from ..reasons import matters, peft_routing
 from ..settings import Settings
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
@@ -110,7 +111,7 @@ class Inputs:
             or (config.return_dict_in_generate and settings.has_own_generate)
             or compat.has_own_loop(model)
             or needs_sync(model, settings.synced_gpus)
-            or users_hooks(modules)
+            or find_hooks(modules)
             or peft_routing(model)
             or LengthDependentRope(model, modules)
         )

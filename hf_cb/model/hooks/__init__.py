@@ -1,4 +1,10 @@
-"""The user's own code in a forward pass: hooks, and a `forward` that is replaced on an instance.
+"""The user's hooks, and any `forward` that they have replaced on an instance.
 
-It was written for stock's batch, and ours have other shapes. `check.py` tells whether that matters.
+A hook is written for stock's batch, and our passes have other shapes. `finder.py` lists the hooks,
+and `purity.py` tells which of them may be tried out, since they have no effects.
 """
+
+from .finder import Hook, find_hooks, with_stand_ins
+from .purity import is_pure
+
+__all__ = ["Hook", "find_hooks", "is_pure", "with_stand_ins"]

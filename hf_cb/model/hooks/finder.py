@@ -1,0 +1,75 @@
+"""Finds the user's hooks. Those of the libraries move, shard or adapt, and are part of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import takewhile
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from .. import compat
+from ..code import LIBRARIES, is_users, layers_of, package_of
+from ..patches import Replacement, with_patches
+
+T = TypeVar("T")
+
+
+class Hook(NamedTuple):
+    """A function of the user's that a module's call runs, and the place where it hangs."""
+
+    module: nn.Module | None  # None if it is on every module
+    table: dict[Any, Any]  # a table of hooks, or an object's attributes
+    key: int | str
+    function: Callable[..., Any]
+    # What leaves the pass as it would be without the hook. A forward hook need only return None.
+    neutral: Callable[..., Any] = lambda *_, **__: None
+
+    def described(self, model: nn.Module) -> str:
+        if self.module is None:
+            return "a global hook"
+        name = next(name for name, module in model.named_modules() if module is self.module)
+        kind = "replaced forward of" if self.table is vars(self.module) else "hook on"
+        return f"the {kind} `{name or 'the model'}`"
+
+
+def find_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
+    """Those on these modules, and those on every module."""
+    found: list[Hook] = []
+    for module in (None, *modules):
+        for table in compat.hook_tables(module):
+            found += (Hook(module, table, *entry) for entry in table.items() if is_users(entry[1]))
+        if module is not None and "forward" in vars(module):
+            found += _replaced_forwards(module)
+            found += _accelerate_hooks(module, vars(module).values())
+    return found
+
+
+def with_stand_ins(stand_ins: list[tuple[Hook, Callable[..., Any]]], action: Callable[[], T]) -> T:
+    """Run with other functions in the hooks' places. Other threads still get the hooks."""
+    patches = [(hook.table, hook.key, Replacement(hook.function, new)) for hook, new in stand_ins]
+    return with_patches(patches, action)
+
+
+def _replaced_forwards(module: nn.Module) -> Iterator[Hook]:
+    attributes, own = vars(module), type(module).forward
+    for name in dict.fromkeys(["forward", compat.forward_name(module)]):
+        wrappers = takewhile(lambda layer: layer is not own, layers_of(attributes[name]))
+        functions = (one for one in wrappers if not isinstance(one, partial | MethodType))
+        if any(package_of(function) not in LIBRARIES for function in functions):
+            yield Hook(module, attributes, name, attributes[name], MethodType(own, module))
+
+
+def _accelerate_hooks(module: nn.Module, values: Iterable[object]) -> Iterator[Hook]:
+    """The methods of the user's subclasses of accelerate's `ModelHook`."""
+    neutrals = {
+        "pre_forward": lambda _, *args, **kwargs: (args, kwargs),
+        "post_forward": lambda _, output: output,
+    }
+    for holder in (value for value in values if hasattr(type(value), "post_forward")):
+        yield from _accelerate_hooks(module, getattr(holder, "hooks", ()))
+        for name, neutral in neutrals.items():
+            if is_users(method := getattr(holder, name)):
+                yield Hook(module, vars(holder), name, method, neutral)

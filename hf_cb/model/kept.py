@@ -1,0 +1,40 @@
+"""All that we keep of a model from one call to the next. `hf_cb.release` drops it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class Kept:
+    """Nothing in here may refer to the model, which could then never be freed.
+
+    The layers above define the entries, and file each under the `Identity` for which it holds.
+    """
+
+    verdicts: dict[Hashable, Any] = field(default_factory=dict)  # of the probes
+    recordings: dict[Hashable, Any] = field(default_factory=dict)  # of passes, to replay
+    store: Any = None  # the keys and values that `keep_cache` has kept
+    # Tokens for each patch of an image, by its geometry. A wrong one is noticed, and measured anew.
+    image_rates: dict[Hashable, Fraction] = field(default_factory=dict)
+
+
+by_model: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
+
+
+def kept_for(model: nn.Module) -> Kept:
+    return by_model.setdefault(model, Kept())
+
+
+def file_under(entries: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:
+    """Add an entry, and drop the oldest ones beyond the `most` that may be kept."""
+    entries.pop(key, None)
+    entries[key] = value
+    for old in list(entries)[:-most]:
+        del entries[old]
