@@ -293,6 +293,7 @@ class Engine:
 
     def _note_model(self) -> None:
         if self.monitor:
+            self.monitor.accept(self.host)  # what the probe has left on the model
             self._key, self._epoch = self.host.identity.key, self.monitor.epoch
 
     def _renew_keeper(self) -> None:

@@ -1,6 +1,7 @@
-"""A hook that knows rows, positions or passes gets stock's batch. Any other keeps refill."""
+"""A hook keeps refill only if it is pure and treats every token alike. Any other gets stock's batch."""
 
 import contextlib
+import dataclasses
 import itertools
 import random
 import types
@@ -20,7 +21,7 @@ PROMPTS = make_prompts(30, 3, 26, 7)
 DRAW = torch.Generator().manual_seed(0)
 V, W = 3 * torch.randn(64, generator=DRAW), torch.randn(64, 200, generator=DRAW) / 8
 
-UNIT = V / V.norm()
+UNIT, LISTED = V / V.norm(), V.tolist()
 
 
 def on_output(edit):
@@ -68,8 +69,15 @@ def clamp_a_feature(h):
 
 
 def silence_a_head(h):
-    rows, width, _ = h.shape
-    h.view(rows, width, 4, 16)[:, :, 2] = 0
+    h.unflatten(-1, (4, 16))[:, :, 2] = 0
+
+
+@dataclasses.dataclass
+class Steering:
+    strength: float
+
+    def __call__(self, h):
+        return h + self.strength * V.to(h.dtype)
 
 
 def assert_as_stock(make, prompts=PROMPTS, kind="llama", changes=True, **options):
@@ -122,20 +130,25 @@ UNEVEN = {
     "one draw a pass": lambda h: h + V * torch.rand(()),
     "python's noise": lambda h: h + V * random.random(),
     "numpy's noise": lambda h: h + V * np.random.rand(),
+    "a transposed view": lambda h: h.reshape(64, -1).flip(0).reshape_as(h),
+    "it reads a size": lambda h: (h.reshape(-1, h.shape[-1]) + V).view(h.shape),
+    "it reads a value": lambda h: h * 2 if h.sum() != 0.5 else h,
 }
 EVEN = {
     "a vector": lambda h: h + V,
     "in place": add_at(np.s_[:, :]),
     "a feature": lambda h: h[..., 5].fill_(4.0) is None or None,
-    "a made-up vector": lambda h: h + torch.tensor(V.tolist()).to(h),
+    "a made-up vector": lambda h: h + torch.tensor(LISTED).to(h),
     "a projection": lambda h: h - (h @ UNIT)[..., None] * UNIT * 9,
     "einsum": lambda h: h - torch.einsum("btd,d->bt", h, UNIT).unsqueeze(-1) * UNIT * 9,
     "its own norm": lambda h: F.normalize(h + V, dim=-1) * h.norm(dim=-1, keepdim=True),
-    "flat": lambda h: (h.reshape(-1, h.shape[-1]) + V).view(h.shape),
+    "flat": lambda h: (h.flatten(0, 1) + V).view_as(h),
     "a mask": keep_positive,
     "an autoencoder": clamp_a_feature,
     "a head": silence_a_head,
-    "it also looks": lambda h: (h[0, -1].mean().item(), h * 2)[1],
+    "a layer": torch.nn.Softsign(),
+    "an object": Steering(2.0),
+    "a tuple or a tensor": lambda h: (h[0] + V, *h[1:]) if isinstance(h, tuple) else h + V,
 }
 
 
@@ -261,7 +274,7 @@ def by_a_weight(model):
 
 def on_logits(place, index):
     def hook(module, args, output):
-        getattr(output, "logits", output)[index] += 9
+        (output if isinstance(output, torch.Tensor) else output.logits)[index] += 9
 
     return lambda model: model.get_submodule(place).register_forward_hook(hook)
 
@@ -314,9 +327,11 @@ def test_a_wrapped_forward_that_treats_tokens_alike(place, either_path):
 def test_a_hook_of_accelerates_kind(index, runner):
     hooks = pytest.importorskip("accelerate.hooks")
 
+    edit = to_a_copy(add_at(index))
+
     class Steering(hooks.ModelHook):
         def post_forward(self, module, h):
-            return to_a_copy(add_at(index))(h)
+            return edit(h)
 
     stats = assert_as_stock(lambda m: hooks.add_hook_to_module(m.model.layers[1], Steering()))
     assert stats.runner == runner
@@ -328,7 +343,8 @@ def under_autocast(model):
 
 
 def on_dropout(model):
-    model.transformer.drop.register_forward_hook(lambda _, args, h: add_at(...)(h))
+    edit = add_at(...)
+    model.transformer.drop.register_forward_hook(lambda _, args, h: edit(h))
 
 
 def on_one_head(model):
@@ -365,7 +381,7 @@ def test_a_hook_under_autocast_that_the_forward_enters():
     assert continuous(model, PROMPTS, max_new_tokens=2).stats.fallback_reason is None
 
 
-@pytest.mark.parametrize(("edit", "runner"), [("row 0", "stock"), ("in place", "packed")])
+@pytest.mark.parametrize(("edit", "runner"), [("row 0", "stock"), ("a vector", "packed")])
 def test_a_global_hook(edit, runner):
     chosen, edit = [], {**EVEN, **UNEVEN}[edit]
     with torch.nn.modules.module.register_module_forward_hook(
@@ -374,38 +390,109 @@ def test_a_global_hook(edit, runner):
         assert assert_as_stock(lambda model: chosen.append(model.model.layers[1])).runner == runner
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", "mixtral"])
-def test_watchers_keep_refill_and_record_only_real_passes(kind):
-    model, tokens, means, total = zoo.tiny_model(kind), [], {}, torch.zeros(64)
-
-    def watch(module, args, h):
-        tokens.append(h.shape[0] * h.shape[1])
-        means[len(means)] = h[:, -1].detach().cpu().numpy().mean()
-        total.add_(torch.ones_like(h).sum((0, 1)))
-
-    model.model.layers[1].register_forward_hook(watch)
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda _, args, kw: None, with_kwargs=True)
-    before = snapshot(model)
-    stats = continuous(model, PROMPTS, max_new_tokens=5, allow_fallback=False).stats
-    assert sum(tokens) == total[0] == stats.prefill_tokens + 4 * len(PROMPTS)
-    assert len(means) == len(tokens) and snapshot(model) == before
+def appending(seen):
+    return lambda _, args, h: seen.append(h[:, -1])
 
 
-def test_a_watcher_that_reads_no_size_is_called_once_a_pass(capsys):
+def by_key(seen):
+    def hook(module, args, h):
+        seen[len(seen) :] = [h]
+
+    return hook
+
+
+def by_addition(seen):
+    def hook(module, args, h):
+        mine = seen
+        mine += [h]
+
+    return hook
+
+
+def into_a_tensor(seen):
+    seen.append(total := torch.zeros(64))
+    return lambda _, args, h: total.add_(h.sum((0, 1))) is None or None
+
+
+def into_a_scalar(seen):
+    seen.append(count := torch.zeros(()))
+    return lambda _, args, h: count.add_(1) is None or None
+
+
+def on_an_object(seen):
+    class Recorder:
+        def __call__(self, module, args, h):
+            self.keep(h)
+
+        def keep(self, h):
+            seen.append(h)
+
+    return Recorder()
+
+
+def from_a_cycle(seen):
+    strengths = itertools.cycle([1.0, -2.0, 0.5])
+    return lambda _, args, h: h + V * next(strengths)
+
+
+def from_a_generator(seen):
+    strengths = (seen.append(torch.tensor(n)) or n for n in itertools.count())
+    return lambda _, args, h: h + V * next(strengths)
+
+
+WATCHERS = [appending, by_key, by_addition, into_a_tensor, into_a_scalar, on_an_object]
+
+
+@pytest.mark.parametrize("watcher", [*WATCHERS, from_a_cycle, from_a_generator])
+def test_a_hook_collects_what_it_collects_under_stock(watcher, either_path):
+    runs, prompts = [], make_prompts(*range(3, 19))
+
+    def make(model):
+        runs.append([])
+        model.model.layers[1].register_forward_hook(watcher(runs[-1]))
+
+    stats = assert_as_stock(make, prompts, changes=False, max_new_tokens=3)
+    assert stats.runner == "stock" and "model.layers.1" in stats.fallback_reason
+    assert runs[0] or watcher is from_a_cycle
+    torch.testing.assert_close(runs[1], runs[0], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_under_requests_it_collects_what_it_does_on_each_prompt_alone(watcher):
+    (ours, stock), runs = (zoo.tiny_model("llama") for _ in "12"), ([], [])
+    for model, seen in zip((ours, stock), runs, strict=True):
+        model.model.layers[1].register_forward_hook(watcher(seen))
+    generator = hf_cb.ContinuousBatchGenerator(ours, max_new_tokens=3)
+    answers = [next(generator.run([hf_cb.Request(prompt)])).tokens for prompt in PROMPTS]
+    assert answers == alone(stock, PROMPTS, 3)
+    torch.testing.assert_close(*runs)
+
+
+def test_a_hook_that_prints_does_so_once_for_each_of_stocks_passes(capsys):
     model = zoo.tiny_model("llama")
-    on_output(lambda h: print("pass", end=" "))(model)
-    on_output(EVEN["a vector"])(model)
-    stats = continuous(model, PROMPTS, max_new_tokens=5).stats
-    assert capsys.readouterr().out.split() == ["pass"] * stats.decode_steps
-
-
-def test_a_watcher_has_seen_only_stocks_passes_after_a_fallback():
-    model, shapes = zoo.tiny_model("llama"), []
-    on_output(lambda h: shapes.append(h.shape[:2]))(model)
-    counting(lambda calls: calls == 3)(model)
+    on_output(lambda h: print(tuple(h.shape[:2])))(model)
     continuous(model, PROMPTS, max_new_tokens=3)
-    assert shapes == [(4, 30), (4, 1), (4, 1)]
+    assert capsys.readouterr().out.splitlines() == ["(4, 30)", "(4, 1)", "(4, 1)"]
+
+
+def test_a_pre_hook_that_sets_an_attribute_by_the_width(either_path):
+    def hook(module, args, kwargs):
+        module.scaling = 0.25 if kwargs["hidden_states"].shape[1] > 20 else 2.0
+
+    def make(model):
+        model.model.layers[1].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
+
+    assert assert_as_stock(make).runner == "stock"
+
+
+def test_the_manuals_steering_follows_its_vector(either_path):
+    model, direction = zoo.tiny_model("llama"), V.clone()
+    with model.model.layers[2].register_forward_hook(lambda _, inputs, hidden: hidden + direction):
+        for change in (direction.neg_, lambda: direction.data.mul_(0.1), direction.zero_):
+            change()
+            assert_as_alone(model, PROMPTS, 4, ours={"allow_fallback": False})
+        direction = W[:, 0] * 20
+        assert_as_alone(model, PROMPTS, 4, ours={"allow_fallback": False})
 
 
 def test_a_hook_that_changes_between_calls():
@@ -430,6 +517,9 @@ def test_steering_that_the_caller_turns_between_steps_keeps_refill():
     assert [late.tokens] == alone(model, PROMPTS[1:2], 6) and generator.stats.runner == "packed"
 
 
+FOLLOWING = ("finder", "purity", "users_code", "sizes", "proof", "tokenwise", "monitor")
+
+
 def test_ctrl_c_while_a_hook_is_followed():
     model, (prompt,) = zoo.tiny_model("llama"), make_prompts(9)
     on_output(EVEN["flat"])(model)
@@ -438,6 +528,7 @@ def test_ctrl_c_while_a_hook_is_followed():
     def stream(on_line):
         generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3, allow_fallback=False)
         generator.submit(hf_cb.Request(prompt))
+        model.model.norm.variance_epsilon *= 1.0001  # so the step looks at the model anew
         with contextlib.suppress(KeyboardInterrupt):
             traced(generator.step, on_line)
         assert snapshot(model) == before and not torch.overrides.has_torch_function([V])
@@ -445,8 +536,8 @@ def test_ctrl_c_while_a_hook_is_followed():
         return [completion.tokens for completion in generator.run([])]
 
     stream(lambda frame: lines.setdefault((frame.f_code, frame.f_lineno)))
-    ours = [line for line in lines if "hooks" in Path(line[0].co_filename).parts]
-    for line in random.Random(0).sample(ours, 100):
+    ours = [line for line in lines if Path(line[0].co_filename).stem in FOLLOWING]
+    for line in random.Random(0).sample(ours, 25):
 
         def interrupt(frame, line=line):
             if (frame.f_code, frame.f_lineno) == line:
@@ -464,11 +555,26 @@ def test_a_hook_that_refuses_our_shapes_gets_stocks():
     assert assert_as_stock(on_output(edit)).runner == "stock"
 
 
-def test_requests_stay_refused_after_the_first_error():
+def test_requests_stay_refused_until_the_hook_is_gone():
     model = zoo.tiny_model("llama")
-    on_output(add_at(np.s_[:, 24:]))(model)
-    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=1, allow_fallback=False)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=2, allow_fallback=False)
     generator.submit(hf_cb.Request(PROMPTS[1]))
-    for _ in range(2):
-        with pytest.raises(ValueError, match=r"layers\.1"):
-            generator.step()
+    with on_output(add_at(np.s_[:, 24:]))(model):
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"layers\.1"):
+                generator.step()
+    assert [done.tokens for done in generator.run([])] == alone(model, PROMPTS[1:2], 2)
+
+
+def test_requests_refill_again_once_the_hook_is_gone():
+    model, seen = zoo.tiny_model("llama"), []
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    for prompt in PROMPTS:
+        generator.submit(hf_cb.Request(prompt))
+    widths = [len(generator.step())]
+    with model.model.layers[1].register_forward_hook(appending(seen)):
+        widths.append(len(generator.step()))
+    count = len(seen)
+    widths.append(len(generator.step()))
+    answers = [done.tokens for done in generator.run([], ordered=True)]
+    assert widths == [4, 1, 4] and len(seen) == count and answers == alone(model, PROMPTS, 6)

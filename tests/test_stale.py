@@ -33,7 +33,7 @@ CHANGES = {
     "an attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
     "a layer": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
     "the dtype": lambda model: model.double(),
-    "a hook": lambda model: model.model.norm.register_forward_hook(lambda *_: None),
+    "a hook": lambda model: model.model.layers[0].register_forward_hook(lambda _, a, h: h + 1),
 }
 
 
@@ -128,24 +128,14 @@ def test_a_training_loop(kind, either_path):
 
 @core
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_a_hook_that_watches_may_stay_until_it_edits(kind):
-    model, vector, seen = zoo.tiny_model(kind), [], []
-
-    def hook(module, inputs, output):
-        seen.append(1)
-        return output + vector[0] if vector else None
-
-    model.model.layers[0].register_forward_hook(hook)
+def test_keys_are_kept_under_a_pure_hook_until_its_vector_changes(kind):
+    model, vector = zoo.tiny_model(kind), torch.linspace(-1, 1, zoo.HIDDEN, device=zoo.DEVICE)
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output + vector)
     histories, _ = turn(model, make_prompts(30, 20))
     histories, stats = turn(model, histories)
     assert stats.prefill_tokens == 2
-    for strength in (1.0, -1.0):
-        vector[:] = [strength * torch.linspace(-1, 1, zoo.HIDDEN, device=zoo.DEVICE)]
-        with pytest.warns(UserWarning, match="no effect, since a hook edits"):
-            histories, stats = turn(model, histories)
-        assert stats.reused_tokens == 0 and stats.fallback_reason is None
-    vector.clear()
-    turn(model, histories)
+    vector.data[3] = 9
+    assert turn(model, histories)[1].reused_tokens == 0
 
 
 def last_answer(generator, prompt):
@@ -156,9 +146,8 @@ def last_answer(generator, prompt):
 
 @core
 @pytest.mark.parametrize("steps", [2, 99])
-@pytest.mark.parametrize(
-    ("keeps", "change"), [(True, "one row through .data"), (False, "a new state")]
-)
+@pytest.mark.parametrize("keeps", [True, False])
+@pytest.mark.parametrize("change", ["one row through .data", "a new state"])
 def test_a_change_between_two_requests(keeps, change, steps, either_path):
     model, (start,) = zoo.tiny_model("llama"), make_prompts(40)
     generator = hf_cb.ContinuousBatchGenerator(model, keep_cache=keeps, max_new_tokens=24)

@@ -26,7 +26,6 @@ from transformers import GenerationConfig
 import hf_cb
 from hf_cb.api.release import release
 from hf_cb.backends.accelerators import Accelerators
-from hf_cb.model.kept import kept_for
 from hf_cb.scheduling import sizing
 
 pytestmark = pytest.mark.core

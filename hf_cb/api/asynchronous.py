@@ -124,6 +124,7 @@ class _Line:
         self.has_ended = asyncio.Event()
         self._inbox = Inbox()
         self._unsent: list[Ticket] = []
+        self._pauses: set[Pause] = set()
         self.pauser: asyncio.Task[Any] | None = None  # the task that is inside `paused()`
         work = partial(copy_context().run, self._work, make_worker, modes_of_this_thread())
         # A daemon, or a block that is never left would keep the process alive.
@@ -138,12 +139,14 @@ class _Line:
 
     def pause(self, on_begin: Callable[[], None]) -> Pause:
         pause = Pause(partial(self._on_loop, on_begin))
+        self._pauses.add(pause)
         self._inbox.put(pause)
         return pause
 
     def resume(self, pause: Pause) -> None:
         if self.pauser is asyncio.current_task():
             self.pauser = None
+        self._pauses.discard(pause)
         pause.is_over.set()
 
     async def close(self) -> None:
@@ -151,6 +154,8 @@ class _Line:
         self.is_open = False
         self._flush()
         self._inbox.put(None)
+        for pause in list(self._pauses):  # the worker must not wait for a block that outlasts it
+            pause.is_over.set()
         cancelled = None
         while not self.has_ended.is_set():
             try:

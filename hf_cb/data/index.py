@@ -71,7 +71,11 @@ class Index:
     def first_error(self) -> str | None:
         query = "SELECT place, error " + _IN_ORDER.format("reason = 'error'")
         found = self._run(query).fetchone()
-        return f"{found[0].decode()}: {found[1]}" if found else None
+        if not found:
+            return None
+        place, error = found[0].decode(), found[1]
+        line = place.rpartition(", ")[2]  # with which the error may begin already
+        return f"{place}: {error.removeprefix(f'{line}: ')}"
 
     def first_missing(self) -> str | None:
         query = "SELECT place FROM wanted WHERE key NOT IN (SELECT key FROM lines)"

@@ -39,7 +39,8 @@ MAX_ARRAY_BYTES = 1 << 20
 _PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size])
 _BY_REPR = (int, str, complex, range, slice, enum.Enum, np.generic, np.dtype, torch.layout)
 _CONTAINERS = (dict, list, set, tuple, frozenset)
-_UNREAD = frozenset([*vars(nn.Module()), *compat.OF_TRAINING, "__getstate__", "rope_deltas"])
+_UNREAD = frozenset([*vars(nn.Module()), *compat.OF_TRAINING, compat.HOOKS_INSTALLED])
+_UNREAD |= {"__getstate__", "rope_deltas"}  # we set these while the model is borrowed
 # Objects of these place, shard or log, and change no result. Their state changes in every pass.
 _BOOKKEEPERS = ("accelerate.", "deepspeed.", "torch.distributed.", "torch.utils.hooks")
 _NOT_OF_A_PASS = (GenerationConfig, logging.Logger, logging.LoggerAdapter)
@@ -265,7 +266,7 @@ class Attributes:
             self.is_complete = False
             self._namespaces.append(names := vars(kind))
             used = (name for name in names if name == "__call__" or not name.startswith("__"))
-            self._read_inside({name: names[name] for name in used if name != "_abc_impl"})
+            self._read_inside({n: names[n] for n in used if not n.endswith(compat.CLASS_CACHES)})
 
     def _read_namespace(self, holder: type | ModuleType, is_shared: bool = False) -> None:
         """Of a library. A function that is patched in shows here, as does a switch of the file's."""
@@ -279,7 +280,7 @@ class Attributes:
                     self._read((name, value))
                 elif isinstance(value, FunctionType) and not is_shared:
                     self.facts.append(value.__code__)
-            elif type(value) in (bool, int, float) and not is_shared:
+            elif type(value) in (bool, int, float) and name[0] != "_" and not is_shared:
                 self._read((name, value))
 
     def _read_object(self, thing: object) -> None:

@@ -32,6 +32,9 @@ ATTENTION_FIELD = (
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
 # Attributes of modules that only training reads, and that trainers set anew around every call.
 OF_TRAINING = ("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass that needs them
+# The ends of the names under which a class remembers something about itself.
+CLASS_CACHES = ("_cached_value", "_abc_impl")
 # Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
 HAS_BIAS, MAKE_BIAS = "has_relative_attention_bias", "compute_bias"
 GROWS_TABLE = "make_weights"  # a method of position embeddings that have no last position

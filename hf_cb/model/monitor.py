@@ -56,7 +56,8 @@ class Monitor:
 
     def accept(self, host: Host) -> None:
         """After passes of our own: what they have left on the model is no change of the user's."""
-        if not host.identity.is_current():
+        identity, last = host.refreshed_identity(), self._last
+        if last and not (identity.has_attributes_of(last.key) and identity.places == last.places):
             self._last, self._content = self._read(host), None
 
     def rest(self) -> None:

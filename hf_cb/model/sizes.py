@@ -54,7 +54,7 @@ class SizeGuard(TorchFunctionMode):
     def marked(self, size: Any) -> Any:
         if isinstance(size, tuple):
             return type(size)([self.marked(one) for one in size])
-        is_length = type(size) is int and size and self.axes.runs_over_tokens(size)
+        is_length = type(size) is int and self.axes.runs_over_tokens(size)
         return _Length(size, self) if is_length else size
 
     def _is_uneven(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -66,10 +66,10 @@ class TokenAxes:
         self.primes = tuple(primes)
 
     def runs_over_tokens(self, size: int) -> bool:
-        return any(size % prime == 0 for prime in self.primes)
+        return size > 0 and any(size % prime == 0 for prime in self.primes)
 
     def tokens_in(self, tensor: Tensor) -> int:
-        return math.gcd(tensor.numel(), math.prod(self.primes) ** 2)
+        return math.gcd(math.prod(filter(None, tensor.shape)), math.prod(self.primes) ** 2)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operation's result. The tokens' numbers do not matter, so their products are skipped."""
@@ -100,6 +100,9 @@ class TokenAxes:
             return True
         if name in ("index", "index_put"):
             return self._indexes_evenly(inputs[0], given["indices"])
+        if name == "repeat":
+            pairs = zip(reversed(inputs[0].shape), reversed(given["repeats"]), strict=False)
+            return all(times == 1 for size, times in pairs if self.runs_over_tokens(size))
         if name in ("view", "unsafe_view"):
             return all(_keeps_place(prime, inputs[0].shape, made[0].shape) for prime in self.primes)
         if "dim" in given or "dims" in given:

@@ -59,6 +59,8 @@ class Replayer(ABC, Generic[R]):
 
     def _may_record(self, identity: Identity) -> bool:
         """The user's code may read anything, so its recording holds only while none of it runs."""
+        if any(map(compat.inner_tensors, identity.tensors)):
+            return False  # it would keep quantised weights in full size, as constants
         return (identity.is_complete or self.is_undisturbed) and not _has_other_libraries(self.host)
 
     def _look_up(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:

@@ -14,9 +14,11 @@ from functools import cache, partial
 from types import (
     BuiltinFunctionType,
     CodeType,
+    EllipsisType,
     FunctionType,
     MethodType,
     ModuleType,
+    NoneType,
     SimpleNamespace,
 )
 from typing import Any, NamedTuple
@@ -36,7 +38,18 @@ _INSTRUCTIONS = tuple(
     TO_BOOL BUILD_ LIST_ DICT_MERGE UNPACK_ CALL PRECALL KW_NAMES PUSH_NULL RETURN_VALUE RETURN_CONST
     JUMP POP_ NOT_TAKEN GET_ITER FOR_ITER END_FOR COPY SWAP ROT_ DUP_ RESUME NOP EXTENDED_ARG""".split()
 )
-_VALUES = (type(None), bool, int, float, str, slice, np.number, torch.dtype, torch.device)
+_VALUES = (
+    NoneType,
+    EllipsisType,
+    bool,
+    int,
+    float,
+    str,
+    slice,
+    np.number,
+    torch.dtype,
+    torch.device,
+)
 _NAMESPACES = (torch, torch.linalg, nn, nn.functional, math)
 _BUILTINS = (isinstance, abs, tuple, list, torch.Tensor)
 _OF_OUTPUTS = frozenset(["logits", "last_hidden_state"])  # the fields of what a model returns
