@@ -264,7 +264,9 @@ class Engine:
         self._epoch = None  # so that a fault here leads to another try
         self.keeper.forget_origin()
         choice, old = self._fixed_choice or choose_runner(self.host), self.choice
-        is_alike = (choice.runner, choice.costs) == (old.runner, old.costs)
+        # Autocast that is entered by mistake must not cost running jobs their keys. The cache objects.
+        is_recast = bool(self.scheduler.running) and self._key.modes != self.host.identity.key.modes
+        is_alike = choice.runner is old.runner and (choice.costs == old.costs or is_recast)
         if not is_alike and any(job.media for job in self.reported):  # they are laid out for `old`
             choice = stock_steps(self.host, choice.why_not_faster or "the model has changed")
         if is_alike:

@@ -41,6 +41,7 @@ _BY_REPR = (int, str, complex, range, slice, enum.Enum, np.generic, np.dtype, to
 _CONTAINERS = (dict, list, set, tuple, frozenset)
 _UNREAD = frozenset([*vars(nn.Module()), *compat.OF_TRAINING, compat.HOOKS_INSTALLED])
 _UNREAD |= {"__getstate__", "rope_deltas"}  # we set these while the model is borrowed
+_UNREAD |= {"generate"}  # it is no part of a pass
 # Objects of these place, shard or log, and change no result. Their state changes in every pass.
 _BOOKKEEPERS = ("accelerate.", "deepspeed.", "torch.distributed.", "torch.utils.hooks")
 _NOT_OF_A_PASS = (GenerationConfig, logging.Logger, logging.LoggerAdapter)
@@ -266,6 +267,7 @@ class Attributes:
             self.is_complete = False
             self._namespaces.append(names := vars(kind))
             used = (name for name in names if name == "__call__" or not name.startswith("__"))
+            used = (name for name in used if name != "generate")
             self._read_inside({n: names[n] for n in used if not n.endswith(compat.CLASS_CACHES)})
 
     def _read_namespace(self, holder: type | ModuleType, is_shared: bool = False) -> None:
@@ -274,7 +276,7 @@ class Attributes:
             vars(holder).setdefault("__warningregistry__", {})
         self._namespaces.append(names := vars(holder))
         for name, value in names.items():
-            if callable(value) and not isinstance(value, type):
+            if callable(value) and not isinstance(value, type) and name != "generate":
                 if _is_patched_in(value):
                     self.is_complete = False
                     self._read((name, value))

@@ -157,8 +157,8 @@ class Host:
     def trial(self, action: Callable[[], T], has_hooks: bool = True) -> T:
         """Run passes that the user has not asked for, such as the probe's, so that they leave no trace.
 
-        Hooks run only if they have been examined, which `has_hooks` says. If other code of the user's changes an attribute or a
-        variable, that is put back, and `ChangedByTrial` is raised.
+        Without `has_hooks`, the user's hooks are left out. If other code of the user's changes an
+        attribute or a variable, that is put back, and `ChangedByTrial` is raised.
         """
         identity = self.identity
         muted = [] if has_hooks else [(hook, hook.neutral) for hook in identity.hooks]

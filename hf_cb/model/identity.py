@@ -31,6 +31,11 @@ class Key(NamedTuple):
     numbers: tuple[str, ...]
     recording: Hashable  # of what the user's code did in a pass, if the model has any
 
+    @property
+    def modes(self) -> object:
+        """torch's settings, such as autocast."""
+        return self.layout[0]
+
 
 class Identity:
     """A model as it is at one moment. Make it, and ask it, while the model is borrowed."""

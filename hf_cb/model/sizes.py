@@ -105,7 +105,7 @@ class _Length(int):
 
     def __eq__(self, other: object) -> Any:
         """Two shapes of one pass may be compared."""
-        return int.__eq__(self, other) if isinstance(other, _Length) else self._use("__eq__", other)
+        return int.__eq__(self, other) if isinstance(other, _Length) else self.use("__eq__", other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -114,19 +114,19 @@ class _Length(int):
 
     def _result(self, method: str, other: Any) -> Any:
         if not isinstance(other, int):
-            return self._use(method, other)
+            return self.use(method, other)
         result = self.guard.marked(getattr(int, method)(self, other))
-        return result if isinstance(result, _Length) else self._use(method, other)
+        return result if isinstance(result, _Length) else self.use(method, other)
 
-    def _use(self, method: str, *others: Any) -> Any:
+    def use(self, method: str, *others: Any) -> Any:
         if self.guard.is_users_turn():
             self.guard.object_to()
         return getattr(int, method)(self, *others)
 
 
 def _objecting(method: str) -> Callable[..., Any]:
-    return lambda length, *others: length._use(method, *others)
+    return lambda length, *others: length.use(method, *others)
 
 
-for _name in _USES_OF_A_NUMBER:
-    setattr(_Length, f"__{_name}__", _objecting(f"__{_name}__"))
+for _name in map("__{}__".format, _USES_OF_A_NUMBER):
+    setattr(_Length, _name, _objecting(_name))

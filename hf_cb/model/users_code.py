@@ -8,6 +8,7 @@ may read anything, so the recording also stands for its settings in the model's 
 from __future__ import annotations
 
 import hashlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -190,7 +191,7 @@ def _inputs(host: Host, rows: int, width: int) -> dict[str, Any]:
 
 def is_users_turn() -> bool:
     """Whether the operation in progress was asked for by the user's code, and not by a library's."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     while frame:
         author = _author(frame.f_code, frame.f_globals.get("__name__", ""))
         if author is not None:
