@@ -92,6 +92,7 @@ class Attributes:
         self._containers: list[Any] = []  # the model's own, and the user's
         self._namespaces: list[Any] = []  # of classes and files
         self._variables: list[tuple[Any, Any, object]] = []  # a dict and a key, or a cell; a value
+        self._classes: list[tuple[type, dict[str, Any]]] = []  # the user's, with their attributes
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._seen: dict[int, tuple[int, object]] = {}
         self._depth, self._budget = 0, MAX_THINGS
@@ -117,6 +118,11 @@ class Attributes:
             if not _is_equal([container], [copy]):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(copy)
+        for kind, names in self._classes:
+            for name in vars(kind).keys() - names.keys():
+                delattr(kind, name)
+            for name in (name for name in names if vars(kind).get(name) is not names[name]):
+                setattr(kind, name, names[name])
         for holder, key, value in self._variables:
             if isinstance(holder, CellType) and value is not _ABSENT:
                 holder.cell_contents = value
@@ -266,6 +272,7 @@ class Attributes:
         elif package_of(kind) not in sys.stdlib_module_names:
             self.is_complete = False
             self._namespaces.append(names := vars(kind))
+            self._classes.append((kind, names.copy()))
             used = (name for name in names if name == "__call__" or not name.startswith("__"))
             used = (name for name in used if name != "generate")
             self._read_inside({n: names[n] for n in used if not n.endswith(compat.CLASS_CACHES)})
