@@ -3,6 +3,7 @@ import os
 import shutil
 import string
 import tempfile
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ os.environ["HF_CB_CACHE_DIR"] = os.environ["HF_CB_TEST_CACHE"]
 import pytest
 import zoo
 from helpers import shared_model
+from passes import Passes
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -67,6 +69,12 @@ def probes(monkeypatch):
     seen, original = [], probe._probe
     monkeypatch.setattr(probe, "_probe", lambda host: seen.append(1) or original(host))
     return seen
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """`watch(model)` gives its `Passes` from now on."""
+    return partial(Passes, monkeypatch=monkeypatch)
 
 
 @pytest.fixture

@@ -112,9 +112,13 @@ def assert_as_alone(
     return output
 
 
+def engine_of(generator):
+    return generator._started[0].main
+
+
 def assert_cache_is_a_fresh_prefill(generator):
     """The pieces and the span of each row hold its own job's keys and values."""
-    engine, model = generator._started[0], generator.model
+    engine, model = engine_of(generator), generator.model
     for job, seat in engine.scheduler.running.items():
         fresh, known = DynamicCache(config=model.config), job.length - 1
         with torch.no_grad():

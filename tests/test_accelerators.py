@@ -128,12 +128,12 @@ print(*results, sep="\\n")
 def test_bfloat16_repeats_after_any_history_a_damaged_cache_and_a_fork(saved_model, tmp_path):
     def run(*sizes):
         command = [sys.executable, "-c", PROGRAM, saved_model, *map(str, sizes)]
-        environment = os.environ | {"HF_CB_ACCELERATORS": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | {"HF_CB_ACCELERATORS": "", "HF_CB_CACHE_DIR": str(tmp_path)}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0 and "accelerator" not in done.stderr, done.stderr[-2000:]
         return done.stdout.splitlines()
 
-    first, files = run(2, *[16] * 8, 2), sorted((tmp_path / "hf_cb").iterdir())
+    first, files = run(2, *[16] * 8, 2), sorted(tmp_path.iterdir())
     for path in files[::2]:
         path.write_bytes(path.read_bytes()[:100])
     results = sorted({*first, *run(16, 16, 2)})

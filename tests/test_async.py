@@ -184,13 +184,10 @@ async def test_one_failing_request_fails_alone(model):
 
 
 @on_a_loop
-async def test_an_error_of_the_model_reaches_every_waiter_and_later_requests_run():
-    model, faults = zoo.tiny_model("llama"), []
-    model.model.layers[2].register_forward_hook(
-        lambda *_: broken() if faults and faults.pop() else None
-    )
+async def test_an_error_of_the_model_reaches_every_waiter_and_later_requests_run(watch):
+    model = zoo.tiny_model("llama")
     async with AsyncBatchGenerator(model, max_batch_size=2, max_new_tokens=3) as generator:
-        faults.append(True)
+        watch(model).fail_next(KeyError())
         waiters = [*map(generator.complete, requests()), collect(generator.stream(Request([4])))]
         errors = await asyncio.gather(*waiters, return_exceptions=True)
         assert [type(error) for error in errors] == [KeyError] * 6

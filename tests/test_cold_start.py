@@ -30,7 +30,7 @@ PROMPTS = make_prompts(12, 3, 7)
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
     """An empty cache folder, in which even a tiny model's verdict is kept."""
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_CB_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("hf_cb.runners.verdicts.MIN_WEIGHTS", 0)
 
 
@@ -104,7 +104,7 @@ CHANGES = {
     "function": patch("apply_rotary_pos_emb"),
     "method": patch("forward", modeling_llama.LlamaAttention),
     "our version": lambda _, monkeypatch: monkeypatch.setattr(
-        "hf_cb.model.fingerprint._installation", list
+        "hf_cb.model.identity._installation", list
     ),
 }
 
@@ -152,7 +152,7 @@ def test_warm_up_spares_a_later_call_the_probe(saved_model, on_disk, probes, cap
 )
 def test_warm_up_fails_in_one_line(fault, message, saved_model, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / ("file" if fault == "folder" else "new")))
+    monkeypatch.setenv("HF_CB_CACHE_DIR", str(tmp_path / ("file" if fault == "folder" else "new")))
     monkeypatch.setenv("HF_CB_ACCELERATORS", "of" if fault == "switch" else "off")
     model = str(tmp_path) if fault == "model" else saved_model
     said = main(["warm-up", "--model", model, "--device", "abacus" if fault == "device" else "cpu"])

@@ -19,7 +19,8 @@ from hf_cb.backends.cuda import tables
 from hf_cb.backends.cuda.attention import CudaBackend
 from hf_cb.backends.cuda.graphs import check_replayable
 from hf_cb.backends.traces import CannotReplay
-from hf_cb.runners import graphs, recordings
+from hf_cb.model.kept import kept_for
+from hf_cb.runners import graphs
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -45,7 +46,7 @@ def passes(monkeypatch):
 
 
 def newest_graphs(model):
-    return list(recordings.kept[model].values())[-1]
+    return list(kept_for(model).recordings.values())[-1]
 
 
 def one_layer(kind="llama"):
@@ -173,10 +174,18 @@ def test_a_hook_sees_every_pass(passes):
     model, seen = one_layer(), []
     continuous(model, PROMPTS[:1], max_new_tokens=6)
     model.model.norm.register_forward_hook(lambda *_: seen.append(1))
-    continuous(model, PROMPTS[:1], max_new_tokens=1)  # the probe passes by too
-    seen.clear()
-    continuous(model, PROMPTS[:1], max_new_tokens=6)
+    with pytest.warns(UserWarning, match="hook on `model.norm`"):
+        continuous(model, PROMPTS[:1], max_new_tokens=6)
     assert len(seen) == 6
+
+
+@pytest.mark.parametrize("where", ["before", "halfway"])
+def test_running_out_of_memory_in_a_graph_loses_nothing(where, passes, watch):
+    model = one_layer()
+    faults = watch(model)
+    shortage = torch.OutOfMemoryError("out of memory")
+    faults.fail(shortage, lambda one: one.is_replayed and not faults.failed, where)
+    assert assert_as_alone(model, PROMPTS[1:4:2], 6).stats.out_of_memory_count == 1
 
 
 @pytest.mark.parametrize(

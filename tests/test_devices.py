@@ -89,14 +89,12 @@ def test_the_fullest_device_sets_the_batch_size(monkeypatch):
     assert 1 < rows(plenty, 3 * little) == rows(little, plenty) < 16
 
 
-def test_the_heads_index_can_be_used_on_any_device():
+def test_the_heads_index_can_be_used_on_any_device(watch):
     model = zoo.tiny_model("llama")
     add_hook_to_module(model, AlignDevicesHook("cpu:0", io_same_device=True))
     add_hook_to_module(model.model.layers[3], AlignDevicesHook("cpu:1"))
     assert assert_as_alone(model, PROMPTS, 5).stats.runner == "packed"
-    indices = []
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: indices.append(kwargs["logits_to_keep"]), with_kwargs=True
-    )
+    passes = watch(model)
     continuous(model, PROMPTS, max_new_tokens=2)
+    indices = [one.inputs["logits_to_keep"] for one in passes]
     assert indices and not any(map(torch.is_tensor, indices))  # accelerate would move a tensor

@@ -7,7 +7,7 @@ from hf_cb.core import disk
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_CB_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.mark.parametrize("length", [0, 10, 33])

@@ -28,7 +28,8 @@ from hf_cb.backends.base import Call
 from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL
-from hf_cb.runners import recordings, seq2seq
+from hf_cb.model.kept import kept_for
+from hf_cb.runners import seq2seq
 from hf_cb.scheduling.reach import Reach
 
 pytestmark = pytest.mark.core
@@ -71,7 +72,7 @@ def test_each_row_is_as_alone(kind, either_path, request):
         assert snapshot(model) == before or kind == "bigbird_pegasus"  # which stock changes
         assert stats.peak_batch_size == 3 and stats.computed_tokens == sum(BUDGETS)
     if stats.runner == "packed" and either_path == "always" and zoo.DEVICE == "cpu":
-        assert recordings.kept[model] and all(recordings.kept[model].values())
+        assert kept_for(model).recordings and all(kept_for(model).recordings.values())
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
@@ -269,11 +270,9 @@ def test_a_hook_gets_stocks_passes(stack):
     plain = [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)]
     getattr(model, stack).final_layer_norm.register_forward_hook(first_position_only)
     expected = [alone(model, row, max_new_tokens=4)[0] for row in ROWS]
-    with pytest.warns(UserWarning, match="has a hook"):
+    with pytest.warns(UserWarning, match=f"hook on `{stack}.final_layer_norm`"):
         assert answers(continuous(model, ROWS, max_new_tokens=4)) == expected != plain
-    with pytest.warns(
-        UserWarning, match="one at a time, since the model has an encoder and a hook"
-    ):
+    with pytest.warns(UserWarning, match="one at a time, since .*hook on"):
         assert [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)] == expected
 
 

@@ -1,13 +1,22 @@
 """Limits, lack of memory, NaN, interruptions and threads."""
 
-import itertools
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import zoo
-from helpers import alone, completions, continuous, make_prompts, pad, shared_model, snapshot
+from helpers import (
+    alone,
+    completions,
+    continuous,
+    engine_of,
+    make_prompts,
+    pad,
+    shared_model,
+    snapshot,
+)
 
 import hf_cb
 
@@ -37,32 +46,10 @@ def test_a_prompt_that_cannot_fit(model, monkeypatch):
         continuous(model, make_prompts(3, 200), max_new_tokens=1)
 
 
-class Fault:
-    """Raises in the middle of a forward pass, once armed, whenever `when(tokens in the pass, passes so far)`."""
-
-    def __init__(self, model):
-        self.when, self.passes = None, 0
-        layers = next(
-            module for module in model.modules() if isinstance(module, torch.nn.ModuleList)
-        )
-        layers[2].register_forward_hook(self)
-        continuous(model, PROMPTS, max_new_tokens=1)
-
-    def arm(self, error, when):
-        self.error, self.when = error, when
-
-    def __call__(self, module, args, output):
-        if self.when:
-            self.passes += 1
-            hidden = output[0] if isinstance(output, tuple) else output
-            if self.when(hidden.shape[:2].numel(), self.passes):
-                raise self.error
-
-
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba", "moshi", "bart"])
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.filterwarnings("ignore:strategy=")
-def test_out_of_memory_shrinks_the_batch_and_loses_nothing(kind, sampled, either_path):
+def test_out_of_memory_shrinks_the_batch_and_loses_nothing(kind, sampled, either_path, watch):
     model = zoo.tiny_model(kind)
     settings = {
         "max_new_tokens": 9,
@@ -72,21 +59,45 @@ def test_out_of_memory_shrinks_the_batch_and_loses_nothing(kind, sampled, either
         "output_logprobs": True,
     }
     expected = continuous(model, PROMPTS + PROMPTS[:2], **settings)
-    Fault(model).arm(torch.OutOfMemoryError("out of memory"), lambda _, passes: passes in (4, 9))
+    watch(model).fail(torch.OutOfMemoryError("out of memory"), lambda one: one.number in (4, 9))
     output = continuous(model, PROMPTS + PROMPTS[:2], **settings)
     assert output.sequences.equal(expected.sequences) and output.stats.out_of_memory_count == 2
     torch.testing.assert_close(output.logprobs, expected.logprobs, atol=1e-3, rtol=0)
 
 
-def test_the_real_allocators_error_is_recognised():
+@pytest.mark.parametrize("where", ["before", "halfway"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_fault_in_a_replayed_pass_loses_nothing(model, error, where, watch, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    ids, passes = [generator.submit(hf_cb.Request(prompt)) for prompt in PROMPTS], watch(model)
+    updates = generator.step() + generator.step()
+    layers, written = engine_of(generator).runner.pools.layers.values(), []
+    old, number = [layer.keys.clone() for layer in layers], len(passes) + 1
+
+    def is_due(one):
+        if one.number == number:
+            written.extend(not now.keys.equal(keys) for now, keys in zip(layers, old, strict=True))
+        return one.number == number
+
+    passes.fail(error("out of memory"), is_due, where)
+    with pytest.raises(error) if error is KeyboardInterrupt else contextlib.nullcontext():
+        updates += generator.step()
+    assert [one.is_replayed for one in passes.failed] == [True]
+    assert (written[0], written[-1]) == (where == "halfway", False)
+    updates += [update for some in iter(generator.step, []) for update in some]
+    assert [[u.token for u in updates if u.id == id] for id in ids] == alone(model, PROMPTS, 6)
+
+
+def test_the_real_allocators_error_is_recognised(watch):
     model = zoo.tiny_model("llama")
     with pytest.raises(RuntimeError) as real:
         torch.empty(1 << 60, dtype=torch.uint8)
-    fault, prompts = Fault(model), make_prompts(40, 30, 3)
+    passes, prompts = watch(model), make_prompts(40, 30, 3)
     expected = alone(model, prompts, 4)
-    fault.arm(real.value, lambda tokens, _: tokens > 16)
-    assert completions(continuous(model, prompts, max_new_tokens=4)) == expected
-    fault.arm(real.value, lambda *_: True)
+    passes.fail(real.value, lambda one: one.tokens > 16)
+    assert completions(continuous(model, prompts, max_new_tokens=4)) == expected and passes.failed
+    passes.fail(real.value, lambda _: True)
     with pytest.raises(ValueError, match=r"row \d cannot run: it does not fit in memory"):
         continuous(model, prompts, max_new_tokens=4)
 
@@ -108,11 +119,11 @@ def test_nan_spoils_no_other_row(kind, either_path):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path):
+def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path, watch):
     model = zoo.tiny_model(kind)
-    expected, fault = alone(model, PROMPTS, 4), Fault(model)
+    expected = alone(model, PROMPTS, 4)
     before = snapshot(model.train())
-    fault.arm(error(), lambda _, passes: passes == 3)
+    watch(model).fail(error(), lambda one: one.number == 3)
     with pytest.raises(error):
         continuous(model, PROMPTS, max_new_tokens=4)
     assert snapshot(model) == before and torch.is_grad_enabled()
@@ -124,16 +135,9 @@ def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path):
 
 
 @pytest.mark.parametrize("at", range(1, 14, 3))
-def test_an_error_during_the_probe_reaches_the_caller(at):
-    model, passes = zoo.tiny_model("llama"), itertools.count(1)
-
-    class Failing(type(model.model.norm)):  # a hook would not run in the probe
-        def forward(self, hidden):
-            if next(passes) == at:
-                raise ZeroDivisionError
-            return super().forward(hidden)
-
-    model.model.norm.__class__ = Failing
+def test_an_error_during_the_probe_reaches_the_caller(at, watch):
+    model = zoo.tiny_model("llama")
+    watch(model, trials=True).fail(ZeroDivisionError(), lambda one: one.number == at)
     with pytest.raises(ZeroDivisionError):
         continuous(model, PROMPTS, max_new_tokens=9)
     assert continuous(model, PROMPTS, max_new_tokens=1).stats.runner == "packed"
@@ -178,18 +182,15 @@ def test_two_threads_with_a_generator_each(kind, is_hooked):
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_a_stock_call_in_the_middle_of_our_pass_is_right_or_raises(kind, either_path):
-    model, outcomes, main = zoo.tiny_model(kind), [], threading.current_thread()
+def test_a_stock_call_in_the_middle_of_our_pass_is_right_or_raises(kind, either_path, watch):
+    model, outcomes = zoo.tiny_model(kind), []
     expected = model.generate(**pad(PROMPTS), max_new_tokens=3)
 
-    def intrude(*_):
-        if threading.current_thread() is main:
-            with ThreadPoolExecutor(1) as pool:
-                call = pool.submit(model.generate, **pad(PROMPTS), max_new_tokens=3)
-            outcomes.append(
-                "another thread" in str(call.exception()) or call.result().equal(expected)
-            )
+    def intrude(_):
+        with ThreadPoolExecutor(1) as pool:
+            call = pool.submit(model.generate, **pad(PROMPTS), max_new_tokens=3)
+        outcomes.append("another thread" in str(call.exception()) or call.result().equal(expected))
 
-    model.model.layers[1].register_forward_hook(intrude)
+    watch(model).halfway = intrude
     assert continuous(model, PROMPTS, max_new_tokens=3).sequences.equal(expected)
     assert outcomes and all(outcomes)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,11 +27,13 @@ out = model.generate(torch.tensor([[5, 6]]), strategy="continuous", max_new_toke
 print(out.stats.runner)
 hf_cb.unregister()
 hf_cb.register()
-passes = []
 pipe = transformers.pipeline("text-generation", {saved_model!r}, max_new_tokens=1)
-pipe.model.lm_head.register_forward_hook(lambda _, given, logits: passes.append(logits.shape[1]))
+sys.path.append({str(Path(__file__).parent)!r})
+from passes import Passes
+from pytest import MonkeyPatch
+passes = Passes(pipe.model, MonkeyPatch())
 pipe([*"abcdefg"], strategy="continuous")
-print(passes[-1])"""
+print(len(passes[-1].inputs["logits_to_keep"]))"""
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )

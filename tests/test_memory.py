@@ -5,7 +5,15 @@ import gc
 import pytest
 import torch
 import zoo
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    engine_of,
+    make_prompts,
+    shared_model,
+)
 from transformers import DynamicCache
 
 import hf_cb
@@ -124,47 +132,33 @@ def test_the_youngest_rows_wait_when_answers_outgrow_the_memory(model, monkeypat
     assert stats.cache_memory_bytes <= free and not stats.out_of_memory_count
 
 
-def fail_in_passes(model, when):
-    """The model runs out of memory in the passes for which `when(number)`."""
-    passes = []
-
-    def hook(*_):
-        passes.append(1)
-        if when(len(passes)):
-            raise torch.OutOfMemoryError("out of memory")
-
-    model.model.layers[2].register_forward_hook(hook)
-
-
 @pytest.mark.parametrize(
     ("kind", "at"), [*(("llama", at) for at in (1, 2, 9, 17, 30)), ("lfm2", 3), ("lfm2", 20)]
 )
-def test_one_out_of_memory_error_costs_little(kind, at):
+def test_one_out_of_memory_error_costs_little(kind, at, watch):
     model, (prefix,) = zoo.tiny_model(kind), make_prompts(400)
     prompts = [prefix + own for own in make_prompts(*[4] * 32, seed=1)]
     settings = {"max_new_tokens": 16, "max_batch_size": 16}
     expected = continuous(model, prompts, **settings)
-    fail_in_passes(model, lambda number: number == at)
+    watch(model).fail(torch.OutOfMemoryError("out of memory"), lambda one: one.number == at)
     output = continuous(model, prompts, **settings)
     assert output.sequences.equal(expected.sequences) and output.stats.out_of_memory_count == 1
     assert output.stats.prefill_tokens <= 2 * expected.stats.prefill_tokens
     assert output.stats.decode_steps <= 1.5 * expected.stats.decode_steps
 
 
-def test_the_batch_and_its_memory_shrink_under_pressure_and_grow_back(monkeypatch):
+def test_the_batch_and_its_memory_shrink_under_pressure_and_grow_back(watch):
     """Another program takes memory for a while: passes fail while the cache is above a limit."""
     model, prompts, sizes = zoo.tiny_model("llama"), make_prompts(*[12] * 96), []
     generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=16, max_new_tokens=24)
 
     def is_short(_):
-        return (
-            5 <= len(sizes) < 20 and generator._started[0].runner.pools.nbytes() > sizes[4][1] / 2
-        )
+        return 5 <= len(sizes) < 20 and engine_of(generator).runner.pools.nbytes() > sizes[4][1] / 2
 
-    fail_in_passes(model, is_short)
+    watch(model).fail(torch.OutOfMemoryError("out of memory"), is_short)
     ids, tokens = [generator.submit(hf_cb.Request(prompt)) for prompt in prompts], {}
     while updates := generator.step():
-        sizes.append((len(updates), generator._started[0].runner.pools.nbytes()))
+        sizes.append((len(updates), engine_of(generator).runner.pools.nbytes()))
         tokens |= {update.id: update.completion.tokens for update in updates if update.completion}
     assert [tokens[id] for id in ids] == completions(
         continuous(model, prompts, max_new_tokens=24, max_batch_size=16)

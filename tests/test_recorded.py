@@ -19,7 +19,7 @@ from hf_cb.backends.cpu.program import Program
 from hf_cb.backends.cpu.recording import Recorder
 from hf_cb.backends.traces import CannotReplay
 from hf_cb.cache import Pools
-from hf_cb.runners import recordings
+from hf_cb.model.kept import kept_for
 from hf_cb.runners.recorded import CpuReplayer
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:the accelerator")]
@@ -116,7 +116,7 @@ def test_a_replayed_step_runs_no_module_and_one_program_for_all_layers(model, mo
 
 def test_the_last_layer_works_only_on_tokens_whose_logits_are_read(model):
     continuous(model, PROMPTS, max_new_tokens=1)
-    steps = list(recordings.kept[model].values())[-1].lowered.steps
+    steps = list(kept_for(model).recordings.values())[-1].lowered.steps
     counts = [step.count for step in steps for _ in step.products or ()]
     assert (
         counts.count("wanted") == 6 and len(counts) == 7 * 4 + 1
@@ -182,7 +182,7 @@ def test_half_size_weights_are_kept_and_follow_one_row_written_through_data(monk
     assert [len(weights) for (weights,) in made] == [29, 0]
     model.lm_head.weight.data[-1] *= 1.001  # bfloat16 cannot hold that
     assert_as_alone(model, PROMPTS[:1], 24)
-    assert len(next(iter(recordings.kept[model].values())).halves) == 28
+    assert len(next(iter(kept_for(model).recordings.values())).halves) == 28
 
 
 def test_many_rows_and_bfloat16_hold_no_copy(monkeypatch):
@@ -196,7 +196,7 @@ def test_a_recording_keeps_neither_the_model_nor_its_weights_alive():
     model = lora()
     continuous(model, PROMPTS[:1], max_new_tokens=24)
     watched = [weakref.ref(model.get_base_model()), weakref.ref(first(model).mlp.down_proj.weight)]
-    assert all(recordings.kept[watched[0]()].values())
+    assert [bool(one) for one in kept_for(watched[0]()).recordings.values()] == [True]
     del model
     gc.collect()
     assert [reference() for reference in watched] == [None, None]

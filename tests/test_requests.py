@@ -223,16 +223,13 @@ def test_a_generation_config_as_a_requests_option(model):
     assert len(completion.tokens) == 2 and min(completion.tokens) >= 99
 
 
-def test_stepping_goes_on_after_an_interruption():
-    model, faults = zoo.tiny_model("llama"), []
-    model.model.layers[2].register_forward_hook(
-        lambda *_: broken() if faults and faults.pop() else None
-    )
+def test_stepping_goes_on_after_an_interruption(watch):
+    model = zoo.tiny_model("llama")
     generator = ContinuousBatchGenerator(model, max_batch_size=2)
     for request in requests():
         generator.submit(request)
     updates = generator.step()
-    faults.append(True)
+    watch(model).fail_next(KeyError())
     with pytest.raises(KeyError):
         generator.step()
     done = {u.id: u.completion.tokens for u in updates + drain(generator) if u.completion}

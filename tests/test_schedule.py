@@ -50,31 +50,22 @@ def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
     assert generator.stats.trim_count > 3
 
 
-def record_inputs(model):
-    calls = []
-    handle = model.register_forward_pre_hook(
-        lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True
-    )
-    return calls, handle
-
-
-def test_packed_positions_and_logits():
-    model = shared_model.__wrapped__("llama")
-    calls, _ = record_inputs(model)
+def test_packed_positions_and_logits(model, watch):
+    passes = watch(model)
     continuous(model, make_prompts(2, 4, 3), max_new_tokens=[2, 1, 3])
-    assert [call["position_ids"].tolist() for call in calls] == [
+    assert [one.inputs["position_ids"].tolist() for one in passes] == [
         [[0, 1, 2, 3, 0, 1, 2]],
         [[3, 0, 1]],
         [[4, 2]],
     ]
-    assert [call["logits_to_keep"].tolist() for call in calls] == [[3, 6], [0, 2], [0, 1]]
+    assert [one.inputs["logits_to_keep"].tolist() for one in passes] == [[3, 6], [0, 2], [0, 1]]
 
 
-def test_padded_masks_and_positions():
-    model = shared_model.__wrapped__("gpt_neo")
-    calls, _ = record_inputs(model)
+def test_padded_masks_and_positions(watch):
+    model = shared_model("gpt_neo")
+    passes = watch(model)
     continuous(model, make_prompts(5, 3, 2), max_new_tokens=[2, 4, 3])
-    decodes = [call for call in calls if call["input_ids"].shape[1] == 1]
+    decodes = [one.inputs for one in passes if one.inputs["input_ids"].shape[1] == 1]
     masks = [
         [[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]],
         [[1, 1, 1, 1, 1]],
@@ -90,20 +81,19 @@ def test_padded_masks_and_positions():
     ]
 
 
-def test_prefill_is_chunked(either_path):
-    model = shared_model.__wrapped__("llama")
-    calls, _ = record_inputs(model)
+def test_prefill_is_chunked(model, either_path, watch):
+    passes = watch(model)
     prompts = make_prompts(3000, 1500)
     output = continuous(model, prompts, max_new_tokens=2)
     widths, most = (
-        [call["input_ids"].shape[1] for call in calls],
+        [one.tokens for one in passes],
         512 if output.stats.accelerators else 4096,
     )
     assert widths[0] == most and max(widths) <= most + 1 and sum(widths) == 4500 + 2
     assert completions(output) == alone(model, prompts, 2)
-    calls.clear()
+    passes.clear()
     continuous(model, make_prompts(9), max_new_tokens=1, prefill_chunk_size=4)
-    assert [call["input_ids"].shape[1] for call in calls] == [4, 4, 1]
+    assert [one.tokens for one in passes] == [4, 4, 1]
 
 
 def test_trim_after_the_long_row(model):

@@ -222,17 +222,11 @@ def test_generate_refuses_a_schema_by_name():
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_a_row_that_is_prefilled_again_keeps_its_place_in_the_schema(kind):
-    model, passes, options = new_text_model(kind), [], {"do_sample": True, "seed": 1}
+def test_a_row_that_is_prefilled_again_keeps_its_place_in_the_schema(kind, watch):
+    model, options = new_text_model(kind), {"do_sample": True, "seed": 1}
     generator = make(model)
     expected, prefilled = tokens_of(generator, **options), generator.stats.prefill_tokens
-
-    def run_out(*_):
-        passes.append(1)
-        if len(passes) in (9, 10, 14):
-            raise torch.OutOfMemoryError("out of memory")
-
-    model.model.layers[2].register_forward_hook(run_out)
+    watch(model).fail(torch.OutOfMemoryError("out of memory"), lambda p: p.number in (9, 10, 14))
     assert tokens_of(generator, **options) == expected
     assert generator.stats.out_of_memory_count == 3 and generator.stats.prefill_tokens > prefilled
 

@@ -5,6 +5,7 @@ import torch
 import zoo
 import zoo_media
 from helpers import completions, continuous, make_prompts, pad, shared_model, tensor
+from passes import as_a_librarys
 
 import hf_cb
 
@@ -61,7 +62,8 @@ def test_a_context_is_prefilled_once(model):
 def test_logits_are_held_for_a_bounded_number_of_positions(kind):
     model, rows = zoo.tiny_model(kind), []
     pairs = [(OTHER, answer) for answer in make_prompts(1100, 200, 200, 200)]
-    model.lm_head.register_forward_hook(lambda _, x, out: rows.append(out[..., 0].numel()))
+    hook = as_a_librarys(lambda _, x, out: rows.append(out[..., 0].numel()))
+    model.lm_head.register_forward_hook(hook)
     scores = hf_cb.ContinuousBatchGenerator(model).score(pairs, top_logprobs=3)
     assert max(rows) <= 512
     assert_plain(model, pairs, scores)

@@ -18,7 +18,6 @@ from helpers import (
     tensor,
 )
 from test_architectures import RUNNER_OF
-from test_memory import fail_in_passes
 from test_sharing import with_small_steps
 from texts import FAMILIES, text_model
 
@@ -146,10 +145,9 @@ def test_a_rope_that_depends_on_the_length(rope):
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 @pytest.mark.parametrize("failing", [1, 3])
-def test_running_out_of_memory_loses_no_mark(kind, failing):
-    model, passes = zoo.tiny_model(kind), []
-    checked(model, PAIRS[:2])
-    fail_in_passes(model, lambda _: passes.append(0) or len(passes) == failing)
+def test_running_out_of_memory_loses_no_mark(kind, failing, watch):
+    model = shared_model(kind)
+    watch(model).fail(torch.OutOfMemoryError("out of memory"), lambda one: one.number == failing)
     assert checked(model, PAIRS, prefill_chunk_size=16).out_of_memory_count == 1
 
 
@@ -251,14 +249,15 @@ def test_ids_in_any_flat_container(model, convert):
         ([([3], [4])], zoo.VOCAB + 1, "only 128 tokens"),
     ],
 )
-def test_bad_input_is_named_before_any_pass(pairs, top, message, tokenizer):
-    model, passes = zoo.tiny_model("gpt2"), []
-    model.lm_head.register_forward_hook(lambda *_: passes.append(0))
+def test_bad_input_is_named_before_any_pass(pairs, top, message, tokenizer, watch):
+    model = shared_model("gpt2")
+    passes = watch(model)
     generator = hf_cb.ContinuousBatchGenerator(model, tokenizer)
     with pytest.raises(ValueError, match=message):
         generator.score(pairs, top)
     assert not passes
     checked(model, [([3] * 250, [4] * 7)], generator)  # the last that fits
+    assert passes
 
 
 def test_a_fallback_can_be_forbidden():

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.core
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])
-def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind):
-    model, passes = zoo.tiny_model(kind), []
-    model.register_forward_pre_hook(lambda *_: passes.append(1))
+def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind, watch):
+    model = shared_model(kind)
+    passes = watch(model)
     generator = ContinuousBatchGenerator(model, max_new_tokens=3, prefill_chunk_size=64)
     generator.submit(Request([5, 6], id="running", max_new_tokens=70))
     generator.step()
@@ -30,7 +30,7 @@ def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind):
     while "running" not in done:
         passes.clear()
         updates = generator.step()
-        assert len(passes) <= 2 and any(update.id == "running" for update in updates)
+        assert 1 <= len(passes) <= 2 and any(update.id == "running" for update in updates)
         done |= {update.id: update.completion.tokens for update in updates if update.completion}
     assert [done[id] for id in ids] == alone(model, prompts, 3)
 

@@ -18,7 +18,7 @@ from helpers import (
     shared_model,
     traced,
 )
-from test_memory import fail_in_passes, live_bytes, token_bytes
+from test_memory import live_bytes, token_bytes
 from test_sharing import with_small_steps
 from test_small_calls import large
 from transformers import GenerationConfig
@@ -251,9 +251,9 @@ def test_release_frees_recorded_passes_too(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     model = zoo.tiny_model("llama")
     histories, _ = turn(model, make_prompts(20, 9))
-    assert model in recordings.kept
+    assert kept_for(model).recordings
     release(model)
-    assert model not in recordings.kept and turn(model, histories)[1].reused_tokens == 0
+    assert not kept_for(model).recordings and turn(model, histories)[1].reused_tokens == 0
     with pytest.raises(ValueError, match="takes a model"):
         release("a name")
 
@@ -282,11 +282,10 @@ def test_kept_pieces_give_way_to_running_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("keeps", [True, False])
-def test_running_out_of_memory_drops_what_is_kept(keeps):
-    model, fails = zoo.tiny_model("llama"), []
-    fail_in_passes(model, lambda _: fails and fails.pop())
+def test_running_out_of_memory_drops_what_is_kept(keeps, watch):
+    model = zoo.tiny_model("llama")
     histories, _ = turn(model, make_prompts(30))
-    fails.append(True)
+    watch(model).fail_next(torch.OutOfMemoryError("out of memory"))
     output = continuous(model, make_prompts(9, 9, seed=1), max_new_tokens=3, keep_cache=keeps)
     assert output.stats.out_of_memory_count == 1 and not turn(model, histories)[1].reused_tokens
 

@@ -49,11 +49,11 @@ def continuous(model, rows, **options):
     return model.generate(**collate(model, rows), strategy="continuous", **options)
 
 
-def tower_batches(model):
+def tower_batches(passes):
     """Grows by the number of images in each pass of a Llava's tower."""
     sizes = []
-    patches = model.model.vision_tower.embeddings.patch_embedding
-    patches.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    patches = passes.model.model.vision_tower.embeddings.patch_embedding
+    passes.hooks[patches] = lambda module, inputs, output: sizes.append(len(output))
     return sizes
 
 
@@ -90,11 +90,14 @@ def test_questions_about_one_picture_share_its_prefill(kind):
     assert stats.prefill_tokens <= 2 * first["input_ids"].shape[1] + 8 * 2
 
 
-def test_the_tower_sees_each_picture_once_in_bounded_batches_as_rows_are_admitted(monkeypatch):
+def test_the_tower_sees_each_picture_once_in_bounded_batches_as_rows_are_admitted(
+    monkeypatch, watch
+):
     monkeypatch.setattr(gallery, "MAX_PICTURES", 4)
     model = zoo_media.tiny_model("llava")
-    sizes, seen_by_pass = tower_batches(model), []
-    model.lm_head.register_forward_hook(lambda *_: seen_by_pass.append(sum(sizes)))
+    passes = watch(model)
+    sizes, seen_by_pass = tower_batches(passes), []
+    passes.before = lambda _: seen_by_pass.append(sum(sizes))
     rows = [zoo_media.rows(model, seed)[0] for seed in range(20)]
     rows += [with_text(row, before=[7]) for row in rows[:5]]  # so their keys cannot be shared
     continuous(model, rows, max_batch_size=8)
@@ -118,12 +121,11 @@ def test_samples_of_one_row_cost_one_prefill_and_do_not_depend_on_the_batch():
 
 @pytest.mark.parametrize("kind", ["llava", "qwen2_vl", "smolvlm"])
 @pytest.mark.parametrize("change", [IMAGE, 7])
-def test_image_tokens_that_do_not_match_name_their_row(kind, change):
+def test_image_tokens_that_do_not_match_name_their_row(kind, change, watch):
     model = zoo_media.tiny_model(kind)
-    rows, passes = zoo_media.rows(model), []
+    rows, passes = zoo_media.rows(model), watch(model)
     ids = rows[3]["input_ids"][0]
     ids[-1 if change == IMAGE else ids.tolist().index(IMAGE)] = change
-    model.lm_head.register_forward_hook(lambda *_: passes.append(1))
     with pytest.raises(ValueError, match=r"row 3 has \d+ image tokens, but"):
         continuous(model, rows)
     generator = hf_cb.ContinuousBatchGenerator(model)
@@ -156,10 +158,10 @@ def test_requests_go_on_one_at_a_time_where_images_cannot_refill():
     assert generator.stats.fallback_reason
 
 
-def test_a_later_turn_reuses_the_picture_until_the_tower_changes():
+def test_a_later_turn_reuses_the_picture_until_the_tower_changes(watch):
     model = zoo_media.tiny_model("llava")
     first, twin, *_ = zoo_media.rows(model)
-    sizes = tower_batches(model)
+    sizes = tower_batches(watch(model))
     answer = continuous(model, [first], keep_cache=True).sequences[0, -4:].tolist()
     turn, other = (with_text(row, after=[*answer, 5, 6]) for row in (first, twin))
     stats = continuous(model, [turn], keep_cache=True).stats

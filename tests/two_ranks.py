@@ -8,6 +8,7 @@ import torch.distributed as dist
 import zoo
 from datasets import Dataset
 from helpers import alone, completions, continuous, make_prompts, pad
+from passes import as_a_librarys
 from torch.distributed.fsdp import fully_shard
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 from trl import GRPOConfig, GRPOTrainer
@@ -22,7 +23,7 @@ def sharded(kind, rank):
     expected = alone(model, prompts, budget)
     for module in (*model.model.layers, model):
         fully_shard(module)
-    model.register_forward_hook(lambda *_: passes.append(1))
+    model.register_forward_hook(as_a_librarys(lambda *_: passes.append(1)))
     output = continuous(model, prompts, max_new_tokens=budget, synced_gpus=True)
     assert completions(output) == expected and output.stats.fallback_reason is None
     assert not {"products", "fusion"} & set(output.stats.accelerators)
@@ -34,7 +35,7 @@ def sharded(kind, rank):
     assert [c.tokens for c in generator.run(map(hf_cb.Request, mine))] == expected[: len(mine)]
     counts = [None, None]
     dist.all_gather_object(counts, len(passes))
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] > 0
 
 
 def with_a_picture(rank):
