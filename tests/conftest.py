@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import string
@@ -35,6 +36,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     zoo.DEVICE = config.getoption("device")
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, or list all objects. What the imports have made need not be among them."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

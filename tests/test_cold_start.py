@@ -120,16 +120,18 @@ def test_a_verdict_on_disk_does_not_go_stale(change, on_disk, probes, monkeypatc
     assert len(list(disk.folder().iterdir())) == 2 - (change in ("subclass", "function", "method"))
 
 
-def test_autocast_has_a_verdict_of_its_own_and_a_hook_does_not(on_disk, probes):
+def test_a_hook_and_each_autocast_have_a_verdict_of_their_own(on_disk, probes):
     model = zoo.tiny_model("llama")
     choose_runner(Host(model))
-    model.lm_head.register_forward_hook(lambda *_: None)
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        choose_runner(Host(model))
+        choose_runner(Host(model))
     choose_runner(Host(model))
-    assert len(probes) == 1
+    assert len(probes) == 2
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast(zoo.DEVICE, dtype):
             choose_runner(Host(model))
-    assert len(probes) == 3
+    assert len(probes) == 4
 
 
 def test_warm_up_spares_a_later_call_the_probe(saved_model, on_disk, probes, capsys, monkeypatch):

@@ -174,8 +174,7 @@ def test_a_hook_sees_every_pass(passes):
     model, seen = one_layer(), []
     continuous(model, PROMPTS[:1], max_new_tokens=6)
     model.model.norm.register_forward_hook(lambda *_: seen.append(1))
-    with pytest.warns(UserWarning, match="hook on `model.norm`"):
-        continuous(model, PROMPTS[:1], max_new_tokens=6)
+    continuous(model, PROMPTS[:1], max_new_tokens=6)
     assert len(seen) == 6
 
 

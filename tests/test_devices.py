@@ -17,6 +17,7 @@ FAR = torch.device("meta")
 class Far(torch.Tensor):
     """Has values, but says that it is on another device."""
 
+    __module__ = "torch"  # it stands for a plain tensor, and not for code of the user's
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, near):

@@ -270,7 +270,7 @@ def test_a_hook_gets_stocks_passes(stack):
     plain = [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)]
     getattr(model, stack).final_layer_norm.register_forward_hook(first_position_only)
     expected = [alone(model, row, max_new_tokens=4)[0] for row in ROWS]
-    with pytest.warns(UserWarning, match=f"hook on `{stack}.final_layer_norm`"):
+    with pytest.warns(UserWarning, match="has a hook"):
         assert answers(continuous(model, ROWS, max_new_tokens=4)) == expected != plain
     with pytest.warns(UserWarning, match="one at a time, since .*hook on"):
         assert [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)] == expected

@@ -6,6 +6,7 @@ import pytest
 import torch
 import zoo
 from helpers import (
+    alive,
     alone,
     assert_as_alone,
     completions,
@@ -33,11 +34,9 @@ def token_bytes(model):
 
 
 def live_bytes():
-    """Of all tensors in the process, whoever holds them."""
+    """Of all tensors in the process, whoever holds them. A view of a weight adds nothing."""
     gc.collect()
-    storages = [
-        thing.untyped_storage() for thing in gc.get_objects() if type(thing) is torch.Tensor
-    ]
+    storages = [one.untyped_storage() for one in alive(torch.Tensor, torch.nn.Parameter).values()]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

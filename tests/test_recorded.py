@@ -8,6 +8,7 @@ import pytest
 import torch
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts
+from passes import as_a_librarys
 from processors import PROCESSORS
 from transformers.models.llama import modeling_llama
 
@@ -210,15 +211,22 @@ class Counting(torch.nn.SiLU):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("why", ["experts", "hook", "module"])
+@pytest.mark.parametrize("why", ["experts", "a library's hook"])
 def test_what_a_replay_would_skip_runs_live(why, passes):
     model = zoo.tiny_model("mixtral" if why == "experts" else "llama")
-    if why == "hook":
-        model.model.norm.register_forward_hook(lambda *_: None)
-    elif why == "module":
-        model.model.layers[0].mlp.act_fn = Counting()
+    if why != "experts":
+        model.model.norm.register_forward_hook(as_a_librarys(lambda *_: None))
     assert "products" in assert_as_alone(model, PROMPTS, 4).stats.accelerators
     assert passes and not any(passes)
+
+
+def test_a_module_that_counts_is_never_replayed_and_counts_stocks_passes(passes):
+    model, before = zoo.tiny_model("llama"), Counting.calls
+    model.model.layers[0].mlp.act_fn = Counting()
+    with pytest.warns(UserWarning, match="changes what it holds"):
+        output = continuous(model, PROMPTS, max_new_tokens=4)
+    assert Counting.calls - before == 4 and not any(passes)
+    assert completions(output) == alone(model, PROMPTS, 4)
 
 
 def test_a_wrong_replay_gives_way(passes, monkeypatch):

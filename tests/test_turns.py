@@ -26,6 +26,7 @@ from transformers import GenerationConfig
 import hf_cb
 from hf_cb.api.release import release
 from hf_cb.backends.accelerators import Accelerators
+from hf_cb.model.kept import kept_for
 from hf_cb.scheduling import sizing
 
 pytestmark = pytest.mark.core

@@ -208,7 +208,7 @@ def test_a_tower_that_mixes_pictures_gets_each_row_alone():
     projector = model.model.multi_modal_projector
     mixes = {"forward": lambda self, x: type(self).__base__.forward(self, x - x.mean(0) / 2)}
     projector.__class__ = type("Mixer", (type(projector),), mixes)
-    with pytest.warns(UserWarning, match="one at a time, since its logits change"):
+    with pytest.warns(UserWarning, match="one at a time, since the features of an image"):
         assert_rows_as_alone(model, zoo_media.rows(model), BUDGETS)
 
 
