@@ -55,7 +55,7 @@ def test_any_fault_is_one_line(saved_model, tmp_path, monkeypatch):
     def fail(*_):
         raise RuntimeError("the device\nis lost")
 
-    monkeypatch.setattr("hf_cb.data.model.Model.generator", fail)
+    monkeypatch.setattr("hf_cb.data.model.JobModel.generator", fail)
     said = generate(saved_model, instructions(tmp_path, 1))
     assert said == "hf-cb generate: RuntimeError: the device is lost"
 

@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig, Mp
 
 from hf_cb.data import checkpoint as digests
 from hf_cb.data.context import context_length
-from hf_cb.data.model import Model
+from hf_cb.data.model import JobModel
 
 TOKENIZER = texts.byte_level(chat_template=None)
 PROMPTS = ["one", "a longer one", "x"]
@@ -127,7 +127,7 @@ def test_a_prompt_past_the_context_fails_at_once_by_its_line(tmp_path, either_pa
     good, bad = rows_of(folder, tmp_path, prompts)
     assert good["completion"] == decode(alone(texts.text_model(), [TOKENIZER.encode("one")], 6)[0])
     assert bad["error"] == "line 2: the prompt has 3,001 tokens, and the model's context 256"
-    monkeypatch.delattr(Model, "weights")  # trying it again does not even load them
+    monkeypatch.delattr(JobModel, "weights")  # trying it again does not even load them
     assert rows_of(folder, tmp_path, prompts) == [good, bad]
 
 

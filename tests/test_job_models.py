@@ -30,7 +30,7 @@ from vision import save_small_smolvlm
 from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.data import answering
 from hf_cb.data.images import ImageFolder, image_source, load_image
-from hf_cb.data.model import Model
+from hf_cb.data.model import JobModel
 
 IMAGES = [
     Image.fromarray(np.random.default_rng(i).integers(256, size=(3, 4, 3), dtype=np.uint8))
@@ -109,10 +109,10 @@ def test_a_changed_image_is_refused_and_a_text_model_says_so(vlm, saved_model, t
 
 
 def test_images_are_read_only_as_memory_allows(vlm, expected, tmp_path, monkeypatch):
-    output, written, encode = tmp_path / "out.jsonl", [], Model.encode
+    output, written, encode = tmp_path / "out.jsonl", [], JobModel.encode
     monkeypatch.setattr(answering, "MAX_PIXEL_BYTES", 0)
     monkeypatch.setattr(
-        Model, "encode", lambda *a, **k: written.append(len(read(output))) or encode(*a, **k)
+        JobModel, "encode", lambda *a, **k: written.append(len(read(output))) or encode(*a, **k)
     )
     rows = generated(vlm, on_disk(tmp_path), "--image-column", "image")
     assert written == [0, 1, 2, 2] and [row["completion"] for row in rows] == expected[0]

@@ -15,11 +15,11 @@ from programs import ROOT, launch_two, run_here
 from transformers import AutoModelForCausalLM
 
 from hf_cb.data import driver, job_parser, run_job
-from hf_cb.data.answers import Answers, More
-from hf_cb.data.files import Files
-from hf_cb.data.job import _questions
-from hf_cb.data.model import Model
-from hf_cb.data.results import Results
+from hf_cb.data.files import JobFiles
+from hf_cb.data.generate_job import GenerateJob, GenerateOptions
+from hf_cb.data.job import _prompt_rows
+from hf_cb.data.model import JobModel
+from hf_cb.data.results import JobResults
 
 BULK = "examples/bulk_generate.py"
 
@@ -115,10 +115,15 @@ def test_run_job_gives_the_commands_rows(saved_model, tmp_path):
 
 def test_work_is_split_by_cost(saved_model, tmp_path):
     parser = job_parser(None, model=saved_model, max_new_tokens=1)
-    questions = _questions(["a" * 80, "b" * 32, "c" * 32, "d", "e"])
-    work, files = Answers(parser.parse_args([]), questions, More()), Files(tmp_path / "out.jsonl")
-    with files.locked(None), Results(files, work) as results:
-        plan = driver._prepare(work, Model(saved_model, "float32", None, False), files, results, 2)
+    questions = _prompt_rows(["a" * 80, "b" * 32, "c" * 32, "d", "e"])
+    work, files = (
+        GenerateJob(parser.parse_args([]), questions, GenerateOptions()),
+        JobFiles(tmp_path / "out.jsonl"),
+    )
+    with files.locked(None), JobResults(files, work) as results:
+        plan = driver._prepare(
+            work, JobModel(saved_model, "float32", None, False), files, results, 2
+        )
     assert plan.lines == [2, 3]
 
 

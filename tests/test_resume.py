@@ -16,7 +16,7 @@ from jobs import batch, command, generate, generated, instructions, names_in, re
 from programs import ROOT
 
 from hf_cb.data import driver
-from hf_cb.data.model import Model
+from hf_cb.data.model import JobModel
 
 SAMPLED = "--temperature", 0.9, "--keep", "id"
 FILES = ["in.jsonl", "out.jsonl", "out.jsonl.settings.json"]
@@ -25,13 +25,13 @@ FILES = ["in.jsonl", "out.jsonl", "out.jsonl.settings.json"]
 @pytest.fixture
 def encoded(monkeypatch):
     """The text of each prompt that is generated for."""
-    seen, original = [], Model.encode
+    seen, original = [], JobModel.encode
 
     def encode(self, chat, *how, **more):
         seen.append(chat[-1]["content"][0]["text"])
         return original(self, chat, *how, **more)
 
-    monkeypatch.setattr(Model, "encode", encode)
+    monkeypatch.setattr(JobModel, "encode", encode)
     return seen
 
 
@@ -183,12 +183,12 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
         for task in tasks:
             output.write(driver.as_line(work.failure(task, task.keys[0], ValueError("none"))))
         output.write(b"\n")  # which takes a merge to remove
-        return driver.Effort()
+        return driver.Throughput()
 
     monkeypatch.setattr(driver, "answer", answer)
     (tmp_path / "model").mkdir()
-    monkeypatch.setattr("hf_cb.data.answers.Answers.check", lambda *_: False)
-    monkeypatch.setattr("hf_cb.data.openai.work.Batch.check", lambda *_: False)
+    monkeypatch.setattr("hf_cb.data.generate_job.GenerateJob.check", lambda *_: False)
+    monkeypatch.setattr("hf_cb.data.openai.batch_job.BatchJob.check", lambda *_: False)
     peaks, text = [], "word " * 200
     for count in (300, 300, 3000):
         data, output = tmp_path / f"in.{kind}", tmp_path / f"{len(peaks)}.jsonl"

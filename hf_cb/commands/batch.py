@@ -8,8 +8,8 @@ from pathlib import Path
 from ..data import driver
 from ..data.images import image_folder
 from ..data.job import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
-from ..data.model import Model
-from ..data.openai.work import Batch
+from ..data.model import JobModel
+from ..data.openai.batch_job import BatchJob
 from .report import report
 
 
@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     name, dtype, beams = arguments.model, arguments.dtype, arguments.num_beams
     images = image_folder(arguments.input.parent, arguments.image_root)
-    work = Batch(
+    job = BatchJob(
         arguments.input, images, name, dtype, arguments.seed, arguments.max_new_tokens, beams
     )
-    model = Model(name, dtype, arguments.max_batch_size, arguments.trust_remote_code, beams)
-    if summary := driver.run(work, model, arguments.output, arguments.input):
-        report(summary, work.unit, arguments.output)
-        if work.other_model:
-            print(f"requests name the model {work.other_model!a:.100}, but {name} answered them")
+    model = JobModel(name, dtype, arguments.max_batch_size, arguments.trust_remote_code, beams)
+    if summary := driver.run(job, model, arguments.output, arguments.input):
+        report(summary, job.unit, arguments.output)
+        if job.other_model:
+            print(f"requests name the model {job.other_model!a:.100}, but {name} answered them")

@@ -7,16 +7,16 @@ import sys
 from pathlib import Path
 
 from ..data import driver
-from ..data.answers import Answers, More
 from ..data.extras import require
+from ..data.file_job import MAX_SAMPLES, MAX_TOP
+from ..data.generate_job import GenerateJob, GenerateOptions
 from ..data.images import image_folder
 from ..data.job import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
-from ..data.json_text import Row, loads
-from ..data.model import Model
-from ..data.questions import Questions
+from ..data.json_text import JsonObject, loads
+from ..data.model import JobModel
+from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
 from ..data.text import chunks, located, utf8_size
-from ..data.work import MAX_SAMPLES, MAX_TOP
 from .report import report
 
 
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.temperature is None:
         arguments.temperature = 1.0 if (arguments.n or 1) > 1 else 0.0
     data = Path(arguments.data)
-    questions = Questions(
+    prompt_rows = PromptBuilder(
         None if arguments.template is not None else arguments.column or "instruction",
         arguments.template,
         arguments.system,
@@ -63,10 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.keep or [],
         image_folder(data.parent if data.is_file() else data, arguments.image_root),
     )
-    more = More(
+    more = GenerateOptions(
         system=arguments.system,
         template=arguments.template,
-        keep=list(questions.kept),
+        keep=list(prompt_rows.kept),
         n=arguments.n,
         num_beams=arguments.num_beams,
         json_schema=None if arguments.json_schema is None else _schema(arguments.json_schema),
@@ -74,18 +74,18 @@ def run(arguments: argparse.Namespace) -> None:
         top_logprobs=arguments.top_logprobs,
     )
     rows = stream_rows(
-        arguments.data, questions.columns, arguments.config, arguments.split, arguments.limit
+        arguments.data, prompt_rows.columns, arguments.config, arguments.split, arguments.limit
     )
-    work = Answers(arguments, questions.of(rows, arguments.data), more)
-    model = Model(
+    job = GenerateJob(arguments, prompt_rows.of(rows, arguments.data), more)
+    model = JobModel(
         arguments.model,
         arguments.dtype,
         arguments.max_batch_size,
         arguments.trust_remote_code,
         arguments.num_beams,
     )
-    if summary := driver.run(work, model, arguments.output, data):
-        report(summary, work.unit, arguments.output)
+    if summary := driver.run(job, model, arguments.output, data):
+        report(summary, job.unit, arguments.output)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -100,7 +100,7 @@ def _check(arguments: argparse.Namespace) -> None:
         print("--config and --split are for Hub datasets; a file is read whole", file=sys.stderr)
 
 
-def _schema(given: str) -> Row:
+def _schema(given: str) -> JsonObject:
     require("llguidance", "json", "--json-schema")
     is_inline = given.lstrip().startswith("{")
     with located("--json-schema" if is_inline else given):

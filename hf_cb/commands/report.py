@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from ..data.work import Summary
+from ..data.file_job import JobSummary
 
 
-def report(summary: Summary, unit: str, output: Path) -> None:
-    reasons, (tokens, seconds) = summary.reasons, summary.effort
+def report(summary: JobSummary, unit: str, output: Path) -> None:
+    reasons, (tokens, seconds) = summary.reasons, summary.throughput
     print(f"{reasons.total()} {unit}s in {output}; ended by {dict(reasons)}")
     counts = f"{reasons['length']} cut off at the token limit, {reasons['error']} failed"
     counts += f", {summary.kept} kept from an earlier run" if summary.kept else ""

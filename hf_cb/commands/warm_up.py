@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..core import disk
 from ..core.stats import Stats
 from ..data.job import DTYPES
-from ..data.model import Model, first_line
+from ..data.model import JobModel, first_line
 from ..data.processes import default_device
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..model.patches import undoing
 
     read_switches()  # a misspelt word should not wait for the model
-    source = Model(arguments.model, arguments.dtype, None, trust_remote_code=False)
+    source = JobModel(arguments.model, arguments.dtype, None, trust_remote_code=False)
     source.device = _device(arguments.device)
     _check_folder()
     model = source.weights()

@@ -12,32 +12,37 @@ from typing import BinaryIO
 from tqdm.auto import tqdm
 
 from ..core.request import Completion, Request
-from .json_text import Row, as_line
-from .model import Model
-from .work import Draft, Effort, Task, Work
+from .file_job import FileJob, PendingLine, Task, Throughput
+from .json_text import JsonObject, as_line
+from .model import JobModel
 
 MAX_PIXEL_BYTES = 1 << 30  # of the requests that have been read and have not ended
 
 
 def answer(
-    work: Work, model: Model, tasks: Iterator[Task], output: BinaryIO, total: int, position: int
-) -> Effort:
+    job: FileJob,
+    model: JobModel,
+    tasks: Iterator[Task],
+    output: BinaryIO,
+    total: int,
+    position: int,
+) -> Throughput:
     """Writes `total` lines, each as soon as it is whole."""
     written = tokens = 0
 
-    def write(line: Row) -> None:
+    def write(line: JsonObject) -> None:
         nonlocal written
         output.write(as_line(line))
         output.flush()
         written += 1
 
-    source = _Source(work, model, tasks, write)
+    source = _RequestStream(job, model, tasks, write)
     if not source.has_requests():  # all have failed, so the weights are not needed
-        return Effort()
+        return Throughput()
     generator, started = model.generator(), time.perf_counter()
     pause = 0.2 if sys.stderr.isatty() else 30  # a log keeps every state of the bar
     with tqdm(
-        total=total, unit=work.unit, position=position, mininterval=pause, smoothing=0
+        total=total, unit=job.unit, position=position, mininterval=pause, smoothing=0
     ) as progress:
         for completion in generator.run(source):
             source.take(completion)
@@ -46,18 +51,18 @@ def answer(
             progress.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
             progress.update(written - progress.n)
         progress.update(written - progress.n)
-    return Effort(tokens, time.perf_counter() - started)
+    return Throughput(tokens, time.perf_counter() - started)
 
 
 @dataclass
-class _Open:
+class _OpenLine:
     """A line whose requests have not all ended."""
 
-    draft: Draft
+    pending: PendingLine
     ended: dict[int, Completion] = field(default_factory=dict)
 
 
-class _Source:
+class _RequestStream:
     """The requests of the tasks, read as they are asked for.
 
     `run` reads hundreds ahead, and that many images do not fit in memory. So this seems to end
@@ -65,11 +70,15 @@ class _Source:
     """
 
     def __init__(
-        self, work: Work, model: Model, tasks: Iterator[Task], write: Callable[[Row], None]
+        self,
+        job: FileJob,
+        model: JobModel,
+        tasks: Iterator[Task],
+        write: Callable[[JsonObject], None],
     ) -> None:
-        self._work, self._model, self._write = work, model, write
+        self._job, self._model, self._write = job, model, write
         self._requests: Iterator[Request] = self._read(tasks)
-        self._open: dict[object, tuple[_Open, int]] = {}  # by request, with its place there
+        self._open: dict[object, tuple[_OpenLine, int]] = {}  # by request, with its place there
         self._held = 0
 
     def has_requests(self) -> bool:
@@ -78,7 +87,7 @@ class _Source:
             self._requests = chain([first], self._requests)
         return first is not None
 
-    def __iter__(self) -> _Source:
+    def __iter__(self) -> _RequestStream:
         return self
 
     def __next__(self) -> Request:
@@ -90,7 +99,7 @@ class _Source:
 
     def take(self, completion: Completion) -> None:
         line, place = self._open.pop(completion.id)
-        requests, finish = line.draft
+        requests, finish = line.pending
         line.ended[place] = completion
         self._held -= _bytes_of(requests[place])
         if len(line.ended) == len(requests):
@@ -100,13 +109,13 @@ class _Source:
         ids = count()
         for task in tasks:
             try:
-                drafts = self._work.drafts(task, self._model)
+                pending_lines = self._job.pending_lines(task, self._model)
             except ValueError as error:
                 for key in task.keys:
-                    self._write(self._work.failure(task, key, error))
+                    self._write(self._job.failure(task, key, error))
                 continue
-            for line in map(_Open, drafts):
-                for place, request in enumerate(line.draft.requests):
+            for line in map(_OpenLine, pending_lines):
+                for place, request in enumerate(line.pending.requests):
                     request.id = str(next(ids))
                     self._open[request.id] = line, place
                     yield request

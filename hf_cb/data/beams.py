@@ -17,7 +17,7 @@ from ..decoding.text import Decoder
 from ..model import compat
 
 
-class BeamSearch:
+class StockBeamSearch:
     """Takes the requests that a job gives a `ContinuousBatchGenerator`, except those with a schema."""
 
     def __init__(self, model: compat.Model, tokenizer: PreTrainedTokenizerBase, beams: int) -> None:
@@ -44,7 +44,7 @@ class BeamSearch:
         stop = None
         if strings := options.pop("stop_strings", self._model.generation_config.stop_strings):
             spelling = spelling_of(self._tokenizer)
-            stop = _StopStrings(spelling, spelling.spell(strings), width)
+            stop = _StopStringCriterion(spelling, spelling.spell(strings), width)
         device = self._model.device
         with torch.random.fork_rng([device] * (device.type == "cuda")):
             torch.manual_seed(seed)  # stock samples beams from torch's own generator
@@ -92,7 +92,7 @@ class BeamSearch:
 
 
 @dataclass
-class _StopStrings:
+class _StopStringCriterion:
     """A stopping criterion that finds a request's stop strings as the generator does."""
 
     spelling: Spelling

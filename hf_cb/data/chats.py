@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .images import ImageFolder, image_source
-from .json_text import Row, dumps
+from .json_text import JsonObject, dumps
 from .text import utf8_size
 
-Chat = list[Row]
+Chat = list[JsonObject]
 MAX_PROMPT = 1_500_000  # bytes of UTF-8: some 350,000 tokens
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -48,11 +48,11 @@ def images_of(chat: Chat) -> list[str]:
     return [part["source"] for part in _parts(chat, "image")]
 
 
-def _parts(chat: Chat, kind: str) -> list[Row]:
+def _parts(chat: Chat, kind: str) -> list[JsonObject]:
     return [part for message in chat for part in message["content"] if part["type"] == kind]
 
 
-def _message(given: object, name: str, folder: ImageFolder) -> Row:
+def _message(given: object, name: str, folder: ImageFolder) -> JsonObject:
     if not isinstance(given, dict) or "role" not in given:
         raise ValueError(f"{name} must be an object with `role` and `content`, not {given!r:.60}")
     if given["role"] not in ROLES:  # many templates would leave it out without a word
@@ -69,7 +69,7 @@ def _message(given: object, name: str, folder: ImageFolder) -> Row:
     return message | {"role": role, "content": parts}
 
 
-def _part(given: object, name: str, folder: ImageFolder) -> Row:
+def _part(given: object, name: str, folder: ImageFolder) -> JsonObject:
     part = {"type": "text", "text": given} if isinstance(given, str) else given
     if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from .json_text import Row
+from .json_text import JsonObject
 from .text import utf8_size
 
 
@@ -23,7 +23,7 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def key_of(row: Row, column: str) -> str | None:
+def key_of(row: JsonObject, column: str) -> str | None:
     if column in row:
         return column
     keys = [key for key in row if plain_name(key) == plain_name(column)]
@@ -34,7 +34,7 @@ def key_of(row: Row, column: str) -> str | None:
     return keys[0] if keys else None
 
 
-def cell(row: Row, column: str, may_be_empty: bool = False) -> Any:
+def cell(row: JsonObject, column: str, may_be_empty: bool = False) -> Any:
     if (key := key_of(row, column)) is None:
         raise ValueError(f"there is no column {column!r}, only {', '.join(map(repr, row)):.400}")
     if is_blank(row[key]) and not may_be_empty:

@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .columns import plain_name
-from .json_text import Row
+from .json_text import JsonObject
 from .text import FENCE, MAX_ROW, TOO_LONG, check_text, lines
 
 TITLE_LINES = 20  # how far down a header may be
 _RULE = re.compile(r"[ \t]*\|?(?:[ \t]*:?-+:?[ \t]*\|)+(?:[ \t]*:?-+:?)?\s*")  # of a Markdown table
 
 
-class _Layout(NamedTuple):
+class _CsvLayout(NamedTuple):
     delimiter: str
     top: int  # lines above the header
     header: list[str]
     is_spaced: bool  # as in `a, b`: the space then belongs to the delimiter
 
 
-def csv_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Row]]:
+def csv_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, JsonObject]]:
     """The delimiter is the first under which some line names the columns and every row fits."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     head, problems = list(islice(_checked_lines(path), TITLE_LINES)), []
@@ -50,7 +50,9 @@ def _checked_lines(path: Path) -> Iterator[str]:
         yield line
 
 
-def _layout(path: Path, head: list[str], delimiter: str, columns: Sequence[str]) -> _Layout | None:
+def _layout(
+    path: Path, head: list[str], delimiter: str, columns: Sequence[str]
+) -> _CsvLayout | None:
     for top, line in enumerate(head):
         header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         names = [*map(plain_name, header)]
@@ -59,11 +61,11 @@ def _layout(path: Path, head: list[str], delimiter: str, columns: Sequence[str])
                 raise ValueError(
                     f"{path}, line {top + 1}: there are two columns named {twice[0]!r}; rename one"
                 )
-            return _Layout(delimiter, top, header, f"{delimiter} " in line)
+            return _CsvLayout(delimiter, top, header, f"{delimiter} " in line)
     return None
 
 
-def _rows(path: Path, layout: _Layout) -> Iterator[tuple[str, Row]]:
+def _rows(path: Path, layout: _CsvLayout) -> Iterator[tuple[str, JsonObject]]:
     header, fence, is_markdown = layout.header, None, False
     for number, source, cells in _records(path, layout):
         where = f"line {number}"
@@ -86,7 +88,7 @@ def _rows(path: Path, layout: _Layout) -> Iterator[tuple[str, Row]]:
             yield where, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
 
 
-def _records(path: Path, layout: _Layout) -> Iterator[tuple[int, str, list[str]]]:
+def _records(path: Path, layout: _CsvLayout) -> Iterator[tuple[int, str, list[str]]]:
     """The number of each record's first line, its text, and its cells."""
     source: list[str] = []
     number, size = layout.top + 2, 0

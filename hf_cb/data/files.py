@@ -19,12 +19,12 @@ from filelock import FileLock, Timeout
 _SETTINGS, _LOCK, _FOLDER = ".settings.json", ".lock", ".parts"
 
 
-class Files:
+class JobFiles:
     def __init__(self, path: Path) -> None:
         self.name = str(path)  # for messages
         self.output = Path(os.path.realpath(path))
         self.folder = _beside(self.output, _FOLDER)
-        self.draft = self.folder / "draft"
+        self.temporary = self.folder / "draft"
         self.settings = _beside(self.output, _SETTINGS)
         if not self.settings.exists() and _beside(path, _SETTINGS).exists():
             self.settings = _beside(path, _SETTINGS)  # the output was moved, and a link left
@@ -68,9 +68,9 @@ class Files:
 
     def write_settings(self, text: str) -> None:
         """All or nothing. They may hold a system prompt, so are for the same eyes as the output."""
-        self.draft.touch(self._mode | 0o600)
-        write_through(self.draft, [text.encode()])
-        shutil.move(self.draft, self.settings)
+        self.temporary.touch(self._mode | 0o600)
+        write_through(self.temporary, [text.encode()])
+        shutil.move(self.temporary, self.settings)
 
     @property
     def _mode(self) -> int:
@@ -88,7 +88,7 @@ class Files:
             raise ValueError(f"{lock} is in the way of the job's lock; choose another output file")
 
     def _clear(self) -> None:
-        for path in (*self.folder.glob("*.share"), self.draft):
+        for path in (*self.folder.glob("*.share"), self.temporary):
             with suppress(OSError):
                 path.unlink()
         with suppress(OSError):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .work import Outcome
+from .file_job import LineStatus
 
 _TABLES = """
 CREATE TABLE lines (key TEXT PRIMARY KEY, reason, error, file, number, start, size) WITHOUT ROWID;
@@ -17,7 +17,7 @@ _SPOT = "file, number, start, size"
 _IN_ORDER = "FROM wanted CROSS JOIN lines USING (key) WHERE {} ORDER BY wanted.rowid"
 
 
-class Spot(NamedTuple):
+class LineLocation(NamedTuple):
     file: int
     number: int  # of the line
     start: int  # in bytes, as is the size
@@ -31,7 +31,7 @@ def scratch_database(tables: str) -> sqlite3.Connection:
     return database
 
 
-class Index:
+class LineIndex:
     def __init__(self) -> None:
         self._database = scratch_database(_TABLES)
         self._run = self._database.execute
@@ -42,28 +42,30 @@ class Index:
     def forget_lines(self) -> None:
         self._run("DELETE FROM lines")
 
-    def add(self, outcome: Outcome, spot: Spot) -> None:
+    def add(self, status: LineStatus, spot: LineLocation) -> None:
         """Of two lines with one key, the first that did not fail counts."""
-        if self.finished(outcome.key) is None:
-            error = outcome.error and outcome.error.encode(errors="backslashreplace").decode()
-            values = outcome.key, outcome.reason, error, *spot
+        if self.finished(status.key) is None:
+            error = status.error and status.error.encode(errors="backslashreplace").decode()
+            values = status.key, status.reason, error, *spot
             self._run("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def want(self, key: str, where: str) -> None:
         self._run("INSERT INTO wanted VALUES (?, ?)", (key, where.encode(errors="replace")))
 
-    def finished(self, key: str) -> Spot | None:
+    def finished(self, key: str) -> LineLocation | None:
         return self._spot("key = ?", key)
 
-    def any_finished(self) -> Spot | None:
+    def any_finished(self) -> LineLocation | None:
         return self._spot("TRUE")
 
-    def any_unwanted(self) -> Spot | None:
+    def any_unwanted(self) -> LineLocation | None:
         return self._spot("key NOT IN (SELECT key FROM wanted) ORDER BY file, number")
 
-    def spots(self, with_failures: bool) -> Iterator[Spot]:
+    def spots(self, with_failures: bool) -> Iterator[LineLocation]:
         which = "TRUE" if with_failures else "reason != 'error'"
-        return (Spot(*found) for found in self._run(f"SELECT {_SPOT} {_IN_ORDER.format(which)}"))
+        return (
+            LineLocation(*found) for found in self._run(f"SELECT {_SPOT} {_IN_ORDER.format(which)}")
+        )
 
     def reasons(self) -> Counter[str]:
         return Counter(dict(self._run("SELECT reason, COUNT(*) FROM lines GROUP BY reason")))
@@ -82,7 +84,7 @@ class Index:
         found = self._run(query).fetchone()
         return found[0].decode() if found else None
 
-    def _spot(self, condition: str, *values: str) -> Spot | None:
+    def _spot(self, condition: str, *values: str) -> LineLocation | None:
         query = f"SELECT {_SPOT} FROM lines WHERE reason != 'error' AND {condition} LIMIT 1"
         found = self._run(query, values).fetchone()
-        return Spot(*found) if found else None
+        return LineLocation(*found) if found else None

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import driver
-from .answers import Answers, More, Question
 from .chats import read_chat
+from .generate_job import GenerateJob, GenerateOptions, PromptRow
 from .images import ImageFolder
-from .model import Model
+from .model import JobModel
 from .text import located
 
 if TYPE_CHECKING:
@@ -61,21 +61,21 @@ def positive(text: str) -> int:
 def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[str, Any]] | None:
     """The result rows, in input order, in the main process; None in the others. Rows already written are kept."""
     beams = getattr(arguments, "num_beams", None)  # a caller may add the command's flag
-    work = Answers(arguments, _questions(prompts), More(num_beams=beams))
-    model = Model(arguments.model, arguments.dtype, arguments.max_batch_size, None, beams)
+    job = GenerateJob(arguments, _prompt_rows(prompts), GenerateOptions(num_beams=beams))
+    model = JobModel(arguments.model, arguments.dtype, arguments.max_batch_size, None, beams)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(arguments.output or Path(folder, "results.jsonl"))
-        if driver.run(work, model, path) is None:
+        if driver.run(job, model, path) is None:
             return None
         with path.open("rb") as lines:
             return [json.loads(line) for line in lines]
 
 
-def _questions(prompts: Sequence[str]) -> Iterator[Question]:
+def _prompt_rows(prompts: Sequence[str]) -> Iterator[PromptRow]:
     for row, prompt in enumerate(prompts):
         with located(where := f"row {row}"):
             chat = read_chat([{"role": "user", "content": prompt}], ImageFolder())
-        yield Question(where, prompt, chat, {})
+        yield PromptRow(where, prompt, chat, {})
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[int]:

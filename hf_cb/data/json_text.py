@@ -14,7 +14,7 @@ from typing import Any
 
 from .text import FENCE, MAX_ROW, TOO_LONG, check_text, chunks
 
-Row = dict[str, Any]
+JsonObject = dict[str, Any]
 MAX_DEPTH = 100
 _TOO_DEEP = f"a row may be nested at most {MAX_DEPTH} deep, and this one is deeper"
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -71,7 +71,7 @@ def as_line(value: object) -> bytes:
     return f"{dumps(value)}\n".encode(errors="backslashreplace")
 
 
-def json_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def json_rows(path: Path) -> Iterator[tuple[str, JsonObject]]:
     """Objects, each on any number of lines, one after another or in arrays."""
     stream = _Stream(path)
     while first := stream.peek():
@@ -81,7 +81,7 @@ def json_rows(path: Path) -> Iterator[tuple[str, Row]]:
             yield stream.row()
 
 
-def _array(stream: _Stream) -> Iterator[tuple[str, Row]]:
+def _array(stream: _Stream) -> Iterator[tuple[str, JsonObject]]:
     stream.take("[")
     count = 0
     while not stream.take("]"):
@@ -117,7 +117,7 @@ class _Stream:
             self._move(fence.end())
         return bool(fence)
 
-    def row(self) -> tuple[str, Row]:
+    def row(self) -> tuple[str, JsonObject]:
         self.peek()
         while (found := self._decode()) is None:
             pass

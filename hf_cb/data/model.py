@@ -13,7 +13,7 @@ from .chats import Chat, images_of, text_of
 from .checkpoint import base_of
 from .context import context_length
 from .images import load_image
-from .json_text import Row
+from .json_text import JsonObject
 
 if TYPE_CHECKING:
     import torch
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from ..decoding.stop_strings import Spelling
     from ..decoding.text import Decoder
     from ..model import compat
-    from .beams import BeamSearch
+    from .beams import StockBeamSearch
 
-Prompt = list[int] | Mapping[str, Any]  # the second is a processor's output
+EncodedPrompt = list[int] | Mapping[str, Any]  # the second is a processor's output
 
 
-class Model:
+class JobModel:
     def __init__(
         self,
         name: str,
@@ -47,7 +47,7 @@ class Model:
         self._trust = {"trust_remote_code": trust_remote_code}
         self.num_beams = num_beams  # None leaves it to the generation config
         self.device: torch.device | None = None
-        self.sees = False  # whether the job has images
+        self.has_images = False  # whether the job has images
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -95,7 +95,7 @@ class Model:
             return AutoProcessor.from_pretrained(self.name, **self._trust)
 
     @cached_property
-    def can_see(self) -> bool:
+    def reads_images(self) -> bool:
         from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
         return type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -104,14 +104,16 @@ class Model:
     def template(self) -> str | dict[str, str] | None:
         """For chats of text alone."""
         own = self.tokenizer.chat_template
-        return own or (getattr(self.processor, "chat_template", None) if self.can_see else None)
+        return own or (
+            getattr(self.processor, "chat_template", None) if self.reads_images else None
+        )
 
     @cached_property
     def positions(self) -> int | None:
         """The context of the decoder."""
         return context_length(self.config.get_text_config(decoder=True))
 
-    def check_length(self, prompt: Prompt, spare: int) -> None:
+    def check_length(self, prompt: EncodedPrompt, spare: int) -> None:
         """Raises unless the prompt fits the context, with `spare` positions for its answer."""
         limit, size = self.positions, len(ids_of(prompt))
         if self.config.is_encoder_decoder:
@@ -119,14 +121,14 @@ class Model:
         if limit and size + spare > limit:
             raise ValueError(f"the prompt has {size:,} tokens, and the model's context {limit:,}")
 
-    def beam_budget(self, prompt: Prompt, budget: int) -> int:
+    def beam_budget(self, prompt: EncodedPrompt, budget: int) -> int:
         """Ends a beam search where a table of positions does, as the generator ends its rows."""
         config = self.config.get_text_config(decoder=True) if self.beams > 1 else None
         if not (config and self.positions) or getattr(config, "rope_parameters", None):
             return budget
         return min(budget, self.positions - self.width_of(prompt) + 1)
 
-    def width_of(self, prompt: Prompt) -> int:
+    def width_of(self, prompt: EncodedPrompt) -> int:
         """How many tokens the decoder has before its answer."""
         return 1 if self.config.is_encoder_decoder else len(ids_of(prompt))
 
@@ -143,7 +145,7 @@ class Model:
         register()  # a checkpoint's generation config may name our cache
         kind = transformers.AutoModelForCausalLM
         is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if self.can_see and (self.sees or not is_causal):
+        if self.reads_images and (self.has_images or not is_causal):
             kind = transformers.AutoModelForImageTextToText
         elif self.config.is_encoder_decoder:
             kind = transformers.AutoModelForSeq2SeqLM
@@ -151,9 +153,9 @@ class Model:
             loaded = kind.from_pretrained(self.name, dtype=self._dtype, **self._trust)
             return loaded.to(self.device)
 
-    def generator(self) -> ContinuousBatchGenerator | BeamSearch:
+    def generator(self) -> ContinuousBatchGenerator | StockBeamSearch:
         from ..api.generator import ContinuousBatchGenerator
-        from .beams import BeamSearch
+        from .beams import StockBeamSearch
 
         if self.beams > 1:
             print(
@@ -161,27 +163,30 @@ class Model:
                 "--num-beams 1 is faster",
                 file=sys.stderr,
             )
-            return BeamSearch(self.weights(), self.tokenizer, self.beams)
+            return StockBeamSearch(self.weights(), self.tokenizer, self.beams)
         return ContinuousBatchGenerator(
             self.weights(),
-            self.processor if self.sees else self.tokenizer,
+            self.processor if self.has_images else self.tokenizer,
             max_batch_size=self._max_batch_size,
             num_beams=1,
             num_return_sequences=1,
         )
 
-    def encode(self, chat: Chat, as_chat: bool, thinks: bool = True) -> Prompt:
+    def encode(self, chat: Chat, as_chat: bool, thinks: bool = True) -> EncodedPrompt:
         """Unless `as_chat`, its text and images go in as they are. For `thinks`, see `encode_chat`."""
         from ..api.chats import NoThinkingSwitch, encode_chat
 
         images = [load_image(source) for source in images_of(chat)]
-        if images and not self.can_see:
+        if images and not self.reads_images:
             raise ValueError(f"it has an image, and {self.name} reads only text")
         if as_chat and not self.template:
             raise ValueError(f"it is a chat, and {self.name} has no chat template")
         # These may have to load, which is not this row's fault.
         needs_processor = images or (as_chat and not self.tokenizer.chat_template)
-        encoder, has_parts = self.processor if needs_processor else self.tokenizer, self.can_see
+        encoder, has_parts = (
+            self.processor if needs_processor else self.tokenizer,
+            self.reads_images,
+        )
         try:
             if not as_chat:
                 if images:
@@ -258,7 +263,7 @@ def sampling(temperature: float, top_p: float) -> dict[str, Any]:
     return {"do_sample": True, "temperature": float(temperature), "top_p": float(top_p), "top_k": 0}
 
 
-def ids_of(prompt: Prompt) -> list[int]:
+def ids_of(prompt: EncodedPrompt) -> list[int]:
     if not isinstance(prompt, Mapping):
         return prompt
     ids = prompt["input_ids"]  # a processor gives one row, and a tokenizer a flat list
@@ -274,13 +279,13 @@ def _as_bytes(text: str | bytes) -> bytes:
     return text.encode() if isinstance(text, str) else text
 
 
-def _as_sent(message: Row) -> Row:
+def _as_sent(message: JsonObject) -> JsonObject:
     """A single text is a string again, as text models have it."""
     parts = message["content"]
     return message if len(parts) > 1 else message | {"content": text_of([message])}
 
 
-def _with_images(message: Row, images: Iterator[object]) -> Row:
+def _with_images(message: JsonObject, images: Iterator[object]) -> JsonObject:
     parts = [
         {"type": "image", "image": next(images)} if part["type"] == "image" else part
         for part in message["content"]

@@ -18,7 +18,7 @@ _SIGNS = """LOCAL_RANK WORLD_SIZE PMI_SIZE OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_S
     ACCELERATE_TORCH_DEVICE ACCELERATE_USE_CPU""".split()
 
 
-class Processes:
+class JobProcesses:
     def __init__(self) -> None:
         self.count, self.index, self.local_index = 1, 0, 0
         self._state: Any = None

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .checkpoint import WEIGHTS
-from .files import Files, write_through
-from .index import Index, Spot
+from .file_job import FileJob, JobSummary, Task
+from .files import JobFiles, write_through
+from .index import LineIndex, LineLocation
 from .json_text import loads_own
-from .work import Summary, Task, Work
 
 FORMAT_VERSION = 3
 # Stored beside the job's own settings. Only format 1 has the last, a digest of all prompts.
 _ABOUT_THE_FILE = ("format_version", "began_in_format", "checkpoint", "prompts")
 
 
-class Results(ExitStack):
+class JobResults(ExitStack):
     """For the main process, while it holds the lock and no other is writing."""
 
-    def __init__(self, files: Files, work: Work) -> None:
+    def __init__(self, files: JobFiles, job: FileJob) -> None:
         super().__init__()
-        self._files, self._work = files, work
-        self._index, self._readers = Index(), self.enter_context(ExitStack())
+        self._files, self._job = files, job
+        self._index, self._readers = LineIndex(), self.enter_context(ExitStack())
         self.callback(self._index.close)
         self._stored: dict[str, Any] = {}
         self._checkpoint: dict[str, str] = {}
@@ -44,7 +44,7 @@ class Results(ExitStack):
                 "choose another output file"
             )
         old = {name: value for name, value in self._stored.items() if name not in _ABOUT_THE_FILE}
-        new = json.loads(json.dumps(self._work.settings))
+        new = json.loads(json.dumps(self._job.settings))
         changes = [
             f"{name} was {old.get(name)!r:.60}, now {new.get(name)!r:.60}"
             for name in old | new
@@ -68,7 +68,7 @@ class Results(ExitStack):
             self._index.want(key, task.where)
             if (spot := self._index.finished(key)) is None:
                 left.append(key)
-            elif change := self._work.change(task, loads_own(self._bytes(spot))):
+            elif change := self._job.change(task, loads_own(self._bytes(spot))):
                 raise ValueError(
                     f"{task.where}: {change} has changed since it was answered; put it back, delete "
                     f"{self._place(spot)} to generate it again, or choose another output file"
@@ -79,7 +79,7 @@ class Results(ExitStack):
         """After the last task."""
         if spot := self._index.any_unwanted():
             raise ValueError(
-                f"{self._place(spot)} answers a {self._work.unit} that the input no longer has; "
+                f"{self._place(spot)} answers a {self._job.unit} that the input no longer has; "
                 "put it back, delete that line, or choose another output file"
             )
 
@@ -90,7 +90,7 @@ class Results(ExitStack):
         """
         stored = self._stored.get("checkpoint") if self._index.any_finished() else None
         self._checkpoint = stored or (digests if has_work else {})
-        name = self._work.settings["model"]
+        name = self._job.settings["model"]
         if not stored:  # older formats have none, and gain them when they next generate
             return
         if has_work and not digests:
@@ -110,7 +110,7 @@ class Results(ExitStack):
 
     def begin(self) -> None:
         """From here on the files are this job's. Failed lines go, to be made again."""
-        record = {"format_version": FORMAT_VERSION, **self._work.settings}
+        record = {"format_version": FORMAT_VERSION, **self._job.settings}
         if self._first_format != FORMAT_VERSION:
             record["began_in_format"] = self._first_format
         record["checkpoint"] = self._checkpoint
@@ -122,7 +122,7 @@ class Results(ExitStack):
             self._files.write_settings(json.dumps(record, indent=2) + "\n")
             self._stored = record
 
-    def end(self) -> Summary:
+    def end(self) -> JobSummary:
         self._scan()
         if where := self._index.first_missing():
             raise ValueError(
@@ -130,7 +130,7 @@ class Results(ExitStack):
                 "that folder. Run the same command again"
             )
         self._merge(with_failures=True)
-        return Summary(self._index.reasons(), self._index.first_error())
+        return JobSummary(self._index.reasons(), self._index.first_error())
 
     @property
     def _is_format_1(self) -> bool:
@@ -166,10 +166,10 @@ class Results(ExitStack):
             for number, raw in enumerate(lines, 1):
                 # An editor that was used to delete a line may have left its marks.
                 start, end, line = end, end + len(raw), raw.removeprefix(codecs.BOM_UTF8).strip()
-                spot = Spot(file, number, start + raw.find(line[:1]), len(line))
+                spot = LineLocation(file, number, start + raw.find(line[:1]), len(line))
                 try:
                     if line:
-                        self._index.add(self._work.outcome(loads_own(line)), spot)
+                        self._index.add(self._job.status(loads_own(line)), spot)
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
                         raise ValueError(
@@ -185,10 +185,10 @@ class Results(ExitStack):
         is_tidy = self._is_tidy(with_failures)
         if not is_tidy:
             spots = self._index.spots(with_failures)
-            write_through(self._files.draft, (self._bytes(spot) + b"\n" for spot in spots))
+            write_through(self._files.temporary, (self._bytes(spot) + b"\n" for spot in spots))
         self._readers.close()
         if not is_tidy:
-            self._files.draft.replace(whole)
+            self._files.temporary.replace(whole)
             with whole.open("rb") as lines:
                 write_through(output, lines)
         for path in self._find_paths()[1:]:
@@ -206,11 +206,11 @@ class Results(ExitStack):
         self._open[0].seek(max(end - 1, 0))
         return self._open[0].read(2) == (b"\n" if end else b"")
 
-    def _bytes(self, spot: Spot) -> bytes:
+    def _bytes(self, spot: LineLocation) -> bytes:
         self._open[spot.file].seek(spot.start)
         return self._open[spot.file].read(spot.size)
 
-    def _place(self, spot: Spot) -> str:
+    def _place(self, spot: LineLocation) -> str:
         return f"{self._name(self._paths[spot.file])}, line {spot.number}"
 
     def _name(self, path: Path) -> str:

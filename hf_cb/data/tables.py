@@ -9,10 +9,10 @@ from pathlib import Path
 from .columns import as_text, cell, is_blank, key_of
 from .csv_text import csv_rows
 from .extras import require
-from .json_text import Row, json_rows
+from .json_text import JsonObject, json_rows
 from .text import located
 
-Located = tuple[str, Row]  # where a row is, for messages, and the row
+LocatedRow = tuple[str, JsonObject]  # where a row is, for messages, and the row
 _FILE_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
@@ -40,7 +40,7 @@ def read_rows(
 
 def stream_rows(
     source: str | Path, columns: Sequence[str], config: str | None, split: str, limit: int | None
-) -> Iterator[Located]:
+) -> Iterator[LocatedRow]:
     """The rows that are not blank, with all their cells. `columns` tell a CSV file's header."""
     path = Path(source)
     kind = path.suffix.lower()
@@ -66,11 +66,11 @@ def stream_rows(
         raise ValueError(f"{source} has no rows")
 
 
-def _numbered(rows: Iterable[Row]) -> Iterator[Located]:
+def _numbered(rows: Iterable[JsonObject]) -> Iterator[LocatedRow]:
     return ((f"row {number}", row) for number, row in enumerate(rows))
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[JsonObject]:
     require("pyarrow", "datasets", "a Parquet file")
     import pyarrow
     from pyarrow import parquet
@@ -84,7 +84,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _dataset_rows(name: str, config: str | None, split: str) -> Iterable[Row]:
+def _dataset_rows(name: str, config: str | None, split: str) -> Iterable[JsonObject]:
     require("datasets", "datasets", f"there is no file {name}, and a Hub dataset")
     import datasets
 
@@ -93,5 +93,5 @@ def _dataset_rows(name: str, config: str | None, split: str) -> Iterable[Row]:
         feature = getattr(feature, "feature", feature)  # of a list
         if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
             feature.decode = False  # which would open any address that a row names
-    rows: Iterable[Row] = dataset
+    rows: Iterable[JsonObject] = dataset
     return rows

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 from ...core.request import Completion
 from ..completions import alternatives
-from ..json_text import Row
-from ..model import Model
-from .fields import Body
-from .reader import Reader
+from ..json_text import JsonObject
+from ..model import JobModel
+from .bodies import Body
+from .decoder import AnswerDecoder
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for what cannot be
 
 
 def choice(
-    done: Completion, budget: int, echo: str, reader: Reader, body: Body, model: Model
-) -> Row:
+    done: Completion, budget: int, echo: str, decoder: AnswerDecoder, body: Body, model: JobModel
+) -> JsonObject:
     """As there, the text leaves out its stop string, and the log-probabilities leave out EOS."""
-    end = reader.stop_at(done.tokens)
-    text = reader.text(done.tokens)[:end]
+    end = decoder.stop_at(done.tokens)
+    text = decoder.text(done.tokens)[:end]
     is_cut_off = end is None and model.finish_reason(done, budget) == "length"
-    logprobs = None if body.top is None else _logprobs(done, end, reader, body, model)
+    logprobs = None if body.top is None else _logprobs(done, end, decoder, body, model)
     if body.is_chat:
-        content: Row = {"message": {"role": "assistant", "content": text, "refusal": None}}
+        content: JsonObject = {"message": {"role": "assistant", "content": text, "refusal": None}}
     else:
         content = {"text": echo + text}
     return {**content, "logprobs": logprobs, "finish_reason": "length" if is_cut_off else "stop"}
 
 
-def _logprobs(done: Completion, end: int | None, reader: Reader, body: Body, model: Model) -> Row:
+def _logprobs(
+    done: Completion, end: int | None, decoder: AnswerDecoder, body: Body, model: JobModel
+) -> JsonObject:
     """Those of the tokens that start before `end`, where a stop string cuts the text."""
     tokens = done.tokens[: -1 if done.finish_reason == "eos" else None]
-    offsets = [offset for offset in reader.offsets(tokens) if end is None or offset < end]
+    offsets = [offset for offset in decoder.offsets(tokens) if end is None or offset < end]
     steps = [
         (token, max(logprob, _IMPOSSIBLE), [(other, max(p, _IMPOSSIBLE)) for other, p in top])
         for token, logprob, top in zip(
@@ -51,7 +53,7 @@ def _logprobs(done: Completion, end: int | None, reader: Reader, body: Body, mod
     }
 
 
-def _by_name(likeliest_first: list[tuple[int, float]], model: Model) -> dict[str, float]:
+def _by_name(likeliest_first: list[tuple[int, float]], model: JobModel) -> dict[str, float]:
     """Where two tokens have one spelling, as `a` and `<0x61>` do, the likelier stands for both."""
     named: dict[str, float] = {}
     for token, logprob in likeliest_first:
@@ -59,9 +61,9 @@ def _by_name(likeliest_first: list[tuple[int, float]], model: Model) -> dict[str
     return named
 
 
-def _entry(token: int, logprob: float, model: Model) -> Row:
+def _entry(token: int, logprob: float, model: JobModel) -> JsonObject:
     return {"token": _name(token, model), "logprob": logprob, "bytes": list(model.shown(token))}
 
 
-def _name(token: int, model: Model) -> str:
+def _name(token: int, model: JobModel) -> str:
     return model.piece(token).decode(errors="backslashreplace")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Penalties:
+class PenaltyProcessor:
     """A logits processor for one request, or its beams.
 
     Unlike stock's repetition penalty, it counts only the answer's tokens.

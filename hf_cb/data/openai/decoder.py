@@ -7,18 +7,18 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate
 
-from ..model import Model
-from .fields import Body
+from ..model import JobModel
+from .bodies import Body
 
 _CONTEXT = 8  # tokens of the prompt; they decide whether a continuation begins with a space
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _utf8_decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Reader:
+class AnswerDecoder:
     """Reads the answers to one prompt. Special tokens are not in the text, and take no room."""
 
-    def __init__(self, prompt: list[int], body: Body, model: Model) -> None:
+    def __init__(self, prompt: list[int], body: Body, model: JobModel) -> None:
         self._prompt, self._body, self._model = prompt, body, model
 
     def text(self, tokens: list[int]) -> str:

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from string import Formatter
 
-from .answers import FIELDS, Question
 from .chats import Chat, read_chat
 from .columns import as_text, cell, is_blank, key_of, plain_name
+from .generate_job import FIELDS, PromptRow
 from .images import ImageFolder, image_source
-from .json_text import Row, Typed, dumps, loads
-from .tables import Located
+from .json_text import JsonObject, Typed, dumps, loads
+from .tables import LocatedRow
 from .text import located, utf8_size
 
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
-class Questions:
+class PromptBuilder:
     """Give either a `column` or a `template`."""
 
     def __init__(
@@ -37,20 +37,20 @@ class Questions:
         self._optional = [*self.kept.values(), *filter(None, [image_column])]
         self.columns = list(dict.fromkeys(self._named + self._optional))
 
-    def of(self, rows: Iterable[Located], source: str) -> Iterator[Question]:
+    def of(self, rows: Iterable[LocatedRow], source: str) -> Iterator[PromptRow]:
         """A column to keep, or of images, may be absent from some rows, but not from all."""
         unseen = self._optional
         for where, row in rows:
             with located(where):
                 unseen = [column for column in unseen if key_of(row, column) is None]
                 prompt = self._filled(row) if self._column is None else _prompt(row, self._column)
-                question = Question(where, prompt, self._chat(prompt, row), self._keep(row))
-            yield question
+                prompt_row = PromptRow(where, prompt, self._chat(prompt, row), self._keep(row))
+            yield prompt_row
         if unseen:
             with located(source):
                 cell(row, unseen[0])
 
-    def _filled(self, row: Row) -> str:
+    def _filled(self, row: JsonObject) -> str:
         values = {name: cell(row, name, may_be_empty=True) for name in self._named}
         if all(map(is_blank, values.values())):
             raise ValueError("every column of the template is empty; fill one in or remove the row")
@@ -60,7 +60,7 @@ class Questions:
         }
         return "".join(text + (texts[name] if name else "") for text, name in self._pieces)
 
-    def _chat(self, prompt: str | list[Row], row: Row) -> Chat:
+    def _chat(self, prompt: str | list[JsonObject], row: JsonObject) -> Chat:
         key = self._image_column and key_of(row, self._image_column)
         given = row[key] if key else None
         images = [
@@ -76,7 +76,7 @@ class Questions:
             _check_for_output(prompt, "the chat")
         return read_chat(self._system, self._folder) + chat if self._system else chat
 
-    def _keep(self, row: Row) -> Row:
+    def _keep(self, row: JsonObject) -> JsonObject:
         keys = {name: key_of(row, column) for name, column in self.kept.items()}
         kept = {name: row[key] for name, key in keys.items() if key is not None}
         for name, value in kept.items():
@@ -84,7 +84,7 @@ class Questions:
         return kept
 
 
-def _prompt(row: Row, column: str) -> str | list[Row]:
+def _prompt(row: JsonObject, column: str) -> str | list[JsonObject]:
     value = cell(row, column)
     is_spelt_out = isinstance(value, str) and _LIST_OF_OBJECTS.match(value)
     if is_spelt_out and plain_name(column) == "messages":  # as a CSV file must

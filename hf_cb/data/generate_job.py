@@ -12,26 +12,26 @@ from typing import Any, NamedTuple
 from ..core.request import Completion, Request
 from .chats import Chat, images_of, text_of
 from .completions import alternatives, error_of
+from .file_job import LineStatus, PendingLine, Task, cost_of
 from .images import image_digest
-from .json_text import Row, dumps
-from .model import Model, sampling
+from .json_text import JsonObject, dumps
+from .model import JobModel, sampling
 from .text import located, utf8_size
-from .work import Draft, Outcome, Task, cost_of
 
 FIELDS = """row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
     top_logprobs""".split()
 _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop raw".split()
 
 
-class Question(NamedTuple):
+class PromptRow(NamedTuple):
     where: str
-    prompt: str | list[Row]  # as the output repeats it
+    prompt: str | list[JsonObject]  # as the output repeats it
     chat: Chat
-    kept: Row
+    kept: JsonObject
 
 
 @dataclass(frozen=True)
-class More:
+class GenerateOptions:
     """What the command has beyond `job_parser`. The settings name only those that are set."""
 
     system: str | None = None
@@ -39,16 +39,16 @@ class More:
     keep: list[str] = field(default_factory=list)  # as the output names them
     n: int | None = None
     num_beams: int | None = None
-    json_schema: Row | None = None
+    json_schema: JsonObject | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
 
 
-class Answers:
+class GenerateJob:
     unit = "row"
 
     def __init__(
-        self, arguments: argparse.Namespace, questions: Iterable[Question], more: More
+        self, arguments: argparse.Namespace, prompt_rows: Iterable[PromptRow], more: GenerateOptions
     ) -> None:
         if not (0 <= arguments.temperature < math.inf and 0 < arguments.top_p <= 1):
             raise ValueError("--temperature must be at least 0, and --top-p above 0 and at most 1")
@@ -60,16 +60,20 @@ class Answers:
             raise ValueError("--system needs the chat template, which --raw leaves out")
         for text in arguments.stop or ():
             utf8_size(text, "--stop")
-        self._arguments, self._questions, self._more = arguments, questions, more
+        self._arguments, self._prompt_rows, self._more = arguments, prompt_rows, more
         self.settings: dict[str, Any] = {
             **{name: getattr(arguments, name) for name in _DECIDE_THE_ANSWERS},
-            **{name: value for name, value in vars(more).items() if value != getattr(More(), name)},
+            **{
+                name: value
+                for name, value in vars(more).items()
+                if value != getattr(GenerateOptions(), name)
+            },
         }
         self._first_chat: str | None = None
         self._first_image: str | None = None
 
     def tasks(self) -> Iterator[Task]:
-        for row, (where, prompt, chat, kept) in enumerate(self._questions):
+        for row, (where, prompt, chat, kept) in enumerate(self._prompt_rows):
             echo = {"prompt": prompt, **kept}
             with located(where):
                 if not isinstance(prompt, str):
@@ -83,10 +87,10 @@ class Answers:
             cost = cost_of(len(text_of(chat)), self._arguments.max_new_tokens)
             yield Task(where, keys, echo, cost, chat)
 
-    def check(self, model: Model) -> bool:
+    def check(self, model: JobModel) -> bool:
         from ..decoding.stop_strings import spelling_of
 
-        if self._first_image and not model.can_see:
+        if self._first_image and not model.reads_images:
             raise ValueError(
                 f"{self._first_image}: it has an image, and {model.name} reads only text"
             )
@@ -102,17 +106,17 @@ class Answers:
             model.check_schema(self._more.json_schema)
         return self._first_image is not None
 
-    def outcome(self, line: Row) -> Outcome:
+    def status(self, line: JsonObject) -> LineStatus:
         key = f"{line['row']:d}.{line.get('sample', 0):d}"
-        return Outcome(key, str(line["finish_reason"]), line.get("error") and str(line["error"]))
+        return LineStatus(key, str(line["finish_reason"]), line.get("error") and str(line["error"]))
 
-    def change(self, task: Task, line: Row) -> str | None:
+    def change(self, task: Task, line: JsonObject) -> str | None:
         for name in ("prompt", "image_digests", *self._more.keep):
-            if dumps(line.get(name)) != dumps(task.echo.get(name)):
+            if dumps(line.get(name)) != dumps(task.repeated.get(name)):
                 return {"prompt": "its prompt", "image_digests": "an image"}.get(name, repr(name))
         return None
 
-    def drafts(self, task: Task, model: Model) -> list[Draft]:
+    def pending_lines(self, task: Task, model: JobModel) -> list[PendingLine]:
         from ..decoding import noise_key
 
         arguments, more = self._arguments, self._more
@@ -127,27 +131,27 @@ class Answers:
             "output_logprobs": more.logprobs,
             "top_logprobs": more.top_logprobs,
         }
-        drafts = []
+        pending_lines = []
         for key in task.keys:
             row, sample = map(int, key.split("."))
             # The first sample is the one that the row gets without --n.
             seed = noise_key(arguments.seed, row, *([sample] if sample else []))
             finish = partial(self._line, task, key, budget, model)
-            drafts.append(Draft([Request(prompt, seed=seed, **options)], finish))
-        return drafts
+            pending_lines.append(PendingLine([Request(prompt, seed=seed, **options)], finish))
+        return pending_lines
 
-    def failure(self, task: Task, key: str, error: ValueError) -> Row:
+    def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
         message = _by_line(task, str(error))
         ending = {"completion": "", "tokens": 0, "finish_reason": "error", "error": message}
         return self._start_of_line(task, key) | ending
 
-    def _start_of_line(self, task: Task, key: str) -> Row:
+    def _start_of_line(self, task: Task, key: str) -> JsonObject:
         row, sample = map(int, key.split("."))
-        return {"row": row} | ({"sample": sample} if self._more.n else {}) | task.echo
+        return {"row": row} | ({"sample": sample} if self._more.n else {}) | task.repeated
 
     def _line(
-        self, task: Task, key: str, budget: int, model: Model, completions: list[Completion]
-    ) -> Row:
+        self, task: Task, key: str, budget: int, model: JobModel, completions: list[Completion]
+    ) -> JsonObject:
         (done,) = completions
         line = self._start_of_line(task, key) | {
             "completion": done.text,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..chats import Chat, images_of, read_chat
 from ..images import ImageFolder
-from ..json_text import Row
+from ..json_text import JsonObject
 from ..model import sampling
 from ..text import utf8_size
 
@@ -30,7 +30,7 @@ _ONLY_WHEN_OFF: dict[str, tuple[object, ...]] = {
 }
 
 
-class Refusal(ValueError):
+class RequestError(ValueError):
     """The `error` of a line of the output."""
 
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_request"):
@@ -50,8 +50,8 @@ class Body(NamedTuple):
     top: int | None  # alternatives for each token; None for no log-probabilities at all
     echo: bool
     thinks: bool  # False to turn the template's thinking off
-    penalties: Row  # the arguments of `Penalties`, if any is set
-    options: Row  # of a `Request`
+    penalties: JsonObject  # the arguments of `Penalties`, if any is set
+    options: JsonObject  # of a `Request`
 
     def chats(self) -> list[Chat]:
         return [prompt for prompt in self.prompts if not is_ids(prompt)]  # type: ignore[misc]
@@ -64,7 +64,7 @@ def is_ids(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(type(one) is int for one in prompt)
 
 
-def read_body(given: Row, is_chat: bool, folder: ImageFolder) -> Body:
+def read_body(given: JsonObject, is_chat: bool, folder: ImageFolder) -> Body:
     """Images are sought from `folder`."""
     fields = _Fields(given)
     fields.take("model", str)
@@ -76,7 +76,9 @@ def read_body(given: Row, is_chat: bool, folder: ImageFolder) -> Body:
     if is_chat:
         newer = fields.whole("max_completion_tokens", 1)
         if budget and newer and budget != newer:
-            raise Refusal("`max_tokens` and `max_completion_tokens` differ; give one", "max_tokens")
+            raise RequestError(
+                "`max_tokens` and `max_completion_tokens` differ; give one", "max_tokens"
+            )
         budget, top = newer or budget, _top_of_chat(fields)
         thinks = _thinks(fields)
     else:
@@ -106,7 +108,7 @@ def read_body(given: Row, is_chat: bool, folder: ImageFolder) -> Body:
 class _Fields:
     """Each is taken out as it is read, so none can be overlooked. Null is the same as absent."""
 
-    def __init__(self, given: Row) -> None:
+    def __init__(self, given: JsonObject) -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
 
     def take(self, name: str, kind: Any) -> Any:
@@ -114,13 +116,15 @@ class _Fields:
         if kind is int and isinstance(value, float) and value.is_integer():  # as pandas writes one
             value = int(value)
         if not isinstance(value, kind | None) or (isinstance(value, bool) and kind is not bool):
-            raise Refusal(f"`{name}` has the wrong type: {value!r:.60}", name)
+            raise RequestError(f"`{name}` has the wrong type: {value!r:.60}", name)
         return value
 
     def number(self, name: str, least: float, most: float, kind: Any = int | float) -> Any:
         value = self.take(name, kind)
         if value is not None and not least <= value <= most:
-            raise Refusal(f"`{name}` must be from {least} to {most:,}, not {value!r:.40}", name)
+            raise RequestError(
+                f"`{name}` must be from {least} to {most:,}, not {value!r:.40}", name
+            )
         return value
 
     def whole(self, name: str, least: int, most: int = 10**9) -> int | None:
@@ -133,19 +137,19 @@ class _Fields:
                 raise _unsupported(name)
 
 
-def _unsupported(name: str, when: str = "") -> Refusal:
+def _unsupported(name: str, when: str = "") -> RequestError:
     name = name[:100]
-    return Refusal(f"hf-cb cannot honour `{name}`{when}", name, "unsupported_parameter")
+    return RequestError(f"hf-cb cannot honour `{name}`{when}", name, "unsupported_parameter")
 
 
 @contextmanager
 def _about(name: str) -> Iterator[None]:
     try:
         yield
-    except Refusal:
+    except RequestError:
         raise
     except ValueError as error:
-        raise Refusal(str(error), name) from None
+        raise RequestError(str(error), name) from None
 
 
 def _chat(fields: _Fields, folder: ImageFolder) -> Chat:
@@ -180,7 +184,7 @@ def _prompts(fields: _Fields, folder: ImageFolder) -> list[Chat | list[int]]:
 def _top_of_chat(fields: _Fields) -> int | None:
     is_on, top = fields.take("logprobs", bool), fields.whole("top_logprobs", 0, MAX_TOP)
     if top and not is_on:
-        raise Refusal("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+        raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     return top or 0 if is_on else None
 
 
@@ -202,12 +206,12 @@ def _stop(fields: _Fields) -> list[str] | None:
     return stop
 
 
-def _penalties(fields: _Fields) -> Row:
+def _penalties(fields: _Fields) -> JsonObject:
     bias = fields.take("logit_bias", dict) or {}
     for token, value in bias.items():
         is_id = token.isascii() and token.isdecimal() and len(token) < 10
         if not (is_id and isinstance(value, int | float) and -100 <= value <= 100):
-            raise Refusal("`logit_bias` must map token ids to -100 to 100", "logit_bias")
+            raise RequestError("`logit_bias` must map token ids to -100 to 100", "logit_bias")
     penalties = {
         "frequency": fields.number("frequency_penalty", -2, 2) or 0,
         "presence": fields.number("presence_penalty", -2, 2) or 0,
@@ -216,7 +220,7 @@ def _penalties(fields: _Fields) -> Row:
     return penalties if any(penalties.values()) else {}
 
 
-def _options(fields: _Fields) -> Row:
+def _options(fields: _Fields) -> JsonObject:
     """With OpenAI's defaults. `top_k` and the three after it are as in vLLM.
 
     None leaves an option to the checkpoint, so a 0 must stay a 0.
@@ -235,7 +239,7 @@ def _options(fields: _Fields) -> Row:
     }
 
 
-def _schema(form: Row | None) -> Row | None:
+def _schema(form: JsonObject | None) -> JsonObject | None:
     if form is None or form.get("type") == "text":
         return None
     if form.get("type") == "json_object":
@@ -243,7 +247,7 @@ def _schema(form: Row | None) -> Row | None:
     wrapper = form.get("json_schema") if form.get("type") == "json_schema" else None
     if isinstance(wrapper, dict) and isinstance(schema := wrapper.get("schema"), dict):
         return schema
-    raise Refusal(
+    raise RequestError(
         "`response_format` must have the `type` text, json_object, or json_schema with "
         "`json_schema.schema`",
         "response_format",
