@@ -80,7 +80,7 @@ def test_samples(saved_model, tmp_path):
     rows = generated(saved_model, data, "--n", 4)
     assert [(row["row"], row["sample"]) for row in rows] == [divmod(i, 4) for i in range(12)]
     assert len({row["completion"] for row in rows}) > 9
-    single = generated(saved_model, data, "--temp", 1, output=tmp_path / "single.jsonl")
+    single = generated(saved_model, data, "--temperature", 1, output=tmp_path / "single.jsonl")
     assert [row | {"sample": 0} for row in single] == rows[::4]
 
 

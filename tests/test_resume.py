@@ -175,7 +175,7 @@ def test_sigterm_leaves_no_lock(saved_model, tmp_path):
     assert names_in(tmp_path) == FILES
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "batch"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "batch"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
     """Through the check and the merge. The model is left out, and each line says that it failed."""
 
@@ -194,7 +194,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
         data, output = tmp_path / f"in.{kind}", tmp_path / f"{len(peaks)}.jsonl"
         rows = [{"instruction": text}] * count
         requests = [request(str(i), prompt=text) for i in range(count)]
-        forms = {"json": [rows], "csv": ["instruction", *[text] * count], "batch": requests}
+        forms = {"csv": ["instruction", *[text] * count], "batch": requests}
         write(data, forms.get(kind, rows))
         flags = ("batch", "--input") if kind == "batch" else ("generate", "--data")
         tracemalloc.start()

@@ -42,6 +42,9 @@ SAME = {
     "messy.jsonl": JSONL.replace("\n", "\r\n\r\n")
     .replace("question", "Question")
     .encode("utf-8-sig"),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "joined.jsonl": JSONL.replace("\n", "\ufeff").encode(),
+    "mac.csv": CSV.replace("\n", "\r").encode(),
     "array.json": json.dumps(ROWS, indent=1).encode(),
 }
 AMBIGUOUS = {
@@ -57,7 +60,8 @@ AMBIGUOUS = {
     "binary.jsonl": (b"\x89PNG\r\n", "line 1: this is not UTF-8"),
     "cut.csv": (CSV.encode("utf-16")[:-1], "not whole as utf-16"),
     "cut.json": (json.dumps(ROWS, indent=1).encode()[:-1], "line 10: this is not valid JSON"),
-    "item.json": (json.dumps([*ROWS, {"question": "a"}]).encode(), "line 1, item 3: there is no"),
+    "item.json": (json.dumps([*ROWS, {"question": "a"}]).encode(), "json, item 3: there is no"),
+    "later.jsonl": (f"{json.dumps(ROWS[0], indent=1)}\n{JSONL}7".encode(), "line 7: a row must be"),
     "half.jsonl": (b'{"question": "\\ud83d", "answer": 1}', "line 1: 'question' has half of a"),
     "cut.jsonl": (JSONL.encode()[:-5], "line 2: this is not valid JSON"),
     "column.jsonl": (b'{"prompt": "a"}', "line 1: there is no column 'question', only 'prompt'"),
@@ -101,15 +105,14 @@ def test_one_column_in_markdown(tmp_path, text):
 @pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
 def test_a_row_past_the_limit(tmp_path, name):
     start = 'q\n"' if name == "in.csv" else '\n{"q": "'
-    (tmp_path / name).write_text(start + "a" * 33_000_000)
+    (tmp_path / name).write_text(start + "a" * 33_000_000 + '"}')
     with pytest.raises(ValueError, match="line 2: a row may take at most 32,000,000"):
         read_rows(tmp_path / name, ["q"])
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_text_survives_wherever_the_reads_end(tmp_path, monkeypatch, seed):
+def test_any_text_survives(tmp_path, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr("hf_cb.data.text._CHUNK", draw.randint(1, 40))
     words = [*'a,;"\\ []{}é🐐\u2028', "\n", "\n```\n", "null"]
     rows = [{"q": "x" + "".join(draw.choices(words, k=draw.randrange(60)))} for _ in range(8)]
     more = [row | {"n": [-1.5e-7, True, None, float("-inf")]} for row in rows]

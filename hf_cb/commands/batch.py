@@ -9,7 +9,6 @@ from ..data import driver
 from ..data.images import image_folder
 from ..data.job import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.model import JobModel
-from ..data.openai.batch_job import BatchJob
 from .report import report
 
 
@@ -30,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..data.openai.batch_job import BatchJob  # here, so that --help does not wait for pydantic
+
     name, dtype, beams = arguments.model, arguments.dtype, arguments.num_beams
     images = image_folder(arguments.input.parent, arguments.image_root)
     job = BatchJob(

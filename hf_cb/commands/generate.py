@@ -12,11 +12,11 @@ from ..data.file_job import MAX_SAMPLES, MAX_TOP
 from ..data.generate_job import GenerateJob, GenerateOptions
 from ..data.images import image_folder
 from ..data.job import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
-from ..data.json_text import JsonObject, loads
+from ..data.json_text import JsonObject, loads, with_floats
 from ..data.model import JobModel
 from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
-from ..data.text import chunks, located, utf8_size
+from ..data.text import lines, located, utf8_size
 from .report import report
 
 
@@ -45,9 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", action="store_true", help="write each token and its log-probability")
     add("--top-logprobs", type=positive, metavar="K", help="and the K likeliest in its place")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    # These were short for --temperature and --top-p before their neighbours came.
-    add("--temp", type=float, dest="temperature", help=argparse.SUPPRESS)
-    add("--top", type=float, dest="top_p", default=1.0, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -106,7 +103,7 @@ def _schema(given: str) -> JsonObject:
     with located("--json-schema" if is_inline else given):
         if not (is_inline or Path(given).exists()):
             raise ValueError("there is no such file for --json-schema")
-        schema = loads(given if is_inline else "".join(chunks(Path(given))))
+        schema = loads(given if is_inline else "".join(lines(Path(given))))
         if not isinstance(schema, dict):
             raise ValueError(f"a schema must be a JSON object, not {schema!r:.40}")
-    return schema
+    return with_floats(schema)

@@ -6,6 +6,7 @@ In that form a message's content is a list of parts: `{"type": "text", "text": .
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from .images import ImageFolder, image_source
@@ -31,11 +32,11 @@ def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ())
     for slot, source in zip(slots, images, strict=True):
         slot["source"] = source
     others = [dumps(one[key]) for one in chat for key in one.keys() - {"role", "content"}]
-    check_size("".join([text_of(chat), *others]))
+    _check_size("".join([text_of(chat), *others]))
     return chat
 
 
-def check_size(prompt: str) -> None:
+def _check_size(prompt: str) -> None:
     if (size := utf8_size(prompt, "the prompt")) > MAX_PROMPT:
         raise ValueError(f"the prompt takes {size:,} bytes; the limit is {MAX_PROMPT:,}")
 
@@ -66,7 +67,9 @@ def _message(given: object, name: str, folder: ImageFolder) -> JsonObject:
         _part(one, name, folder) for one in (content if isinstance(content, list) else [content])
     ]
     role = "system" if message["role"] == "developer" else message["role"]
-    return message | {"role": role, "content": parts}
+    # A template may print the other fields, such as a tool call's arguments, so they are plain JSON.
+    others = {key: json.loads(dumps(message[key])) for key in message.keys() - {"role", "content"}}
+    return message | others | {"role": role, "content": parts}
 
 
 def _part(given: object, name: str, folder: ImageFolder) -> JsonObject:

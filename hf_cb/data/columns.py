@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from .json_text import JsonObject
+from .json_text import JsonObject, TypedNumber
 from .text import utf8_size
 
 
@@ -43,6 +43,8 @@ def cell(row: JsonObject, column: str, may_be_empty: bool = False) -> Any:
 
 
 def as_text(value: object, column: str) -> str:
+    if isinstance(value, TypedNumber):
+        return str(float(value))
     if not isinstance(value, str | int | float | None):
         raise ValueError(f"{column!r} must be text, not a {type(value).__name__}")
     if not isinstance(value, str):

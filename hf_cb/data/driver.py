@@ -12,7 +12,7 @@ from .answering import answer
 from .checkpoint import checkpoint_digests
 from .file_job import FileJob, JobSummary, Task, Throughput
 from .files import JobFiles
-from .json_text import as_line, loads_own
+from .json_text import as_line, from_line
 from .model import JobModel
 from .processes import JobProcesses
 from .results import JobResults
@@ -107,4 +107,4 @@ def _generate(
 
 def _tasks(path: Path) -> Iterator[Task]:
     with path.open("rb") as lines:
-        yield from (Task(*loads_own(line)) for line in lines)
+        yield from (Task(*from_line(line)) for line in lines)

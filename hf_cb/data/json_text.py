@@ -1,170 +1,86 @@
-"""JSON in and out, within limits, and with numbers as they were typed."""
+"""This module reads and writes a job's JSON with the `json` library, keeping numbers as typed.
+
+A float cannot stand for a user's number: `1.10` may be a version, and a long id would be rounded.
+"""
 
 from __future__ import annotations
 
 import datetime
 import json
-import math
 import re
 import uuid
-from collections.abc import Iterator
+from dataclasses import dataclass
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
-from .text import FENCE, MAX_ROW, TOO_LONG, check_text, chunks
+from .text import check_size, check_text
 
 JsonObject = dict[str, Any]
 MAX_DEPTH = 100
 _TOO_DEEP = f"a row may be nested at most {MAX_DEPTH} deep, and this one is deeper"
-_SPACE = re.compile(r"[\s\ufeff]*")
-_LONGEST_WORD = 16  # an error this near the end of what has been read may be for want of more
+# `json.dumps` cannot write a number from its digits. They go in as a string that starts with this
+# mark, which no user's text has, and lose their quotes afterwards.
+_MARK = uuid.uuid4().hex
+_MARKED = re.compile(f'"{_MARK}([^"]*)"')
 
 
-class Typed(float):
-    """A number that remembers its digits: `1.10` is a version, and not every id fits a float."""
+@dataclass(frozen=True)
+class TypedNumber:
+    """This class holds the digits of a number that a float would print in another way."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __float__(self) -> float:
+        return float(self.text)
 
 
-_DECODER = json.JSONDecoder(parse_float=Typed)
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
+def _number(text: str) -> float | TypedNumber:
+    return value if repr(value := float(text)) == text else TypedNumber(text)
+
+
+DECODER = json.JSONDecoder(parse_float=_number)
 
 
 def loads(text: str) -> Any:
-    """For one value that a user wrote."""
+    """Parse one value that a user wrote. Raises a `ValueError` that says what is wrong with it."""
     check_text(text)
+    check_size(text)
     try:
-        return _shallow(_DECODER.decode(text), text)
+        value = DECODER.decode(text)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise _explained(error) from None
+        raise explained(error) from None
+    check_depth(value)
+    return value
 
 
-def loads_own(line: bytes) -> Any:
-    """For what `dumps` made, which may pass the limits by what we have added."""
-    return _DECODER.decode(line.decode())
+def from_line(line: bytes) -> Any:
+    """Parse a line that `as_line` wrote. No limit applies, since we add fields to a user's row."""
+    return DECODER.decode(line.decode())
 
 
 def dumps(value: object) -> str:
-    """As `json.dumps`, and for what a Parquet file holds. JSON has no NaN, so that is null."""
-    if isinstance(value, dict):
-        pairs = (f"{_ENCODER.encode(str(key))}: {dumps(one)}" for key, one in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(dumps, value))}]"
-    if isinstance(value, Typed):
-        return value.text
-    if isinstance(value, float | Decimal):
-        return str(value) if math.isfinite(value) else "null"
-    if isinstance(value, datetime.date | datetime.time):
-        return f'"{value.isoformat()}"'
-    if isinstance(value, uuid.UUID):
-        return f'"{value}"'
-    if isinstance(value, str | int | None):
-        return _ENCODER.encode(value)
-    raise ValueError(f"JSON cannot hold a value of type {type(value).__name__}")
+    """Return the value as JSON, with Parquet's dates and decimals, and with null for NaN."""
+    text = json.dumps(value, ensure_ascii=False, default=_as_string)
+    if "NaN" in text or "Infinity" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return _MARKED.sub(r"\1", text)
 
 
 def as_line(value: object) -> bytes:
-    """Half of a surrogate pair goes out as the escape that it came in as."""
+    """Return the value as a line of JSONL. Half of a surrogate pair is written as its escape."""
     return f"{dumps(value)}\n".encode(errors="backslashreplace")
 
 
-def json_rows(path: Path) -> Iterator[tuple[str, JsonObject]]:
-    """Objects, each on any number of lines, one after another or in arrays."""
-    stream = _Stream(path)
-    while first := stream.peek():
-        if first == "[":
-            yield from _array(stream)
-        elif not stream.skip_fence():
-            yield stream.row()
+def with_floats(value: object) -> Any:
+    """Return a copy of a parsed value in which each `TypedNumber` is a float, to compute with."""
+    return json.loads(json.dumps(value, default=float))
 
 
-def _array(stream: _Stream) -> Iterator[tuple[str, JsonObject]]:
-    stream.take("[")
-    count = 0
-    while not stream.take("]"):
-        if count and not stream.take(","):
-            raise stream.fault(f"this is not valid JSON (item {count} needs ',' or ']' after it)")
-        count += 1
-        where, row = stream.row()
-        yield f"{where}, item {count}", row
-
-
-class _Stream:
-    """Holds little more than the current row, even if the whole file is one line."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._chunks = path, chunks(path)
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not a space, if there is one."""
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._move(space.end() if space else self._at)
-            if len(self._text) - self._at > 80 or not self._read_more():  # a fence fits in that
-                return self._text[self._at : self._at + 1]
-
-    def take(self, mark: str) -> bool:
-        is_there = self.peek() == mark
-        self._at += is_there
-        return is_there
-
-    def skip_fence(self) -> bool:
-        if fence := FENCE.match(self._text, self._at):
-            self._move(fence.end())
-        return bool(fence)
-
-    def row(self) -> tuple[str, JsonObject]:
-        self.peek()
-        while (found := self._decode()) is None:
-            pass
-        (row, end), where = found, f"line {self._line}"
-        if not isinstance(row, dict):
-            raise self.fault(f"a row must be a JSON object, not {row!r:.40}")
-        self._move(end)
-        return where, row
-
-    def fault(self, why: object) -> ValueError:
-        return ValueError(f"{self._path}, line {self._line}: {why}")
-
-    def _decode(self) -> tuple[Any, int] | None:
-        """None if more had to be read first."""
-        try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
-            check_text(source := self._text[self._at : end])
-            return _shallow(value, source), end
-        except json.JSONDecodeError as error:
-            is_cut = "Unterminated" in error.msg or len(self._text) - error.pos < _LONGEST_WORD
-            if is_cut and len(self._text) - self._at > MAX_ROW:
-                raise self.fault(TOO_LONG) from None
-            if is_cut and self._read_more():
-                return None
-            try:
-                check_text(self._text[self._at : error.pos + _LONGEST_WORD])
-            except ValueError as cause:
-                raise self.fault(cause) from None
-            raise self.fault(_explained(error)) from None
-        except (ValueError, RecursionError) as error:
-            raise self.fault(_explained(error)) from None
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        """As much again as is held, so that a long row is not parsed over and over."""
-        parts, added = [self._text[self._at :]], 0
-        while added <= len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
-            parts.append(chunk)
-            added += len(chunk)
-        self._text, self._at = "".join(parts), 0
-        return added > 0
-
-
-def _explained(error: Exception) -> ValueError:
+def explained(error: Exception) -> ValueError:
+    """Turn an error of the `json` library into one that quotes the text at fault."""
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         place = f"at {near!r}" if near else "at the end of a line"
@@ -172,17 +88,21 @@ def _explained(error: Exception) -> ValueError:
     return ValueError(_TOO_DEEP if isinstance(error, RecursionError) else str(error))
 
 
-def _shallow(value: Any, source: str) -> Any:
-    if source.count("[") + source.count("{") <= MAX_DEPTH:
-        return value
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (one.values() if isinstance(one, dict) else one for one in level if _nests(one))
-        level = [part for group in groups for part in group]
-    if any(map(_nests, level)):
+def check_depth(value: object, room: int = MAX_DEPTH) -> None:
+    """Raise if the value is nested so deep that later code could exhaust Python's stack on it."""
+    if not isinstance(value, dict | list):
+        return
+    if not room:
         raise ValueError(_TOO_DEEP)
-    return value
+    for part in value.values() if isinstance(value, dict) else value:
+        check_depth(part, room - 1)
 
 
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)
+def _as_string(value: object) -> str:
+    if isinstance(value, TypedNumber | Decimal):
+        return f"{_MARK}{value}"
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, uuid.UUID):
+        return str(value)
+    raise ValueError(f"JSON cannot hold a value of type {type(value).__name__}")

@@ -10,7 +10,7 @@ from .chats import Chat, read_chat
 from .columns import as_text, cell, is_blank, key_of, plain_name
 from .generate_job import FIELDS, PromptRow
 from .images import ImageFolder, image_source
-from .json_text import JsonObject, Typed, dumps, loads
+from .json_text import JsonObject, TypedNumber, dumps, loads
 from .tables import LocatedRow
 from .text import located, utf8_size
 
@@ -55,7 +55,7 @@ class PromptBuilder:
         if all(map(is_blank, values.values())):
             raise ValueError("every column of the template is empty; fill one in or remove the row")
         texts = {
-            name: value.text if isinstance(value, Typed) else as_text(value, name)
+            name: value.text if isinstance(value, TypedNumber) else as_text(value, name)
             for name, value in values.items()
         }
         return "".join(text + (texts[name] if name else "") for text, name in self._pieces)

@@ -12,7 +12,7 @@ from .checkpoint import WEIGHTS
 from .file_job import FileJob, JobSummary, Task
 from .files import JobFiles, write_through
 from .index import LineIndex, LineLocation
-from .json_text import loads_own
+from .json_text import from_line
 
 FORMAT_VERSION = 3
 # Stored beside the job's own settings. Only format 1 has the last, a digest of all prompts.
@@ -68,7 +68,7 @@ class JobResults(ExitStack):
             self._index.want(key, task.where)
             if (spot := self._index.finished(key)) is None:
                 left.append(key)
-            elif change := self._job.change(task, loads_own(self._bytes(spot))):
+            elif change := self._job.change(task, from_line(self._bytes(spot))):
                 raise ValueError(
                     f"{task.where}: {change} has changed since it was answered; put it back, delete "
                     f"{self._place(spot)} to generate it again, or choose another output file"
@@ -169,7 +169,7 @@ class JobResults(ExitStack):
                 spot = LineLocation(file, number, start + raw.find(line[:1]), len(line))
                 try:
                     if line:
-                        self._index.add(self._job.status(loads_own(line)), spot)
+                        self._index.add(self._job.status(from_line(line)), spot)
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
                         raise ValueError(

@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from .columns import as_text, cell, is_blank, key_of
-from .csv_text import csv_rows
+from .csv_rows import csv_rows
 from .extras import require
-from .json_text import JsonObject, json_rows
+from .json_rows import json_rows
+from .json_text import JsonObject
 from .text import located
 
 LocatedRow = tuple[str, JsonObject]  # where a row is, for messages, and the row

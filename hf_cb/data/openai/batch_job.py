@@ -12,24 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from ...core.request import Completion, Request
-from ..chats import text_of
+from ..chats import images_of, text_of
 from ..completions import error_of
 from ..extras import require
 from ..file_job import LineStatus, PendingLine, Task, cost_of
 from ..images import ImageFolder, image_digest
 from ..index import scratch_database
-from ..json_text import JsonObject, loads
-from ..model import EncodedPrompt, JobModel, ids_of
+from ..json_text import JsonObject, loads, with_floats
+from ..model import JobModel, ids_of
 from ..text import FENCE, lines, utf8_size
-from .bodies import Body, RequestError, is_ids, read_body
-from .choices import choice
+from .bodies import BODIES, Body, is_ids, read_body
 from .decoder import AnswerDecoder
-from .penalties import PenaltyProcessor
+from .errors import RequestError
+from .options import encode_prompt, request_options
+from .responses import ChoiceBuilder, response
 
-_IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ID, _DIGITS = "batch_req_", 16  # then a digest of which request it is, and one of what it asks
-_TEXT_BUDGET = 16  # OpenAI's default; a chat may fill the model's context
-_POSITIONS = 2048  # for that purpose, if the model names no limit
 
 
 class BatchJob:
@@ -95,21 +93,18 @@ class BatchJob:
 
         if refusal := task.content.get("refusal"):
             raise RequestError(**refusal)
-        body = Body(*task.content["body"])
-        prompts = [_encode(one, body, model) for one in body.prompts]
-        decoders = [AnswerDecoder(ids_of(prompt), body, model) for prompt in prompts]
+        body = BODIES[task.content["url"]].model_validate(task.content["body"])
         seed = [self._seed, int(task.keys[0], 16)] if body.seed is None else [body.seed]
-        alike = [
-            (prompt, self._options(prompt, body, model) | _stop_option(decoder, body))
-            for prompt, decoder in zip(prompts, decoders, strict=True)
-        ]
-        requests = [
-            Request(prompt, seed=noise_key(*seed, index), **options)
-            for index, (prompt, options) in enumerate(one for one in alike for _ in range(body.n))
-        ]
-        return [
-            PendingLine(requests, partial(self._response, task, body, prompts, decoders, model))
-        ]
+        requests: list[Request] = []
+        choices = []
+        for sent in task.content["prompts"]:
+            prompt = encode_prompt(sent, body, model)
+            decoder = AnswerDecoder(ids_of(prompt), body, model)
+            options = request_options(prompt, body, model, decoder, self._budget)
+            choices.append(ChoiceBuilder(sent, decoder, options["max_new_tokens"], body, model))
+            for _ in range(body.n):
+                requests.append(Request(prompt, seed=noise_key(*seed, len(requests)), **options))
+        return [PendingLine(requests, partial(self._response, task, body, choices))]
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
         refusal, line = (
@@ -130,11 +125,16 @@ class BatchJob:
                 raise ValueError(f"a request must be a JSON object, not {parsed!r:.40}")
             request = parsed
             key = _digest(_own_id(request, number, ids))
-            body = self._body(request)
-            digest = _digest([request["url"], request["body"], *map(image_digest, body.images())])
-            characters = sum(map(len, map(text_of, body.chats())))
-            cost = cost_of(characters, body.max_tokens or self._budget or 256) * body.n
-            content["body"] = body
+            url, given = _url_and_body(request)
+            body = self._body(url, given)
+            prompts = body.read_prompts(self._images)
+            chats: list[Any] = [prompt for prompt in prompts if not is_ids(prompt)]
+            images = [image for chat in chats for image in images_of(chat)]
+            self._has_images |= bool(images)
+            digest = _digest([url, given, *map(image_digest, images)])
+            characters = sum(map(len, map(text_of, chats)))
+            cost = cost_of(characters, body.budget or self._budget or 256) * body.n
+            content |= {"url": url, "body": body.model_dump(by_alias=True), "prompts": prompts}
         except ValueError as error:
             about = vars(error) if isinstance(error, RequestError) else {}
             content["refusal"] = {"message": str(error), **about}
@@ -143,131 +143,36 @@ class BatchJob:
         task = Task(f"{self._path}, line {number}", [key], echo, cost, content)
         return task, "custom_id" in request or "body" in request
 
-    def _body(self, request: JsonObject) -> Body:
-        if others := request.keys() - {"custom_id", "method", "url", "body"}:
-            name = min(others)[:100]
-            raise RequestError(f"a request has no field `{name}`; does it belong in `body`?", name)
-        if str(request.get("method", "POST")).upper() != "POST":
-            raise RequestError("`method` must be POST", "method")
-        if not isinstance(url := request.get("url"), str) or url not in _IS_CHAT:
-            raise RequestError(f"`url` must be {' or '.join(_IS_CHAT)}", "url", "invalid_url")
-        if not isinstance(given := request.get("body"), dict):
-            raise RequestError("`body` must be an object", "body")
-        body = read_body(given, _IS_CHAT[url], self._images)
-        if body.options["json_schema"] is not None:
+    def _body(self, url: str, given: JsonObject) -> Body:
+        body = read_body(url, given)
+        if body.answer_schema is not None:
             require("llguidance", "json", "`response_format`")
-        if given.get("model") not in (None, self.settings["model"]):
-            self.other_model = self.other_model or given["model"]
-        self._has_images |= bool(body.images())
+        if body.model not in (None, self.settings["model"]):
+            self.other_model = self.other_model or body.model
         return body
 
-    def _options(self, prompt: EncodedPrompt, body: Body, model: JobModel) -> JsonObject:
-        try:
-            model.check_length(prompt, spare=1)
-        except ValueError as error:
-            field = "messages" if body.is_chat else "prompt"
-            raise RequestError(str(error), field, "context_length_exceeded") from None
-        if body.options["json_schema"] is not None:
-            model.check_no_beams()
-        options = body.options | {
-            "max_new_tokens": self._budget_of(prompt, body, model),
-            "output_logprobs": body.top is not None,
-            "top_logprobs": body.top or None,
-        }
-        processors: list[object] = []
-        if body.penalties:
-            size = model.config.get_text_config(decoder=True).vocab_size
-            if any(int(token) >= size for token in body.penalties["bias"]):
-                raise RequestError(
-                    f"`logit_bias` has an id past this model's {size:,}", "logit_bias"
-                )
-            processors.append(PenaltyProcessor(model.width_of(prompt), **body.penalties))
-        if warper := _early_min_p(options, model):
-            processors.append(warper)
-            options["min_p"] = 0.0
-        return options | {"logits_processor": processors or None}
-
-    def _budget_of(self, prompt: EncodedPrompt, body: Body, model: JobModel) -> int:
-        budget = body.max_tokens or self._budget or (None if body.is_chat else _TEXT_BUDGET)
-        if model.positions:
-            budget = min(budget or model.positions, model.positions - model.width_of(prompt))
-        return budget or _POSITIONS
-
     def _response(
-        self,
-        task: Task,
-        body: Body,
-        prompts: list[EncodedPrompt],
-        decoders: list[AnswerDecoder],
-        model: JobModel,
-        ended: list[Completion],
+        self, task: Task, body: Body, choices: list[ChoiceBuilder], ended: list[Completion]
     ) -> JsonObject:
-        """It holds no time and nothing random, so a resumed file is that of an unbroken run."""
         if failed := next((done for done in ended if done.error), None):
             return self.failure(task, task.keys[0], ValueError(error_of(failed)))
-        ids, name = [*map(ids_of, prompts)], task.repeated["id"].removeprefix(_ID)
-        used, made = sum(map(len, ids)), sum(len(done.tokens) for done in ended)
-        echoes = [_echo(*pair, body) for pair in zip(body.prompts, decoders, strict=True)]
-        choices = []
-        for index, done in enumerate(ended):
-            row = index // body.n
-            budget = self._budget_of(prompts[row], body, model)
-            choices.append(
-                {"index": index} | choice(done, budget, echoes[row], decoders[row], body, model)
-            )
-        answer = {
-            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
-            "object": "chat.completion" if body.is_chat else "text_completion",
-            "created": 0,
-            "model": model.name,
-            "choices": choices,
-            "usage": {
-                "prompt_tokens": used,
-                "completion_tokens": made,
-                "total_tokens": used + made,
-            },
-        }
-        response = {"status_code": 200, "request_id": name, "body": answer}
-        return task.repeated | {"response": response, "error": None}
+        name = task.repeated["id"].removeprefix(_ID)
+        made = response(name, self.settings["model"], body, choices, ended)
+        return task.repeated | {"response": made, "error": None}
 
 
-def _encode(prompt: Any, body: Body, model: JobModel) -> EncodedPrompt:
-    from ...api.chats import NoThinkingSwitch
-
-    try:
-        return prompt if is_ids(prompt) else model.encode(prompt, body.is_chat, body.thinks)
-    except NoThinkingSwitch as error:
-        message = f"hf-cb cannot honour `reasoning_effort`: {error}"
-        raise RequestError(message, "reasoning_effort", "unsupported_parameter") from None
-
-
-def _echo(prompt: Any, decoder: AnswerDecoder, body: Body) -> str:
-    """The prompt as it was sent, if the request asks for it. Decoding may give another text."""
-    if not body.echo:
-        return ""
-    return decoder.prompt_text() if is_ids(prompt) else text_of(prompt)
-
-
-def _stop_option(decoder: AnswerDecoder, body: Body) -> JsonObject:
-    from ...decoding.stop_strings import AnswerStop
-
-    def has_stop(tokens: list[int]) -> bool:
-        return decoder.stop_at(tokens) is not None
-
-    return {"stop_strings": body.stop and [AnswerStop(one, has_stop) for one in body.stop]}
-
-
-def _early_min_p(options: JsonObject, model: JobModel) -> object | None:
-    """A processor that applies `min_p` before `top_p`, as vLLM does and stock does not.
-
-    Stock runs it before the temperature, which raises each ratio of probabilities to a power.
-    """
-    from transformers import MinPLogitsWarper
-
-    if not options["do_sample"] or options["top_p"] == 1:
-        return None
-    min_p = model.generation_config.min_p if options["min_p"] is None else options["min_p"]
-    return MinPLogitsWarper(min_p ** options["temperature"]) if min_p else None
+def _url_and_body(request: JsonObject) -> tuple[str, JsonObject]:
+    """Check the fields around a request's body, and return its `url` and its `body`."""
+    if others := request.keys() - {"custom_id", "method", "url", "body"}:
+        name = min(others)[:100]
+        raise RequestError(f"a request has no field `{name}`; does it belong in `body`?", name)
+    if str(request.get("method", "POST")).upper() != "POST":
+        raise RequestError("`method` must be POST", "method")
+    if not isinstance(url := request.get("url"), str) or url not in BODIES:
+        raise RequestError(f"`url` must be {' or '.join(BODIES)}", "url", "invalid_url")
+    if not isinstance(body := request.get("body"), dict):
+        raise RequestError("`body` must be an object", "body")
+    return url, with_floats(body)
 
 
 def _own_id(request: JsonObject, number: int, ids: sqlite3.Connection) -> str:

@@ -19,7 +19,7 @@ class AnswerDecoder:
     """Reads the answers to one prompt. Special tokens are not in the text, and take no room."""
 
     def __init__(self, prompt: list[int], body: Body, model: JobModel) -> None:
-        self._prompt, self._body, self._model = prompt, body, model
+        self.prompt, self._body, self._model = prompt, body, model
 
     def text(self, tokens: list[int]) -> str:
         """A chat's answer is decoded alone, and a completion as the continuation of its prompt."""
@@ -30,7 +30,7 @@ class AnswerDecoder:
 
     def stop_at(self, tokens: list[int]) -> int | None:
         """The place in the text of the first stop string that ends after `min_tokens` tokens."""
-        stops, least = self._body.stop, self._body.options["min_new_tokens"] or 0
+        stops, least = self._body.stop, self._body.min_tokens or 0
         if not stops or len(tokens) <= least:
             return None
         text = self.text(tokens)
@@ -51,7 +51,7 @@ class AnswerDecoder:
     def prompt_text(self) -> str:
         """For a prompt that was sent as token ids: their text, with its special tokens."""
         decode = partial(self._model.decoder.decode, skips_special=False)
-        return self._whole_characters(self._prompt, decode)
+        return self._whole_characters(self.prompt, decode)
 
     def _offset(self, start: list[int], text: str) -> int:
         """How many characters of the text these first tokens of the answer make."""
@@ -65,12 +65,12 @@ class AnswerDecoder:
         """The end of the prompt, from the start of a character on, and its text."""
         if self._body.is_chat or self._model.config.is_encoder_decoder:
             return [], ""
-        first, decode = max(len(self._prompt) - _CONTEXT, 0), self._model.decoder.decode
-        if (text := decode(self._prompt[first:])) and _BROKEN not in text:
-            return self._prompt[first:], text  # without the table of pieces, which is slow to make
-        while first and not _starts_a_character(self._model.shown(self._prompt[first])):
+        first, decode = max(len(self.prompt) - _CONTEXT, 0), self._model.decoder.decode
+        if (text := decode(self.prompt[first:])) and _BROKEN not in text:
+            return self.prompt[first:], text  # without the table of pieces, which is slow to make
+        while first and not _starts_a_character(self._model.shown(self.prompt[first])):
             first -= 1
-        return self._prompt[first:], self._whole_characters(self._prompt[first:], decode)
+        return self.prompt[first:], self._whole_characters(self.prompt[first:], decode)
 
     def _whole_characters(self, tokens: list[int], decode: Callable[[list[int]], str]) -> str:
         """The text of a prompt, without a last character that it leaves the answer to complete."""

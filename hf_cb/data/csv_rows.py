@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .columns import plain_name
 from .json_text import JsonObject
-from .text import FENCE, MAX_ROW, TOO_LONG, check_text, lines
+from .text import FENCE, MAX_ROW, TOO_LONG, checked_lines
 
 TITLE_LINES = 20  # how far down a header may be
 _RULE = re.compile(r"[ \t]*\|?(?:[ \t]*:?-+:?[ \t]*\|)+(?:[ \t]*:?-+:?)?\s*")  # of a Markdown table
@@ -28,7 +28,7 @@ class _CsvLayout(NamedTuple):
 def csv_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, JsonObject]]:
     """The delimiter is the first under which some line names the columns and every row fits."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    head, problems = list(islice(_checked_lines(path), TITLE_LINES)), []
+    head, problems = list(islice(checked_lines(path), TITLE_LINES)), []
     for delimiter in ",;\t|":
         try:
             if layout := _layout(path, head, delimiter, columns):
@@ -39,15 +39,6 @@ def csv_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, JsonObje
     first = "".join(head).strip().partition("\n")[0][:80]
     problems.append(ValueError(f"{path} has no header with {list(columns)}; it starts {first!r}"))
     raise problems[0]
-
-
-def _checked_lines(path: Path) -> Iterator[str]:
-    for number, line in enumerate(lines(path), 1):
-        try:
-            check_text(line)
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-        yield line
 
 
 def _layout(
@@ -95,7 +86,7 @@ def _records(path: Path, layout: _CsvLayout) -> Iterator[tuple[int, str, list[st
 
     def below_the_header() -> Iterator[str]:
         nonlocal size
-        for line in islice(_checked_lines(path), layout.top + 1, None):
+        for line in islice(checked_lines(path), layout.top + 1, None):
             if (size := size + len(line)) > MAX_ROW:
                 raise ValueError(f"{path}, line {number}: {TOO_LONG}; is a quote left open?")
             # Each of several joined files may have begun with a byte-order mark.

@@ -1,0 +1,113 @@
+"""This module turns the `Completion`s of a request into a response in OpenAI's format.
+
+The order of the keys is part of the stored format: a resumed file has the bytes of an unbroken run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.request import Completion
+from ..chats import text_of
+from ..completions import alternatives
+from ..json_text import JsonObject
+from ..model import JobModel
+from .bodies import Body, CompletionBody, is_ids
+from .decoder import AnswerDecoder
+
+_IMPOSSIBLE = -9999.0  # OpenAI writes this in place of a log-probability of minus infinity
+
+
+@dataclass
+class ChoiceBuilder:
+    """This class makes the `choices` that answer one prompt of a request."""
+
+    sent: Any  # the prompt, as a chat or as token ids
+    decoder: AnswerDecoder
+    budget: int
+    body: Body
+    model: JobModel
+
+    def choice(self, done: Completion) -> JsonObject:
+        """Return a choice. As OpenAI's does, its text leaves out the stop string."""
+        end = self.decoder.stop_at(done.tokens)
+        text = self.decoder.text(done.tokens)[:end]
+        is_cut_off = end is None and self.model.finish_reason(done, self.budget) == "length"
+        if self.body.is_chat:
+            choice: JsonObject = {
+                "message": {"role": "assistant", "content": text, "refusal": None}
+            }
+        else:
+            choice = {"text": self._echo() + text}
+        choice["logprobs"] = None if self.body.alternatives is None else self._logprobs(done, end)
+        choice["finish_reason"] = "length" if is_cut_off else "stop"
+        return choice
+
+    def _echo(self) -> str:
+        """Return the prompt if the request asks for it. A text is not decoded, which may alter it."""
+        if not (isinstance(self.body, CompletionBody) and self.body.echo):
+            return ""
+        return self.decoder.prompt_text() if is_ids(self.sent) else text_of(self.sent)
+
+    def _logprobs(self, done: Completion, end: int | None) -> JsonObject:
+        """Describe the tokens that start before the character `end`, leaving out EOS."""
+        model, tokens = self.model, done.tokens[: -1 if done.finish_reason == "eos" else None]
+        offsets = [offset for offset in self.decoder.offsets(tokens) if end is None or offset < end]
+        steps = [
+            (token, max(logprob, _IMPOSSIBLE), [(other, max(p, _IMPOSSIBLE)) for other, p in top])
+            for token, logprob, top in zip(
+                tokens[: len(offsets)], done.logprobs or (), alternatives(done), strict=False
+            )
+        ]
+        if self.body.is_chat:
+            content = [
+                _entry(token, p, model) | {"top_logprobs": [_entry(*one, model) for one in top]}
+                for token, p, top in steps
+            ]
+            return {"content": content, "refusal": None}
+        return {
+            "tokens": [_name(token, model) for token, _, _ in steps],
+            "token_logprobs": [logprob for _, logprob, _ in steps],
+            "top_logprobs": [_by_name([*top, (token, p)], model) for token, p, top in steps],
+            "text_offset": offsets,
+        }
+
+
+def response(
+    name: str, model: str, body: Body, builders: list[ChoiceBuilder], ended: list[Completion]
+) -> JsonObject:
+    """Return the `response` of a line. `ended` has `n` completions for each of the `builders`.
+
+    It holds no time and nothing random, so that a run can be repeated byte for byte.
+    """
+    used = sum(len(builder.decoder.prompt) for builder in builders)
+    made = sum(len(done.tokens) for done in ended)
+    answer = {
+        "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
+        "object": "chat.completion" if body.is_chat else "text_completion",
+        "created": 0,
+        "model": model,
+        "choices": [
+            {"index": index} | builders[index // body.n].choice(done)
+            for index, done in enumerate(ended)
+        ],
+        "usage": {"prompt_tokens": used, "completion_tokens": made, "total_tokens": used + made},
+    }
+    return {"status_code": 200, "request_id": name, "body": answer}
+
+
+def _by_name(likeliest_first: list[tuple[int, float]], model: JobModel) -> dict[str, float]:
+    """Key log-probabilities by token text. Of two tokens spelt alike, the likelier is kept."""
+    named: dict[str, float] = {}
+    for token, logprob in likeliest_first:
+        named.setdefault(_name(token, model), logprob)
+    return named
+
+
+def _entry(token: int, logprob: float, model: JobModel) -> JsonObject:
+    return {"token": _name(token, model), "logprob": logprob, "bytes": list(model.shown(token))}
+
+
+def _name(token: int, model: JobModel) -> str:
+    return model.piece(token).decode(errors="backslashreplace")
