@@ -33,10 +33,10 @@ def _is_starting_the_command() -> bool:
 if not _is_starting_the_command():
     from .api.asynchronous import AsyncBatchGenerator
     from .api.generator import ContinuousBatchGenerator
-    from .api.registry import register, unregister
     from .api.release import release
     from .cache import TrimmableStaticCache
     from .core.request import Completion, Request, Score, Update
     from .core.stats import Stats
+    from .integrations.registry import register, unregister
 
     register()

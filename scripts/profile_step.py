@@ -19,10 +19,11 @@ from bench.models import eos_tokens, load_model, load_tokenizer
 from bench.timing import in_calls
 
 from hf_cb import engine
-from hf_cb.backends.cpu import lowering, openmp, program
+from hf_cb.backends.cpu import openmp, program
 from hf_cb.cache import Pools
 from hf_cb.model.host import Host
-from hf_cb.runners.recordings import Replayer
+from hf_cb.replay import lowering
+from hf_cb.replay.replayer import Replayer
 
 KERNELS = {
     "product": "matrix products",

@@ -29,7 +29,7 @@ from ..model.pictures import (
     tower_of,
 )
 from ..model.stock import NeedsStock
-from ..runners.probe import obstacle_to_pictures
+from ..probe.choose import obstacle_to_pictures
 
 TYPES = ("token_type_ids", "mm_token_type_ids")
 CROSS_MASK = "cross_attention_mask"  # `[rows, tokens, images, ...]`

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from ..engine.prefix_cache import discard
 from ..model.kept import by_model
-from ..runners.keeper import discard
 
 
 def release(model: torch.nn.Module) -> None:

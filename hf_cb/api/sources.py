@@ -14,8 +14,8 @@ from ..model.encoder import Encoder
 from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.stock import NeedsStock
+from ..probe.choose import choose_runner
 from ..runners.cohorts import StockStepsRunner
-from ..runners.probe import choose_runner
 from .batch import Batch, check_tensor, read_mask
 from .checks import check_tokens
 from .settings import Settings

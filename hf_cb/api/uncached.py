@@ -11,10 +11,10 @@ from ..model.hooks import find_hooks
 from ..model.host import ChangedByTrial, Host
 from ..model.rope import unscaled_length
 from ..model.stock import NeedsStock
+from ..probe.choose import TOLERANCE, is_reduced_precision
+from ..probe.verdicts import Choice, kept_or_made
 from ..runners.base import tensors_in
 from ..runners.cohorts import Cohort, StockStepsRunner
-from ..runners.probe import TOLERANCE, is_reduced_precision
-from ..runners.verdicts import Choice, kept_or_made
 from .settings import Settings
 
 

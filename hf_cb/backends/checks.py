@@ -12,8 +12,8 @@ from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
 from ..scheduling.reach import Reach
 from .base import Backend, Call
-from .linears import DTYPES, Multiply
 from .portable import Portable
+from .products import DTYPES, Multiply
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:

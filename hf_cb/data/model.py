@@ -66,7 +66,7 @@ class JobModel:
         """The one that the model will have, read without its weights."""
         from transformers import GenerationConfig
 
-        from ..api.registry import register
+        from ..integrations.registry import register
 
         register()  # it may name our cache
         with self._loading():
@@ -140,7 +140,7 @@ class JobModel:
     def weights(self) -> compat.Model:
         import transformers
 
-        from ..api.registry import register
+        from ..integrations.registry import register
 
         register()  # a checkpoint's generation config may name our cache
         kind = transformers.AutoModelForCausalLM

@@ -10,7 +10,6 @@ from typing import ClassVar
 
 import torch
 
-from ..backends.accelerators import Accelerators
 from ..backends.traces import leaves
 from ..cache import Pools
 from ..core.job import Job
@@ -18,15 +17,8 @@ from ..core.stats import Stats
 from ..model.host import Host
 from ..scheduling.plan import Keeping, Plan, Segment, Traits
 from ..scheduling.tree import Piece
+from .accelerators import Accelerators
 from .gallery import Gallery
-
-
-class Unsupported(ValueError):
-    """The model does something that this runner cannot reproduce."""
-
-
-class WindowOnlyInCache(Unsupported):
-    """No mask has the window: the cache forgets, so how a prompt is cut up changes the result."""
 
 
 @dataclass

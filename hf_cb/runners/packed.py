@@ -19,13 +19,14 @@ from ..model import compat
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.patches import Patch, owner
+from ..ops import attention as interface
+from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..ops.pack import Pack
+from ..ops.picture_pack import ListeningPack, PicturePack
+from ..replay.replayer import Replayer
 from ..scheduling.plan import Plan, Segment, Traits
-from . import interface
-from .base import Runner, Unsupported, WindowOnlyInCache, mark, step_logits
+from .base import Runner, mark, step_logits
 from .gallery import shown_in
-from .pack import Pack
-from .picture_pack import ListeningPack, PicturePack
-from .recordings import Replayer
 
 
 class PackedRunner(Runner):
@@ -183,13 +184,13 @@ class PackedRunner(Runner):
     ) -> torch.Tensor | None:
         names, work = self.accelerators.names, self.accelerators.work
         if "graphs" in names:
-            from .graphs import GraphReplayer  # it imports Triton
+            from ..replay.on_cuda import GraphReplayer  # it imports Triton
 
             if len(self.pools.layers) != self.layer_count:  # a live pass allocates the cache
                 return None
             self._replayer = self._replayer or GraphReplayer(self.host)
         elif self._replayer is None and work:
-            from .recorded import CpuReplayer  # it imports LLVM
+            from ..replay.on_cpu import CpuReplayer  # it imports LLVM
 
             self._replayer = CpuReplayer(self.host, "products" in names, work)
         assert self._replayer

@@ -19,9 +19,10 @@ from ..core.stats import Stats
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import with_patches
+from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.tree import Piece
-from .base import Runner, Unsupported, WindowOnlyInCache, bytes_in, mark, step_logits
+from .base import Runner, bytes_in, mark, step_logits
 from .gallery import shown_in
 from .padded_cache import TENSORS, PaddedCache, State
 

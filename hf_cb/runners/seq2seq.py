@@ -19,17 +19,18 @@ from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.patches import Patch, owner
 from ..model.stock import NeedsStock
+from ..ops import stages
+from ..ops.errors import Unsupported
+from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
+from ..ops.positions import Positions
+from ..replay.replayer import Forward
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.views import reach_of
-from . import stages
-from .base import Unsupported, step_logits
-from .pack import SAMPLE_POSITIONS, Pack, sample_pack
+from .base import step_logits
 from .packed import PackedRunner
-from .positions import Positions
-from .recordings import Forward
 
 if TYPE_CHECKING:
-    from .recorded import CpuReplayer
+    from ..replay.on_cpu import CpuReplayer
 
 MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 
@@ -189,7 +190,7 @@ class DecoderRunner(PackedRunner):
         tensor, accelerators = self.host.tensor, self.accelerators
         if accelerators.replays and "fusion" in accelerators.names and accelerators.work:
             if positions not in self._replayers:
-                from .recorded import CpuReplayer  # it imports LLVM
+                from ..replay.on_cpu import CpuReplayer  # it imports LLVM
 
                 options = "products" in accelerators.names, accelerators.work, forward.__name__
                 self._replayers[positions] = CpuReplayer(self.host, *options)

@@ -15,8 +15,8 @@ from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
 from ...model.stock import NeedsStock
+from ...probe.choose import choose_runner
 from ...runners.base import Runner
-from ...runners.probe import choose_runner
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
 from ..reasons import matters, peft_routing

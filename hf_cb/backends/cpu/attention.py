@@ -10,8 +10,8 @@ import torch
 
 from ...scheduling.reach import Reach
 from ..base import Call, fits
-from ..linears import DTYPES
 from ..portable import Portable
+from ..products import DTYPES
 from .block import attend_panels
 from .compiler import Processor, processor
 from .decode import attend_parts

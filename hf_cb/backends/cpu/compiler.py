@@ -85,6 +85,10 @@ def _machine() -> Any:
 
 
 @cache
-def _source() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+def digest_of(*files: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@cache
+def _source() -> str:
+    return digest_of(*sorted(Path(__file__).parent.glob("*.py")))

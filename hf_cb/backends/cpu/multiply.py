@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from ..linears import DTYPES, library_product
+from ..products import DTYPES, library_product
 from . import product
 from .compiler import Processor, processor
 from .program import Late, Program

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from llvmlite import ir
 
 from . import openmp
-from .compiler import Processor, compiled, processor
+from .compiler import Processor, compiled, digest_of, processor
 from .language import (
     INT32,
     INT64,
@@ -95,7 +96,8 @@ def _kernel(body: Callable[..., None], _: Processor, *fixed: tuple[str, Hashable
         count = len(inspect.signature(body).parameters) - len(fixed) - 1
         body(team, *map(team.argument, range(count)), **dict(fixed))
 
-    return compiled(write, 3, (body.__module__, body.__name__, fixed))
+    source = Path(body.__code__.co_filename)  # it may lie outside this folder
+    return compiled(write, 3, (digest_of(source), body.__name__, fixed))
 
 
 class Program:

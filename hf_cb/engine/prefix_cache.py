@@ -1,0 +1,101 @@
+"""Hands the store from one run of a model to the next, and lets nothing stale be reused."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..cache import Pools
+from ..model.checksum import Checksum
+from ..model.compat import Model
+from ..model.host import Host
+from ..model.identity import Key
+from ..model.kept import kept_for
+from ..probe.verdicts import Choice
+from ..scheduling.plan import Traits
+from ..scheduling.scheduler import Scheduler
+
+
+class Origin(NamedTuple):
+    """All that keys and values depend on besides their tokens."""
+
+    key: Key
+    is_of_inference_mode: bool  # only the mode that made a tensor may write to it
+    content: Checksum
+
+    def equals(self, other: Origin) -> bool:
+        return self[:2] == other[:2] and self.content.equals(other.content)
+
+
+class Shelved(NamedTuple):
+    """It has no job and no runner, and so does not keep the model alive."""
+
+    scheduler: Scheduler
+    pools: Pools
+    origin: Origin
+
+
+def discard(model: Model) -> None:
+    kept = kept_for(model)
+    shelved, kept.store = kept.store, None
+    if shelved:
+        shelved.scheduler.drop_idle_pieces()  # they refer to one another, and hold tensors
+
+
+class Keeper:
+    """Of one engine. Call it while the model is borrowed.
+
+    A run takes its model's store while it has jobs, so no two ever write to one.
+    """
+
+    def __init__(self, host: Host, is_asked: bool, choice: Choice, traits: Traits) -> None:
+        self.host = host
+        self.obstacle = _obstacle(host, choice, traits) if is_asked else None
+        self.is_on = is_asked and not self.obstacle
+        self._origin: Origin | None = None
+
+    def shelved_bytes(self) -> int:
+        """Memory that is not free, but that this run can have."""
+        shelved = kept_for(self.host.model).store if self.is_on else None
+        return shelved.scheduler.layout.stored_bytes() if shelved else 0
+
+    def note_origin(self) -> None:
+        """What is computed from now on comes from the model as its identity has it."""
+        identity, self._origin = self.host.identity, None
+        if self.is_on and identity.content:
+            self._origin = Origin(identity.key, torch.is_inference_mode_enabled(), identity.content)
+
+    def forget_origin(self) -> None:
+        self._origin = None
+
+    def take(self) -> Shelved | None:
+        """What earlier runs have kept, if it has the same origin."""
+        if not self.is_on:
+            return None
+        kept = kept_for(self.host.model)
+        shelved: Shelved | None = kept.store
+        if shelved and self._origin and shelved.origin.equals(self._origin):
+            kept.store = None
+            return shelved
+        discard(self.host.model)
+        return None
+
+    def put(self, scheduler: Scheduler, pools: Pools) -> None:
+        if self._origin:
+            discard(self.host.model)
+            kept_for(self.host.model).store = Shelved(scheduler, pools, self._origin)
+
+
+def _obstacle(host: Host, choice: Choice, traits: Traits) -> str | None:
+    if choice.objection:
+        return choice.objection.reason
+    if host.rope:
+        return "the model's RoPE depends on the length, so a longer prompt has other keys"
+    if traits.sharing != "prefixes":
+        return "the model cannot take a prompt in parts"
+    if host.ranks or not host.identity.can_read_content:
+        return "the weights are sharded or offloaded, so a change to them would go unseen"
+    if host.has_unchecked_code:
+        return "the model has code of the user's, which cannot be checked on images or audio"
+    return None

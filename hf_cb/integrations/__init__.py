@@ -1,0 +1,1 @@
+"""Integrations patch or serve another library: transformers' `generate`, its pipelines and Whisper."""

@@ -1,0 +1,76 @@
+"""A pass with pictures in it, whose tokens may attend both ways."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from ..backends.base import Call
+from ..backends.portable import attend_by_mask
+from ..core.window import Window
+from ..scheduling.plan import Segment
+from .errors import Unsupported
+from .pack import Pack, Pattern
+
+
+class PicturePack(Pack):
+    """The back end attends as for text. A segment whose mask differs from that is done again."""
+
+    def __init__(self, pack: Pack, segments: list[Segment], layers: list[Window]) -> None:
+        """`layers` has the window of each: a mask for pictures does not tell it."""
+        vars(self).update(vars(pack))
+        self.layers = layers
+        ends = accumulate(segment.last - segment.first for segment in segments)
+        self._tokens = {
+            index: range(end - (segment.last - segment.first), end)
+            for index, (segment, end) in enumerate(zip(segments, ends, strict=True))
+            if segment.job.media and segment.first < segment.job.width
+        }
+        self._odd: dict[tuple[Pattern, Window], dict[int, torch.Tensor]] = {}
+
+    def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Pattern:
+        return pattern
+
+    def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:
+        assert isinstance(window, Pattern)
+        pattern, index, window = window, self.calls, self.layers[self.calls]
+        output = super().attend(call, window)
+        if (pattern, window) not in self._odd:
+            self._odd[pattern, window] = self._odd_masks(pattern, window)
+        layer, reach = self.pools.layers[index], self.reach(window)
+        for segment, mask in self._odd[pattern, window].items():
+            if call.sinks is not None:
+                raise Unsupported("it attends both ways, with sinks")
+            tokens = slice(self._tokens[segment].start, self._tokens[segment].stop)
+            output[0, tokens] = attend_by_mask(call, layer.keys, layer.values, reach, segment, mask)
+        return output
+
+    def _odd_masks(self, pattern: Pattern, window: Window) -> dict[int, torch.Tensor]:
+        """Among a segment's own tokens. The model thinks that the pack is one sequence."""
+        masks = {}
+        for segment, tokens in self._tokens.items():
+            places = torch.arange(tokens.start, tokens.stop, device=pattern.device)
+            queries, keys = places[:, None], places[None]
+            first = torch.tensor(list(map(window.first_seen, tokens)), device=pattern.device)
+            mask = pattern.sees(queries, keys).expand(len(tokens), -1)
+            if not mask.equal((keys <= queries) & (keys >= first[:, None])):
+                if window.chunked:
+                    raise Unsupported("it attends both ways, within chunks")
+                masks[segment] = mask
+        return masks
+
+
+class ListeningPack(Pack):
+    """Notes each layer's window, and stores nothing."""
+
+    def __init__(self, windows: list[Window]) -> None:
+        self.windows, self.masks, self.calls = windows, 0, 0
+        self.layers: list[Window] = []
+
+    def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:
+        assert isinstance(window, Window)
+        self.layers.append(window)
+        self.calls += 1
+        return call.value.new_zeros(1, 1, call.query.shape[1], call.value.shape[3])

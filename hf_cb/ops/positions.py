@@ -1,0 +1,110 @@
+"""Gives each token of a pack its own position, in layers that would count from the pack's start.
+
+We do not know their formulas. They are asked once for all positions, and the answers are *tables*,
+in which a pass looks its tokens up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..model import compat
+from ..model.encoder import placer_in
+from ..model.host import Host
+from ..model.patches import Patch, replace_forward
+from .errors import Unsupported
+
+# Starts a pass of the stack over these ids, from position 0, with these patches.
+Start = Callable[[torch.Tensor, list[Patch]], object]
+
+
+class Bias(NamedTuple):
+    """Travels to attention in the place of a `position_bias`. See `Call.bias`."""
+
+    table: torch.Tensor
+
+
+class _Found(Exception):
+    """Ends a pass that has given what it was for."""
+
+
+class Positions:
+    """Of an encoder or a decoder."""
+
+    def __init__(self, host: Host, stack: torch.nn.Module, start: Start) -> None:
+        self.host, self.start = host, start
+        self.placer = placer_in(stack)
+        self.biasers = [m for m in stack.modules() if getattr(m, compat.HAS_BIAS, False)]
+        self.size = 0  # positions in the tables
+        self.tables: list[torch.Tensor] = []  # one for each biaser, then the placer's
+        self.pad: int | None = None  # a token that has no position, as in M2M100
+
+    def tabulate(self, size: int) -> None:
+        self.size, self.pad, biases = 0, None, []
+        for module in self.biasers:
+            bias = getattr(module, compat.MAKE_BIAS)(1, 2 * size - 1, past_seen_tokens=size - 1)
+            biases.append(bias[0, :, 0].float().contiguous())
+        self.tables = [*biases, self._embeddings(size)] if self.placer else biases
+        self.size = size
+
+    def index(self, ids: list[int], positions: list[int]) -> list[int]:
+        """What stands for each token's position in a pass."""
+        if self.pad not in ids:
+            return positions
+        return [at + self.size * (id == self.pad) for id, at in zip(ids, positions, strict=True)]
+
+    def patches(self, index: torch.Tensor) -> list[Patch]:
+        def embed() -> torch.Tensor:
+            return F.embedding(index.to(self.tables[-1].device), self.tables[-1])
+
+        return self._answering([partial(Bias, table) for table in self.tables], embed)
+
+    def blank_patches(self) -> list[Patch]:
+        """For a pass in which positions do not matter."""
+        return self._answering([type(None)] * len(self.biasers), partial(torch.zeros, ()))
+
+    def _answering(
+        self, biases: list[Callable[[], object]], embed: Callable[[], torch.Tensor]
+    ) -> list[Patch]:
+        patches = [
+            replace_forward(module, partial(_whatever_is_asked, bias), compat.MAKE_BIAS)
+            for module, bias in zip(self.biasers, biases, strict=False)
+        ]
+        return patches + self._replacing_placer(partial(_whatever_is_asked, embed))
+
+    def _replacing_placer(self, forward: Callable[..., object]) -> list[Patch]:
+        placer = self.placer
+        return [replace_forward(placer, forward, compat.forward_name(placer))] if placer else []
+
+    def _embeddings(self, size: int) -> torch.Tensor:
+        """Those of an ordinary token, and then those of the pad token, if they differ."""
+        pad = getattr(self.placer, "padding_idx", None)
+        table = self._ask(size, int(pad == 0))
+        if pad is None or (of_pad := self._ask(size, pad)).equal(table):
+            return table
+        self.pad = pad
+        return torch.cat([table, of_pad])
+
+    def _ask(self, size: int, token: int) -> torch.Tensor:
+        assert self.placer
+        original = getattr(self.placer, compat.forward_name(self.placer))
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            raise _Found(original(*args, **kwargs))
+
+        try:
+            self.start(self.host.tensor([[token] * size]), self._replacing_placer(stop))
+        except _Found as found:
+            (table,) = found.args
+            if torch.is_tensor(table) and table.shape[:-1] in ((size,), (1, size)):
+                return table.reshape(size, -1).clone()
+        raise Unsupported("it takes positions from the length of the cache, which rows share")
+
+
+def _whatever_is_asked(answer: Callable[[], object], *args: Any, **kwargs: Any) -> object:
+    return answer()

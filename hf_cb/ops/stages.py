@@ -1,0 +1,94 @@
+"""Leads the layers of an encoder-decoder model to the current pack, as `interface.py` does others.
+
+The decoder's layer `i` keeps its own keys and the source's in the same tensor, in different slots.
+Until they are written, the encoder's layers take turns in those of layer 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, EncoderDecoderCache
+from transformers.masking_utils import bidirectional_mask_function
+
+from ..backends.base import Call
+from ..core.source import View
+from ..core.window import FULL, Window
+from ..model.patches import owner
+from . import attention as interface
+from .errors import Unsupported
+from .pack import Pack
+from .positions import Bias
+
+NAME = "hf_cb_stages"
+
+# "keys" is a pass of the decoder over one dummy token, in which its layers project new sources.
+Stage = Literal["encoder", "keys", "decoder"]
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def stand_in_cache(length: Callable[[], int], projected: int) -> EncoderDecoderCache:
+    """So many layers are told that they have the source's keys already."""
+    own, across = (interface.PassThroughCache(length) for _ in "12")
+    cache, blank = EncoderDecoderCache(own, across), torch.zeros(1, 1, 1, 1)
+    across.layers = [SimpleNamespace(keys=blank, values=blank)] * projected
+    cache.is_updated = dict.fromkeys(range(projected), True)
+    return cache
+
+
+def _mask(mask_function: Callable[..., torch.Tensor], **others: Any) -> object:
+    """None hides nothing. False is a mask that we cannot follow."""
+    if mask_function is bidirectional_mask_function:
+        return None
+    return owner.stage != "encoder" and interface.window_of(mask_function, **others)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object,
+    position_bias: Bias | torch.Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    pack, stage = interface.current_pack(), owner.stage
+    if not isinstance(attention_mask, Window | None):
+        raise Unsupported("it builds its own attention mask")
+    if stage == "keys":
+        if attention_mask:
+            pack.calls += 1
+        else:
+            key = key.to(value.dtype)
+            pack.store(pack.calls - 1, Call(key, key, value, 1.0), View.AMONG)
+        return query.new_zeros((1, 1, query.shape[1], value.shape[3])), None
+
+    is_across = stage == "decoder" and attention_mask is None
+    if is_across:  # the back end needs only their shape
+        assert pack.latest
+        key, value = pack.latest.key, pack.latest.value
+    call = interface.read_call(query, key, value, FULL, **others)
+    call = call._replace(bias=_table(position_bias, pack, is_across or call.softcap is not None))
+    if attention_mask:
+        return pack.attend(call, attention_mask), None
+    if is_across:
+        return pack.attend_in(pack.calls - 1, call, View.ACROSS), None
+    pack.calls += 1
+    return pack.attend_in(0, call, View.AMONG), None
+
+
+def _table(bias: Bias | torch.Tensor | None, pack: Pack, is_barred: bool) -> torch.Tensor | None:
+    """Where T5 has no bias, it passes zeros."""
+    if isinstance(bias, Bias) and not is_barred:
+        return bias.table
+    if isinstance(bias, Bias) or (bias is not None and pack.is_trial and bias.any()):
+        raise Unsupported("its attention takes `position_bias`")
+    return None

@@ -1,0 +1,350 @@
+"""Picks a runner by what the model does, not by its name.
+
+Three short prompts go through stock's steps, each alone. Then each runner, fastest first, runs them together, with a
+chunked prefill, a refill and a trim. The first that gives the same logits is the one.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from ..cache.memory import is_out_of_memory
+from ..core.job import Job
+from ..core.media import Picture
+from ..core.stats import Stats
+from ..core.window import FULL
+from ..model import compat
+from ..model.host import ChangedByTrial, Host
+from ..model.patches import within
+from ..model.pictures import PIXELS, inputs_for_stock
+from ..model.stock import NeedsStock
+from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..runners.base import Runner, tensors_in
+from ..runners.cohorts import AloneRunner, ApartRunner, Cohort, CohortRunner, StockStepsRunner
+from ..runners.packed import CountingPackedRunner, PackedRunner
+from ..runners.padded import PaddedRunner, WholePromptRunner
+from ..runners.padded_cache import TENSORS
+from ..runners.seq2seq import DecoderRunner, Seq2SeqRunner
+from ..scheduling.plan import Allowance, Traits
+from ..scheduling.scheduler import Scheduler
+from .proof import fault_in_packing
+from .sources import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
+from .tokenwise import Fault
+from .users_code import Objection, examine
+from .verdicts import Choice, kept_or_made
+
+LADDER: tuple[type[Runner], ...] = (
+    PackedRunner,
+    CountingPackedRunner,
+    PaddedRunner,
+    WholePromptRunner,
+    CohortRunner,
+)
+SEQ2SEQ_LADDER: tuple[type[Runner], ...] = (Seq2SeqRunner, DecoderRunner)
+KINDS: tuple[type[Runner], ...] = (
+    *LADDER,
+    *SEQ2SEQ_LADDER,
+    AloneRunner,
+    ApartRunner,
+    StockStepsRunner,
+)
+SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
+CHUNK = 3
+FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
+# Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
+TOLERANCE = {"full": 5e-4, "reduced": 0.12}
+
+T = TypeVar("T")
+
+
+def choose_runner(host: Host) -> Choice:
+    """The fastest runner that gives stock's answers for the model as it is now."""
+
+    def choose() -> Choice:
+        objection = examine(host)
+        try:
+            if not objection:
+                prove = partial(host.trial, partial(_proves_again, host))
+                return kept_or_made(host, partial(_probe, host), KINDS, prove=prove)
+        except ChangedByTrial as change:
+            objection = Objection(str(change), needs_batch=True)
+        return replace(stock_steps(host, objection.reason), objection=objection)
+
+    return host.borrow(choose)
+
+
+def stock_steps(host: Host, reason: str | None) -> Choice:
+    """The choice that is right for any model, and needs no probe."""
+    has_state = compat.keeps_state_on_layers(host.model)
+    return Choice(AloneRunner if has_state else StockStepsRunner, reason)
+
+
+def obstacle_to_pictures(
+    host: Host, kind: type[Runner], topic: str, sample: Callable[[], Job]
+) -> str | None:
+    """We cannot make up a model's images, so this probe takes a `sample` of the caller's."""
+
+    def probe() -> Choice:
+        return Choice(kind, host.trial(partial(_try_pictures, kind, host, sample())))
+
+    if host.has_unchecked_code:
+        return probe().why_not_faster
+    return kept_or_made(host, probe, LADDER, topic).why_not_faster
+
+
+def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
+    """The prompt goes in twice: once whole, and once in two pieces, the first of them in its pass."""
+    assert job.media
+    texts = _texts(host)
+    steps, answer = SHAPES[0][1], texts[0][SHAPES[0][0] :]
+    inputs = {"input_ids": host.tensor([list(job.prompt)])}
+    inputs |= inputs_for_stock(job.media, host.device)
+    expected, cache = _stock_steps(host, inputs, answer)
+    jobs = [Job(i, job.prompt, steps, media=job.media) for i in range(2)]
+    try:
+        runner = kind(host, Stats())
+        if _tower_mixes(runner, job.media.pictures[0]):
+            return "the features of an image depend on the other images in its batch"
+        runner.gallery.max_pictures = 1  # stock had them together
+        logits = _drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
+    except NeedsStock:
+        raise
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"it fails on images in pieces ({type(error).__name__}: {str(error)[:80]})"
+    if _distance(logits, expected.repeat(2, 1)) > _tolerance(host, expected, cache):
+        return "its logits change when rows with images share a batch"
+    return None
+
+
+def _tower_mixes(runner: Runner, picture: Picture) -> bool:
+    """Whether the picture's features change when another one, made from it, shares its batch."""
+    other = copy.copy(picture)
+    other.inputs = picture.inputs | {PIXELS: 1 - picture.inputs[PIXELS].flip(-1)}
+    alone = runner.gallery.features([picture], [])[0]
+    together = runner.gallery.features([other, picture], [])[1]
+    tolerance = _tolerance(runner.host, alone[0], None)
+    return any(_distance(*pair) > tolerance for pair in zip(together, alone, strict=True))
+
+
+def _probe(host: Host) -> Choice:
+    choice = host.trial(partial(_try_runners, host))
+    recording = host.identity.key.recording
+    host.refreshed_identity().note_recording(recording)  # a first pass may set some attributes
+    if choice.runner is not PackedRunner:
+        return choice
+    fault = host.trial(partial(_fault_in_packing, host))
+    if fault is Fault.MIXES:
+        return stock_steps(host, "one of its layers sums up numbers of all tokens in a pass")
+    return replace(choice, is_proven=not fault)
+
+
+def _proves_again(host: Host) -> bool:
+    return not _fault_in_packing(host)
+
+
+def _fault_in_packing(host: Host) -> Fault:
+    fault = fault_in_packing(PackedRunner(host, Stats()))
+    return max(fault, Fault.DOUBT) if host.identity.attributes_have_changed() else fault
+
+
+def _try_runners(host: Host) -> Choice:
+    texts = _texts(host)
+    has_encoder, watch = host.model.config.is_encoder_decoder, CountWatch()
+    reference = partial(_despite_one_shortage, partial(_reference, host, texts))
+    try:
+        expected, cache = within(watch, reference) if has_encoder else reference()
+    except Exception as error:
+        if not has_encoder or is_out_of_memory(error):
+            raise
+        return Choice(StockStepsRunner, f"it needs more than the probe can make up ({error!r:.80})")
+    if watch.has_seen:
+        return Choice(ApartRunner, MIXES_ROWS)
+    cache = getattr(cache, "self_attention_cache", cache)
+    layers = getattr(cache, "layers", ())
+    states, tolerance = _states(cache), _tolerance(host, expected, cache)
+    problem: Unsupported | None = None
+    reason = None
+    for runner in SEQ2SEQ_LADDER if has_encoder else LADDER:
+        if isinstance(problem, WindowOnlyInCache) and runner in (
+            CountingPackedRunner,
+            PaddedRunner,
+        ):
+            continue
+        outcome = _try(runner, host, texts, expected, tolerance)
+        if isinstance(outcome, Runner):
+            token_bytes = outcome.pools.token_bytes()
+            break
+        problem = outcome
+        if runner.refills:
+            reason = str(problem)
+    else:
+        runner, token_bytes = StockStepsRunner if has_encoder else AloneRunner, {}
+    length = sum(SHAPES[-1]) - 1
+    sizes = [state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length]
+    keys = sum(sizes)
+    recurrent = sum(state.nbytes for state in states) - keys
+    if not runner.refills and keys:
+        token_bytes = {FULL: keys // length}
+    sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
+    costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
+    if issubclass(
+        runner, PaddedRunner
+    ):  # one layer's keys and values, and the model's copy of them
+        costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
+    if any(tensor.numel() for tensor in tensors_in([vars(x).get(TENSORS[1]) for x in layers])):
+        costs = replace(costs, steps_differ=True)
+    held: Counter[str] = Counter()
+    for state in states:
+        held[str(state.device)] += state.nbytes
+    shares = {device: size / held.total() for device, size in held.items() if size}
+    return Choice(runner, reason, costs, shares)
+
+
+def _try(
+    kind: type[Runner], host: Host, texts: list[list[int]], expected: torch.Tensor, tolerance: float
+) -> Runner | Unsupported:
+    """The runner as the trial left it, or what is wrong with it."""
+
+    def attempt(lie: int = 0) -> tuple[torch.Tensor, Runner]:
+        _despite_one_shortage(lambda: kind(host, Stats()).check_assumptions(texts[0]))
+        return _despite_one_shortage(lambda: _run(kind(host, Stats()), texts, lie))
+
+    try:
+        logits, runner = attempt()
+    except Unsupported as error:
+        return error
+    except NeedsStock:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error) or not _fails(
+            attempt
+        ):  # not the runner's fault, so the caller must hear of it
+            raise
+        return Unsupported(
+            f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})"
+        )
+    if _distance(logits, expected) > tolerance:
+        return Unsupported("its logits change when rows of different lengths share a batch")
+    if runner.length_watch.asked and _fails(
+        lambda: torch.testing.assert_close(attempt(FAR)[0], logits, equal_nan=True)
+    ):
+        return Unsupported("it takes positions from the length of the cache, which rows share")
+    return runner
+
+
+def _texts(host: Host) -> list[list[int]]:
+    """Ordinary tokens: vocabularies keep their special ones at the ends."""
+    size = host.text_config.vocab_size
+    tokens = (size // 4 + (7919 * i) % max(size // 2, 1) for i in range(1, 100))
+    return [[next(tokens) for _ in range(width + steps)] for width, steps in SHAPES]
+
+
+def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, object]:
+    runs = [
+        _stock_steps(host, stock_inputs(host, number, text[:width]), text[width:])
+        for number, (text, (width, _)) in enumerate(zip(texts, SHAPES, strict=True))
+    ]
+    return torch.cat([logits for logits, _ in runs]), runs[-1][1]
+
+
+def _stock_steps(
+    host: Host, inputs: dict[str, torch.Tensor], answer: list[int]
+) -> tuple[torch.Tensor, object]:
+    """The logits before each token of the answer, and the cache."""
+    cohort = Cohort(host, inputs, len(answer), [])
+    logits = [cohort.logits]
+    for token in answer[:-1]:
+        cohort.feed([token])
+        logits.append(cohort.logits)
+    return torch.cat(logits), cohort.kwargs.get(host.cache_argument)
+
+
+def _states(cache: object) -> list[torch.Tensor]:
+    layers = [vars(layer) for layer in getattr(cache, "layers", ())]
+    return [state for state in tensors_in(layers) if state.ndim]
+
+
+def _tolerance(host: Host, logits: torch.Tensor, cache: object) -> float:
+    return TOLERANCE["reduced" if is_reduced_precision(host, [logits, *_states(cache)]) else "full"]
+
+
+def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, Runner]:
+    runner.length_watch.lie = lie
+    answers = {
+        Job(i, tuple(texts[i][:width]), steps, source=made_up_source(runner.host, i)): texts[i][
+            width:
+        ]
+        for i, (width, steps) in enumerate(SHAPES)
+    }
+    # Sources are never cut, and two must meet in one pass.
+    tokens = max(job.width + 1 if job.source else CHUNK for job in answers)
+    return _drive(runner, answers, tokens), runner
+
+
+def _drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
+    """The logits before each token of these answers, with so many prompt `tokens` in a step."""
+    jobs = list(answers)
+    scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing="nothing"))
+    scheduler.add(jobs)
+    allowance = Allowance(rows=2, tokens=tokens) if runner.refills else Allowance(rows=3)
+    logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
+    while scheduler:
+        plan = scheduler.plan(allowance)
+        runner.follow(plan)
+        rows = runner.run(plan)
+        scheduler.advance(plan)
+        for job, row in zip(plan.jobs, () if rows is None else rows, strict=True):
+            logits[job].append(row)
+            job.tokens.append(answers[job][len(job.tokens)])
+            if len(job.tokens) == job.budget:
+                scheduler.retire(job)
+    return torch.stack([row for job in jobs for row in logits[job]])
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Where the reference is not finite, or is a huge constant that bans a token, there is nothing to compare."""
+    usable = expected.float().abs() < 1e4
+    if logits.shape != expected.shape or not usable.any():
+        return torch.inf
+    logits, expected = logits.float()[usable], expected.float()[usable]
+    error = (logits - expected).square().mean().sqrt() / expected.std().clamp(min=1e-12)
+    return float(error.nan_to_num(nan=torch.inf))
+
+
+def is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
+    tensor_cores = (
+        host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+    return (
+        tensor_cores
+        or any(t.is_floating_point() and t.dtype.itemsize < 4 for t in seen)
+        or host.model.dtype.itemsize < 4
+    )
+
+
+def _fails(action: Callable[[], object]) -> bool:
+    try:
+        action()
+    except Exception:
+        return True
+    return False
+
+
+def _despite_one_shortage(action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return action()

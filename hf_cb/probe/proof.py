@@ -1,0 +1,111 @@
+"""Proves that a model can be packed, whatever its weights are.
+
+One packed pass is recorded, with attention left out. If every other operation that leads to the
+logits acts on each token alone, and none reads a value, then no weight can make rows affect each
+other. The probe's numbers cannot show that: a fresh adapter is zero, and passes any comparison.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..backends.base import Call
+from ..backends.traces import reads_data
+from ..cache.memory import is_out_of_memory
+from ..core.source import Sight
+from ..core.window import Window
+from ..model import compat
+from ..model.patches import within
+from ..ops.pack import Pack, Pattern
+from ..runners.packed import PackedRunner
+from .tokenwise import Fault, TokenAxes, free_primes, tensors_among
+
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read without an operation
+
+
+def fault_in_packing(runner: PackedRunner) -> Fault:
+    """`Fault.NONE` is the proof."""
+    host = runner.host
+    if host.rope or not (primes := free_primes(host, 1)):
+        return Fault.DOUBT
+    ids, positions = host.tensor([[0] * primes[0]]), host.tensor([list(range(primes[0]))])
+    recorder = _Recorder(TokenAxes(primes), keep=positions[0].clone())
+    pack = _UnattendedPack(recorder, runner.windows)
+    forward = partial(runner.run_model, pack, {"input_ids": ids}, positions, recorder.keep)
+    try:
+        logits = within(_Exports(recorder), partial(within, recorder, forward))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return Fault.DOUBT
+    return max(recorder.fault, recorder.fault_in([logits]))
+
+
+class _Recorder(compat.TorchDispatchMode):
+    """Passes each operation's fault on to all that is computed from its result."""
+
+    def __init__(self, axes: TokenAxes, keep: Tensor) -> None:
+        """`keep` picks the tokens whose logits are wanted."""
+        super().__init__()
+        self.axes, self.keep = axes, keep
+        self.fault = Fault.NONE  # of the pass itself
+        self._faults: weakref.WeakKeyDictionary[object, Fault] = weakref.WeakKeyDictionary()
+
+    def fault_in(self, tensors: list[Tensor]) -> Fault:
+        faults = (self._faults.get(tensor.untyped_storage(), Fault.NONE) for tensor in tensors)
+        return max(faults, default=Fault.NONE)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a quantised weight turns it into operations on plain tensors
+        kwargs = kwargs or {}
+        given, result = tensors_among([args, kwargs]), self.axes.run(func, args, kwargs)
+        if reads_data(func, given):
+            self.fault = max(self.fault, Fault.DOUBT)
+        fault = self.fault_in(given)
+        if not (func is torch.ops.aten.index.Tensor and given[-1] is self.keep):
+            fault = max(fault, self.axes.fault_of(func, args, kwargs, result))
+        for tensor in tensors_among(result) if fault else ():
+            self._faults[tensor.untyped_storage()] = max(fault, self.fault_in([tensor]))
+        return result
+
+
+class _Exports(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXPORTS:
+            self.recorder.fault = max(self.recorder.fault, Fault.DOUBT)
+        return func(*args, **kwargs or {})
+
+
+class _UnattendedPack(Pack):
+    """Attention is ours, and keeps the rows apart. Only what it is given needs a proof."""
+
+    is_live = False
+
+    def __init__(self, recorder: _Recorder, windows: list[Window]) -> None:
+        self.recorder, self.windows = recorder, windows
+        self.masks = self.calls = 0
+
+    def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Window | Pattern:
+        """It is we who read values here."""
+        fault = self.recorder.fault
+        window = super().mask(pattern, read)
+        self.recorder.fault = fault
+        return window
+
+    def attend_in(self, index: int, call: Call, sight: Sight) -> Tensor:
+        recorder = self.recorder
+        recorder.fault = max(recorder.fault, recorder.fault_in(tensors_among(list(call))))
+        _, heads, tokens, _ = call.query.shape
+        return call.value.new_zeros((1, tokens, heads, call.value.shape[3]))

@@ -1,0 +1,1 @@
+"""Replay records a model's pass once, and then runs it without the model's Python."""
