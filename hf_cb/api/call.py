@@ -16,7 +16,6 @@ from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
-from ..engine import StockCall
 from ..model.compat import Model
 from ..model.host import lock_of
 from ..model.stock import NeedsStock
@@ -26,10 +25,10 @@ from .options import is_list, per_prompt
 from .output import build_output, pad_token
 from .pictures import Pictured, Row, picture_inputs
 from .reasons import quoted, reason_for_stock, reason_of_pictures
+from .run import StockCall, start_call
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings
 from .sources import read_sources
-from .start import start_call
 
 
 def generate(
@@ -186,13 +185,14 @@ def _run(
     prompts: torch.Tensor | None = None,
 ) -> Stats:
     """`prompts` are for the streamer."""
-    jobs, engine, streamer = call.jobs, start_call(call, settings, pictured), settings.streamer
+    jobs, run, streamer = call.jobs, start_call(call, settings, pictured), settings.streamer
+    engine = run.engine
     if streamer is not None and prompts is not None:
         streamer.put(prompts.cpu())
     for job in jobs:
-        engine.submit(job)
+        run.submit(job)
     with tqdm(total=len(jobs), unit="row", disable=not settings.progress_bar) as progress:
-        for news in engine.steps():
+        for news in run.steps():
             for job in news:
                 if job.error:
                     _report(job)
@@ -200,7 +200,7 @@ def _run(
                     streamer.put(torch.tensor(job.tokens[-1:], device="cpu"))
                 progress.update(job.finish_reason is not None)
             if is_overdue(jobs[0]):
-                for job in engine.reported:
+                for job in run.jobs():
                     job.finish_reason = "time"
                 break
     if streamer is not None:

@@ -23,10 +23,10 @@ def check_job(engine: Engine, job: Job, name: str) -> None:
         check_tokens(job.prompt, engine.host.vocabulary, name)
     pools = engine.choice.costs.token_bytes.items()
     needed = sum(size * min(job.width, pool.size or job.width) for pool, size in pools)
-    if needed > engine.free:
+    if needed > engine.free_bytes:
         raise ValueError(
             f"{name} does not fit in memory: its {job.width} tokens need a cache of "
-            f"{needed >> 20} MiB, and {engine.free >> 20} MiB are free"
+            f"{needed >> 20} MiB, and {engine.free_bytes >> 20} MiB are free"
         )
     width = job.decoder_width
     surely_needed = width if job.rules.can_end_early else width + job.budget - 1

@@ -21,14 +21,13 @@ from ..model.monitor import Monitor
 from .adapters import acts_in_generate, generate_through, peft_model_in
 from .call import generate
 from .intake import Defaults, Intake, cannot_run
-from .lanes import Lanes
 from .numbering import Numbering
 from .own_generate import as_the_model_does
 from .prompts import tokenizer_in
 from .reasons import reason_for_stock
+from .run import Run
 from .scores import Side, score
 from .settings import Settings
-from .start import announce, start_engine
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -106,15 +105,15 @@ class ContinuousBatchGenerator:
         self._acknowledge()
         if not (self._started and self._started[0]):
             self.reset()
-        lanes, intake = self._start()
+        run, intake = self._start()
         self._run = this_run = object()
-        source, order = iter(requests), deque(lanes.jobs())
+        source, order = iter(requests), deque(run.jobs())
         self._order = order if ordered else None
         held: dict[Job, Completion] = {}
-        look_ahead = LOOK_AHEAD * max(lanes.main.max_rows, 8)
+        look_ahead = LOOK_AHEAD * max(run.engine.max_rows, 8)
 
         def feed() -> None:
-            if len(lanes) <= lanes.main.max_rows and len(held) < 4 * look_ahead:
+            if len(run) <= run.engine.max_rows and len(held) < 4 * look_ahead:
                 for request in islice(source, look_ahead):
                     self._accept(request, strict=False)
 
@@ -122,7 +121,7 @@ class ContinuousBatchGenerator:
         is_quiet = not intake.settings.progress_bar
         try:
             with tqdm(total=total, unit="request", disable=is_quiet) as progress:
-                for jobs in lanes.steps(feed):
+                for jobs in run.steps(feed):
                     ended = [job for job in jobs if job.finish_reason]
                     for job in ended:
                         held[job] = self._completion(job)
@@ -132,7 +131,7 @@ class ContinuousBatchGenerator:
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
                     if self._run is not this_run:  # it was reset
                         break
-            lanes.main.host.wait_for_ranks()
+            run.engine.host.wait_for_ranks()
         finally:
             if self._run is this_run:
                 self.reset()
@@ -149,10 +148,10 @@ class ContinuousBatchGenerator:
         if self._started is None:
             return []
         self._acknowledge()
-        lanes, _ = self._started
-        self._stats = lanes.main.stats
-        jobs = lanes.step(is_streamed=True)
-        updates = [self._update(job, lanes.has_new_token(job)) for job in jobs]
+        run, _ = self._started
+        self._stats = run.engine.stats
+        jobs = run.step(is_streamed=True)
+        updates = [self._update(job, run.has_new_token(job)) for job in jobs]
         try:
             self._delivered = jobs
             return updates
@@ -169,7 +168,7 @@ class ContinuousBatchGenerator:
     def reset(self) -> None:
         """Drop all requests and their cache. See also `release`."""
         self._monitor.rest()
-        self._started: tuple[Lanes, Intake] | None = None
+        self._started: tuple[Run, Intake] | None = None
         self._transcripts: dict[Job, Transcript] = {}
         self._by_id: dict[Hashable, Job] = {}
         self._delivered = []
@@ -177,7 +176,7 @@ class ContinuousBatchGenerator:
         self._run = None
         self._numbering = Numbering()
 
-    def _start(self) -> tuple[Lanes, Intake]:
+    def _start(self) -> tuple[Run, Intake]:
         if self._started is None:
             settings = Settings(self.model, self._defaults.options)
             if reason := reason_for_stock(settings):
@@ -188,15 +187,15 @@ class ContinuousBatchGenerator:
                 raise ValueError(
                     f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"
                 )
-            engine = start_engine(settings, monitor=self._monitor)
-            announce(engine, settings)
-            intake = Intake(engine, self._defaults, settings)
-            self._started, self._stats = (Lanes(engine), intake), engine.stats
+            run = Run(settings, monitor=self._monitor)
+            run.announce()
+            intake = Intake(run.engine, self._defaults, settings)
+            self._started, self._stats = (run, intake), run.engine.stats
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
         self._acknowledge()
-        lanes, intake = self._start()
+        run, intake = self._start()
         id = self._numbering.id_of(request)
         try:
             if id in self._by_id:
@@ -209,7 +208,7 @@ class ContinuousBatchGenerator:
         if transcript := intake.transcript(request, job):
             self._transcripts[job] = transcript
         self._numbering.count(id)
-        lanes.submit(job)
+        run.submit(job)
         if self._order is not None:
             self._order.append(job)
         return job

@@ -131,8 +131,7 @@ class Intake:
         engine = self._engine
         if reason := reason_of_pictures(settings):
             raise cannot_run(reason)
-        engine.follow_model()
-        obstacle = attach_pictures(engine, [pictured])
+        obstacle = attach_pictures(engine, [pictured], [])
         require_harmless_cache(engine, settings, pictured.rows[0].jobs)
         if obstacle:
             if settings.config.use_cache is False:

@@ -17,7 +17,6 @@ from ..model import compat
 from ..model.compat import Model
 from ..model.digest import digest
 from ..model.host import Host
-from ..model.kept import kept_for
 from ..model.pictures import (
     PIXELS,
     Tensors,
@@ -30,6 +29,7 @@ from ..model.pictures import (
 )
 from ..model.stock import NeedsStock
 from ..probe.choose import obstacle_to_pictures
+from ..runners.gallery import Gallery
 
 TYPES = ("token_type_ids", "mm_token_type_ids")
 CROSS_MASK = "cross_attention_mask"  # `[rows, tokens, images, ...]`
@@ -63,15 +63,19 @@ def picture_inputs(inputs: dict[str, Any], model: Model) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name in known}
 
 
-def attach_pictures(engine: Engine, batches: Sequence[Pictured]) -> str | None:
-    """Returns why the rows must run one at a time, if they must. It may raise `NeedsStock`."""
+def attach_pictures(engine: Engine, batches: Sequence[Pictured], jobs: list[Job]) -> str | None:
+    """Returns why the rows must run one at a time, if they must. It may raise `NeedsStock`.
+
+    `jobs` are all those of a call, whose work decides whether the tower gets the accelerators.
+    """
+    gallery = engine.gallery_for(jobs)
 
     def attach() -> str | None:
         for batch in batches:
-            _attach(engine, *batch)
+            _attach(engine, gallery, *batch)
         rows = [row for batch in batches for row in batch.rows if row.jobs[0].media]
-        is_due = rows and engine.runner.refills
-        obstacle = _prepare(engine, [row.jobs[0] for row in rows]) if is_due else None
+        is_due = rows and engine.choice.kind.refills
+        obstacle = _prepare(engine, gallery, [row.jobs[0] for row in rows]) if is_due else None
         for first, *others in (row.jobs for row in rows):
             for job in others:
                 job.media, job.keys = first.media, first.keys
@@ -80,14 +84,14 @@ def attach_pictures(engine: Engine, batches: Sequence[Pictured]) -> str | None:
     return engine.host.borrow(attach) if batches else None
 
 
-def _attach(engine: Engine, rows: list[Row], inputs: Tensors) -> None:
-    host, runner = engine.host, engine.runner
+def _attach(engine: Engine, gallery: Gallery, rows: list[Row], inputs: Tensors) -> None:
+    host = engine.host
     by_token = {name: inputs[name] for name in _BY_TOKEN if name in inputs}
     tensors = {name: t for name, t in inputs.items() if name not in (*_BY_TOKEN, "labels")}
     nested = is_nested(tensors)
     pictures = cut_nested(tensors, len(rows)) if nested else [cut_flat(tensors)]
-    if tower_of(host.model) and (runner.refills or len(rows) > 1):
-        pictures = _matched(engine, rows, pictures)
+    if tower_of(host.model) and (engine.choice.kind.refills or len(rows) > 1):
+        pictures = _matched(gallery, rows, pictures)
     elif len(pictures) != len(rows):
         raise NeedsStock("its images cannot be cut between rows")
 
@@ -109,16 +113,13 @@ def _attach(engine: Engine, rows: list[Row], inputs: Tensors) -> None:
 # Which pictures are whose
 
 
-def _matched(engine: Engine, rows: list[Row], cut: list[list[Picture]]) -> list[list[Picture]]:
+def _matched(gallery: Gallery, rows: list[Row], cut: list[list[Picture]]) -> list[list[Picture]]:
     """`cut` has the pictures of each row, or of all rows together."""
-    host, gallery, patches = engine.host, engine.runner.gallery, engine.runner.accelerators.patches
-    if engine.keeper.is_on:  # so that a picture whose keys are kept is not encoded to be measured
-        gallery.rates = kept_for(host.model).image_rates
-    token = host.model.config.image_token_id
+    token = gallery.host.model.config.image_token_id
     counts = {row.name: row.jobs[0].prompt.count(token) for row in rows}
 
     def match() -> list[list[Picture]]:
-        measured = [[gallery.measured(picture, patches) for picture in some] for some in cut]
+        measured = [[gallery.measured(picture) for picture in some] for some in cut]
         if len(measured) == len(rows):
             pairs = zip(counts.items(), measured, strict=True)
             return [next(_deal(dict([count]), own)) for count, own in pairs]
@@ -130,8 +131,8 @@ def _matched(engine: Engine, rows: list[Row], cut: list[list[Picture]]) -> list[
         raise
     except ValueError:  # before we blame the input: rates may be old, or pictures may not add up
         gallery.rates.clear()
-        first = [gallery.measured(picture, patches) for picture in max(cut, key=len)[:2]]
-        gallery.features(first, patches)
+        first = [gallery.measured(picture) for picture in max(cut, key=len)[:2]]
+        gallery.features(first)
         return match()
 
 
@@ -156,20 +157,20 @@ def _deal(counts: dict[str, int], pictures: list[Picture]) -> Iterator[list[Pict
 # Where they lie
 
 
-def _prepare(engine: Engine, jobs: list[Job]) -> str | None:
+def _prepare(engine: Engine, gallery: Gallery, jobs: list[Job]) -> str | None:
     """For a runner that refills. Returns why it cannot take these jobs, if it cannot."""
     host = engine.host
     if not tower_of(host.model) or any(CROSS_MASK in _media(job).by_token for job in jobs):
         return "it reads images in a way of its own, such as by cross-attention"
-    place = partial(_place, host, engine.runner.cuts_typed_prompts)
+    place = partial(_place, host, engine.choice.kind.cuts_typed_prompts)
     if obstacle := next(filter(None, map(place, jobs)), None):
         return obstacle
     for job in jobs:
-        engine.runner.gallery.expect(_media(job))
+        gallery.expect(_media(job))
     job = max(jobs, key=lambda job: (len(_media(job).pictures) > 1, -job.width))
     media = _media(job)
     topic = repr([sorted([*media.pictures[0].inputs, *media.by_token]), len(media.pictures) > 1])
-    return obstacle_to_pictures(host, engine.choice.runner, topic, partial(_shortened, job, place))
+    return obstacle_to_pictures(host, engine.choice.kind, topic, partial(_shortened, job, place))
 
 
 def _media(job: Job) -> Media:

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from ..core.request import Score
 from ..core.stats import Stats
 from ..decoding.scores import Sheet, jobs_for
-from ..engine import StockCall
 from ..model.encoder import Encoder
 from ..model.host import Host, lock_of
 from ..model.ranks import needs_sync
@@ -25,8 +24,8 @@ from .adapters import acts_in_generate
 from .checks import check_job, check_tokens
 from .notices import fall_back
 from .options import top_count
+from .run import Run, StockCall
 from .settings import Settings
-from .start import announce, start_engine
 from .uncached import differs_from_a_plain_pass
 
 Side = str | Sequence[int] | torch.Tensor
@@ -66,18 +65,19 @@ def score(
 
 def _together(sheets: list[Sheet], settings: Settings) -> Stats:
     jobs = jobs_for(sheets)
-    engine = start_engine(settings, StockCall(jobs, width=None))
-    if not engine.runner.refills:
+    run = Run(settings, StockCall(jobs, width=None))
+    engine = run.engine
+    if not engine.choice.kind.refills:
         raise NeedsStock(engine.choice.why_not_faster)
     if differs_from_a_plain_pass(engine):  # RoBERTa's counts positions from its pad token
         raise NeedsStock("a plain pass of this model differs from the steps of `generate`")
     for job in jobs:
         check_job(engine, job, f"pair {job.id}")
-    announce(engine, settings)
+    run.announce()
     for job in jobs:
-        engine.submit(job)
+        run.submit(job)
     with tqdm(total=len(jobs), unit="pair", disable=not settings.progress_bar) as progress:
-        for ended in engine.steps():
+        for ended in run.steps():
             if failed := next((job for job in ended if job.error), None):
                 raise ValueError(f"pair {failed.id} cannot be scored: {failed.error}")
             progress.update(len(ended))

@@ -15,7 +15,7 @@ from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.stock import NeedsStock
 from ..probe.choose import choose_runner
-from ..runners.cohorts import StockStepsRunner
+from ..runners.kinds import STOCK_STEPS
 from .batch import Batch, check_tensor, read_mask
 from .checks import check_tokens
 from .settings import Settings
@@ -30,7 +30,7 @@ def read_sources(arguments: dict[str, Any], settings: Settings) -> Batch:
     batch = reader.read(arguments, settings)
     may_share = len(batch.spans) > 1 and _is_harmless(arguments, compat.encoder_input(model))
     choice = choose_runner(reader.host) if may_share else None
-    if choice and choice.runner is StockStepsRunner and not choice.objection:
+    if choice and choice.kind is STOCK_STEPS and not choice.objection:
         raise NeedsStock(f"{name} is an encoder-decoder model, and {choice.why_not_faster}")
     settings.callbacks = settings.callbacks._replace(begin=batch.width)
     return batch

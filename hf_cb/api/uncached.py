@@ -14,11 +14,14 @@ from ..model.stock import NeedsStock
 from ..probe.choose import TOLERANCE, is_reduced_precision
 from ..probe.verdicts import Choice, kept_or_made
 from ..runners.base import tensors_in
-from ..runners.cohorts import Cohort, StockStepsRunner
+from ..runners.cohorts import Cohort
+from ..runners.kinds import STOCK_STEPS
 from .settings import Settings
 
 
-def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
+def require_harmless_cache(
+    engine: Engine, settings: Settings, jobs: list[Job], is_lone: bool = False
+) -> None:
     """Raises `NeedsStock`."""
     if settings.config.use_cache is not False or any(job.embeds is not None for job in jobs):
         return  # stock too uses a cache for embeddings
@@ -27,7 +30,6 @@ def require_harmless_cache(engine: Engine, settings: Settings, jobs: list[Job]) 
         raise NeedsStock("`use_cache=False` may let an answer attend both ways, as its prompt does")
     host = engine.host
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
-    is_lone = engine.call and engine.call.lone_job
     if engine.choice.objection or (is_lone and find_hooks(host.modules)):
         raise NeedsStock("`use_cache=False` changes what the model's hooks or its own code see")
     if differs_from_a_plain_pass(engine):
@@ -40,12 +42,10 @@ def differs_from_a_plain_pass(engine: Engine) -> bool:
 
     def probe() -> Choice:
         differs = host.trial(partial(_changes_logits, host))
-        return Choice(
-            StockStepsRunner, "it differs" if differs else None, is_proven=choice.is_proven
-        )
+        return Choice(STOCK_STEPS, "it differs" if differs else None, is_proven=choice.is_proven)
 
     def look_up() -> Choice:
-        return kept_or_made(host, probe, [StockStepsRunner], "without a cache")
+        return kept_or_made(host, probe, "without a cache")
 
     try:
         return bool(host.borrow(look_up).why_not_faster)

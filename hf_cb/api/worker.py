@@ -47,8 +47,8 @@ class Worker(ContinuousBatchGenerator):
 
     def prepare(self) -> None:
         """Start the engine now, so that what would fail every request is raised once."""
-        lanes, intake = self._start()
-        if lanes.main.host.ranks:
+        run, intake = self._start()
+        if run.engine.host.ranks:
             raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
         if intake.settings.progress_bar:
             raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")

@@ -38,8 +38,7 @@ class Job:
     # They are the ids, unless those do not tell all. Positions past them are never shared.
     keys: tuple[int, ...] = field(init=False)
     media: Media | None = None
-    # Is given the logits of the prompt's positions past the keys, and the first one's position.
-    marker: Callable[[int, Tensor], None] | None = None
+    scored: range = range(0)  # positions of the prompt whose logits go to `rules.scorer`
     runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
 
     tokens: list[int] = field(default_factory=list)
@@ -68,6 +67,11 @@ class Job:
     @property
     def length(self) -> int:
         return self.width + len(self.tokens) + self.awaited
+
+    @property
+    def cached(self) -> int:
+        """The positions of a running job that have keys. Its newest token has yet to go through the model."""
+        return self.length - 1
 
     @property
     def decoder_width(self) -> int:

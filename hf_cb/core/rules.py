@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
-    from .job import Job
-
-Stage = Callable[
-    [list["Job"], "torch.Tensor"], "torch.Tensor"
-]  # scores to scores, perhaps in place
-Stopper = Callable[[list["Job"]], list["Job"]]  # picks the jobs that stop at their newest token
+# Each takes jobs first. A job holds its rules, so their type cannot be named here.
+Stage = Callable[[list[Any], "torch.Tensor"], "torch.Tensor"]  # scores to scores, perhaps in place
+Stopper = Callable[[list[Any]], list[Any]]  # picks the jobs that stop at their newest token
+Scorer = Callable[[Any, int, "torch.Tensor"], None]  # takes logits, with the first one's position
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +21,7 @@ class Rules:
 
     device: torch.device | None = None  # of the scores
     stages: Sequence[Stage] = ()
+    scorer: Scorer | None = None
     do_sample: bool = False
     temperature: float = 1.0  # of the log-probabilities, unless a job has its own
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -45,19 +45,44 @@ class _Group(NamedTuple):
     logits: Sequence[torch.Tensor] | None
 
 
-def sample(
-    jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool, meanwhile: Callable[[], object] = tuple
-) -> dict[Job, Draw]:
-    """A job that is missing from the result has failed.
+class PendingDraws(NamedTuple):
+    """A step's tokens, which are still on the device."""
 
-    `tunes_cpu` takes our kernels and NumPy, where they are faster. `meanwhile` is called once all
-    is launched, before we wait for the device.
+    groups: list[_Group]
+
+    def read(self) -> dict[Job, Draw]:
+        """Wait for the device, with one read back. A job that is missing from the result has failed."""
+        if not self.groups:
+            return {}
+        numbers = iter(torch.cat([group.table.flatten() for group in self.groups]).tolist())
+        draws = {}
+        for group in self.groups:
+            for row, job in enumerate(group.jobs):
+                token, logprob, *top = islice(numbers, group.table.shape[1])
+                if job.finish_reason:  # it ended after this step was planned
+                    continue
+                if token < 0:
+                    job.fail(NOT_FINITE)
+                    continue
+                kept = [
+                    None if rows is None else rows[row] for rows in (group.scores, group.logits)
+                ]
+                own = logprob if job.rules.keeps_logprobs else None
+                draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
+        return draws
+
+
+def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> PendingDraws:
+    """Launch the choice of a token for each job, from its row of the logits.
+
+    `tunes_cpu` takes our kernels and NumPy, where they are faster.
     """
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
         rows_of[job.rules].append(row)
     groups = []
     for rules, rows in rows_of.items():
+        assert logits is not None
         members = [jobs[row] for row in rows]
         try:
             theirs = logits if len(rows) == len(jobs) else logits[rows]
@@ -67,23 +92,7 @@ def sample(
                 raise
             for job in members:
                 job.fail(f"a logits processor raised {error!r}")
-    meanwhile()
-    if not groups:
-        return {}
-    numbers = iter(torch.cat([group.table.flatten() for group in groups]).tolist())
-    draws = {}
-    for group in groups:
-        for row, job in enumerate(group.jobs):
-            token, logprob, *top = islice(numbers, group.table.shape[1])
-            if job.finish_reason:  # it rides along
-                continue
-            if token < 0:
-                job.fail(NOT_FINITE)
-                continue
-            kept = [None if table is None else table[row] for table in (group.scores, group.logits)]
-            own = logprob if job.rules.keeps_logprobs else None
-            draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
-    return draws
+    return PendingDraws(groups)
 
 
 def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> _Group:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 
 from ..core.job import Job
@@ -41,19 +39,22 @@ class Sheet:
 
 def jobs_for(sheets: list[Sheet]) -> list[Job]:
     """A job's one step marks the last token. The others are marked as its prompt is prefilled."""
-    rules = Rules(stages=[partial(_mark_last, sheets)])
+
+    def mark(job: Job, position: int, logits: torch.Tensor) -> None:
+        assert isinstance(job.id, int)
+        sheets[job.id].mark(position, logits)
+
+    def mark_last(jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
+        for job, row in zip(jobs, logits.split(1), strict=True):
+            mark(job, job.width - 1, row)
+        return logits
+
+    rules = Rules(stages=[mark_last], scorer=mark)
     jobs = [Job(index, sheet.inputs, 1, rules) for index, sheet in enumerate(sheets)]
     for job, sheet in zip(jobs, sheets, strict=True):
-        if len(sheet.tokens) > 1:
-            job.keys, job.marker = job.keys[: sheet.first], sheet.mark
+        if len(sheet.tokens) > 1:  # what is scored must go through the model, so it is not shared
+            job.keys, job.scored = job.keys[: sheet.first], range(sheet.first, job.width - 1)
     return jobs
-
-
-def _mark_last(sheets: list[Sheet], jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
-    for job, row in zip(jobs, logits.split(1), strict=True):
-        assert isinstance(job.id, int)
-        sheets[job.id].mark(job.width - 1, row)
-    return logits
 
 
 def top_of(logprobs: torch.Tensor, count: int) -> torch.Tensor:

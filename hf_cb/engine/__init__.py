@@ -1,5 +1,11 @@
-"""The engine runs jobs to their end: it schedules, runs, samples and commits, step by step."""
+"""The engine runs jobs to their end. Start at `loop.py`.
 
-from .loop import Engine, StockCall
+- `ledger.py` holds the jobs, which are the only truth.
+- `workspace.py` holds all that can be rebuilt from them: the runner, the schedule and the cache.
+- `recovery.py` does that after a fault, and `changes.py` follows a model that changes.
+"""
 
-__all__ = ["Engine", "StockCall"]
+from .loop import Engine
+from .workspace import Limits, Status
+
+__all__ = ["Engine", "Limits", "Status"]

@@ -1,4 +1,4 @@
-"""Hands the store from one run of a model to the next, and lets nothing stale be reused."""
+"""The prefix cache hands the store from one run of a model to the next, and lets nothing stale be reused."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..model.kept import kept_for
 from ..probe.verdicts import Choice
 from ..scheduling.plan import Traits
 from ..scheduling.scheduler import Scheduler
+from ..scheduling.tree import Sharing
 
 
 class Origin(NamedTuple):
@@ -28,8 +29,8 @@ class Origin(NamedTuple):
         return self[:2] == other[:2] and self.content.equals(other.content)
 
 
-class Shelved(NamedTuple):
-    """It has no job and no runner, and so does not keep the model alive."""
+class KeptStore(NamedTuple):
+    """What a run has left for the next. It has no job and no runner, and so does not keep the model alive."""
 
     scheduler: Scheduler
     pools: Pools
@@ -38,13 +39,13 @@ class Shelved(NamedTuple):
 
 def discard(model: Model) -> None:
     kept = kept_for(model)
-    shelved, kept.store = kept.store, None
-    if shelved:
-        shelved.scheduler.drop_idle_pieces()  # they refer to one another, and hold tensors
+    store, kept.store = kept.store, None
+    if store:
+        store.scheduler.drop_idle_pieces()  # they refer to one another, and hold tensors
 
 
-class Keeper:
-    """Of one engine. Call it while the model is borrowed.
+class PrefixCache:
+    """Serves `keep_cache` for one engine. Call it while the model is borrowed.
 
     A run takes its model's store while it has jobs, so no two ever write to one.
     """
@@ -55,10 +56,10 @@ class Keeper:
         self.is_on = is_asked and not self.obstacle
         self._origin: Origin | None = None
 
-    def shelved_bytes(self) -> int:
+    def kept_bytes(self) -> int:
         """Memory that is not free, but that this run can have."""
-        shelved = kept_for(self.host.model).store if self.is_on else None
-        return shelved.scheduler.layout.stored_bytes() if shelved else 0
+        store = kept_for(self.host.model).store if self.is_on else None
+        return store.scheduler.layout.stored_bytes() if store else 0
 
     def note_origin(self) -> None:
         """What is computed from now on comes from the model as its identity has it."""
@@ -69,22 +70,22 @@ class Keeper:
     def forget_origin(self) -> None:
         self._origin = None
 
-    def take(self) -> Shelved | None:
+    def take(self) -> KeptStore | None:
         """What earlier runs have kept, if it has the same origin."""
         if not self.is_on:
             return None
         kept = kept_for(self.host.model)
-        shelved: Shelved | None = kept.store
-        if shelved and self._origin and shelved.origin.equals(self._origin):
+        store: KeptStore | None = kept.store
+        if store and self._origin and store.origin.equals(self._origin):
             kept.store = None
-            return shelved
+            return store
         discard(self.host.model)
         return None
 
     def put(self, scheduler: Scheduler, pools: Pools) -> None:
         if self._origin:
             discard(self.host.model)
-            kept_for(self.host.model).store = Shelved(scheduler, pools, self._origin)
+            kept_for(self.host.model).store = KeptStore(scheduler, pools, self._origin)
 
 
 def _obstacle(host: Host, choice: Choice, traits: Traits) -> str | None:
@@ -92,7 +93,7 @@ def _obstacle(host: Host, choice: Choice, traits: Traits) -> str | None:
         return choice.objection.reason
     if host.rope:
         return "the model's RoPE depends on the length, so a longer prompt has other keys"
-    if traits.sharing != "prefixes":
+    if traits.sharing is not Sharing.PREFIXES:
         return "the model cannot take a prompt in parts"
     if host.ranks or not host.identity.can_read_content:
         return "the weights are sharded or offloaded, so a change to them would go unseen"

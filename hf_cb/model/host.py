@@ -60,6 +60,7 @@ class Host:
 
     def __init__(self, model: Model, synced: bool = False) -> None:
         self.model = model
+        self.is_undisturbed = True  # no code of the user's runs between passes, so nothing changes
         self._in_inference_mode = torch.is_inference_mode_enabled()
         self._look_at_layers()
         self.ranks = Ranks(self.device) if synced else None

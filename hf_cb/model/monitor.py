@@ -31,6 +31,12 @@ class Monitor:
     def has_checksum(self) -> bool:
         return self._content is not None
 
+    def start(self, host: Host) -> None:
+        """At the start of a run. Its later checks of all weights need one to compare with."""
+        self.glance(host)
+        if not self.has_checksum:
+            self.check_content(host)
+
     def glance(self, host: Host) -> None:
         """Count a change if the attributes, the tensors' places or a few values of each differ."""
         last, now = self._last, self._read(host)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -26,35 +26,22 @@ from ..model.patches import within
 from ..model.pictures import PIXELS, inputs_for_stock
 from ..model.stock import NeedsStock
 from ..ops.errors import Unsupported, WindowOnlyInCache
-from ..runners.base import Runner, tensors_in
-from ..runners.cohorts import AloneRunner, ApartRunner, Cohort, CohortRunner, StockStepsRunner
-from ..runners.packed import CountingPackedRunner, PackedRunner
-from ..runners.padded import PaddedRunner, WholePromptRunner
+from ..runners import kinds
+from ..runners.base import Kind, Runner, tensors_in
+from ..runners.cohorts import Cohort
+from ..runners.packed import PackedRunner
+from ..runners.padded import PaddedRunner
 from ..runners.padded_cache import TENSORS
-from ..runners.seq2seq import DecoderRunner, Seq2SeqRunner
+from ..runners.results import hand_out
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
+from ..scheduling.tree import Sharing
 from .proof import fault_in_packing
 from .sources import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
 from .tokenwise import Fault
 from .users_code import Objection, examine
 from .verdicts import Choice, kept_or_made
 
-LADDER: tuple[type[Runner], ...] = (
-    PackedRunner,
-    CountingPackedRunner,
-    PaddedRunner,
-    WholePromptRunner,
-    CohortRunner,
-)
-SEQ2SEQ_LADDER: tuple[type[Runner], ...] = (Seq2SeqRunner, DecoderRunner)
-KINDS: tuple[type[Runner], ...] = (
-    *LADDER,
-    *SEQ2SEQ_LADDER,
-    AloneRunner,
-    ApartRunner,
-    StockStepsRunner,
-)
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
 FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
@@ -72,7 +59,7 @@ def choose_runner(host: Host) -> Choice:
         try:
             if not objection:
                 prove = partial(host.trial, partial(_proves_again, host))
-                return kept_or_made(host, partial(_probe, host), KINDS, prove=prove)
+                return kept_or_made(host, partial(_probe, host), prove=prove)
         except ChangedByTrial as change:
             objection = Objection(str(change), needs_batch=True)
         return replace(stock_steps(host, objection.reason), objection=objection)
@@ -83,11 +70,11 @@ def choose_runner(host: Host) -> Choice:
 def stock_steps(host: Host, reason: str | None) -> Choice:
     """The choice that is right for any model, and needs no probe."""
     has_state = compat.keeps_state_on_layers(host.model)
-    return Choice(AloneRunner if has_state else StockStepsRunner, reason)
+    return Choice(kinds.STATEFUL if has_state else kinds.STOCK_STEPS, reason)
 
 
 def obstacle_to_pictures(
-    host: Host, kind: type[Runner], topic: str, sample: Callable[[], Job]
+    host: Host, kind: Kind, topic: str, sample: Callable[[], Job]
 ) -> str | None:
     """We cannot make up a model's images, so this probe takes a `sample` of the caller's."""
 
@@ -96,10 +83,10 @@ def obstacle_to_pictures(
 
     if host.has_unchecked_code:
         return probe().why_not_faster
-    return kept_or_made(host, probe, LADDER, topic).why_not_faster
+    return kept_or_made(host, probe, topic).why_not_faster
 
 
-def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
+def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
     """The prompt goes in twice: once whole, and once in two pieces, the first of them in its pass."""
     assert job.media
     texts = _texts(host)
@@ -109,7 +96,7 @@ def _try_pictures(kind: type[Runner], host: Host, job: Job) -> str | None:
     expected, cache = _stock_steps(host, inputs, answer)
     jobs = [Job(i, job.prompt, steps, media=job.media) for i in range(2)]
     try:
-        runner = kind(host, Stats())
+        runner = kind.start(host, Stats())
         if _tower_mixes(runner, job.media.pictures[0]):
             return "the features of an image depend on the other images in its batch"
         runner.gallery.max_pictures = 1  # stock had them together
@@ -131,8 +118,8 @@ def _tower_mixes(runner: Runner, picture: Picture) -> bool:
     """Whether the picture's features change when another one, made from it, shares its batch."""
     other = copy.copy(picture)
     other.inputs = picture.inputs | {PIXELS: 1 - picture.inputs[PIXELS].flip(-1)}
-    alone = runner.gallery.features([picture], [])[0]
-    together = runner.gallery.features([other, picture], [])[1]
+    alone = runner.gallery.features([picture])[0]
+    together = runner.gallery.features([other, picture])[1]
     tolerance = _tolerance(runner.host, alone[0], None)
     return any(_distance(*pair) > tolerance for pair in zip(together, alone, strict=True))
 
@@ -141,7 +128,7 @@ def _probe(host: Host) -> Choice:
     choice = host.trial(partial(_try_runners, host))
     recording = host.identity.key.recording
     host.refreshed_identity().note_recording(recording)  # a first pass may set some attributes
-    if choice.runner is not PackedRunner:
+    if choice.kind is not kinds.PACKED:
         return choice
     fault = host.trial(partial(_fault_in_packing, host))
     if fault is Fault.MIXES:
@@ -154,7 +141,7 @@ def _proves_again(host: Host) -> bool:
 
 
 def _fault_in_packing(host: Host) -> Fault:
-    fault = fault_in_packing(PackedRunner(host, Stats()))
+    fault = fault_in_packing(cast(PackedRunner, kinds.PACKED.start(host, Stats())))
     return max(fault, Fault.DOUBT) if host.identity.attributes_have_changed() else fault
 
 
@@ -167,40 +154,37 @@ def _try_runners(host: Host) -> Choice:
     except Exception as error:
         if not has_encoder or is_out_of_memory(error):
             raise
-        return Choice(StockStepsRunner, f"it needs more than the probe can make up ({error!r:.80})")
+        return Choice(
+            kinds.STOCK_STEPS, f"it needs more than the probe can make up ({error!r:.80})"
+        )
     if watch.has_seen:
-        return Choice(ApartRunner, MIXES_ROWS)
+        return Choice(kinds.APART, MIXES_ROWS)
     cache = getattr(cache, "self_attention_cache", cache)
     layers = getattr(cache, "layers", ())
     states, tolerance = _states(cache), _tolerance(host, expected, cache)
     problem: Unsupported | None = None
     reason = None
-    for runner in SEQ2SEQ_LADDER if has_encoder else LADDER:
-        if isinstance(problem, WindowOnlyInCache) and runner in (
-            CountingPackedRunner,
-            PaddedRunner,
-        ):
+    for kind in kinds.FOR_ENCODER_DECODERS if has_encoder else kinds.FOR_DECODERS:
+        if isinstance(problem, WindowOnlyInCache) and kind in (kinds.COUNTING, kinds.PADDED):
             continue
-        outcome = _try(runner, host, texts, expected, tolerance)
+        outcome = _try(kind, host, texts, expected, tolerance)
         if isinstance(outcome, Runner):
             token_bytes = outcome.pools.token_bytes()
             break
         problem = outcome
-        if runner.refills:
+        if kind.refills:
             reason = str(problem)
     else:
-        runner, token_bytes = StockStepsRunner if has_encoder else AloneRunner, {}
+        kind, token_bytes = kinds.STOCK_STEPS if has_encoder else kinds.STATEFUL, {}
     length = sum(SHAPES[-1]) - 1
     sizes = [state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length]
     keys = sum(sizes)
     recurrent = sum(state.nbytes for state in states) - keys
-    if not runner.refills and keys:
+    if not kind.refills and keys:
         token_bytes = {FULL: keys // length}
     sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
-    if issubclass(
-        runner, PaddedRunner
-    ):  # one layer's keys and values, and the model's copy of them
+    if kind.runner is PaddedRunner:  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
     if any(tensor.numel() for tensor in tensors_in([vars(x).get(TENSORS[1]) for x in layers])):
         costs = replace(costs, steps_differ=True)
@@ -208,17 +192,17 @@ def _try_runners(host: Host) -> Choice:
     for state in states:
         held[str(state.device)] += state.nbytes
     shares = {device: size / held.total() for device, size in held.items() if size}
-    return Choice(runner, reason, costs, shares)
+    return Choice(kind, reason, costs, shares)
 
 
 def _try(
-    kind: type[Runner], host: Host, texts: list[list[int]], expected: torch.Tensor, tolerance: float
+    kind: Kind, host: Host, texts: list[list[int]], expected: torch.Tensor, tolerance: float
 ) -> Runner | Unsupported:
     """The runner as the trial left it, or what is wrong with it."""
 
     def attempt(lie: int = 0) -> tuple[torch.Tensor, Runner]:
-        _despite_one_shortage(lambda: kind(host, Stats()).check_assumptions(texts[0]))
-        return _despite_one_shortage(lambda: _run(kind(host, Stats()), texts, lie))
+        _despite_one_shortage(lambda: kind.start(host, Stats()).check_assumptions(texts[0]))
+        return _despite_one_shortage(lambda: _run(kind.start(host, Stats()), texts, lie))
 
     try:
         logits, runner = attempt()
@@ -295,14 +279,14 @@ def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor
 def _drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
     """The logits before each token of these answers, with so many prompt `tokens` in a step."""
     jobs = list(answers)
-    scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing="nothing"))
+    scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing=Sharing.NOTHING))
     scheduler.add(jobs)
-    allowance = Allowance(rows=2, tokens=tokens) if runner.refills else Allowance(rows=3)
+    allowance = Allowance(rows=2, tokens=tokens) if runner.kind.refills else Allowance(rows=3)
     logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
     while scheduler:
         plan = scheduler.plan(allowance)
         runner.follow(plan)
-        rows = runner.run(plan)
+        rows = hand_out(plan, runner.run(plan))
         scheduler.advance(plan)
         for job, row in zip(plan.jobs, () if rows is None else rows, strict=True):
             logits[job].append(row)

@@ -8,8 +8,8 @@ the model alone, since in half precision it decides the tokens.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..backends.payoff import Work
@@ -21,7 +21,8 @@ from ..model.checksum import Checksum
 from ..model.host import Host
 from ..model.identity import Identity, Key
 from ..model.kept import file_under, kept_for
-from ..runners.base import Runner
+from ..runners.base import Kind
+from ..runners.kinds import BY_KEY
 from ..scheduling.plan import Traits
 from .users_code import Objection
 
@@ -35,7 +36,7 @@ MAX_VERDICTS = 16  # in memory, for one model
 class Choice:
     """The runner for a model, and what the scheduler needs to know of it."""
 
-    runner: type[Runner]
+    kind: Kind
     why_not_faster: str | None = None
     costs: Traits = field(default_factory=Traits)
     shares: dict[str, float] = field(default_factory=dict)  # of the cache, on each device
@@ -69,7 +70,6 @@ def repays_probe(host: Host, job: Job) -> bool:
 def kept_or_made(
     host: Host,
     probe: Callable[[], Choice],
-    kinds: Sequence[type[Runner]],
     topic: str = "",
     prove: Callable[[], bool] = lambda: False,
 ) -> Choice:
@@ -85,16 +85,14 @@ def kept_or_made(
     if old and old.choice.is_proven and identity.is_complete and prove():
         choice = old.choice
     else:
-        choice = _from_disk_or_made(host, probe, kinds, topic)
+        choice = _from_disk_or_made(host, probe, topic)
     for one in (identity, host.identity):  # a first pass may have set some attributes
         verdict = _Verdict(choice, one.key, None if choice.is_proven else one.content)
         file_under(verdicts, (topic, one.key.layout), verdict, MAX_VERDICTS)
     return choice
 
 
-def _from_disk_or_made(
-    host: Host, probe: Callable[[], Choice], kinds: Sequence[type[Runner]], topic: str
-) -> Choice:
+def _from_disk_or_made(host: Host, probe: Callable[[], Choice], topic: str) -> Choice:
     identity = host.identity
     is_worth_it = host.weights >= MIN_WEIGHTS and not host.ranks
     if not (name := identity.description() if is_worth_it else None):
@@ -104,7 +102,7 @@ def _from_disk_or_made(
         return identity.content.digest() if identity.content else None
 
     if kept := disk.load(name + topic):
-        choice, digest = _decoded(kept, kinds)
+        choice, digest = _decoded(kept)
         if choice.is_proven or (digest and digest == weights()):
             return choice
     choice = probe()
@@ -113,13 +111,15 @@ def _from_disk_or_made(
 
 
 def _encoded(choice: Choice, digest: str | None) -> bytes:
-    costs = asdict(choice.costs) | {"token_bytes": list(choice.costs.token_bytes.items())}
-    fields = choice.runner.__name__, choice.why_not_faster, costs, choice.shares, choice.is_proven
+    costs: dict[str, object] = {
+        name: value for name, value in vars(choice.costs).items() if isinstance(value, int)
+    }
+    costs["token_bytes"] = list(choice.costs.token_bytes.items())
+    fields = choice.kind.key, choice.why_not_faster, costs, choice.shares, choice.is_proven
     return json.dumps([*fields, digest]).encode()
 
 
-def _decoded(kept: bytes, kinds: Sequence[type[Runner]]) -> tuple[Choice, str | None]:
+def _decoded(kept: bytes) -> tuple[Choice, str | None]:
     name, reason, costs, shares, is_proven, digest = json.loads(kept)
-    runner = next(kind for kind in kinds if kind.__name__ == name)
     costs["token_bytes"] = {Window(*window): size for window, size in costs["token_bytes"]}
-    return Choice(runner, reason, Traits(**costs), shares, is_proven), digest
+    return Choice(BY_KEY[name], reason, Traits(**costs), shares, is_proven), digest

@@ -30,8 +30,6 @@ _RECORDABLE = ("torch", "transformers", "transformers_modules", "kernels", "peft
 class Replayer(ABC, Generic[R]):
     """For one run. A recording `R` must not refer to the model, which could then never be freed."""
 
-    is_undisturbed = False  # nothing can change the model during the run
-
     def __init__(self, host: Host) -> None:
         self.host = host
         self._current: tuple[Identity, R | None] | None = None
@@ -61,7 +59,9 @@ class Replayer(ABC, Generic[R]):
         """The user's code may read anything, so its recording holds only while none of it runs."""
         if any(map(compat.inner_tensors, identity.tensors)):
             return False  # it would keep quantised weights in full size, as constants
-        return (identity.is_complete or self.is_undisturbed) and not _has_other_libraries(self.host)
+        return (identity.is_complete or self.host.is_undisturbed) and not _has_other_libraries(
+            self.host
+        )
 
     def _look_up(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:
         known = kept_for(self.host.model).recordings

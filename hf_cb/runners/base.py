@@ -1,4 +1,4 @@
-"""What all runners have in common."""
+"""A runner turns a step's plan into logits. This is what all runners have in common."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
 from ..model.host import Host
-from ..scheduling.plan import Keeping, Plan, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, Traits
 from ..scheduling.tree import Piece
 from .accelerators import Accelerators
 from .gallery import Gallery
@@ -36,21 +36,49 @@ class LengthWatch:
         return length + self.lie
 
 
-class Runner(ABC):
-    name: ClassVar[str]
-    refills: ClassVar[bool] = True
-    max_rows: ClassVar[int | None] = None
-    is_undisturbed = False  # no code of the user's runs between its passes
-    can_repeat = True  # whether its rows are still whole after a step that failed
-    cuts_typed_prompts = False  # whether it can take a prompt with token types in pieces
-    keeps: Keeping = "answers"  # what a later prompt can go on from
+@dataclass(frozen=True)
+class Kind:
+    """A way to run a model, and what it can do. `kinds.py` lists them."""
 
-    def __init__(self, host: Host, stats: Stats) -> None:
-        self.host = host
-        self.stats = stats
+    key: str  # tells it from the others, as on disk
+    name: str  # as `stats.runner` has it
+    runner: type[Runner]
+    refills: bool = True
+    max_rows: int | None = None
+    takes_chunks: bool = True  # several tokens can go on top of a cache that is not empty
+    cuts_typed_prompts: bool = False  # also those of a prompt with token types
+    counts_from_cache: bool = False  # the model adds the cache's length to its positions
+
+    def start(self, host: Host, stats: Stats, accelerators: Accelerators | None = None) -> Runner:
+        """Raises `Unsupported` if it is plain already that the model does not fit this kind."""
+        return self.runner(self, host, stats, accelerators or Accelerators(host))
+
+
+class Prefilled(NamedTuple):
+    """What a runner has made of one segment of a prompt."""
+
+    logits: torch.Tensor | None = None  # of the positions that the segment wants
+    state: object = None  # the model's recurrent state after it
+
+
+class Results(NamedTuple):
+    """What a runner has made of a plan."""
+
+    rows: torch.Tensor | None  # the logits of `plan.decoding`
+    prompts: list[Prefilled]  # for each of `plan.prompts`
+    starting: torch.Tensor | None = None  # those of `plan.starting`, if no piece has them
+
+
+class Runner(ABC):
+    """Runs the passes of each step, and holds the tensors of the cache."""
+
+    can_repeat = True  # whether its rows are still whole after a step that failed
+    keeps = Keeping.ANSWERS  # what a later prompt can go on from
+
+    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+        self.kind, self.host, self.stats, self.accelerators = kind, host, stats, accelerators
         self.length_watch = LengthWatch()
-        self.accelerators = Accelerators(host)
-        self.gallery = Gallery(host)
+        self.gallery = Gallery(host, accelerators)
         self.drop_cache()
 
     @abstractmethod
@@ -58,8 +86,8 @@ class Runner(ABC):
         """`costs`, which the probe has measured, with what this runner can do."""
 
     @abstractmethod
-    def run(self, plan: Plan) -> torch.Tensor | None:
-        """Fill the plan's pieces, and return the logits of `plan.jobs`, if it has any."""
+    def run(self, plan: Plan) -> Results:
+        """Put the plan's segments through the model, which writes their keys to the cache."""
 
     @property
     def plans_ahead(self) -> bool:
@@ -111,20 +139,6 @@ class Runner(ABC):
         if job.embeds is not None and first < job.width:
             return {"inputs_embeds": job.embeds[None, first:last].to(self.host.device)}
         return {"input_ids": self.host.tensor([job.ids(first, last)])}
-
-
-def mark(segment: Segment, logits: torch.Tensor) -> None:
-    """`logits` begin with those of the first position that the segment has to mark, if any."""
-    if (marked := segment.marked) and segment.job.marker:
-        segment.job.marker(marked.start, logits[: len(marked)])
-
-
-def step_logits(plan: Plan, decoded: torch.Tensor | None) -> torch.Tensor | None:
-    """Those of the rows, then those that the starting jobs' pieces hold."""
-    if not plan.starting:
-        return decoded
-    first = torch.stack([p.logits for p in plan.starting.values() if p.logits is not None])
-    return first if decoded is None else torch.cat([decoded, first])
 
 
 def bytes_in(things: object) -> int:

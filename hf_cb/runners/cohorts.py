@@ -21,7 +21,7 @@ from ..model.pictures import inputs_for_stock
 from ..model.stock import stock_generate
 from ..scheduling.plan import Plan, Traits
 from ..scheduling.tree import Piece
-from .base import Runner, bytes_in
+from .base import Prefilled, Results, Runner, bytes_in
 
 # Overrides whatever in the model's generation config would change how stock prepares a batch.
 _PLAIN: dict[str, Any] = {
@@ -101,8 +101,6 @@ def layers_in(cache: object) -> list[Any]:
 class CohortRunner(Runner):
     """Jobs that are admitted together and have one width form a batch. A row that ends rides along until all have."""
 
-    name = "cohorts"
-    refills = False
     can_repeat = False
 
     def traits(self, costs: Traits) -> Traits:
@@ -115,11 +113,10 @@ class CohortRunner(Runner):
         caches = (cohort.kwargs.get(self.host.cache_argument) for _, cohort in self.cohorts)
         return bytes_in([vars(layer) for cache in caches for layer in layers_in(cache)])
 
-    def run(self, plan: Plan) -> torch.Tensor | None:
-        for segment in plan.prompts:  # a cohort prefills when it starts
-            segment.pieces[-1].filled = segment.last
+    def run(self, plan: Plan) -> Results:
+        prompts = [Prefilled()] * len(plan.prompts)  # a cohort prefills when it starts
         if not plan.jobs:
-            return None
+            return Results(None, prompts)
         decoding = {segment.job for segment in plan.decoding}
         self.cohorts = [
             (jobs, cohort) for jobs, cohort in self.cohorts if decoding.intersection(jobs)
@@ -135,7 +132,11 @@ class CohortRunner(Runner):
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
-        return torch.stack([logits[job] for job in plan.jobs])
+        rows, starting = (
+            torch.stack([logits[job] for job in jobs]) if jobs else None
+            for jobs in ([segment.job for segment in plan.decoding], plan.starting)
+        )
+        return Results(rows, prompts, starting)
 
     def _start(self, jobs: list[Job]) -> Cohort:
         if source := jobs[0].source:  # only runners of one row get such jobs
@@ -154,34 +155,23 @@ class CohortRunner(Runner):
         return cohort
 
 
-class StockStepsRunner(CohortRunner):
-    """One job at a time. This is the reference itself, so it needs no probe."""
-
-    name = "alone"
-    max_rows = 1
-
-
-class ApartRunner(StockStepsRunner):
-    """For an encoder-decoder model whose rows must not even share a stock batch."""
-
-
-class AloneRunner(StockStepsRunner):
-    """For a model that keeps state outside its cache."""
+class StatefulRunner(CohortRunner):
+    """Runs one job at a time, on a model that keeps state outside its cache."""
 
     def forget_rows(self) -> None:
         super().forget_rows()
         self._state: list[Patch] = []
 
-    def run(self, plan: Plan) -> torch.Tensor | None:
+    def run(self, plan: Plan) -> Results:
         """The state is on the model only during a step: others may use the model between two."""
         places, step = self._state_attributes, super().run
         # Without the None, a one-token prompt would pass for a decode step.
         fresh: list[Patch] = [(attributes, name, None) for attributes, name in places]
 
-        def with_state() -> torch.Tensor | None:
-            logits = step(plan)
+        def with_state() -> Results:
+            results = step(plan)
             self._state = [(attributes, name, attributes.get(name)) for attributes, name in places]
-            return logits
+            return results
 
         return with_patches(self._state if plan.decoding else fresh, with_state)
 

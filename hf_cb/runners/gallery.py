@@ -19,6 +19,7 @@ from ..model.patches import Patch, replace_forward
 from ..model.pictures import PIXELS, TOWER, joined, tower_of
 from ..model.stock import NeedsStock
 from ..scheduling.plan import Segment
+from .accelerators import Accelerators
 
 # Of one batch of the tower. On a CPU, a larger one only pushes the activations out of the cache.
 MAX_PICTURES = 16
@@ -28,7 +29,7 @@ MAX_VALUES = {"cpu": 1 << 20, "other": 1 << 24}  # in its pixels
 Features = list[torch.Tensor]
 
 
-class Form(NamedTuple):
+class OutputForm(NamedTuple):
     """How the tower wraps its features."""
 
     kind: type
@@ -44,22 +45,22 @@ class Form(NamedTuple):
 
 
 class Gallery:
-    """Of one runner."""
+    """Holds the features of the pictures that one runner has yet to prefill."""
 
-    def __init__(self, host: Host) -> None:
-        self.host, self.max_pictures = host, MAX_PICTURES
+    def __init__(self, host: Host, accelerators: Accelerators) -> None:
+        self.host, self.accelerators, self.max_pictures = host, accelerators, MAX_PICTURES
         self.rates: dict[Hashable, Fraction] = {}  # tokens for each patch, by geometry
         self._known: weakref.WeakValueDictionary[bytes, Picture] = weakref.WeakValueDictionary()
         self._features: weakref.WeakKeyDictionary[Picture, Features] = weakref.WeakKeyDictionary()
         self._awaited: weakref.WeakKeyDictionary[Picture, weakref.WeakSet[Media]]
         self._awaited = weakref.WeakKeyDictionary()
-        self._form: Form | None = None
+        self._form: OutputForm | None = None
 
-    def measured(self, picture: Picture, patches: list[Patch]) -> Picture:
+    def measured(self, picture: Picture) -> Picture:
         """The one object for this content, with its `tokens`. Only a new geometry takes the tower."""
         picture = self._known.setdefault(picture.digest, picture)
         if picture.geometry not in self.rates:
-            features = self._features[picture] = self._tower([picture], patches)
+            features = self._features[picture] = self._tower([picture])
             self.rates[picture.geometry] = Fraction(len(features[0]), picture.patches)
         picture.tokens = int(self.rates[picture.geometry] * picture.patches)
         return picture
@@ -84,7 +85,7 @@ class Gallery:
     def has_features(self) -> bool:
         return bool(self._features)
 
-    def encode(self, segments: list[Segment], patches: list[Patch]) -> None:
+    def encode(self, segments: list[Segment]) -> None:
         """The pictures that these show, in batches of equal shape."""
         alike = defaultdict(list)
         for picture in dict.fromkeys(picture for picture, _ in shown_in(segments)):
@@ -96,24 +97,26 @@ class Gallery:
             size = min(max(most // largest, 1), self.max_pictures)
             for first in range(0, len(pictures), size):
                 batch = pictures[first : first + size]
-                self._features.update(zip(batch, self.features(batch, patches), strict=True))
+                self._features.update(zip(batch, self.features(batch), strict=True))
 
-    def features(self, pictures: list[Picture], patches: list[Patch]) -> list[Features]:
+    def features(self, pictures: list[Picture]) -> list[Features]:
         counts = [picture.tokens for picture in pictures]
-        features = self._tower(pictures, patches) if pictures else []
+        features = self._tower(pictures) if pictures else []
         if any(len(part) != sum(counts) for part in features):
             raise NeedsStock("the tokens of its images depend on more than their size")
         return list(map(list, zip(*(part.split(counts) for part in features), strict=True)))
 
-    def _tower(self, pictures: list[Picture], patches: list[Patch]) -> Features:
+    def _tower(self, pictures: list[Picture]) -> Features:
         """Those of all these pictures, end to end."""
         host, tower = self.host, tower_of(self.host.model)
         assert tower
         try:
             inputs = {name: tensor.to(host.device) for name, tensor in joined(pictures).items()}
-            output = host.call(partial(tower, **inputs, return_dict=True), patches)
+            output = host.call(
+                partial(tower, **inputs, return_dict=True), self.accelerators.patches
+            )
             parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            self._form = Form(type(output), [getattr(part, "shape", None) for part in parts])
+            self._form = OutputForm(type(output), [getattr(part, "shape", None) for part in parts])
             return [
                 torch.cat([one.reshape(-1, one.shape[-1]) for one in _listed(p)]) for p in parts
             ]

@@ -25,17 +25,19 @@ from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
 from ..replay.replayer import Replayer
 from ..scheduling.plan import Plan, Segment, Traits
-from .base import Runner, mark, step_logits
+from ..scheduling.tree import Sharing
+from .accelerators import Accelerators
+from .base import Kind, Prefilled, Results, Runner
 from .gallery import shown_in
 
 
 class PackedRunner(Runner):
-    name = "packed"
-    can_replay = cuts_typed_prompts = True
+    """Runs a step's rows and prompts as one sequence. We do the attention, and keep them apart there."""
+
     attention_name = interface.NAME
 
-    def __init__(self, host: Host, stats: Stats) -> None:
-        super().__init__(host, stats)
+    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+        super().__init__(kind, host, stats, accelerators)
         if not host.cache_argument:
             raise Unsupported("its forward takes no cache")
         if not compat.has_attention_interface(host.model):
@@ -74,14 +76,14 @@ class PackedRunner(Runner):
         return replace(
             costs,
             # With such a RoPE, a prefix's keys depend on the length of the whole prompt.
-            sharing="prompts" if self.host.rope else "prefixes",
+            sharing=Sharing.PROMPTS if self.host.rope else Sharing.PREFIXES,
             dense=backend.dense,
             min_tokens_in_place=backend.min_tokens_in_place,
         )
 
     @property
     def plans_ahead(self) -> bool:
-        return self.accelerators.runs_behind and self.is_undisturbed and not self.host.rope
+        return self.accelerators.runs_behind and self.host.is_undisturbed and not self.host.rope
 
     def prepare(self, plan: Plan) -> None:
         segments = plan.decoding + plan.prompts
@@ -97,48 +99,40 @@ class PackedRunner(Runner):
         reach = partial(plan.reach, segments)
         return Pack(reach, self.pools, self.accelerators.backend, self.windows)
 
-    def run(self, plan: Plan) -> torch.Tensor | None:
+    def run(self, plan: Plan) -> Results:
         # A pass takes ids or embeddings, not both.
-        if embedded := [segment for segment in plan.prompts if _is_embedded(segment)]:
-            self._run_pass(plan, [], embedded)
+        passes = [[segment for segment in plan.prompts if _is_embedded(segment)]]
         prompts = [segment for segment in plan.prompts if not _is_embedded(segment)]
         if shown_in(prompts):
-            self.gallery.encode(prompts, self.accelerators.patches)
+            self.gallery.encode(prompts)
             # An answer may hold the image token, which would then be taken for a picture's.
-            for _, some in groupby(prompts, self._has_stray_token):
-                self._run_pass(plan, [], list(some))
+            passes += (list(some) for _, some in groupby(prompts, self._has_stray_token))
             prompts = []
-        decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
-        return step_logits(plan, decoded)
+        prefilled: dict[int, Prefilled] = {}  # by the segments' ids
+        for some in filter(None, passes):
+            prefilled.update(
+                zip(map(id, some), self._run_pass(plan, [], some).prompts, strict=True)
+            )
+        rows, last, _ = self._run_pass(plan, plan.decoding, prompts)
+        prefilled.update(zip(map(id, prompts), last, strict=True))
+        return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
 
     def _has_stray_token(self, segment: Segment) -> bool:
         ids = segment.job.ids(segment.first, segment.last)
         return self.host.model.config.image_token_id in ids and not shown_in([segment])
 
-    def _run_pass(
-        self, plan: Plan, rows: list[Segment], prompts: list[Segment]
-    ) -> torch.Tensor | None:
-        """Returns the logits of the rows. Those of the prompts stay with their pieces."""
-        wanted, end, ending = list(range(len(rows))), len(rows), {}
-        marks: list[tuple[Segment, int]] = []
-        for segment in prompts:
-            end, piece = end + segment.last - segment.first, segment.pieces[-1]
-            if segment.marked:
-                marks.append((segment, len(wanted)))
-                wanted += (end - segment.last + position for position in segment.marked)
-            if piece.wants_logits and segment.last == piece.end:
-                ending[piece] = len(wanted)
-                wanted.append(end - 1)
-        logits = self._forward(plan, rows + prompts, wanted)
-        for segment, start in marks:
-            mark(segment, logits[start:])
-        if ending:
-            for piece, row in zip(ending, logits[list(ending.values())].unbind(), strict=True):
-                piece.logits = row
-        for segment in prompts:
-            segment.pieces[-1].filled = segment.last
-            self.stats.prefill_tokens += segment.last - segment.first
-        return logits[: len(rows)] if rows else None
+    def _run_pass(self, plan: Plan, rows: list[Segment], prompts: list[Segment]) -> Results:
+        if not (segments := rows + prompts):
+            return Results(None, [])
+        wanted, end = list(range(len(rows))), len(rows)
+        counts = [segment.wanted for segment in prompts]
+        for segment, count in zip(prompts, counts, strict=True):
+            end += segment.last - segment.first
+            wanted += range(end - count, end)
+        of_rows, *of_prompts = self._forward(plan, segments, wanted).split([len(rows), *counts])
+        self.stats.prefill_tokens += end - len(rows)
+        prefilled = [Prefilled(logits if len(logits) else None) for logits in of_prompts]
+        return Results(of_rows if rows else None, prefilled)
 
     def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
         """The logits of the `wanted` tokens."""
@@ -177,7 +171,7 @@ class PackedRunner(Runner):
         if self._replayer and not self.accelerators.replays:  # memory has run out
             self._replayer = None
             kept_for(self.host.model).recordings.clear()
-        return self.can_replay and self.accelerators.replays and not self.host.rope
+        return self.accelerators.replays and not (self.host.rope or self.kind.counts_from_cache)
 
     def _replay(
         self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
@@ -194,7 +188,6 @@ class PackedRunner(Runner):
 
             self._replayer = CpuReplayer(self.host, "products" in names, work)
         assert self._replayer
-        self._replayer.is_undisturbed = self.is_undisturbed
         return self._replayer(self.run_model, pack, ids, positions, wanted)
 
     def run_model(
@@ -222,16 +215,9 @@ class PackedRunner(Runner):
         return logits if "logits_to_keep" in self.host.arguments else logits[keep]
 
     def _past_length(self, positions: torch.Tensor) -> int | interface.PastLength:
+        if self.kind.counts_from_cache:
+            return interface.PastLength(positions[0])
         return self.length_watch.answer(0)
-
-
-class CountingPackedRunner(PackedRunner):
-    """For a model that counts positions on from the length of its cache, as Llama 4 does."""
-
-    can_replay = False
-
-    def _past_length(self, positions: torch.Tensor) -> interface.PastLength:
-        return interface.PastLength(positions[0])
 
 
 def _is_embedded(segment: Segment) -> bool:

@@ -20,9 +20,10 @@ from ..model import compat
 from ..model.host import Host
 from ..model.patches import with_patches
 from ..ops.errors import Unsupported, WindowOnlyInCache
-from ..scheduling.plan import Plan, Segment, Traits
-from ..scheduling.tree import Piece
-from .base import Runner, bytes_in, mark, step_logits
+from ..scheduling.plan import Keeping, Plan, Prefill, Segment, Traits
+from ..scheduling.tree import Piece, Sharing
+from .accelerators import Accelerators
+from .base import Kind, Prefilled, Results, Runner, bytes_in
 from .gallery import shown_in
 from .padded_cache import TENSORS, PaddedCache, State
 
@@ -30,22 +31,22 @@ WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
 
 
 class PaddedRunner(Runner):
-    name = "padded"
-    resumes = True  # whether the model can take several tokens on top of a cache that is not empty
+    """Prefills each prompt alone, and decodes all rows as one batch that is padded on the left."""
 
-    def __init__(self, host: Host, stats: Stats) -> None:
+    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
         if not host.cache_argument or not compat.takes_default_cache(host.model):
             raise Unsupported("it has a cache of its own")
-        super().__init__(host, stats)
+        super().__init__(kind, host, stats, accelerators)
         self.can_repeat = not self.batch.recurrent  # that state advances in place
         if any(map(_clamps_only_prompts, host.modules)):
-            self.keeps = "prompts"
+            self.keeps = Keeping.PROMPTS
 
     def traits(self, costs: Traits) -> Traits:
+        takes_chunks = self.kind.takes_chunks
         return replace(
             costs,
-            sharing="prefixes" if self.resumes and not self.host.rope else "prompts",
-            prefill="chunks" if self.resumes else "whole",
+            sharing=Sharing.PREFIXES if takes_chunks and not self.host.rope else Sharing.PROMPTS,
+            prefill=Prefill.CHUNKS if takes_chunks else Prefill.WHOLE,
             dense=True,
             recurrent=bool(self.batch.recurrent),
         )
@@ -67,7 +68,7 @@ class PaddedRunner(Runner):
         return super().held_bytes(pieces) + bytes_in(self.batch.state())
 
     def check_assumptions(self, text: list[int]) -> None:
-        if self.resumes:
+        if self.kind.takes_chunks:
             job = Job(0, tuple(text), 1)
             self._check_state_is_kept(job)
             self._check_window_is_in_mask(job)
@@ -99,28 +100,28 @@ class PaddedRunner(Runner):
             if states and not self._extend(job, cache, 2, 4).isnan().any():
                 raise Unsupported("it forgets its recurrent state when a prompt comes in pieces")
 
-    def run(self, plan: Plan) -> torch.Tensor | None:
+    def run(self, plan: Plan) -> Results:
         if self.batch.recurrent:
             self.joining |= cast(dict[Job, State], plan.joining)
-        self.gallery.encode(plan.prompts, self.accelerators.patches)
+        self.gallery.encode(plan.prompts)
+        states: dict[Piece, object] = {}  # of the pieces that this step has reached
+        prompts = []
         for segment in plan.prompts:
-            self._prefill(plan, segment)
-        return step_logits(plan, self._decode(plan) if plan.decoding else None)
+            prompts.append(self._prefill(plan, segment, states))
+            states[segment.pieces[-1]] = prompts[-1].state
+        return Results(self._decode(plan) if plan.decoding else None, prompts)
 
-    def _prefill(self, plan: Plan, segment: Segment) -> None:
+    def _prefill(self, plan: Plan, segment: Segment, states: dict[Piece, object]) -> Prefilled:
         job, first, last, pieces, _ = segment
-        piece = pieces[-1]
         cache = PaddedCache(self.host.text_config, self.pools, watch=None)
         cache.prepare(first, partial(plan.reach, [segment]))
         if first and cache.recurrent:
-            cache.load([cast(State, (piece if first > piece.start else pieces[-2]).state)])
-        count = last - segment.marked.start if segment.marked else 1
-        logits = self._extend(job, cache, first, last, count)
-        mark(segment, logits)
-        if piece.wants_logits and last == piece.end:
-            piece.logits = logits[-1].clone()
-        piece.state, piece.filled = cache.state() or None, last
+            before = pieces[-1] if first > pieces[-1].start else pieces[-2]
+            cache.load([cast(State, states.get(before, before.state))])
+        logits = self._extend(job, cache, first, last, segment.wanted or 1)
         self.stats.prefill_tokens += last - first
+        # A copy, since a model that takes no `logits_to_keep` returns those of all positions.
+        return Prefilled(logits.clone() if segment.wanted else None, cache.state() or None)
 
     def _extend(
         self, job: Job, cache: object, first: int, last: int, count: int = 1
@@ -146,9 +147,9 @@ class PaddedRunner(Runner):
             self._seat_states(jobs)
         lengths = [job.length for job in jobs]
         self.batch.prepare(max(lengths) - 1, partial(plan.reach, plan.decoding))
-        newest = positions = host.tensor([[length - 1] for length in lengths])
+        newest = positions = host.tensor([[job.cached] for job in jobs])
         if any(job.media for job in jobs):
-            positions = host.tensor([list(j.positions(j.length - 1, j.length)) for j in jobs])
+            positions = host.tensor([list(j.positions(j.cached, j.length)) for j in jobs])
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
         logits = host.forward(
             self.accelerators.patches,
@@ -167,12 +168,6 @@ class PaddedRunner(Runner):
         rows = {job: row for row, job in enumerate([*self.holders, *self.joining])}
         self.batch.load(states, self.host.tensor([rows[job] for job in jobs]))
         self.holders, self.joining = jobs, {}
-
-
-class WholePromptRunner(PaddedRunner):
-    """For a model that takes a prompt only in one piece, as some state-space layers do."""
-
-    resumes = False
 
 
 def _clamps_only_prompts(module: torch.nn.Module) -> bool:

@@ -26,7 +26,8 @@ from ..ops.positions import Positions
 from ..replay.replayer import Forward
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.views import reach_of
-from .base import step_logits
+from .accelerators import Accelerators
+from .base import Kind, Prefilled, Results
 from .packed import PackedRunner
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ class DecoderRunner(PackedRunner):
 
     attention_name = stages.NAME
 
-    def __init__(self, host: Host, stats: Stats) -> None:
-        super().__init__(host, stats)
+    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+        super().__init__(kind, host, stats, accelerators)
         if host.rope:
             raise Unsupported("its RoPE depends on the length")
         stages.register()
@@ -75,17 +76,15 @@ class DecoderRunner(PackedRunner):
         inputs = {"input_ids": tensor([text[: len(SAMPLE_POSITIONS)]])}
         forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
 
-    def run(self, plan: Plan) -> torch.Tensor | None:
+    def run(self, plan: Plan) -> Results:
         sources = [s._replace(last=s.job.source_size) for s in plan.prompts if not s.first]
-        rest = (s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts)
-        prompts = [segment for segment in rest if segment.first < segment.last]
+        rest = [s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts]
         if sources:
             self._encode(plan, sources)
-        decoded = self._run_pass(plan, plan.decoding, prompts) if plan.decoding or prompts else None
-        for segment in plan.prompts:
-            segment.pieces[-1].filled = segment.last
+        rows, done, _ = self._run_pass(plan, plan.decoding, [s for s in rest if s.first < s.last])
         self.stats.prefill_tokens += sum(segment.last for segment in sources)
-        return step_logits(plan, decoded)
+        decoded = iter(done)
+        return Results(rows, [next(decoded) if s.first < s.last else Prefilled() for s in rest])
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
         reach = partial(reach_of, plan, segments)
@@ -172,8 +171,8 @@ class DecoderRunner(PackedRunner):
 
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
         """Tables come from the weights, so they last only while nobody can change those."""
-        if needed > positions.size or not self.is_undisturbed:
-            ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.is_undisturbed else 0
+        if needed > positions.size or not self.host.is_undisturbed:
+            ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.host.is_undisturbed else 0
             size = max(needed, ahead, MIN_POSITIONS)
             positions.tabulate(min(size, limit or size))
 
@@ -195,7 +194,7 @@ class DecoderRunner(PackedRunner):
                 options = "products" in accelerators.names, accelerators.work, forward.__name__
                 self._replayers[positions] = CpuReplayer(self.host, *options)
             replayer = self._replayers[positions]
-            replayer.is_undisturbed, replayer.tables = self.is_undisturbed, positions.tables
+            replayer.tables = positions.tables
             if (logits := replayer(forward, pack, ids, index, wanted)) is not None:
                 return logits
         elif self._replayers:  # memory has run out

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ..core.job import Job
 from . import sizing
 from .layout import Layout
-from .plan import Seat, Segment, Traits
+from .plan import Keeping, Seat, Segment, Traits
 from .tree import Piece, Tree, with_ancestors
 
 KEPT_SHARE = 0.25  # of the cache's memory, for the kept pieces
@@ -53,9 +53,9 @@ class Kept:
     def take_answer(self, seat: Seat, traits: Traits) -> None:
         """Of a job that ends. Its newest token has not been through the model."""
         job = seat.job
-        if traits.keeps != "answers" or not seat.span or job.error or not job.is_keyed:
+        if traits.keeps is not Keeping.ANSWERS or not seat.span or job.error or not job.is_keyed:
             return
-        end = job.length - 1
+        end = job.cached
         has_state = end in seat.snapshots or not traits.recurrent
         if has_state and end - seat.shared.end > traits.steps_differ and seat.shared.is_whole:
             piece = self.publish(seat, end, traits)
@@ -64,7 +64,7 @@ class Kept:
     def release(self, last: Piece, traits: Traits) -> None:
         """One user leaves."""
         unused = self.tree.release(last)
-        stays = traits.keeps != "nothing" and self.tree.is_reachable(last)
+        stays = traits.keeps is not Keeping.NOTHING and self.tree.is_reachable(last)
         for piece in unused:
             if stays and piece.is_whole:
                 self._keep(piece, traits, piece is last.parent)
@@ -112,14 +112,16 @@ class Kept:
         """The most tokens that a prompt's segment may have, if it starts at `first`."""
         tokens = job.width - STRIDE - first
         return (
-            tokens if traits.recurrent and traits.keeps != "nothing" and tokens > 1 else sys.maxsize
+            tokens
+            if traits.recurrent and traits.keeps is not Keeping.NOTHING and tokens > 1
+            else sys.maxsize
         )
 
     def note_states(self, prompts: list[Segment], traits: Traits) -> None:
         """Save some of the states that these segments go on from."""
         for job, first, _, pieces, _ in prompts if traits.recurrent else ():
             piece = pieces[-1]
-            if traits.keeps != "nothing" and piece.tokens and first > piece.start:
+            if traits.keeps is not Keeping.NOTHING and piece.tokens and first > piece.start:
                 gap = first - max(piece.snapshots, default=piece.start)
                 if gap >= self.stride(traits) or 0 <= job.width - STRIDE - first <= 1:
                     piece.snapshots[first] = piece.state

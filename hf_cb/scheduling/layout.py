@@ -15,7 +15,7 @@ import numpy as np
 
 from ..core.window import FULL, Window
 from . import sizing
-from .plan import Allowance, Seat, Segment, Traits, Upkeep
+from .plan import Allowance, Keeping, Seat, Segment, Traits, Upkeep
 from .reach import Reach
 from .slots import Extent, Move, Strip, clipped
 from .store import Store
@@ -26,7 +26,7 @@ Sources = dict[Seat, dict[Window, list[Extent]]]  # where new rows' spans are to
 
 class Layout:
     def __init__(self, traits: Traits) -> None:
-        self.keeps = traits.keeps != "nothing"
+        self.keeps = traits.keeps is not Keeping.NOTHING
         self.stores = {
             pool: Store(
                 Window(pool.size + sizing.REWIND) if self.keeps and pool.size else pool, size
@@ -64,7 +64,7 @@ class Layout:
         own, self._has_strays = seat.own, True
         for store in self.stores.values():
             held = [*store.read([own] if own else [], 0, seat.floor), seat.span]
-            first = max(piece.start, store.window.first_seen(seat.job.length - 1))
+            first = max(piece.start, store.window.first_seen(seat.job.cached))
             if extents := clipped(held, first, piece.end):
                 store.extents[piece] = extents
             if own:
@@ -144,7 +144,7 @@ class Layout:
 
     def _join(self, seat: Seat, capacity: int) -> dict[Window, list[Extent]]:
         """A prefilled job takes a row. The end of its prompt comes along, if there is room."""
-        newest = seat.job.length - 1
+        newest = seat.job.cached
         if sizing.columns_for(seat, seat.floor) > capacity:
             seat.floor = newest
         staying = bisect_left(seat.pieces, seat.floor, key=attrgetter("start"))
@@ -167,7 +167,7 @@ class Layout:
             return []
         spills = []
         for seat in rows:
-            newest = seat.job.length - 1
+            newest = seat.job.cached
             size = newest - seat.floor
             outgrows = sizing.columns_for(seat, seat.floor) > capacity
             if seat.span and size >= max(capacity * 3 // 4, 1) and outgrows:
@@ -192,7 +192,7 @@ class Layout:
     def _reshape(self, rows: list[Seat], capacity: int, count: int) -> bool:
         """Trim the strip. Returns whether it had to be laid out anew."""
         old, has_spans = self.strip, any(seat.span for seat in rows)
-        front = max((seat.job.length - 1 - seat.floor for seat in rows), default=0)
+        front = max((seat.job.cached - seat.floor for seat in rows), default=0)
         self.trimmed, self.front = self.front - front if has_spans else 0, front
         shifted = old.at(old.offset + self.trimmed) if has_spans else Strip.fresh(*old[:2], front)
         if shifted and (count, capacity) == old[:2]:

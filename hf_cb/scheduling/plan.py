@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ..core.job import Job
 from ..core.window import Window
@@ -13,8 +14,21 @@ from .reach import Reach
 from .slots import Extent, Move
 from .tree import Piece, Sharing
 
-# What stays in the store when its job has ended. An answer stays with its prompt.
-Keeping = Literal["nothing", "prompts", "answers"]
+
+class Keeping(Enum):
+    """What stays in the store when its job has ended."""
+
+    NOTHING = auto()
+    PROMPTS = auto()
+    ANSWERS = auto()  # each with its prompt
+
+
+class Prefill(Enum):
+    """How a runner takes prompts."""
+
+    PACKED = auto()  # they share a pass, and may be cut anywhere
+    CHUNKS = auto()  # each takes passes of its own
+    WHOLE = auto()  # each takes one pass
 
 
 @dataclass(frozen=True)
@@ -25,14 +39,13 @@ class Traits:
     row_bytes: int = 0  # of what a running job needs besides keys and values
     state_bytes: int = 0  # of one snapshot of the recurrent state
     padding_bytes: int = 0  # of each token of rows x longest, which a layer may copy for a moment
-    sharing: Sharing = "nothing"
-    # Prompts share a pass and may be cut anywhere; or each takes its own, cut in chunks or whole.
-    prefill: Literal["packed", "chunks", "whole"] = "packed"
+    sharing: Sharing = Sharing.NOTHING
+    prefill: Prefill = Prefill.PACKED
     # A recurrent layer has a formula for one token and one for several, which need not agree. So a
     # prompt never goes in one token at a time, and an answer always does.
     steps_differ: bool = False
     recurrent: bool = False  # a prompt can go on only from a snapshot of the state
-    keeps: Keeping = "nothing"
+    keeps: Keeping = Keeping.NOTHING
     dense: bool = False  # the strip is read as a rectangle: no empty rows, and zeros around spans
     min_tokens_in_place: int = 128  # a shorter shared start is copied into each row
 
@@ -79,12 +92,22 @@ class Segment(NamedTuple):
     span: Extent | None = None  # of a row
 
     @property
-    def marked(self) -> range:
-        """The positions whose logits go to the job's marker."""
-        job = self.job
-        if job.marker is None:
-            return range(0)
-        return range(max(self.first, len(job.keys)), min(self.last, job.width - 1))
+    def scored(self) -> range:
+        """The positions of a prompt whose logits go to its job's scorer."""
+        scored = self.job.scored
+        return range(max(self.first, scored.start), min(self.last, scored.stop))
+
+    @property
+    def ends_a_prompt(self) -> bool:
+        """Whether some job draws its first token from the logits of the last position."""
+        return not self.span and self.pieces[-1].wants_logits and self.last == self.pieces[-1].end
+
+    @property
+    def wanted(self) -> int:
+        """Logits are wanted for so many of its last positions."""
+        if self.span:
+            return self.last - self.first
+        return self.last - self.scored.start if self.scored else int(self.ends_a_prompt)
 
 
 class Upkeep(NamedTuple):

@@ -13,17 +13,22 @@ from ..core.window import Window
 from . import sizing
 from .kept import Kept
 from .layout import Layout
-from .plan import Allowance, Plan, Seat, Segment, Traits, Upkeep
+from .plan import Allowance, Keeping, Plan, Prefill, Seat, Segment, Traits, Upkeep
 from .search import Search, seat_floor
 from .tree import Piece, Tree, in_running_order
 
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
 DEARER_EVERY = 16384  # a prompt token counts once more for each so many keys that it attends to
 MIN_SLIDING_CHUNK = 512
-MAX_MARKED = 256  # positions whose logits a segment holds; a step stops once it has as many
+MAX_SCORED = 256  # positions whose logits a segment holds; a step stops once it has as many
 
 
 class Scheduler:
+    """Decides which jobs run in each step, and where their keys lie. It works in plain integers.
+
+    `add` queues jobs. `plan` lays out a step, `advance` moves past it, and `retire` frees a job.
+    """
+
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.tree = Tree(traits.sharing, traits.steps_differ)
@@ -98,21 +103,21 @@ class Scheduler:
         return self.layout.shrink() if self.kept.is_bloated(memory) else {}
 
     def reused(self, job: Job) -> int:
-        """The tokens of a running job's prompt that were prefilled for jobs which came before."""
-        seat = self.running[job]
+        """The tokens of a job's prompt that are prefilled for jobs which came before."""
+        seat = self.running.get(job) or self.waiting[job]
         chain = seat.shared.chain(seat.pieces)
         earlier = bisect_left(chain, seat.wave, key=attrgetter("wave"))
         return chain[earlier - 1].end if earlier else 0
 
     def take_snapshots(self, jobs: list[Job], state_of: Callable[[Job], object]) -> None:
         """Once these jobs have their newest tokens, and before any is retired."""
-        if self.traits.recurrent and self.traits.keeps == "answers":
+        if self.traits.recurrent and self.traits.keeps is Keeping.ANSWERS:
             stride = self.kept.stride(self.traits)
             for seat in filter(None, map(self.running.get, jobs)):
                 job = seat.job
                 is_due = job.finish_reason or (len(job.tokens) - 1) % stride == 0
                 if is_due and seat.span and not job.error:
-                    seat.snapshots[job.length - 1] = state_of(job)
+                    seat.snapshots[job.cached] = state_of(job)
 
     def snapshot_bytes(self) -> int:
         """Of the recurrent states that are held only for later turns."""
@@ -147,7 +152,7 @@ class Scheduler:
         if allowance.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
         rows.sort(key=lambda seat: seat.row or 0)
-        decoding = [Segment(s.job, s.job.length - 1, s.job.length, s.pieces, s.span) for s in rows]
+        decoding = [Segment(s.job, s.job.cached, s.job.length, s.pieces, s.span) for s in rows]
         return Plan(decoding, prompts, starting, joining, upkeep, self.layout.reach)
 
     def advance(self, plan: Plan) -> None:
@@ -158,7 +163,7 @@ class Scheduler:
     def _insert(self, jobs: list[Job]) -> dict[Job, Piece]:
         self._free_unfilled()
         search = Search(self.kept, self.traits, list(self.running.values()))
-        pieces = self.tree.insert(jobs, search.find, self.traits.keeps != "nothing")
+        pieces = self.tree.insert(jobs, search.find, self.traits.keeps is not Keeping.NOTHING)
         self.kept.claim(pieces.values())
         return pieces
 
@@ -190,13 +195,13 @@ class Scheduler:
     def _prefill(self, allowance: Allowance) -> list[Segment]:
         segments: list[Segment] = []
         planned: dict[Piece, int] = {}
-        room, marked = allowance.tokens, 0
-        is_packed = self.traits.prefill == "packed"
+        room, scored = allowance.tokens, 0
+        is_packed = self.traits.prefill is Prefill.PACKED
         has_rows = any(seat.has_started for seat in self.running.values())
         one_only = allowance.one_prefill_pass and has_rows and not is_packed
 
         def has_room() -> bool:
-            return room > 0 and marked < MAX_MARKED and not (one_only and segments)
+            return room > 0 and scored < MAX_SCORED and not (one_only and segments)
 
         def is_open(piece: Piece) -> bool:
             return planned.get(piece, piece.filled) < piece.end
@@ -213,7 +218,7 @@ class Scheduler:
                         return segments
                     segments.append(Segment(seat.job, first, last, seat.pieces[: depth + 1]))
                     planned[piece], room = last, room - cost
-                    marked += len(segments[-1].marked)
+                    scored += len(segments[-1].scored)
                 if is_open(piece):
                     break
         return segments
@@ -221,13 +226,13 @@ class Scheduler:
     def _cut(self, job: Job, piece: Piece, most: int) -> int:
         """Where the next segment of a piece ends."""
         first = piece.filled
-        if self.traits.prefill == "whole":
+        if self.traits.prefill is Prefill.WHOLE:
             return job.width if first < job.width else first + 1
         windows = [pool.size or 0 for pool in self.layout.stores]
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
-        if job.marker:
-            most = min(most, max(len(job.keys) - first, 0) + MAX_MARKED)
+        if job.scored:
+            most = min(most, max(job.scored.start - first, 0) + MAX_SCORED)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
             return (

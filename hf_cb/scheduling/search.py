@@ -9,7 +9,7 @@ from ..core.job import Job
 from ..core.lazy import cached_property
 from .kept import Kept
 from .plan import Seat, Traits
-from .tree import MIN_TOKENS_SAVED, Piece, Tokens, common_length
+from .tree import MIN_TOKENS_SAVED, Piece, Sharing, Tokens, common_length
 
 
 def seat_floor(shared: Piece, traits: Traits) -> int:
@@ -23,7 +23,7 @@ class Search:
     def __init__(self, kept: Kept, traits: Traits, running: list[Seat]) -> None:
         self.kept, self.tree, self.layout = kept, kept.tree, kept.layout
         self.traits, self.running = traits, running
-        self.takes_parts = traits.sharing == "prefixes"
+        self.takes_parts = traits.sharing is Sharing.PREFIXES
 
     def find(self, job: Job) -> Piece:
         """The piece that the job goes on from. It is made if need be."""
@@ -122,7 +122,7 @@ class Search:
             self.tree.link(own)
             seat.shared, seat.floor = own, seat_floor(own, self.traits)
             return True
-        end, newest = min(common, job.length - 1, donor.length - 1), donor.length - 1
+        end, newest = min(common, job.cached, donor.cached), donor.cached
         has_window = all(
             max(pool.first_seen(end), seat.shared.end) >= store.window.first_seen(newest)
             for pool, store in self.layout.stores.items()

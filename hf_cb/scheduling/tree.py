@@ -10,17 +10,25 @@ from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import accumulate
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from ..core.job import Job
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# What a runner can share: nothing, whole prompts between their copies, or any common start.
-Sharing = Literal["nothing", "prompts", "prefixes"]
+
+class Sharing(Enum):
+    """What a runner can prefill once for several jobs."""
+
+    NOTHING = auto()
+    PROMPTS = auto()  # only whole ones, between their copies
+    PREFIXES = auto()  # any common start
+
+
 Tokens = tuple[int, ...]
 
 # A piece can cost a pass over the weights, which is about the price of this many tokens.
@@ -95,8 +103,8 @@ class Tree:
         self.wave += 1
         pieces = dict.fromkeys(jobs, self.root)
         below: dict[Piece, dict[Tokens, list[Job]]] = defaultdict(dict)
-        for job in jobs if self.sharing != "nothing" else ():
-            if job.is_keyed or (job.keys and self.sharing == "prefixes"):
+        for job in jobs if self.sharing is not Sharing.NOTHING else ():
+            if job.is_keyed or (job.keys and self.sharing is Sharing.PREFIXES):
                 below[find(job) if find else self.root].setdefault(job.keys, []).append(job)
         for parent, users in below.items():
             pieces.update(self._branch(parent, users, keeps))
@@ -212,11 +220,11 @@ class Tree:
             own = end - parent.end
             saved = own * (before[some.stop] - before[some.start] - 1)
             pays = len(ending) > (0 if keeps else 1)
-            pays |= self.sharing == "prefixes" and saved >= MIN_TOKENS_SAVED
+            pays |= self.sharing is Sharing.PREFIXES and saved >= MIN_TOKENS_SAVED
             least = 2 if self.avoids_singles and parent.end else 1
             piece = self.add(parent, first[parent.end : end]) if own >= least and pays else parent
             yield from ((job, piece) for job in ending)
-            inherited = piece if self.sharing == "prefixes" else parent
+            inherited = piece if self.sharing is Sharing.PREFIXES else parent
             branches += [(group, inherited) for group in groups[bool(ending) :]]
 
 

@@ -16,7 +16,7 @@ from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
 from ...model.stock import NeedsStock
 from ...probe.choose import choose_runner
-from ...runners.base import Runner
+from ...runners.base import Kind
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
 from ..reasons import matters, peft_routing
@@ -147,7 +147,7 @@ class Inputs:
         except ValueError:
             return None
 
-    def _slow_runner(self) -> type[Runner] | None:
+    def _slow_runner(self) -> Kind | None:
         """That of a model whose rows cannot share a padded batch."""
         model = self.settings.model
         # A model that is told its positions and has only plain attention is spared the probe.
@@ -156,7 +156,7 @@ class Inputs:
         if takes_positions and set(kinds) <= {"full_attention", "sliding_attention"}:
             return None
         try:
-            runner = choose_runner(Host(model)).runner
+            runner = choose_runner(Host(model)).kind
         except NeedsStock:
             return None
         return None if runner.refills else runner

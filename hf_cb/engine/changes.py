@@ -1,0 +1,91 @@
+"""Follows a model that changes between two steps, as under training.
+
+Running jobs keep their keys and go on with the changed model. A new job gets nothing that the old
+one computed. A quick look is taken before each step, and all weights are read only before a new job
+would reuse something.
+"""
+
+from __future__ import annotations
+
+from ..core.job import Job
+from ..model.monitor import Monitor
+from ..probe.choose import choose_runner, stock_steps
+from ..probe.users_code import examine
+from .ledger import Ledger
+from .recovery import Recovery
+from .workspace import Workspace
+
+
+class Follower:
+    """Adapts one engine to what its `monitor` sees. Call it while the model is borrowed."""
+
+    def __init__(
+        self, monitor: Monitor, ledger: Ledger, workspace: Workspace, recovery: Recovery
+    ) -> None:
+        self.monitor, self._ledger, self._work, self._recovery = (
+            monitor,
+            ledger,
+            workspace,
+            recovery,
+        )
+        self.keeps_runner = False  # the runner is right for any model, so the probe is not asked
+        self._epoch: int | None  # of the monitor, up to which the engine has adapted
+        self._catch_up()
+
+    def glance(self) -> None:
+        self.monitor.glance(self._work.host)
+        if self._epoch != self.monitor.epoch:
+            self._adapt()
+
+    def check_thoroughly(self) -> None:
+        """Read all weights, and record what the user's code does with its settings."""
+        self.monitor.check_content(self._work.host)
+        if self._epoch != self.monitor.epoch or self._users_code_differs():
+            self._adapt()
+
+    def may_reuse(self, jobs: list[Job]) -> bool:
+        """Whether these jobs, which have just been queued, would rely on anything made earlier."""
+        work = self._work
+        if work.runner.has_copies or work.host.identity.has_users_code:
+            return True
+        if work.runner.kind.max_rows == 1:  # stock's steps are right for any weights
+            return False
+        is_sure = work.choice.is_proven and self.monitor.has_checksum
+        return not is_sure or any(map(work.scheduler.reused, jobs))
+
+    def after_step(self) -> None:
+        """A pass may set attributes, as an offloaded model's does. With a proof, we know it does not."""
+        work = self._work
+        if not work.choice.is_proven:
+            work.host.borrow(lambda: self.monitor.accept(work.host))
+        if not work.scheduler:
+            self.monitor.rest()
+
+    def _users_code_differs(self) -> bool:
+        host = self._work.host
+        if host.identity.is_complete or self.keeps_runner:
+            return False
+        return bool(examine(host)) or host.identity.key != self._key or host.has_unchecked_code
+
+    def _adapt(self) -> None:
+        work, host, old = self._work, self._work.host, self._work.choice
+        self._epoch = None  # so that a fault here leads to another try
+        work.prefix_cache.forget_origin()
+        choice = old if self.keeps_runner else choose_runner(host)
+        # Autocast that is entered by mistake must not cost running jobs their keys. The cache objects.
+        is_recast = bool(work.scheduler.running) and self._key.modes != host.identity.key.modes
+        work.runner.forget_weights()
+        if choice.kind is old.kind and (choice.costs == old.costs or is_recast):
+            work.note_choice(choice)
+            work.scheduler.outdate()
+        else:
+            if any(job.media for job in self._ledger.reported):  # they are laid out for `old`
+                choice = stock_steps(host, choice.why_not_faster or "its runner has changed")
+            work.adopt(choice)
+            self._recovery.rebuild()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        host = self._work.host
+        self.monitor.accept(host)  # whatever the probe has left on the model
+        self._key, self._epoch = host.identity.key, self.monitor.epoch

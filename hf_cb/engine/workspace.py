@@ -1,0 +1,148 @@
+"""The workspace holds the runner, the schedule and the cache, which all follow from the jobs."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..cache.memory import free_bytes, is_out_of_memory
+from ..core.job import Job
+from ..core.stats import Stats
+from ..model.host import Host
+from ..model.kept import kept_for
+from ..probe.verdicts import Choice
+from ..runners.accelerators import Accelerators
+from ..runners.base import Runner
+from ..scheduling.plan import Allowance, Keeping, Plan, Traits
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.throttle import Throttle
+from .prefix_cache import PrefixCache
+
+# More rows than this gain nothing: by then matrix products run at their peak rate.
+MAX_ROWS = {"cpu": 64, "other": 512}
+MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
+
+
+class Limits(NamedTuple):
+    """What the user has asked of a run."""
+
+    max_rows: int | None = None
+    chunk_size: int | None = None  # the prompt tokens of one step
+    keeps_cache: bool = False
+
+
+class Status(NamedTuple):
+    """Says why a run does less than it could. The caller decides whether to warn or to raise."""
+
+    why_no_refill: str | None
+    why_not_kept: str | None  # under `keep_cache`
+
+
+class Workspace:
+    """Holds what one engine computes with. Any of it can be dropped, and made again."""
+
+    def __init__(self, host: Host, limits: Limits, choice: Choice, stats: Stats) -> None:
+        self.host, self.limits, self.stats = host, limits, stats
+        self.accelerators = Accelerators(host)
+        self.throttle = Throttle()
+        self.choice: Choice
+        self.runner: Runner
+        self.prefix_cache: PrefixCache
+        self.scheduler: Scheduler
+        self.ahead: Plan | None  # the next step, if it was planned while the device ran the last
+        self.adopt(choice)
+        shares = choice.shares or {str(host.device): 1.0}
+        # The cache can grow until one device is full.
+        room = min(free_bytes(torch.device(device)) / share for device, share in shares.items())
+        self.free_bytes = int(room) + self.prefix_cache.kept_bytes()
+
+    @property
+    def max_rows(self) -> int:
+        default = MAX_ROWS.get(self.host.device.type, MAX_ROWS["other"])
+        return self.runner.kind.max_rows or self.limits.max_rows or default
+
+    @property
+    def status(self) -> Status:
+        why_no_refill = None if self.runner.kind.refills else self.choice.why_not_faster
+        return Status(why_no_refill, self.prefix_cache.obstacle)
+
+    def adopt(self, choice: Choice) -> None:
+        """Start afresh with the runner of this choice."""
+        self.runner = choice.kind.start(self.host, self.stats, self.accelerators)
+        self.stats.runner = choice.kind.name
+        self.note_choice(choice)
+        self.drop_cache()
+
+    def note_choice(self, choice: Choice) -> None:
+        """Go on with the same runner, under a new verdict."""
+        self.choice, traits = choice, self.runner.traits(choice.costs)
+        self.prefix_cache = PrefixCache(self.host, self.limits.keeps_cache, choice, traits)
+        if self.prefix_cache.is_on:  # so that a picture whose keys are kept is not encoded again
+            self.runner.gallery.rates = kept_for(self.host.model).image_rates
+
+    def drop_cache(self) -> None:
+        self.ahead = None
+        self.runner.drop_cache()
+        self.scheduler = Scheduler(self._traits())
+
+    def resume(self) -> None:
+        """While no job is there: go on from what earlier runs have kept, if it still holds."""
+        if kept := self.prefix_cache.take():
+            self.scheduler = kept.scheduler
+            self.runner.drop_cache(kept.pools)
+
+    def rest(self) -> None:
+        """After the last job: hand what is kept to whichever run of this model comes next."""
+        if self.scheduler.kept.pieces:
+            try:
+                self.runner.pools.follow(self.scheduler.rest(self._memory))
+                self.prefix_cache.put(self.scheduler, self.runner.pools)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        self.drop_cache()
+
+    def queue(self, jobs: list[Job]) -> None:
+        """Hand new jobs to the scheduler. Their work may switch the accelerators on."""
+        self.accelerators.expect(jobs, self.max_rows)
+        self.stats.accelerators = self.accelerators.names
+        self.scheduler.adopt(self._traits())
+        self.scheduler.add(jobs)
+
+    def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
+        """The most that the next step may use."""
+        tokens = self.limits.chunk_size or self.accelerators.backend.tokens_per_step
+        allowance = Allowance(
+            self.max_rows, tokens, self._memory, one_prefill_pass=is_streamed, lockstep=in_lockstep
+        )
+        allowance = self.throttle.applied_to(allowance)
+        return allowance if self.runner.kind.refills else replace(allowance, tokens=sys.maxsize)
+
+    def count(self, plan: Plan) -> None:
+        """Add a step that has been launched to the stats."""
+        stats, scheduler, jobs = self.stats, self.scheduler, plan.jobs
+        stats.decode_steps += bool(jobs)
+        stats.computed_tokens += len(jobs)
+        stats.reused_tokens += sum(scheduler.reused(job) for job in plan.starting if not job.tokens)
+        stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
+        if self.runner.kind.refills:
+            layout = scheduler.layout
+            used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
+            stats.trim_count += layout.trimmed > 0
+        else:
+            used = capacity = max((job.length for job in jobs), default=0)
+        held = self.runner.held_bytes(scheduler.pieces() if plan.prompts or plan.joining else None)
+        stats.cache_memory_bytes = max(stats.cache_memory_bytes, held + scheduler.snapshot_bytes())
+        stats.peak_cache_length = max(stats.peak_cache_length, used)
+        stats.cache_capacity = max(stats.cache_capacity, capacity)
+
+    @property
+    def _memory(self) -> int:
+        return int(MEMORY_SHARE * self.free_bytes)
+
+    def _traits(self) -> Traits:
+        keeps = self.runner.keeps if self.prefix_cache.is_on else Keeping.NOTHING
+        return replace(self.runner.traits(self.choice.costs), keeps=keeps)
