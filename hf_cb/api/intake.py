@@ -14,7 +14,7 @@ from ..core.request import Request
 from ..core.rules import Rules
 from ..core.source import Source
 from ..decoding import noise_key
-from ..decoding.processors import dials_in
+from ..decoding.processors import row_options_in
 from ..decoding.schema import GuidedJob, Schemas, schema_text
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
@@ -85,9 +85,9 @@ class Intake:
         if "json_schema" in options:
             schema = schema_text(options.pop("json_schema"))
         processor = options.get("tokenizer", self._defaults.processor)
-        dials, strings = dials_in(options), options.get("stop_strings")
+        row_options, strings = row_options_in(options), options.get("stop_strings")
         # With stand-ins for these values, requests that differ only in them have the same rules.
-        options |= dict.fromkeys(dials, 0.5) | ({"stop_strings": "a"} if strings else {})
+        options |= dict.fromkeys(row_options, 0.5) | ({"stop_strings": "a"} if strings else {})
         if self.settings.model.config.is_encoder_decoder:
             kind, ids, source = self._read_source(
                 request, options, processor, schema is not None, name
@@ -104,7 +104,7 @@ class Intake:
             key = noise_key(seed, arrival, 0)
         make = partial(GuidedJob, guide=schemas.guide(schema)) if schemas and schema else Job
         job = make(id, prompt, settings.budget(len(prompt), own=budget), rules, key, source=source)
-        job.dials = dials
+        job.row_options = row_options
         if settings.spelling:
             job.stop_strings = (
                 settings.spelling.spell(strings) if strings else settings.stop_strings

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 
 
 class Call(NamedTuple):
@@ -27,10 +27,10 @@ class Backend(Protocol):
     dense: bool  # see `Traits`
     min_tokens_in_place: int  # likewise
     tokens_per_step: int  # of prompts
-    serves_encoders: bool  # it takes a `bias`, and a reach that is not causal
+    serves_encoders: bool  # it takes a `bias`, and a block table that is not causal
 
     def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> torch.Tensor:
         """Write the call's keys and values into a layer's `[heads, slots, dim]`, and attend.
 
@@ -64,17 +64,19 @@ def is_regular(call: Call) -> bool:
     )
 
 
-def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> bool:
+def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable) -> bool:
     """Whether a kernel, which checks no bounds, would stay within all of these.
 
     A back end leaves any other call to PyTorch's operations, which broadcast or raise.
     """
-    if not is_regular(call) or (call.bias is not None and not has_distances(call.bias, reach)):
+    if not is_regular(call) or (
+        call.bias is not None and not has_distances(call.bias, block_table)
+    ):
         return False
     (_, heads, tokens, value_dim), slots = call.value.shape, keys.shape[1]
     return (
-        tokens == reach.tokens
-        and reach.end <= slots
+        tokens == block_table.tokens
+        and block_table.end <= slots
         and keys.shape == (heads, slots, call.key.shape[3])
         and values.shape == (heads, slots, value_dim)
         and keys.dtype is values.dtype is call.value.dtype
@@ -84,7 +86,7 @@ def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> 
     )
 
 
-def has_distances(bias: torch.Tensor, reach: Reach) -> bool:
+def has_distances(bias: torch.Tensor, block_table: BlockTable) -> bool:
     """Whether a `Call.bias` has a term for any two positions of the pass."""
-    length = reach.built("length", lambda: int(reach.extents[:, 1:].sum(1).max()))
+    length = block_table.built("length", lambda: int(block_table.extents[:, 1:].sum(1).max()))
     return bias.shape[1] >= 2 * length - 1

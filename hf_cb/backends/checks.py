@@ -10,7 +10,7 @@ import torch
 
 from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 from .base import Backend, Call
 from .portable import Portable
 from .products import DTYPES, Multiply
@@ -74,30 +74,32 @@ def attention_agrees(backend: Backend, like: Call) -> bool:
     def sample(seed: int, *shape: int) -> torch.Tensor:
         return noise(*shape, seed=seed).to(like.value)
 
-    def results(some: Backend, reach: Reach) -> tuple[torch.Tensor, ...]:
-        count = len(reach.positions)
+    def results(some: Backend, block_table: BlockTable) -> tuple[torch.Tensor, ...]:
+        count = len(block_table.positions)
         query, key = sample(1, 1, heads, count, key_dim), sample(2, 1, shared, count, key_dim)
         value, sinks = sample(3, 1, shared, count, value_dim), like.sinks
         bias = None if like.bias is None else noise(heads, 321, seed=6).to(like.bias)
         call = Call(query, key, value, key_dim**-0.5, like.softcap, sinks, bias)
         keys, values = sample(4, shared, 400, key_dim), sample(5, shared, 400, value_dim)
-        return some.attend(call, keys, values, reach), keys, values
+        return some.attend(call, keys, values, block_table), keys, values
 
     pairs = (
         pair
-        for reach in map(_sample_reach, (FULL, Window(150)))
-        for pair in zip(results(backend, reach), results(Portable(), reach), strict=True)
+        for block_table in map(_sample_block_table, (FULL, Window(150)))
+        for pair in zip(
+            results(backend, block_table), results(Portable(), block_table), strict=True
+        )
     )
     return all(is_close(ours, plain, like.value.dtype) for ours, plain in pairs)
 
 
-def _sample_reach(window: Window) -> Reach:
+def _sample_block_table(window: Window) -> BlockTable:
     """A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece."""
     piece = (200, 0, 140)
     extents = [(3, 0, 70), piece, (80, 140, 1), piece, (90, 140, 9), (100, 0, 25), piece]
     tables = [0, 1, 2, 3, 28, 48], [0, 1, 3, 5, 6, 8], [*extents, (360, 140, 20)]
     token_bounds, extent_bounds, table = map(np.array, tables)
-    return Reach(window, window, 3, token_bounds, extent_bounds, table, rectangle=None)
+    return BlockTable(window, window, 3, token_bounds, extent_bounds, table, rectangle=None)
 
 
 _verdicts: dict[tuple[object, ...], bool] = {}
@@ -114,16 +116,16 @@ class Checked:
         self.serves_encoders = True
 
     def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> torch.Tensor:
-        if not (self.fast.serves_encoders or (reach.is_causal and call.bias is None)):
-            return Portable().attend(call, keys, values, reach)
+        if not (self.fast.serves_encoders or (block_table.is_causal and call.bias is None)):
+            return Portable().attend(call, keys, values, block_table)
         query, value = call.query, call.value
         shape = query.shape[1::2], value.shape[1::2], value.dtype, value.device
         key = type(self.fast), *shape, call.softcap, call.sinks is None, call.bias is None
         if key not in _verdicts:
             _verdicts[key] = passes(self.name, lambda: attention_agrees(self.fast, call))
         if _verdicts[key]:
-            return self.fast.attend(call, keys, values, reach)
+            return self.fast.attend(call, keys, values, block_table)
         self.has_declined = True
-        return Portable().attend(call, keys, values, reach)
+        return Portable().attend(call, keys, values, block_table)

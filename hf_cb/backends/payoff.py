@@ -19,7 +19,7 @@ MIN_SECONDS = 1.0  # less is not worth loading kernels and recording a pass for
 
 
 @dataclass
-class Work:
+class WorkEstimate:
     """The plain seconds that the jobs of one run could take."""
 
     weights: int

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 
 from ..cache.memory import upload
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 from . import fork
 from .base import Call
-from .tiles import Shape, Tiling, mask_of, sights_of, split_common, tiling
+from .tiles import Shape, Tiling, key_sets_of, mask_of, split_common, tiling
 
 # Reading a shared start once for all its rows takes more operations than a copy for each, and
 # pays only from about this many keys saved.
@@ -38,13 +38,13 @@ class Portable:
         fork.guard()  # every run begins with this back end
 
     def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> torch.Tensor:
-        if reach.stores:
-            write(call, keys, values, reach)
-        layer = _Layer(call, keys, values, reach)
-        parts = [layer.rows()] if reach.decoding else []
-        if reach.decoding < len(reach.counts):
+        if block_table.stores:
+            write(call, keys, values, block_table)
+        layer = _Layer(call, keys, values, block_table)
+        parts = [layer.rows()] if block_table.decoding else []
+        if block_table.decoding < len(block_table.counts):
             parts.append(layer.prompts())
         output, log_sum = _joined(parts, with_log_sum=call.sinks is not None)
         if call.sinks is not None and log_sum is not None:
@@ -54,8 +54,10 @@ class Portable:
         return output.to(values.dtype).contiguous()
 
 
-def write(call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
-    slots = reach.built(("writes", keys.device), lambda: upload(reach.writes, keys.device))
+def write(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable) -> None:
+    slots = block_table.built(
+        ("writes", keys.device), lambda: upload(block_table.writes, keys.device)
+    )
     keys.index_copy_(1, slots, call.key[0])
     values.index_copy_(1, slots, call.value[0])
 
@@ -64,50 +66,58 @@ def attend_by_mask(
     call: Call,
     keys: torch.Tensor,
     values: torch.Tensor,
-    reach: Reach,
+    block_table: BlockTable,
     segment: int,
     among: torch.Tensor,
 ) -> torch.Tensor:
     """`[tokens, heads, dim]` of one segment, whose keys are written. `among` is its own tokens' mask."""
-    layer, count, size = _Layer(call, keys, values, reach), len(among), reach.sizes[segment]
-    tokens, device = slice(*reach.token_bounds[segment : segment + 2]), keys.device
+    layer, count, size = (
+        _Layer(call, keys, values, block_table),
+        len(among),
+        block_table.sizes[segment],
+    )
+    tokens, device = slice(*block_table.token_bounds[segment : segment + 2]), keys.device
 
     def tables() -> tuple[torch.Tensor, torch.Tensor]:
-        start, end = reach.sizes[:segment].sum(), reach.positions[tokens][0]
-        before = upload(np.arange(end + count - size, end) >= reach.first[tokens, None], device)
+        start, end = block_table.sizes[:segment].sum(), block_table.positions[tokens][0]
+        before = upload(
+            np.arange(end + count - size, end) >= block_table.first[tokens, None], device
+        )
         sees = torch.cat([before, among.to(device)], dim=1).repeat_interleave(layer.shape.group, 0)
         mask = torch.zeros_like(sees, dtype=keys.dtype).masked_fill_(~sees, -torch.inf)
-        return upload(reach.slots[start : start + size], device), mask
+        return upload(block_table.slots[start : start + size], device), mask
 
-    slots, mask = reach.built(("by mask", id(among), layer.shape), tables)
+    slots, mask = block_table.built(("by mask", id(among), layer.shape), tables)
     query = layer.query[:, tokens].flatten(1, 2)[None]
     seen = (buffer.index_select(1, slots)[None] for buffer in (keys, values))
     output, _ = layer.masked(query, next(seen), next(seen), mask, call.softcap is not None)
     return output[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
 
 
-def strip_columns(buffer: torch.Tensor, reach: Reach) -> torch.Tensor:
+def strip_columns(buffer: torch.Tensor, block_table: BlockTable) -> torch.Tensor:
     """A view of all that a rectangle's rows see, `[heads, rows, columns, dim]`, up to the front."""
-    assert reach.rectangle
+    assert block_table.rectangle
     heads, slots, dim = buffer.shape
-    columns = int(reach.sizes[: reach.decoding].max())
-    strides = slots * dim, reach.rectangle.capacity * dim, dim, 1
-    first = (int(reach.writes[0]) + 1 - columns) * dim
-    return buffer.as_strided((heads, reach.decoding, columns, dim), strides, first)
+    columns = int(block_table.sizes[: block_table.decoding].max())
+    strides = slots * dim, block_table.rectangle.capacity * dim, dim, 1
+    first = (int(block_table.writes[0]) + 1 - columns) * dim
+    return buffer.as_strided((heads, block_table.decoding, columns, dim), strides, first)
 
 
 class _Layer:
-    def __init__(self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach) -> None:
-        self.call, self.keys, self.values, self.reach = call, keys, values, reach
+    def __init__(
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+    ) -> None:
+        self.call, self.keys, self.values, self.block_table = call, keys, values, block_table
         heads, _, dim = keys.shape
         self.query = call.query.view(heads, -1, *call.query.shape[2:]).transpose(1, 2)
         is_special = any(extra is not None for extra in (call.softcap, call.sinks, call.bias))
         self.shape = Shape(heads, self.query.shape[2], dim, keys.dtype, keys.device, is_special)
 
     def rows(self) -> Partial:
-        if self.reach.rectangle:
+        if self.block_table.rectangle:
             return self._rows_in_place()
-        own, common = self.reach.built(("rows", self.shape), self._tile_rows)
+        own, common = self.block_table.built(("rows", self.shape), self._tile_rows)
         if common is None:
             return self._over(own, self.shape.writes_scores)
         tokens, together = common
@@ -120,28 +130,38 @@ class _Layer:
         return Partial(output.index_copy_(1, tokens, merged.to(output.dtype)), log_sum)
 
     def prompts(self) -> Partial:
-        reach, shape = self.reach, self.shape
+        block_table, shape = self.block_table, self.shape
 
         def tile() -> Tiling:
-            return tiling(sights_of(reach, reach.decoding, len(reach.counts)), shape)
+            return tiling(
+                key_sets_of(block_table, block_table.decoding, len(block_table.counts)), shape
+            )
 
-        return self._over(reach.built(("prompts", shape), tile), shape.writes_scores)
+        return self._over(block_table.built(("prompts", shape), tile), shape.writes_scores)
 
     def _rows_in_place(self) -> Partial:
-        reach = self.reach
-        keys, values = strip_columns(self.keys, reach), strip_columns(self.values, reach)
-        sizes, width = reach.sizes[: reach.decoding, None], keys.shape[2]
-        mask = reach.built(
+        block_table = self.block_table
+        keys, values = (
+            strip_columns(self.keys, block_table),
+            strip_columns(self.values, block_table),
+        )
+        sizes, width = block_table.sizes[: block_table.decoding, None], keys.shape[2]
+        mask = block_table.built(
             ("mask", self.shape),
             lambda: mask_of(width - sizes, sizes * 0 + width - 1, width, self.shape),
         )
-        query, mask = self.query[:, : reach.decoding], self._biased(mask, np.array([[width - 1]]))
+        query, mask = (
+            self.query[:, : block_table.decoding],
+            self._biased(mask, np.array([[width - 1]])),
+        )
         return self.masked(query, keys, values, mask, self.shape.writes_scores)
 
     def _tile_rows(self) -> tuple[Tiling, tuple[torch.Tensor, Tiling] | None]:
-        rows = sights_of(self.reach, 0, self.reach.decoding)
-        if groups := self.reach.common_starts(min_users=4, min_size=Portable.min_tokens_in_place):
-            own, common = split_common(self.reach, rows, groups)
+        rows = key_sets_of(self.block_table, 0, self.block_table.decoding)
+        if groups := self.block_table.common_starts(
+            min_users=4, min_size=Portable.min_tokens_in_place
+        ):
+            own, common = split_common(self.block_table, rows, groups)
             saved = ((common.counts - 1) * common.sizes).sum()
             if saved >= max(MIN_KEYS_SAVED, own.sizes.sum()):
                 shape = self.shape._replace(writes_scores=True)

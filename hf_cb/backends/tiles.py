@@ -1,4 +1,4 @@
-"""Turns a ragged `Reach` into a few batches of equal tiles, for PyTorch's own operations.
+"""Turns a ragged `BlockTable` into a few batches of equal tiles, for PyTorch's own operations.
 
 A tile is some queries and the keys that they see. It never mixes the keys of two jobs, and its
 padding repeats its own: a masked NaN is still a NaN, and must spoil no other row.
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..cache.memory import upload
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 from ..scheduling.slots import spread
 
 GATHER_COST = 16  # of a key, in the queries that could have used it meanwhile
@@ -35,82 +35,90 @@ class Shape(NamedTuple):
     writes_scores: bool  # SDPA cannot serve
 
 
-class Sights(NamedTuple):
-    """Sight i is `counts[i]` of `tokens`, which see `sizes[i]` of `slots` from `starts[i]` on."""
+class KeySets(NamedTuple):
+    """Key set i is `counts[i]` of `tokens`, which see `sizes[i]` of `slots` from `starts[i]` on."""
 
     tokens: np.ndarray
     counts: np.ndarray
     slots: np.ndarray
     starts: np.ndarray
     sizes: np.ndarray
-    low: np.ndarray  # of each token: the first and the last of its sight's keys that it sees
+    low: np.ndarray  # of each token: the first and the last of its set's keys that it sees
     high: np.ndarray
     own: np.ndarray  # and the one at its own position
 
 
-class Batch(NamedTuple):
+class TileBatch(NamedTuple):
     tiles: int
     queries: torch.Tensor  # tokens, [tiles * queries]
     keys: torch.Tensor  # slots, [tiles * keys]
     mask: torch.Tensor | None  # to add, [1, tiles, queries * group or 1, keys]; None if causal
-    own: np.ndarray  # [tiles, queries]: see `Sights`
+    own: np.ndarray  # [tiles, queries]: see `KeySets`
 
 
 class Tiling(NamedTuple):
-    batches: list[Batch]
+    batches: list[TileBatch]
     order: torch.Tensor  # where each token is among the queries of all batches
 
 
-def sights_of(reach: Reach, first: int, last: int) -> Sights:
+def key_sets_of(block_table: BlockTable, first: int, last: int) -> KeySets:
     """Of segments `first` to `last`, exclusive."""
-    tokens = np.arange(reach.token_bounds[first], reach.token_bounds[last])
-    counts, sizes = reach.counts[first:last], reach.sizes[first:last]
-    starts = (np.cumsum(reach.sizes) - reach.sizes)[first:last]
-    origin = np.repeat(reach.extents[reach.extent_bounds[first:last], 1], counts)
-    low, high, own = (at[tokens] - origin for at in (reach.first, reach.last, reach.positions))
-    return Sights(tokens, counts, reach.slots, starts, sizes, low, high, own)
+    tokens = np.arange(block_table.token_bounds[first], block_table.token_bounds[last])
+    counts, sizes = block_table.counts[first:last], block_table.sizes[first:last]
+    starts = (np.cumsum(block_table.sizes) - block_table.sizes)[first:last]
+    origin = np.repeat(block_table.extents[block_table.extent_bounds[first:last], 1], counts)
+    low, high, own = (
+        at[tokens] - origin for at in (block_table.first, block_table.last, block_table.positions)
+    )
+    return KeySets(tokens, counts, block_table.slots, starts, sizes, low, high, own)
 
 
 def split_common(
-    reach: Reach, rows: Sights, groups: list[tuple[np.ndarray, int]]
-) -> tuple[Sights, Sights]:
+    block_table: BlockTable, rows: KeySets, groups: list[tuple[np.ndarray, int]]
+) -> tuple[KeySets, KeySets]:
     """What the decoding rows see of their own, and what each group of them sees together."""
     leaders = np.array([members[0] for members, _ in groups])
     counts = np.array([len(members) for members, _ in groups])
-    own_from = reach.extent_bounds[leaders] + [extents for _, extents in groups]
-    sizes = reach.extents[own_from, 1]
+    own_from = block_table.extent_bounds[leaders] + [extents for _, extents in groups]
+    sizes = block_table.extents[own_from, 1]
     tokens, high = np.concatenate([members for members, _ in groups]), np.repeat(sizes, counts) - 1
     skip = np.zeros_like(rows.sizes)
     skip[tokens] = high + 1
     rest = rows.high - skip
     own = rows._replace(starts=rows.starts + skip, sizes=rows.sizes - skip, high=rest, own=rest)
     keys = rows.slots, rows.starts[leaders], sizes
-    return own, Sights(tokens, counts, *keys, high * 0, high, rows.own[tokens])
+    return own, KeySets(tokens, counts, *keys, high * 0, high, rows.own[tokens])
 
 
-def tiling(sights: Sights, shape: Shape) -> Tiling:
+def tiling(key_sets: KeySets, shape: Shape) -> Tiling:
     if shape.writes_scores:
-        most = MAX_SCORES // (shape.heads * shape.group * int(sights.sizes.max()))
-        sights = _in_parts(sights, max(most, 1))
-    firsts = np.cumsum(sights.counts) - sights.counts
-    batches, order, done = [], np.empty_like(sights.tokens), 0
-    for members in _batches(sights, shape):
-        counts, sizes = sights.counts[members], sights.sizes[members]
+        most = MAX_SCORES // (shape.heads * shape.group * int(key_sets.sizes.max()))
+        key_sets = _in_parts(key_sets, max(most, 1))
+    firsts = np.cumsum(key_sets.counts) - key_sets.counts
+    batches, order, done = [], np.empty_like(key_sets.tokens), 0
+    for members in _batches(key_sets, shape):
+        counts, sizes = key_sets.counts[members], key_sets.sizes[members]
         own = spread(firsts[members], counts)
         queries, keys = int(counts.max()), int(sizes.max())
         # The causal kernel needs no mask, but a query for every key: worth it for a short past.
         is_causal = not shape.writes_scores and 1 < keys <= 2 * queries > 2
-        is_causal = is_causal and not (sights.low[own] | (sights.high - sights.own)[own]).any()
+        is_causal = (
+            is_causal and not (key_sets.low[own] | (key_sets.high - key_sets.own)[own]).any()
+        )
         queries, skipped = (keys, sizes - counts) if is_causal else (queries, counts * 0)
         order[own] = spread(done + np.arange(len(members)) * queries + skipped, counts)
         done += len(members) * queries
 
         at = (np.arange(queries) - skipped[:, None]).clip(0, counts[:, None] - 1)
         at += firsts[members, None]
-        seen = sights.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
-        mask = None if is_causal else mask_of(sights.low[at], sights.high[at], keys, shape)
-        indices = (upload(a.ravel(), shape.device) for a in (sights.tokens[at], sights.slots[seen]))
-        batches.append(Batch(len(members), next(indices), next(indices), mask, sights.own[at]))
+        seen = key_sets.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
+        mask = None if is_causal else mask_of(key_sets.low[at], key_sets.high[at], keys, shape)
+        indices = (
+            upload(a.ravel(), shape.device) for a in (key_sets.tokens[at], key_sets.slots[seen])
+        )
+        batches.append(
+            TileBatch(len(members), next(indices), next(indices), mask, key_sets.own[at])
+        )
     return Tiling(batches, upload(order, shape.device))
 
 
@@ -136,21 +144,23 @@ def cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return owner, start, np.minimum(sizes[owner] - start, most)
 
 
-def _in_parts(sights: Sights, most: int) -> Sights:
-    """The same, with at most `most` tokens in a sight."""
-    whole, _, counts = cut(sights.counts, most)
+def _in_parts(key_sets: KeySets, most: int) -> KeySets:
+    """The same, with at most `most` tokens in a key set."""
+    whole, _, counts = cut(key_sets.counts, most)
     ends = np.cumsum(counts)
-    low, high = sights.low[ends - counts], sights.high[ends - 1]
+    low, high = key_sets.low[ends - counts], key_sets.high[ends - 1]
     shift = np.repeat(low, counts)
-    keys = sights.starts[whole] + low, high + 1 - low
-    seen = (at - shift for at in (sights.low, sights.high, sights.own))
-    return Sights(sights.tokens, counts, sights.slots, *keys, *seen)
+    keys = key_sets.starts[whole] + low, high + 1 - low
+    seen = (at - shift for at in (key_sets.low, key_sets.high, key_sets.own))
+    return KeySets(key_sets.tokens, counts, key_sets.slots, *keys, *seen)
 
 
-def _batches(sights: Sights, shape: Shape) -> Iterator[np.ndarray]:
-    weights = sights.counts + GATHER_COST
-    for members in _split(np.argsort(weights * sights.sizes), weights, sights.sizes, MAX_SPLITS):
-        keys, queries = sights.sizes[members].max(), sights.counts[members].max()
+def _batches(key_sets: KeySets, shape: Shape) -> Iterator[np.ndarray]:
+    weights = key_sets.counts + GATHER_COST
+    for members in _split(
+        np.argsort(weights * key_sets.sizes), weights, key_sets.sizes, MAX_SPLITS
+    ):
+        keys, queries = key_sets.sizes[members].max(), key_sets.counts[members].max()
         most = min(MAX_GATHERED // (shape.heads * shape.dim * keys), MAX_TILES // shape.heads)
         if shape.writes_scores:
             most = min(most, MAX_SCORES // (shape.heads * shape.group * queries * keys))

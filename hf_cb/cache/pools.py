@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ..core.window import Window
+from ..scheduling.block_table import BlockTable
 from ..scheduling.plan import Upkeep
-from ..scheduling.reach import Reach
 from ..scheduling.slots import spread
 from .memory import upload, zeros
 
@@ -63,7 +63,9 @@ class Pools:
             found[layer.window] = found.get(layer.window, 0) + size
         return found
 
-    def layer(self, index: int, reach: Reach, key: torch.Tensor, value: torch.Tensor) -> Layer:
+    def layer(
+        self, index: int, block_table: BlockTable, key: torch.Tensor, value: torch.Tensor
+    ) -> Layer:
         """The layer that takes these new keys and values. See `layer_of`.
 
         The keys may need a cast: under autocast, their dtype depends on what came before attention.
@@ -71,22 +73,24 @@ class Pools:
         form, known = LayerForm.of(key, value), self.layers.get(index)
         if known and key.dtype is not known.keys.dtype:
             form = form._replace(keys=form.keys._replace(dtype=known.keys.dtype))
-        return self.layer_of(index, reach, form)
+        return self.layer_of(index, block_table, form)
 
-    def layer_of(self, index: int, reach: Reach, form: LayerForm) -> Layer:
+    def layer_of(self, index: int, block_table: BlockTable, form: LayerForm) -> Layer:
         """The layer of this index, which is allocated on first use: only a pass can tell its form.
 
         Raises a `ValueError` if it holds keys of another form, or has them in another pool.
         """
         layer = self.layers.get(index)
         if layer is None:
-            size = self.sizes[reach.pool]
+            size = self.sizes[block_table.pool]
             keys, values = (
                 zeros((heads, size, dim), torch.empty(0, dtype=dtype, device=device))
                 for heads, dim, dtype, device in form
             )
-            layer = self.layers[index] = Layer(reach.window, reach.pool, keys, values, form)
-        elif layer.form != form or layer.pool != reach.pool:
+            layer = self.layers[index] = Layer(
+                block_table.window, block_table.pool, keys, values, form
+            )
+        elif layer.form != form or layer.pool != block_table.pool:
             raise ValueError(_misfit(index, layer, form))
         return layer
 

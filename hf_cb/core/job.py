@@ -29,7 +29,9 @@ class Job:
     negative_prompt: tuple[int, ...] | None = None
     source: Source | None = None  # of an encoder-decoder model, whose decoder gets the `prompt`
     # Values in which it may differ from the other jobs of its rules, at no cost.
-    dials: dict[str, float] = field(default_factory=dict)  # see `decoding.processors.DIALS`
+    row_options: dict[str, float] = field(
+        default_factory=dict
+    )  # see `decoding.processors.ROW_OPTIONS`
     stop_strings: tuple[str | bytes, ...] = ()
     arrived: float = field(default_factory=time.monotonic)
     width: int = field(init=False)  # positions that the prompt takes, with the source

@@ -28,11 +28,11 @@ class Source:
     encoded: ModelOutput | None = None  # until it is used, if the size could not be told without
 
 
-class View(Enum):
+class SourceView(Enum):
     """How a layer looks at a source, as a window says how it looks at the tokens before."""
 
     AMONG = 1  # its positions see one another
     ACROSS = 2  # the decoder's tokens see it
 
 
-Sight = Window | View
+Visibility = Window | SourceView

@@ -82,34 +82,34 @@ TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
 FROM_BEGIN = (stock.SuppressTokensAtBeginLogitsProcessor, stock.WhisperTimeStampLogitsProcessor)
 
 
-class Dial(NamedTuple):
+class RowOption(NamedTuple):
     option: str
     attribute: str  # of the processor
     bound: float
 
 
 # Their one number may be a column, so each job can have its own.
-DIALS = {
-    stock.TemperatureLogitsWarper: Dial("temperature", "temperature", np.inf),
-    stock.TopPLogitsWarper: Dial("top_p", "top_p", 1),
-    stock.MinPLogitsWarper: Dial("min_p", "min_p", 1),
-    stock.RepetitionPenaltyLogitsProcessor: Dial("repetition_penalty", "penalty", np.inf),
+ROW_OPTIONS = {
+    stock.TemperatureLogitsWarper: RowOption("temperature", "temperature", np.inf),
+    stock.TopPLogitsWarper: RowOption("top_p", "top_p", 1),
+    stock.MinPLogitsWarper: RowOption("min_p", "min_p", 1),
+    stock.RepetitionPenaltyLogitsProcessor: RowOption("repetition_penalty", "penalty", np.inf),
 }
 
 
-def dials_in(options: dict[str, object]) -> dict[str, float]:
+def row_options_in(options: dict[str, object]) -> dict[str, float]:
     """Any other value switches its processor off, or is for stock to refuse."""
     return {
         name: value
-        for name, _, bound in DIALS.values()
+        for name, _, bound in ROW_OPTIONS.values()
         if isinstance(value := options.get(name), float) and 0 < value < bound and value != 1
     }
 
 
-def dial_of(
+def row_option(
     jobs: list[Job], name: str, default: float, device: torch.device
 ) -> float | torch.Tensor:
-    values = [job.dials.get(name, default) for job in jobs]
+    values = [job.row_options.get(name, default) for job in jobs]
     if len(set(values)) == 1:
         return values[0]
     return upload(torch.tensor(values, device="cpu")[:, None], device)
@@ -183,8 +183,8 @@ class Processors:
             return processor
         kind = type(processor)
         is_users = any(processor is given for given in self.callbacks.processors)
-        if kind in DIALS and not is_users:
-            return partial(_with_dial, processor)
+        if kind in ROW_OPTIONS and not is_users:
+            return partial(_with_row_option, processor)
         if kind in SCORES_ONLY:
             return partial(_on_scores, processor)
         if is_users and self.callbacks.reads_only_answers(processor):
@@ -242,12 +242,12 @@ def _on_answers(
     return _on_ids(processor, [prompt + job.tokens for job in jobs], scores)
 
 
-def _with_dial(
+def _with_row_option(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
-    option, attribute, _ = DIALS[type(processor)]
+    option, attribute, _ = ROW_OPTIONS[type(processor)]
     twin = copy.copy(processor)
-    setattr(twin, attribute, dial_of(jobs, option, getattr(twin, attribute), scores.device))
+    setattr(twin, attribute, row_option(jobs, option, getattr(twin, attribute), scores.device))
     return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)
 
 

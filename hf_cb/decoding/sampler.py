@@ -13,7 +13,7 @@ from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.rules import Rules
 from .noise import draw
-from .processors import dial_of
+from .processors import row_option
 from .scores import read_top, top_of
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
@@ -112,7 +112,7 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
     tokens = tokens[:, None]
     columns = [logits.new_zeros(len(jobs), 1)]
     if needs_logprobs:
-        temperature = dial_of(jobs, "temperature", rules.temperature, logits.device)
+        temperature = row_option(jobs, "temperature", rules.temperature, logits.device)
         is_one = not torch.is_tensor(temperature) and temperature == 1
         scaled = logits if is_one else logits / temperature
         logprobs = scaled.log_softmax(-1)

@@ -12,7 +12,7 @@ from torch import nn
 
 
 @dataclass
-class Kept:
+class ModelRecord:
     """Nothing in here may refer to the model, which could then never be freed.
 
     The layers above define the entries, and file each under the `Identity` for which it holds.
@@ -25,11 +25,11 @@ class Kept:
     image_rates: dict[Hashable, Fraction] = field(default_factory=dict)
 
 
-by_model: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
+by_model: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDictionary()
 
 
-def kept_for(model: nn.Module) -> Kept:
-    return by_model.setdefault(model, Kept())
+def kept_for(model: nn.Module) -> ModelRecord:
+    return by_model.setdefault(model, ModelRecord())
 
 
 def file_under(entries: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:

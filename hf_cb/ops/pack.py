@@ -12,9 +12,9 @@ import torch
 from ..backends.base import Backend, Call
 from ..backends.portable import write
 from ..cache import Pools
-from ..core.source import Sight, View
+from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 
 SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 
@@ -36,12 +36,12 @@ class Pack:
 
     def __init__(
         self,
-        reach: Callable[[Any], Reach],
+        block_table: Callable[[Any], BlockTable],
         pools: Pools,
         backend: Backend,
         windows: list[Window],
     ) -> None:
-        self.reach, self.pools, self.backend = cache(reach), pools, backend
+        self.block_table, self.pools, self.backend = cache(block_table), pools, backend
         self.windows = windows  # of the masks that the model asks for; filled in the first pass
         self.masks = self.calls = 0  # asked for so far
 
@@ -61,16 +61,16 @@ class Pack:
         self.calls, self.latest = self.calls + 1, call
         return self.attend_in(self.calls - 1, call, window)
 
-    def attend_in(self, index: int, call: Call, sight: Sight) -> torch.Tensor:
-        reach = self.reach(sight)
-        layer = self.pools.layer(index, reach, call.key, call.value)
-        return self.backend.attend(call, layer.keys, layer.values, reach)
+    def attend_in(self, index: int, call: Call, visibility: Visibility) -> torch.Tensor:
+        block_table = self.block_table(visibility)
+        layer = self.pools.layer(index, block_table, call.key, call.value)
+        return self.backend.attend(call, layer.keys, layer.values, block_table)
 
-    def store(self, index: int, call: Call, sight: Sight) -> None:
+    def store(self, index: int, call: Call, visibility: Visibility) -> None:
         """Without attending."""
-        reach = self.reach(sight)
-        layer = self.pools.layer(index, reach, call.key, call.value)
-        write(call, layer.keys, layer.values, reach)
+        block_table = self.block_table(visibility)
+        layer = self.pools.layer(index, block_table, call.key, call.value)
+        write(call, layer.keys, layer.values, block_table)
 
 
 def sample_pack(backend: Backend, windows: list[Window]) -> Pack:
@@ -80,8 +80,8 @@ def sample_pack(backend: Backend, windows: list[Window]) -> Pack:
     return Pack(_two_prompts, pools, backend, windows)
 
 
-def _two_prompts(sight: Sight) -> Reach:
+def _two_prompts(visibility: Visibility) -> BlockTable:
     bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [3, 0, 2]])
-    window, is_causal = (sight, True) if isinstance(sight, Window) else (FULL, False)
-    stores = sight is not View.ACROSS
-    return Reach(window, FULL, 0, bounds, np.arange(3), extents, None, is_causal, stores)
+    window, is_causal = (visibility, True) if isinstance(visibility, Window) else (FULL, False)
+    stores = visibility is not SourceView.ACROSS
+    return BlockTable(window, FULL, 0, bounds, np.arange(3), extents, None, is_causal, stores)

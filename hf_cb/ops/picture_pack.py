@@ -39,12 +39,14 @@ class PicturePack(Pack):
         output = super().attend(call, window)
         if (pattern, window) not in self._odd:
             self._odd[pattern, window] = self._odd_masks(pattern, window)
-        layer, reach = self.pools.layers[index], self.reach(window)
+        layer, block_table = self.pools.layers[index], self.block_table(window)
         for segment, mask in self._odd[pattern, window].items():
             if call.sinks is not None:
                 raise Unsupported("it attends both ways, with sinks")
             tokens = slice(self._tokens[segment].start, self._tokens[segment].stop)
-            output[0, tokens] = attend_by_mask(call, layer.keys, layer.values, reach, segment, mask)
+            output[0, tokens] = attend_by_mask(
+                call, layer.keys, layer.values, block_table, segment, mask
+            )
         return output
 
     def _odd_masks(self, pattern: Pattern, window: Window) -> dict[int, torch.Tensor]:

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, EncoderDeco
 from transformers.masking_utils import bidirectional_mask_function
 
 from ..backends.base import Call
-from ..core.source import View
+from ..core.source import SourceView
 from ..core.window import FULL, Window
 from ..model.patches import owner
 from . import attention as interface
@@ -68,7 +68,7 @@ def _attention(
             pack.calls += 1
         else:
             key = key.to(value.dtype)
-            pack.store(pack.calls - 1, Call(key, key, value, 1.0), View.AMONG)
+            pack.store(pack.calls - 1, Call(key, key, value, 1.0), SourceView.AMONG)
         return query.new_zeros((1, 1, query.shape[1], value.shape[3])), None
 
     is_across = stage == "decoder" and attention_mask is None
@@ -80,9 +80,9 @@ def _attention(
     if attention_mask:
         return pack.attend(call, attention_mask), None
     if is_across:
-        return pack.attend_in(pack.calls - 1, call, View.ACROSS), None
+        return pack.attend_in(pack.calls - 1, call, SourceView.ACROSS), None
     pack.calls += 1
-    return pack.attend_in(0, call, View.AMONG), None
+    return pack.attend_in(0, call, SourceView.AMONG), None
 
 
 def _table(bias: Bias | torch.Tensor | None, pack: Pack, is_barred: bool) -> torch.Tensor | None:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ..backends.base import Call
 from ..backends.traces import reads_data
 from ..cache.memory import is_out_of_memory
-from ..core.source import Sight
+from ..core.source import Visibility
 from ..core.window import Window
 from ..model import compat
 from ..model.patches import within
@@ -36,7 +36,7 @@ def fault_in_packing(runner: PackedRunner) -> Fault:
     if host.rope or not (primes := free_primes(host, 1)):
         return Fault.DOUBT
     ids, positions = host.tensor([[0] * primes[0]]), host.tensor([list(range(primes[0]))])
-    recorder = _Recorder(TokenAxes(primes), keep=positions[0].clone())
+    recorder = _FaultTracker(TokenAxes(primes), keep=positions[0].clone())
     pack = _UnattendedPack(recorder, runner.windows)
     forward = partial(runner.run_model, pack, {"input_ids": ids}, positions, recorder.keep)
     try:
@@ -48,7 +48,7 @@ def fault_in_packing(runner: PackedRunner) -> Fault:
     return max(recorder.fault, recorder.fault_in([logits]))
 
 
-class _Recorder(compat.TorchDispatchMode):
+class _FaultTracker(compat.TorchDispatchMode):
     """Passes each operation's fault on to all that is computed from its result."""
 
     def __init__(self, axes: TokenAxes, keep: Tensor) -> None:
@@ -78,7 +78,7 @@ class _Recorder(compat.TorchDispatchMode):
 
 
 class _Exports(TorchFunctionMode):
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _FaultTracker) -> None:
         super().__init__()
         self.recorder = recorder
 
@@ -93,7 +93,7 @@ class _UnattendedPack(Pack):
 
     is_live = False
 
-    def __init__(self, recorder: _Recorder, windows: list[Window]) -> None:
+    def __init__(self, recorder: _FaultTracker, windows: list[Window]) -> None:
         self.recorder, self.windows = recorder, windows
         self.masks = self.calls = 0
 
@@ -104,7 +104,7 @@ class _UnattendedPack(Pack):
         self.recorder.fault = fault
         return window
 
-    def attend_in(self, index: int, call: Call, sight: Sight) -> Tensor:
+    def attend_in(self, index: int, call: Call, visibility: Visibility) -> Tensor:
         recorder = self.recorder
         recorder.fault = max(recorder.fault, recorder.fault_in(tensors_among(list(call))))
         _, heads, tokens, _ = call.query.shape

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..backends.payoff import Work
+from ..backends.payoff import WorkEstimate
 from ..backends.switches import read_switches
 from ..core import disk
 from ..core.job import Job
@@ -62,7 +62,7 @@ def repays_probe(host: Host, job: Job) -> bool:
     switches = read_switches()
     if "always" in switches or job.width > MAX_UNPROBED_WIDTH or host.weights < MIN_WEIGHTS:
         return True
-    work = Work(host.weights)
+    work = WorkEstimate(host.weights)
     work.add([job], 1)
     return bool(switches) and job.budget > MIN_BUDGET and work.repays_accelerators
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..backends.cpu import product
-from ..backends.cpu.attention import Cached, Source, attention_stages
+from ..backends.cpu.attention import Cached, NewStates, attention_stages
 from ..backends.cpu.program import Argument, Late, Program, Stage, float_bits, kernel
 from ..backends.products import DTYPES, library_product
 from ..backends.traces import leaves
@@ -134,7 +134,7 @@ class Lowered:
         layer, window, heads, scale, softcap, inputs, (result,), bias = attention
         header = Late((window, heads, step.count))
         cached = Cached(*(Late((name, layer)) for name in ("keys", "values", "slots")))
-        new = [Source(self._address(view), _size(view), view.strides[1]) for view in inputs[:3]]
+        new = [NewStates(self._address(view), _size(view), view.strides[1]) for view in inputs[:3]]
         sinks = self._address(inputs[3]) if len(inputs) > 3 else 0
         out = self._address(result)
         terms = (Late(bias), Late(("distances", bias))) if bias else (0, 0)

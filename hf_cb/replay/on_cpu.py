@@ -12,9 +12,9 @@ from ..backends.base import Call
 from ..backends.checks import passes
 from ..backends.cpu.compiler import processor
 from ..backends.cpu.product import FEW_ROWS
-from ..backends.payoff import Work
+from ..backends.payoff import WorkEstimate
 from ..backends.traces import CannotReplay, leaves
-from ..core.source import Sight
+from ..core.source import Visibility
 from ..core.window import Window
 from ..model.host import Host
 from ..model.identity import Identity
@@ -37,7 +37,7 @@ class Recorded:
 
 
 class CpuReplayer(Replayer[Recorded]):
-    def __init__(self, host: Host, has_products: bool, work: Work, name: str = "") -> None:
+    def __init__(self, host: Host, has_products: bool, work: WorkEstimate, name: str = "") -> None:
         """`name` tells a model's kinds of pass apart."""
         super().__init__(host)
         self.has_products, self.name = has_products, name
@@ -63,7 +63,7 @@ class CpuReplayer(Replayer[Recorded]):
             if keep and self._narrow > PASSES_BEFORE_HALVES and not self._has_halves:
                 self.playback.use_halves(recorded.halves)
                 self._has_halves = True
-            return self.playback.run(pack.reach, pack.pools, ids, positions, keep)
+            return self.playback.run(pack.block_table, pack.pools, ids, positions, keep)
 
         return _without_autocast(run)
 
@@ -109,7 +109,7 @@ class CpuReplayer(Replayer[Recorded]):
         def agrees() -> bool:
             playback = Playback(lowered, held)
             logits = _without_autocast(
-                lambda: playback.run(replayed.reach, replayed.pools, ids, positions, keep)
+                lambda: playback.run(replayed.block_table, replayed.pools, ids, positions, keep)
             )
             ours, theirs = (one.pools.layers[live.calls - 1].values for one in (replayed, live))
             distance = max(_distance(logits, expected), _distance(ours, theirs))
@@ -125,11 +125,11 @@ class _RecordingPack(Pack):
         self.recorder, self.windows = recorder, windows
         self.masks = self.calls = 0
 
-    def attend_in(self, index: int, call: Call, sight: Sight) -> torch.Tensor:
-        return self.recorder.attend(index, call, sight)
+    def attend_in(self, index: int, call: Call, visibility: Visibility) -> torch.Tensor:
+        return self.recorder.attend(index, call, visibility)
 
-    def store(self, index: int, call: Call, sight: Sight) -> None:
-        self.attend_in(index, call, sight)  # only tokens whose result is needed attend
+    def store(self, index: int, call: Call, visibility: Visibility) -> None:
+        self.attend_in(index, call, visibility)  # only tokens whose result is needed attend
 
 
 def _reads_the_model(constant: Constant) -> bool:

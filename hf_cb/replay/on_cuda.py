@@ -67,7 +67,7 @@ class StaticPack(Pack):
     def load(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
         """False if the pass has more extents or prompts than the bucket has room for."""
         bucket, room = self.bucket, self.bucket.room
-        tables = [tables_of(pack.reach(window)) for window in self.kinds]
+        tables = [tables_of(pack.block_table(window)) for window in self.kinds]
         if any(
             len(table) > most for some in tables for table, most in zip(some, room, strict=True)
         ):
@@ -132,7 +132,7 @@ class GraphReplayer(Replayer[Graphs]):
         dtypes = {index: layer.values.dtype for index, layer in layers.items()}
         if len(ids) > MAX_TOKENS or dtypes != graphs.dtypes:
             return None  # if autocast has changed, the live pass will say so
-        has_prompts = pack.reach(layers[0].window).decoding < len(ids)
+        has_prompts = pack.block_table(layers[0].window).decoding < len(ids)
         bucket = Bucket.around(len(ids), len(keep), has_prompts)
         graphs.uses[bucket] += 1
         if graphs.has_failed or graphs.uses[bucket] <= USES_BEFORE_CAPTURE:

@@ -16,8 +16,8 @@ from ..backends.traces import CannotReplay, leaves, replaced
 from ..cache import Pools
 from ..cache.memory import free_bytes
 from ..cache.pools import HeadForm, LayerForm
-from ..core.source import Sight
-from ..scheduling.reach import Reach
+from ..core.source import Visibility
+from ..scheduling.block_table import BlockTable
 from .lowering import Count, Lowered, Slot, Step, Variant
 from .recorder import Buffer, Constant, Operation, View
 
@@ -87,7 +87,7 @@ class Playback:
 
     def run(
         self,
-        reach: Callable[[Sight], Reach],
+        block_table: Callable[[Visibility], BlockTable],
         pools: Pools,
         ids: list[int],
         positions: list[int],
@@ -100,7 +100,7 @@ class Playback:
         self._make_room({"tokens": len(ids), "wanted": len(wanted)})
         for view, numbers in (recording.ids, ids), (recording.positions, positions):
             self._memory_of(view).numpy().view(np.int64)[: len(ids)] = np.take(numbers, tokens)
-        tables = self._find_cache(reach, pools, tokens)
+        tables = self._find_cache(block_table, pools, tokens)
         for part in self._programs():
             if isinstance(part, Program):
                 part.run(self.values)
@@ -136,11 +136,11 @@ class Playback:
         self.values[name] = self.memory[name].data_ptr()
 
     def _find_cache(
-        self, reach: Callable[[Sight], Reach], pools: Pools, tokens: np.ndarray
+        self, block_table: Callable[[Visibility], BlockTable], pools: Pools, tokens: np.ndarray
     ) -> object:
         values, built = self.values, dict[Hashable, tuple[Tables, np.ndarray]]()
         for (index, window, heads, *_, bias), count in self.lowered.attentions:
-            seen = reach(window)
+            seen = block_table(window)
             if bias:
                 if not has_distances(self._value(bias), seen):
                     raise CannotReplay

@@ -17,7 +17,7 @@ from ..backends.base import Call, is_regular
 from ..backends.cpu.attention import heads_of
 from ..backends.cpu.tables import Heads
 from ..backends.traces import CannotReplay, leaves, reads_data, replaced
-from ..core.source import Sight
+from ..core.source import Visibility
 from ..model import compat
 from .forms import TensorForm, form_of
 
@@ -69,7 +69,7 @@ class Operation(NamedTuple):
 
 class Attention(NamedTuple):
     layer: int
-    window: Sight
+    window: Visibility
     heads: Heads
     scale: float
     softcap: float | None
@@ -110,7 +110,7 @@ class Recorder(compat.TorchDispatchMode):
             raise CannotReplay
         return Recording(*self._inputs, self.operations, self._view(logits), self._held)
 
-    def attend(self, layer: int, call: Call, window: Sight) -> torch.Tensor:
+    def attend(self, layer: int, call: Call, window: Visibility) -> torch.Tensor:
         if not is_regular(call):
             raise CannotReplay
         tensors = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
@@ -215,8 +215,8 @@ class Recorder(compat.TorchDispatchMode):
         parts = [
             divmod(number, step * tokens) for number in (*strides, int(tensor.storage_offset()))
         ]
-        reach = sum((size - 1) * low for size, (_, low) in zip([*shape, 2], parts, strict=True))
-        if reach >= step or tensor.dtype is not buffer.dtype:
+        extent = sum((size - 1) * low for size, (_, low) in zip([*shape, 2], parts, strict=True))
+        if extent >= step or tensor.dtype is not buffer.dtype:
             raise CannotReplay
         *strides, offset = (high * step + low for high, low in parts)
         return View(buffer, tensor.dtype, tuple(shape), tuple(strides), offset, axis)

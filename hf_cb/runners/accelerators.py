@@ -9,7 +9,7 @@ from importlib import import_module
 
 from ..backends.base import Backend
 from ..backends.checks import Checked, is_close, noise, passes, product_agrees
-from ..backends.payoff import Work
+from ..backends.payoff import WorkEstimate
 from ..backends.portable import Portable
 from ..backends.products import Multiply, library_product
 from ..backends.switches import read_switches
@@ -18,14 +18,14 @@ from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
 from ..ops.linear import FastLinears
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 
 
 class Accelerators:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.switches = read_switches()
-        self.work: Work | None = None
+        self.work: WorkEstimate | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -49,18 +49,18 @@ class Accelerators:
         """Whether a pass is only launched, and the host is free while the device works on it."""
         return "graphs" in self.names
 
-    def prepare(self, reach: Reach) -> None:
+    def prepare(self, block_table: BlockTable) -> None:
         """Build the tables of a pass that is yet to come."""
         if "triton" in self.names:
             from ..backends.cuda.tables import tables_of
 
-            tables_of(reach)
+            tables_of(block_table)
 
     def expect(self, jobs: list[Job], rows: int) -> None:
         """Switch on once there is enough work."""
         if self.names or not self.switches:
             return
-        self.work = self.work or Work(self.host.weights)
+        self.work = self.work or WorkEstimate(self.host.weights)
         self.work.add(jobs, rows)
         if "always" in self.switches or self.work.repays_accelerators:
             try:

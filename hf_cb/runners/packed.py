@@ -89,15 +89,15 @@ class PackedRunner(Runner):
         segments = plan.decoding + plan.prompts
         pack = self._pack(plan, segments)
         for window in self.windows if segments else ():
-            self.accelerators.prepare(pack.reach(window))
+            self.accelerators.prepare(pack.block_table(window))
         self._prepared = segments, pack
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
         prepared, self._prepared = self._prepared, None
         if prepared and len(prepared[0]) == len(segments) and all(map(is_, prepared[0], segments)):
             return prepared[1]
-        reach = partial(plan.reach, segments)
-        return Pack(reach, self.pools, self.accelerators.backend, self.windows)
+        block_table = partial(plan.block_table, segments)
+        return Pack(block_table, self.pools, self.accelerators.backend, self.windows)
 
     def run(self, plan: Plan) -> Results:
         # A pass takes ids or embeddings, not both.

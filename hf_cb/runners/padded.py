@@ -114,7 +114,7 @@ class PaddedRunner(Runner):
     def _prefill(self, plan: Plan, segment: Segment, states: dict[Piece, object]) -> Prefilled:
         job, first, last, pieces, _ = segment
         cache = PaddedCache(self.host.text_config, self.pools, watch=None)
-        cache.prepare(first, partial(plan.reach, [segment]))
+        cache.prepare(first, partial(plan.block_table, [segment]))
         if first and cache.recurrent:
             before = pieces[-1] if first > pieces[-1].start else pieces[-2]
             cache.load([cast(State, states.get(before, before.state))])
@@ -144,9 +144,9 @@ class PaddedRunner(Runner):
     def _decode(self, plan: Plan) -> torch.Tensor:
         host, jobs = self.host, [segment.job for segment in plan.decoding]
         if self.batch.recurrent and (self.joining or jobs != self.holders):
-            self._seat_states(jobs)
+            self._order_states(jobs)
         lengths = [job.length for job in jobs]
-        self.batch.prepare(max(lengths) - 1, partial(plan.reach, plan.decoding))
+        self.batch.prepare(max(lengths) - 1, partial(plan.block_table, plan.decoding))
         newest = positions = host.tensor([[job.cached] for job in jobs])
         if any(job.media for job in jobs):
             positions = host.tensor([list(j.positions(j.cached, j.length)) for j in jobs])
@@ -159,10 +159,10 @@ class PaddedRunner(Runner):
             position_ids=positions,
             cache=self.batch,
         ).logits[:, -1]
-        self.batch.reach.cache_clear()
+        self.batch.block_table.cache_clear()
         return logits
 
-    def _seat_states(self, jobs: list[Job]) -> None:
+    def _order_states(self, jobs: list[Job]) -> None:
         """Bring the batch's recurrent state into the order of the rows."""
         states = [self.batch.state()] * bool(self.holders) + list(self.joining.values())
         rows = {job: row for row, job in enumerate([*self.holders, *self.joining])}

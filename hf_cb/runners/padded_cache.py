@@ -17,7 +17,7 @@ from ..backends.tiles import on
 from ..cache import Pools, TrimmableLayer, TrimmableStaticCache
 from ..core.window import Window
 from ..model import compat
-from ..scheduling.reach import Reach
+from ..scheduling.block_table import BlockTable
 from .base import LengthWatch
 
 TENSORS = ("conv_states", "recurrent_states")
@@ -44,9 +44,9 @@ class PaddedCache(TrimmableStaticCache):
             if isinstance(layer, LinearAttentionLayer)
         }
 
-    def prepare(self, past: int, reach: Callable[[Window], Reach]) -> None:
+    def prepare(self, past: int, block_table: Callable[[Window], BlockTable]) -> None:
         """Before a pass, in which the longest row has `past` tokens behind it."""
-        self.past, self.reach = past, cache(reach)
+        self.past, self.block_table = past, cache(block_table)
         for layer in self.layers:
             if isinstance(layer, TrimmableLayer):
                 layer.length = past
@@ -55,13 +55,17 @@ class PaddedCache(TrimmableStaticCache):
         self, key: torch.Tensor, value: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         books = self.layers[layer_idx]
-        reach = self.reach(Window(books.sliding_window))
+        block_table = self.block_table(Window(books.sliding_window))
         books.length += key.shape[2]
-        if reach.decoding:  # the rows become the tokens of a pack
+        if block_table.decoding:  # the rows become the tokens of a pack
             key, value = key.transpose(0, 2), value.transpose(0, 2)
-        layer = self.pools.layer(layer_idx, reach, key, value)
-        write(Call(key, key.to(layer.keys.dtype), value, 1.0), layer.keys, layer.values, reach)
-        keys, values = (_padded(t, reach, self.takes_views) for t in (layer.keys, layer.values))
+        layer = self.pools.layer(layer_idx, block_table, key, value)
+        write(
+            Call(key, key.to(layer.keys.dtype), value, 1.0), layer.keys, layer.values, block_table
+        )
+        keys, values = (
+            _padded(t, block_table, self.takes_views) for t in (layer.keys, layer.values)
+        )
         return keys, values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -97,17 +101,17 @@ class PaddedCache(TrimmableStaticCache):
                         getattr(layer, name)[key] = chosen
 
 
-def _padded(buffer: torch.Tensor, reach: Reach, may_be_strided: bool) -> torch.Tensor:
+def _padded(buffer: torch.Tensor, block_table: BlockTable, may_be_strided: bool) -> torch.Tensor:
     """`[rows, heads, columns, dim]`: a view of the strip, or else a copy for one layer's use."""
-    if reach.rectangle and may_be_strided:
-        return strip_columns(buffer, reach).transpose(0, 1)
+    if block_table.rectangle and may_be_strided:
+        return strip_columns(buffer, block_table).transpose(0, 1)
     heads, size, dim = buffer.shape
 
     def index() -> torch.Tensor:  # padding repeats a row's own first key
-        ends, columns = np.cumsum(reach.sizes)[:, None], reach.sizes.max()
-        seen = np.maximum(ends - columns + np.arange(columns), ends - reach.sizes[:, None])
+        ends, columns = np.cumsum(block_table.sizes)[:, None], block_table.sizes.max()
+        seen = np.maximum(ends - columns + np.arange(columns), ends - block_table.sizes[:, None])
         starts = torch.arange(heads, device=buffer.device)[:, None] * size
-        return (on(buffer.device, reach.slots[seen])[:, None] + starts).flatten()
+        return (on(buffer.device, block_table.slots[seen])[:, None] + starts).flatten()
 
-    chosen = reach.built(("padded", heads, buffer.device), index)
-    return buffer.view(-1, dim).index_select(0, chosen).view(len(reach.sizes), heads, -1, dim)
+    chosen = block_table.built(("padded", heads, buffer.device), index)
+    return buffer.view(-1, dim).index_select(0, chosen).view(len(block_table.sizes), heads, -1, dim)

@@ -25,7 +25,7 @@ from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
 from ..ops.positions import Positions
 from ..replay.replayer import Forward
 from ..scheduling.plan import Plan, Segment, Traits
-from ..scheduling.views import reach_of
+from ..scheduling.views import block_table_of
 from .accelerators import Accelerators
 from .base import Kind, Prefilled, Results
 from .packed import PackedRunner
@@ -87,8 +87,8 @@ class DecoderRunner(PackedRunner):
         return Results(rows, [next(decoded) if s.first < s.last else Prefilled() for s in rest])
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
-        reach = partial(reach_of, plan, segments)
-        return Pack(reach, self.pools, self.accelerators.backend, self.windows)
+        block_table = partial(block_table_of, plan, segments)
+        return Pack(block_table, self.pools, self.accelerators.backend, self.windows)
 
     # Sources
 

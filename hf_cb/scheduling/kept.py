@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ..core.job import Job
 from . import sizing
 from .layout import Layout
-from .plan import Keeping, Seat, Segment, Traits
+from .plan import Keeping, Placement, Segment, Traits
 from .tree import Piece, Tree, with_ancestors
 
 KEPT_SHARE = 0.25  # of the cache's memory, for the kept pieces
@@ -43,23 +43,40 @@ class Kept:
 
     # What stays
 
-    def publish(self, seat: Seat, end: int, traits: Traits) -> Piece:
+    def publish(self, placement: Placement, end: int, traits: Traits) -> Piece:
         """Make a piece of what a row holds between its shared pieces and this position."""
-        piece = self.tree.add(seat.shared, seat.job.all_keys()[seat.shared.end : end])
-        piece.users, piece.wave, seat.shared = 1, max(seat.wave, seat.shared.wave), piece
-        self.layout.hand_over(seat, piece, seat.floor > 0 or end >= traits.min_tokens_in_place)
+        piece = self.tree.add(
+            placement.shared, placement.job.all_keys()[placement.shared.end : end]
+        )
+        piece.users, piece.arrival, placement.shared = (
+            1,
+            max(placement.arrival, placement.shared.arrival),
+            piece,
+        )
+        self.layout.hand_over(
+            placement, piece, placement.span_start > 0 or end >= traits.min_tokens_in_place
+        )
         return piece
 
-    def take_answer(self, seat: Seat, traits: Traits) -> None:
+    def take_answer(self, placement: Placement, traits: Traits) -> None:
         """Of a job that ends. Its newest token has not been through the model."""
-        job = seat.job
-        if traits.keeps is not Keeping.ANSWERS or not seat.span or job.error or not job.is_keyed:
+        job = placement.job
+        if (
+            traits.keeps is not Keeping.ANSWERS
+            or not placement.span
+            or job.error
+            or not job.is_keyed
+        ):
             return
         end = job.cached
-        has_state = end in seat.snapshots or not traits.recurrent
-        if has_state and end - seat.shared.end > traits.steps_differ and seat.shared.is_whole:
-            piece = self.publish(seat, end, traits)
-            piece.state, piece.snapshots = seat.snapshots.pop(end, None), seat.snapshots
+        has_state = end in placement.snapshots or not traits.recurrent
+        if (
+            has_state
+            and end - placement.shared.end > traits.steps_differ
+            and placement.shared.is_whole
+        ):
+            piece = self.publish(placement, end, traits)
+            piece.state, piece.snapshots = placement.snapshots.pop(end, None), placement.snapshots
 
     def release(self, last: Piece, traits: Traits) -> None:
         """One user leaves."""

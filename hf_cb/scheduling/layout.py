@@ -15,13 +15,13 @@ import numpy as np
 
 from ..core.window import FULL, Window
 from . import sizing
-from .plan import Allowance, Keeping, Seat, Segment, Traits, Upkeep
-from .reach import Reach
+from .block_table import BlockTable
+from .plan import Allowance, Keeping, Placement, Segment, Traits, Upkeep
 from .slots import Extent, Move, Strip, clipped
 from .store import Store
 from .tree import Piece
 
-Sources = dict[Seat, dict[Window, list[Extent]]]  # where new rows' spans are to be copied from
+Sources = dict[Placement, dict[Window, list[Extent]]]  # where new rows' spans are to be copied from
 
 
 class Layout:
@@ -47,10 +47,10 @@ class Layout:
     def stored_bytes(self) -> int:
         return sum(store.used() * store.token_bytes for store in self.stores.values())
 
-    def vacate(self, seat: Seat) -> None:
-        if seat.span:
-            self._vacated.append(seat.span)
-        seat.row = seat.span = None
+    def vacate(self, placement: Placement) -> None:
+        if placement.span:
+            self._vacated.append(placement.span)
+        placement.row = placement.span = None
 
     def empty(self, piece: Piece) -> None:
         piece.filled, piece.logits, piece.state = piece.start, None, None
@@ -58,27 +58,30 @@ class Layout:
         for store in self.stores.values():
             store.extents.pop(piece, None)
 
-    def hand_over(self, seat: Seat, piece: Piece, in_place: bool) -> None:
+    def hand_over(self, placement: Placement, piece: Piece, in_place: bool) -> None:
         """Fill a new piece from a row, which then reads it `in_place`, or else keeps its copy."""
-        assert seat.span
-        own, self._has_strays = seat.own, True
+        assert placement.span
+        own, self._has_strays = placement.own, True
         for store in self.stores.values():
-            held = [*store.read([own] if own else [], 0, seat.floor), seat.span]
-            first = max(piece.start, store.window.first_seen(seat.job.cached))
+            held = [*store.read([own] if own else [], 0, placement.span_start), placement.span]
+            first = max(piece.start, store.window.first_seen(placement.job.cached))
             if extents := clipped(held, first, piece.end):
                 store.extents[piece] = extents
             if own:
                 store.keep(own, piece.end, own.end)
         piece.filled = piece.end
         if in_place:
-            seat.pieces = piece.chain(seat.pieces)
+            placement.pieces = piece.chain(placement.pieces)
             if own and own.end > piece.end:
                 own.start = piece.end
-                seat.pieces.append(own)
-            slot, floor, size = seat.span
-            if (given := piece.end - floor) > 0:
-                self._vacated.append(Extent(slot, floor, given))
-                seat.floor, seat.span = piece.end, Extent(slot + given, piece.end, size - given)
+                placement.pieces.append(own)
+            slot, span_start, size = placement.span
+            if (given := piece.end - span_start) > 0:
+                self._vacated.append(Extent(slot, span_start, given))
+                placement.span_start, placement.span = (
+                    piece.end,
+                    Extent(slot + given, piece.end, size - given),
+                )
 
     def shrink(self) -> dict[Window, Upkeep]:
         """While no job is there, give up the strip and every free slot."""
@@ -88,9 +91,9 @@ class Layout:
 
     def arrange(
         self,
-        rows: list[Seat],
+        rows: list[Placement],
         prompts: list[Segment],
-        outlook: list[Seat],
+        outlook: list[Placement],
         allowance: Allowance,
         spare: int,
     ) -> dict[Window, Upkeep]:
@@ -99,9 +102,13 @@ class Layout:
         `outlook` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
         """
         capacity = self._capacity(rows, outlook)
-        sources = {seat: self._join(seat, capacity) for seat in rows if seat.row is None}
+        sources = {
+            placement: self._join(placement, capacity)
+            for placement in rows
+            if placement.row is None
+        }
         spills = self._spill(rows, capacity)
-        admitted = sum(bool(seat.pieces) or seat.has_started for seat in outlook)
+        admitted = sum(bool(placement.pieces) or placement.has_started for placement in outlook)
         spare_tokens = spare // max(self.token_bytes, 1)
         spare_rows = spare_tokens // max(capacity, 1)
         limits = (min(admitted + extra, allowance.rows) for extra in (spare_rows // 2, spare_rows))
@@ -120,11 +127,15 @@ class Layout:
             ]
             spilled += store.take_strays() if self._has_strays else []
             renewed, moves = self._fit(store, spilled + arrivals, outlook, is_new, ahead)
-            for seat in rows if renewed else [*sources, *before]:
-                assert seat.span
-                held = sources[seat][pool] if seat in sources else [before.get(seat, seat.span)]
-                newest = seat.span.position + seat.span.size - 1
-                origin = seat.span.slot - seat.span.position
+            for placement in rows if renewed else [*sources, *before]:
+                assert placement.span
+                held = (
+                    sources[placement][pool]
+                    if placement in sources
+                    else [before.get(placement, placement.span)]
+                )
+                newest = placement.span.position + placement.span.size - 1
+                origin = placement.span.slot - placement.span.position
                 parts = clipped(held, store.window.first_seen(newest), newest)
                 moves += [Move(slot, origin + position, size) for slot, position, size in parts]
             size = store.start + store.size
@@ -132,55 +143,64 @@ class Layout:
         self._has_strays = False
         return upkeep
 
-    def _capacity(self, rows: list[Seat], outlook: list[Seat]) -> int:
+    def _capacity(self, rows: list[Placement], outlook: list[Placement]) -> int:
         capacity = self.strip.capacity
         is_full = self.front >= capacity
-        if not is_full and all(seat.row is not None for seat in rows):
+        if not is_full and all(placement.row is not None for placement in rows):
             return capacity
         wanted = sizing.capacity_for(outlook)
         grows = wanted > (capacity if is_full else capacity * 5 // 4)
         shrinks = wanted < capacity // 2 and capacity > 4 * sizing.MIN_COLUMNS
         return max(wanted if grows or shrinks else capacity, bool(rows))
 
-    def _join(self, seat: Seat, capacity: int) -> dict[Window, list[Extent]]:
+    def _join(self, placement: Placement, capacity: int) -> dict[Window, list[Extent]]:
         """A prefilled job takes a row. The end of its prompt comes along, if there is room."""
-        newest = seat.job.cached
-        if sizing.columns_for(seat, seat.floor) > capacity:
-            seat.floor = newest
-        staying = bisect_left(seat.pieces, seat.floor, key=attrgetter("start"))
-        leaving = seat.pieces[max(staying - 1, 0) :]  # the first may reach past the floor
-        sources = {p: s.read(leaving, seat.floor, newest) for p, s in self.stores.items()}
-        if own := seat.own:
+        newest = placement.job.cached
+        if sizing.columns_for(placement, placement.span_start) > capacity:
+            placement.span_start = newest
+        staying = bisect_left(placement.pieces, placement.span_start, key=attrgetter("start"))
+        leaving = placement.pieces[max(staying - 1, 0) :]  # the first may reach into the span
+        sources = {p: s.read(leaving, placement.span_start, newest) for p, s in self.stores.items()}
+        if own := placement.own:
             own.logits = own.state = None
-            if own.start >= seat.floor:
+            if own.start >= placement.span_start:
                 self.empty(own)
-            elif own.end > seat.floor:  # a source stays in the store
-                own.end = own.filled = seat.floor
+            elif own.end > placement.span_start:  # a source stays in the store
+                own.end = own.filled = placement.span_start
                 for store in self.stores.values():
                     store.keep(own, own.start, own.end)
-        seat.pieces = seat.pieces[:staying]
+        placement.pieces = placement.pieces[:staying]
         return sources
 
-    def _spill(self, rows: list[Seat], capacity: int) -> list[tuple[Piece, Extent]]:
+    def _spill(self, rows: list[Placement], capacity: int) -> list[tuple[Piece, Extent]]:
         """When a span fills the strip, it moves to the store. So do those that soon would."""
-        if self.front < capacity or all(s.job.length - s.floor <= capacity for s in rows):
+        if self.front < capacity or all(s.job.length - s.span_start <= capacity for s in rows):
             return []
         spills = []
-        for seat in rows:
-            newest = seat.job.cached
-            size = newest - seat.floor
-            outgrows = sizing.columns_for(seat, seat.floor) > capacity
-            if seat.span and size >= max(capacity * 3 // 4, 1) and outgrows:
-                if not seat.own:
-                    seat.pieces.append(Piece(None, seat.floor, seat.floor, seat.floor))
-                own = seat.pieces[-1]
+        for placement in rows:
+            newest = placement.job.cached
+            size = newest - placement.span_start
+            outgrows = sizing.columns_for(placement, placement.span_start) > capacity
+            if placement.span and size >= max(capacity * 3 // 4, 1) and outgrows:
+                if not placement.own:
+                    placement.pieces.append(
+                        Piece(
+                            None, placement.span_start, placement.span_start, placement.span_start
+                        )
+                    )
+                own = placement.pieces[-1]
                 own.end = own.filled = newest
-                spills.append((own, Extent(seat.span.slot, seat.floor, size)))
-                self._vacated.append(seat.span)
-                seat.floor, seat.span = newest, Extent(seat.span.slot + size, newest, 0)
+                spills.append((own, Extent(placement.span.slot, placement.span_start, size)))
+                self._vacated.append(placement.span)
+                placement.span_start, placement.span = (
+                    newest,
+                    Extent(placement.span.slot + size, newest, 0),
+                )
         return spills
 
-    def _rows(self, count: int, outlook: list[Seat], capacity: int, take: int, keep: int) -> int:
+    def _rows(
+        self, count: int, outlook: list[Placement], capacity: int, take: int, keep: int
+    ) -> int:
         """The strip's rows: at most `keep`, and at most `take` if their number has to change."""
         rows = self.strip.rows
         if count > rows:  # growing by steps spares a copy for each request that comes alone
@@ -189,10 +209,10 @@ class Layout:
             return min(len(outlook), take)
         return rows
 
-    def _reshape(self, rows: list[Seat], capacity: int, count: int) -> bool:
+    def _reshape(self, rows: list[Placement], capacity: int, count: int) -> bool:
         """Trim the strip. Returns whether it had to be laid out anew."""
-        old, has_spans = self.strip, any(seat.span for seat in rows)
-        front = max((seat.job.cached - seat.floor for seat in rows), default=0)
+        old, has_spans = self.strip, any(placement.span for placement in rows)
+        front = max((placement.job.cached - placement.span_start for placement in rows), default=0)
         self.trimmed, self.front = self.front - front if has_spans else 0, front
         shifted = old.at(old.offset + self.trimmed) if has_spans else Strip.fresh(*old[:2], front)
         if shifted and (count, capacity) == old[:2]:
@@ -201,28 +221,30 @@ class Layout:
         self.strip = Strip.fresh(count, capacity, front)
         return True
 
-    def _place(self, rows: list[Seat], is_new: bool) -> dict[Seat, Extent]:
+    def _place(self, rows: list[Placement], is_new: bool) -> dict[Placement, Extent]:
         """Give out the rows. Returns the old place of each span that has to move."""
         limit = len(rows) if is_new or self.dense else self.strip.rows
-        taken = {seat.row for seat in rows}
+        taken = {placement.row for placement in rows}
         free = (row for row in count() if row not in taken)
         before = {}
-        for seat in rows:
-            if seat.row is None or seat.row >= limit:
-                seat.row = next(free)
-            size = seat.job.length - seat.floor
-            span = Extent(self.strip.slot(seat.row, self.front + 1 - size), seat.floor, size)
-            if seat.span and seat.span.slot != span.slot:
-                before[seat] = seat.span
-                self._vacated.append(seat.span)
-            seat.span = span
+        for placement in rows:
+            if placement.row is None or placement.row >= limit:
+                placement.row = next(free)
+            size = placement.job.length - placement.span_start
+            span = Extent(
+                self.strip.slot(placement.row, self.front + 1 - size), placement.span_start, size
+            )
+            if placement.span and placement.span.slot != span.slot:
+                before[placement] = placement.span
+                self._vacated.append(placement.span)
+            placement.span = span
         return before
 
     def _fit(
         self,
         store: Store,
         arrivals: list[tuple[Piece, Extent]],
-        outlook: list[Seat],
+        outlook: list[Placement],
         is_new: bool,
         ahead: int,
     ) -> tuple[bool, list[Move]]:
@@ -259,7 +281,7 @@ class Layout:
                 moves.append(Move(source, slot, size))
         return is_new, moves
 
-    def reach(self, segments: list[Segment], window: Window) -> Reach:
+    def block_table(self, segments: list[Segment], window: Window) -> BlockTable:
         """Until a runner has told us its windows, every layer keeps all its tokens."""
         pool = window if window in self.stores else FULL
         store, extents, bounds = self.stores[pool], [], [0]
@@ -280,7 +302,7 @@ class Layout:
         rectangle = self.strip if self.dense and decoding and not reads_store else None
         counts = [0, *(segment.last - segment.first for segment in segments)]
         tables = np.cumsum(counts), np.array(bounds), _table(extents)
-        return Reach(window, pool, decoding, *tables, rectangle)
+        return BlockTable(window, pool, decoding, *tables, rectangle)
 
 
 def _table(extents: Iterable[Extent]) -> np.ndarray:

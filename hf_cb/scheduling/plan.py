@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..core.job import Job
 from ..core.window import Window
-from .reach import Reach
+from .block_table import BlockTable
 from .slots import Extent, Move
 from .tree import Piece, Sharing
 
@@ -63,17 +63,17 @@ class Allowance:
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class Placement:
     """Where a job's tokens lie."""
 
     job: Job
     shared: Piece  # its last piece in the tree, or the root
-    floor: int  # the first position of its span; earlier ones are read from the store
+    span_start: int  # the first position of its span; earlier ones are read from the store
     pieces: list[Piece] = field(default_factory=list)  # that it reads, once it is admitted
     has_started: bool = False  # it is prefilled and has had a token
     row: int | None = None
     span: Extent | None = None  # as of the last plan, with the front
-    wave: int = 0  # the `insert` that it came with
+    arrival: int = 0  # the `insert` that it came with
     snapshots: dict[int, object] = field(default_factory=dict)  # of recurrent state, in its answer
 
     @property
@@ -126,7 +126,9 @@ class Plan:
     starting: dict[Job, Piece]  # jobs that get their first token, from this piece's logits
     joining: dict[Job, object]  # jobs that have a row from now on, and their recurrent state
     upkeep: dict[Window, Upkeep]
-    reach: Callable[[list[Segment], Window], Reach]  # of a pass, in layers with that window
+    block_table: Callable[
+        [list[Segment], Window], BlockTable
+    ]  # of a pass, in layers with that window
 
     @property
     def jobs(self) -> list[Job]:

@@ -13,8 +13,8 @@ from ..core.window import Window
 from . import sizing
 from .kept import Kept
 from .layout import Layout
-from .plan import Allowance, Keeping, Plan, Prefill, Seat, Segment, Traits, Upkeep
-from .search import Search, seat_floor
+from .plan import Allowance, Keeping, Placement, Plan, Prefill, Segment, Traits, Upkeep
+from .search import Search, span_start_after
 from .tree import Piece, Tree, in_running_order
 
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
@@ -34,8 +34,8 @@ class Scheduler:
         self.tree = Tree(traits.sharing, traits.steps_differ)
         self.layout = Layout(traits)
         self.kept = Kept(self.tree, self.layout)
-        self.waiting: OrderedDict[Job, Seat] = OrderedDict()
-        self.running: dict[Job, Seat] = {}  # oldest first, with those still being prefilled
+        self.waiting: OrderedDict[Job, Placement] = OrderedDict()
+        self.running: dict[Job, Placement] = {}  # oldest first, with those still being prefilled
         self._filling: list[Piece] = []
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Scheduler:
 
     def pieces(self) -> set[Piece]:
         """Those that some job needs."""
-        own = (seat.pieces[-1] for seat in self.running.values() if seat.pieces)
+        own = (placement.pieces[-1] for placement in self.running.values() if placement.pieces)
         return {*self.tree.shared, *own} - self.kept.pieces.keys()
 
     def adopt(self, traits: Traits) -> None:
@@ -59,43 +59,43 @@ class Scheduler:
         self.kept.expect(jobs)
         pieces = self._insert(jobs)
         for job in in_running_order(pieces):
-            self.waiting[job] = self._seat(job, pieces[job])
+            self.waiting[job] = self._place(job, pieces[job])
 
     def retire(self, job: Job) -> None:
-        seat = self.running.pop(job, None) or self.waiting.pop(job)
-        self.kept.take_answer(seat, self.traits)
-        self._unseat(seat)
-        self.kept.release(seat.shared, self.traits)
+        placement = self.running.pop(job, None) or self.waiting.pop(job)
+        self.kept.take_answer(placement, self.traits)
+        self._unplace(placement)
+        self.kept.release(placement.shared, self.traits)
         self.kept.expect([job], -1)
 
     def evict(self, job: Job) -> None:
         """Put a running job first in the queue. It keeps its tokens and its shared pieces."""
-        seat = self.running.pop(job)
-        self._unseat(seat)
-        self._put_first(self._seat(job, seat.shared, seat.wave))
+        placement = self.running.pop(job)
+        self._unplace(placement)
+        self._put_first(self._place(job, placement.shared, placement.arrival))
 
     def redo(self, job: Job) -> None:
         """Prefill a job again, from its first token."""
         self.retire(job)
         self.kept.expect([job])
-        self._put_first(self._seat(job, self.tree.root))
+        self._put_first(self._place(job, self.tree.root))
 
     def drop_idle_pieces(self) -> None:
         """The kept ones, and those that only waiting jobs read, which are prefilled again."""
         self.kept.clear()
-        read = {piece for seat in self.running.values() for piece in seat.pieces}
+        read = {piece for placement in self.running.values() for piece in placement.pieces}
         for piece in self.tree.shared.keys() - read:
             self.layout.empty(piece)
-            piece.wave = self.tree.wave
+            piece.arrival = self.tree.arrival
 
     def outdate(self) -> None:
         """The model has changed. Running jobs go on, but nobody else gets what has been computed."""
         self.kept.clear()
         self.tree.root = Piece(None, 0, 0, 0)
-        for seat in self.waiting.values():
-            self.kept.release(seat.shared, self.traits)
+        for placement in self.waiting.values():
+            self.kept.release(placement.shared, self.traits)
         for job, piece in self._insert(list(self.waiting)).items():
-            self.waiting[job] = self._seat(job, piece)
+            self.waiting[job] = self._place(job, piece)
 
     def rest(self, memory: int) -> dict[Window, Upkeep]:
         """After the last job: bring what is kept within its bounds."""
@@ -104,26 +104,26 @@ class Scheduler:
 
     def reused(self, job: Job) -> int:
         """The tokens of a job's prompt that are prefilled for jobs which came before."""
-        seat = self.running.get(job) or self.waiting[job]
-        chain = seat.shared.chain(seat.pieces)
-        earlier = bisect_left(chain, seat.wave, key=attrgetter("wave"))
+        placement = self.running.get(job) or self.waiting[job]
+        chain = placement.shared.chain(placement.pieces)
+        earlier = bisect_left(chain, placement.arrival, key=attrgetter("arrival"))
         return chain[earlier - 1].end if earlier else 0
 
     def take_snapshots(self, jobs: list[Job], state_of: Callable[[Job], object]) -> None:
         """Once these jobs have their newest tokens, and before any is retired."""
         if self.traits.recurrent and self.traits.keeps is Keeping.ANSWERS:
             stride = self.kept.stride(self.traits)
-            for seat in filter(None, map(self.running.get, jobs)):
-                job = seat.job
+            for placement in filter(None, map(self.running.get, jobs)):
+                job = placement.job
                 is_due = job.finish_reason or (len(job.tokens) - 1) % stride == 0
-                if is_due and seat.span and not job.error:
-                    seat.snapshots[job.cached] = state_of(job)
+                if is_due and placement.span and not job.error:
+                    placement.snapshots[job.cached] = state_of(job)
 
     def snapshot_bytes(self) -> int:
         """Of the recurrent states that are held only for later turns."""
         if not (self.traits.recurrent and self.layout.keeps):
             return 0
-        holders: list[Piece | Seat] = [*self.tree.shared, *self.running.values()]
+        holders: list[Piece | Placement] = [*self.tree.shared, *self.running.values()]
         count = len(self.kept.pieces) + sum(len(holder.snapshots) for holder in holders)
         return count * self.traits.state_bytes
 
@@ -138,22 +138,25 @@ class Scheduler:
         if self.kept.pieces:
             self.kept.limit(allowance.memory, self._left_over(allowance, ADMISSION_SHARE))
 
-        seats = list(self.running.values())
-        rows = [seat for seat in seats if seat.has_started]
-        joining = {seat.job: seat.pieces[-1].state for seat in rows if seat.row is None}
+        placements = list(self.running.values())
+        rows = [placement for placement in placements if placement.has_started]
+        joining = {
+            placement.job: placement.pieces[-1].state for placement in rows if placement.row is None
+        }
         filled = {segment.pieces[-1]: segment.last for segment in prompts}
         starting = {
-            seat.job: last
-            for seat in seats
-            if not seat.has_started and filled.get(last := seat.pieces[-1], last.filled) == last.end
+            placement.job: last
+            for placement in placements
+            if not placement.has_started
+            and filled.get(last := placement.pieces[-1], last.filled) == last.end
         }
         spare = 0 if allowance.frugal else max(self._left_over(allowance) - self.kept.nbytes(), 0)
         upkeep = self.layout.arrange(rows, prompts, self._outlook(allowance), allowance, spare)
         if allowance.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
-        rows.sort(key=lambda seat: seat.row or 0)
+        rows.sort(key=lambda placement: placement.row or 0)
         decoding = [Segment(s.job, s.job.cached, s.job.length, s.pieces, s.span) for s in rows]
-        return Plan(decoding, prompts, starting, joining, upkeep, self.layout.reach)
+        return Plan(decoding, prompts, starting, joining, upkeep, self.layout.block_table)
 
     def advance(self, plan: Plan) -> None:
         self.layout.front += bool(plan.decoding)
@@ -173,20 +176,24 @@ class Scheduler:
             for store in self.layout.stores.values():
                 store.keep(piece, 0, piece.filled)
 
-    def _seat(self, job: Job, shared: Piece, wave: int | None = None) -> Seat:
-        floor = max(shared.end, job.source_size) if job.source else seat_floor(shared, self.traits)
-        return Seat(job, shared, floor, wave=wave or self.tree.wave)
+    def _place(self, job: Job, shared: Piece, arrival: int | None = None) -> Placement:
+        span_start = (
+            max(shared.end, job.source_size)
+            if job.source
+            else span_start_after(shared, self.traits)
+        )
+        return Placement(job, shared, span_start, arrival=arrival or self.tree.arrival)
 
-    def _put_first(self, seat: Seat) -> None:
-        self.waiting[seat.job] = seat
-        self.waiting.move_to_end(seat.job, last=False)
+    def _put_first(self, placement: Placement) -> None:
+        self.waiting[placement.job] = placement
+        self.waiting.move_to_end(placement.job, last=False)
 
-    def _unseat(self, seat: Seat) -> None:
-        self.layout.vacate(seat)
-        if seat.own:
-            self.layout.empty(seat.own)
+    def _unplace(self, placement: Placement) -> None:
+        self.layout.vacate(placement)
+        if placement.own:
+            self.layout.empty(placement.own)
 
-    def _outlook(self, allowance: Allowance) -> list[Seat]:
+    def _outlook(self, allowance: Allowance) -> list[Placement]:
         free_rows = max(allowance.rows - len(self.running), 0)
         return [*self.running.values(), *islice(self.waiting.values(), free_rows)]
 
@@ -197,7 +204,7 @@ class Scheduler:
         planned: dict[Piece, int] = {}
         room, scored = allowance.tokens, 0
         is_packed = self.traits.prefill is Prefill.PACKED
-        has_rows = any(seat.has_started for seat in self.running.values())
+        has_rows = any(placement.has_started for placement in self.running.values())
         one_only = allowance.one_prefill_pass and has_rows and not is_packed
 
         def has_room() -> bool:
@@ -206,17 +213,21 @@ class Scheduler:
         def is_open(piece: Piece) -> bool:
             return planned.get(piece, piece.filled) < piece.end
 
-        for seat in self._to_prefill(allowance, has_room):
-            done = bisect_left(seat.pieces, True, key=is_open)
-            for depth, piece in enumerate(seat.pieces[done:], done):
+        for placement in self._to_prefill(allowance, has_room):
+            done = bisect_left(placement.pieces, True, key=is_open)
+            for depth, piece in enumerate(placement.pieces[done:], done):
                 if piece not in planned:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else allowance.tokens) // price, 1)
-                    last = min(seat.job.next_cut(self._cut(seat.job, piece, most)), piece.end)
+                    last = min(
+                        placement.job.next_cut(self._cut(placement.job, piece, most)), piece.end
+                    )
                     cost = (last - first) * price
                     if not has_room() or (segments and cost > room and not is_packed):
                         return segments
-                    segments.append(Segment(seat.job, first, last, seat.pieces[: depth + 1]))
+                    segments.append(
+                        Segment(placement.job, first, last, placement.pieces[: depth + 1])
+                    )
                     planned[piece], room = last, room - cost
                     scored += len(segments[-1].scored)
                 if is_open(piece):
@@ -245,17 +256,19 @@ class Scheduler:
         )
         return min(end, first + most)
 
-    def _to_prefill(self, allowance: Allowance, has_room: Callable[[], bool]) -> Iterator[Seat]:
+    def _to_prefill(
+        self, allowance: Allowance, has_room: Callable[[], bool]
+    ) -> Iterator[Placement]:
         """The jobs that are in the middle of their prompts, then new ones while they fit."""
-        yield from [seat for seat in self.running.values() if not seat.has_started]
+        yield from [placement for placement in self.running.values() if not placement.has_started]
         if not self.waiting or len(self.running) >= allowance.rows:
             return
         capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(allowance)))
         counted: set[Piece] = set()
         demand = self._demand(capacity, counted) - self._padding()
         while self.waiting and len(self.running) < allowance.rows:
-            seat = next(iter(self.waiting.values()))
-            job, shared = seat.job, seat.shared
+            placement = next(iter(self.waiting.values()))
+            job, shared = placement.job, placement.shared
             latest = next(reversed(self.running.values()), None)  # its chain is the most alike
             pieces = shared.chain(latest.pieces if latest else ())
             if shared.end < job.length:
@@ -263,26 +276,30 @@ class Scheduler:
             # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
             if not has_room() and not (pieces[-1] in counted or pieces[-1].is_whole):
                 return
-            demand += self._price(seat, pieces, capacity, counted)
+            demand += self._price(placement, pieces, capacity, counted)
             is_too_much = demand + self._padding(job) > ADMISSION_SHARE * allowance.memory
             if is_too_much and self.running and not allowance.lockstep:
                 return
-            seat.pieces, self.running[job] = pieces, self.waiting.pop(job)
-            yield seat
+            placement.pieces, self.running[job] = pieces, self.waiting.pop(job)
+            yield placement
 
     # Memory
 
-    def _price(self, seat: Seat, pieces: list[Piece], capacity: int, counted: set[Piece]) -> int:
+    def _price(
+        self, placement: Placement, pieces: list[Piece], capacity: int, counted: set[Piece]
+    ) -> int:
         """The bytes of a job's row, and of what it has yet to put in the store."""
         tokens = 0
-        if not seat.has_started:
+        if not placement.has_started:
             for piece in reversed(pieces):
                 if piece in counted or piece.is_whole:  # and so are those before it
                     break
                 tokens += piece.end - piece.filled
                 counted.add(piece)
-        elif seat.span and seat.span.size >= capacity * 3 // 4:
-            tokens = seat.span.size * (sizing.columns_for(seat, seat.floor) > capacity)
+        elif placement.span and placement.span.size >= capacity * 3 // 4:
+            tokens = placement.span.size * (
+                sizing.columns_for(placement, placement.span_start) > capacity
+            )
         return self.traits.row_bytes + sum(
             s.token_bytes * (capacity * 17 // 16 + min(tokens, 2 * (s.window.size or tokens)))
             for s in self.layout.stores.values()
@@ -342,9 +359,11 @@ class Scheduler:
         if not any(store.extents for store in stores):
             return
         earliest = {piece: piece.filled for piece in self.tree.shared if piece.users}
-        for seat in self.running.values():
-            if own := seat.own:
-                earliest[own] = seat.job.length - seat.has_started if own.is_whole else own.filled
+        for placement in self.running.values():
+            if own := placement.own:
+                earliest[own] = (
+                    placement.job.length - placement.has_started if own.is_whole else own.filled
+                )
         for store in stores:
             for piece in earliest.keys() & store.extents.keys():
                 if (first := store.window.first_seen(earliest[piece])) > piece.start:

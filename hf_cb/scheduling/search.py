@@ -8,11 +8,11 @@ from operator import itemgetter
 from ..core.job import Job
 from ..core.lazy import cached_property
 from .kept import Kept
-from .plan import Seat, Traits
+from .plan import Placement, Traits
 from .tree import MIN_TOKENS_SAVED, Piece, Sharing, Tokens, common_length
 
 
-def seat_floor(shared: Piece, traits: Traits) -> int:
+def span_start_after(shared: Piece, traits: Traits) -> int:
     """A short shared start is copied into the row."""
     return shared.end if shared.end >= traits.min_tokens_in_place else 0
 
@@ -20,7 +20,7 @@ def seat_floor(shared: Piece, traits: Traits) -> int:
 class Search:
     """For jobs that arrive together."""
 
-    def __init__(self, kept: Kept, traits: Traits, running: list[Seat]) -> None:
+    def __init__(self, kept: Kept, traits: Traits, running: list[Placement]) -> None:
         self.kept, self.tree, self.layout = kept, kept.tree, kept.layout
         self.traits, self.running = traits, running
         self.takes_parts = traits.sharing is Sharing.PREFIXES
@@ -28,8 +28,8 @@ class Search:
     def find(self, job: Job) -> Piece:
         """The piece that the job goes on from. It is made if need be."""
         piece, position, common = self._in_tree(job)
-        seat, in_row = self._in_rows(job.keys)
-        if seat and _pays(job, position, in_row) and self._publish(seat, job, in_row):
+        placement, in_row = self._in_rows(job.keys)
+        if placement and _pays(job, position, in_row) and self._publish(placement, job, in_row):
             piece, position, common = self._in_tree(job)
         if position < piece.end:
             piece = self._split(piece, position)
@@ -84,55 +84,55 @@ class Search:
         head = self.tree.split(piece, position)
         for store in self.layout.stores.values():
             store.split(head, piece)
-        for seat in self.running if piece.users else ():
-            if piece in seat.pieces:
-                at = seat.pieces.index(piece)
-                seat.pieces = [*seat.pieces[:at], head, *seat.pieces[at:]]
+        for placement in self.running if piece.users else ():
+            if piece in placement.pieces:
+                at = placement.pieces.index(piece)
+                placement.pieces = [*placement.pieces[:at], head, *placement.pieces[at:]]
         self.kept.weigh_again(piece, self.traits)
         return head
 
     # In the rows
 
     @cached_property
-    def _histories(self) -> list[tuple[Tokens, Seat]]:
+    def _histories(self) -> list[tuple[Tokens, Placement]]:
         histories = [
-            (seat.job.all_keys(), seat)
-            for seat in self.running
-            if seat.job.is_keyed and self.tree.is_reachable(seat.shared)
+            (placement.job.all_keys(), placement)
+            for placement in self.running
+            if placement.job.is_keyed and self.tree.is_reachable(placement.shared)
         ]
         return sorted(histories, key=itemgetter(0))
 
-    def _in_rows(self, prompt: Tokens) -> tuple[Seat | None, int]:
+    def _in_rows(self, prompt: Tokens) -> tuple[Placement | None, int]:
         """The running job that has the most in common with the prompt, and how much."""
         index = bisect_left(self._histories, prompt, key=itemgetter(0))
         near = self._histories[max(index - 1, 0) : index + 1]
-        found = [(seat, common_length(history, prompt)) for history, seat in near]
+        found = [(placement, common_length(history, prompt)) for history, placement in near]
         return max(found, key=itemgetter(1), default=(None, 0))
 
-    def _publish(self, seat: Seat, job: Job, common: int) -> bool:
+    def _publish(self, placement: Placement, job: Job, common: int) -> bool:
         """Put in the tree what a running job has had to itself. False if that cannot be done."""
-        donor, own = seat.job, seat.own
-        if common <= seat.shared.end:
+        donor, own = placement.job, placement.own
+        if common <= placement.shared.end:
             return False
-        if not seat.span:
+        if not placement.span:
             if not own or own.end > donor.width:
                 return False
-            own.parent, own.tokens = seat.shared, donor.keys[own.start :]
-            own.users, own.wave = 1, max(seat.wave, seat.shared.wave)
+            own.parent, own.tokens = placement.shared, donor.keys[own.start :]
+            own.users, own.arrival = 1, max(placement.arrival, placement.shared.arrival)
             self.tree.link(own)
-            seat.shared, seat.floor = own, seat_floor(own, self.traits)
+            placement.shared, placement.span_start = own, span_start_after(own, self.traits)
             return True
         end, newest = min(common, job.cached, donor.cached), donor.cached
         has_window = all(
-            max(pool.first_seen(end), seat.shared.end) >= store.window.first_seen(newest)
+            max(pool.first_seen(end), placement.shared.end) >= store.window.first_seen(newest)
             for pool, store in self.layout.stores.items()
         )
         has_state = not (self.traits.recurrent or self.traits.steps_differ)
-        if not (self.takes_parts and has_window and has_state and end > seat.shared.end):
+        if not (self.takes_parts and has_window and has_state and end > placement.shared.end):
             return False
-        if not seat.shared.is_whole or job.next_cut(end) != end:
+        if not placement.shared.is_whole or job.next_cut(end) != end:
             return False
-        self.kept.publish(seat, end, self.traits)
+        self.kept.publish(placement, end, self.traits)
         return True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.window import Window
-from .plan import Seat
+from .plan import Placement
 from .slots import Strip
 
 MAX_COLUMNS = 512  # of the strip. Budgets up to this are allocated at once; larger ones as they go
@@ -12,42 +12,44 @@ MIN_KEPT_TOKENS = 16384  # may be kept between calls, however small those are
 REWIND = 512  # tokens that sliding layers keep beyond their window, for a turn that departs earlier
 
 
-def columns_for(seat: Seat, floor: int) -> int:
-    """The columns that a job is likely to need before long, if its span starts at `floor`."""
-    job = seat.job
-    final = job.width + job.budget - 1 - floor
-    span = job.length - floor
+def columns_for(placement: Placement, span_start: int) -> int:
+    """The columns that a job is likely to need before long, if its span starts at `span_start`."""
+    job = placement.job
+    final = job.width + job.budget - 1 - span_start
+    span = job.length - span_start
     return final if job.budget <= MAX_COLUMNS else min(final, span + 32 + span // 2)
 
 
-def capacity_for(seats: list[Seat]) -> int:
+def capacity_for(placements: list[Placement]) -> int:
     """As wide as most of them need. The others keep their prompts or older tokens in the store."""
     needs = []
-    for seat in seats:
-        need = columns_for(seat, seat.floor)
-        if need > MAX_COLUMNS and seat.row is None:
-            need = columns_for(seat, seat.job.length)
+    for placement in placements:
+        need = columns_for(placement, placement.span_start)
+        if need > MAX_COLUMNS and placement.row is None:
+            need = columns_for(placement, placement.job.length)
         needs.append(min(need, MAX_COLUMNS))
     return min(max(needs), max(3 * sum(needs) // (2 * len(needs)), MIN_COLUMNS))
 
 
-def store_size(needed: int, outlook: list[Seat], strip: Strip, pool: Window) -> int:
+def store_size(needed: int, outlook: list[Placement], strip: Strip, pool: Window) -> int:
     """With room for the prompts that will stay: all that are admitted, and some that wait.
 
     Beyond that it grows by a share of the whole pool, all of which a change of size copies.
     """
     admitted = waiting = 0
     sources: set[int] = set()
-    for seat in outlook:
-        source = seat.job.source
-        if seat.has_started or (source and source.key in sources):
+    for placement in outlook:
+        source = placement.job.source
+        if placement.has_started or (source and source.key in sources):
             continue
         sources.update([source.key] if source else ())
-        if source or columns_for(seat, seat.floor) > strip.capacity:
-            rest = seat.job.length - (seat.pieces[-1].filled if seat.pieces else seat.shared.end)
+        if source or columns_for(placement, placement.span_start) > strip.capacity:
+            rest = placement.job.length - (
+                placement.pieces[-1].filled if placement.pieces else placement.shared.end
+            )
             rest = min(rest, pool.size or rest)
             admitted, waiting = (
-                (admitted + rest, waiting) if seat.pieces else (admitted, waiting + rest)
+                (admitted + rest, waiting) if placement.pieces else (admitted, waiting + rest)
             )
     to_come = admitted + min(waiting, 3 * (needed + admitted))
     return needed + to_come + max(needed // 4, min(strip.size // 8, needed))

@@ -35,7 +35,7 @@ class Store:
         """The extents of each chain, with those that lie side by side joined. A piece is read once.
 
         With `keeps_common`, an extent ends where two chains part, unless another ended just before.
-        So what they have in common has the same extents in both, for `Reach.common_starts` to find.
+        So what they have in common has the same extents in both, for `BlockTable.common_starts` to find.
         """
         held = self.extents
         if all(len(chain) <= MAX_SHORT_CHAIN for chain in chains):

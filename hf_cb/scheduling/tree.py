@@ -47,7 +47,7 @@ class Piece:
     tokens: Tokens = ()  # its own; only a shared piece has them, and can be found
     children: list[Piece] = field(default_factory=list)  # sorted by tokens; two may begin alike
     users: int = 0  # jobs, running or waiting, whose last piece it is; and children that have users
-    wave: int = 0  # the `insert` for whose jobs it is prefilled; never before its parent's
+    arrival: int = 0  # the `insert` for whose jobs it is prefilled; never before its parent's
     root: Piece | None = None  # of the tree that it is in, or was
 
     wants_logits: bool = False  # a prompt ends here
@@ -91,7 +91,7 @@ class Tree:
         self.avoids_singles = avoids_singles  # what follows a piece is then never one token
         self.root = Piece(None, 0, 0, 0)
         self.shared: dict[Piece, None] = {}  # an ordered set
-        self.wave = 0
+        self.arrival = 0
 
     def insert(
         self, jobs: list[Job], find: Callable[[Job], Piece] | None = None, keeps: bool = False
@@ -100,7 +100,7 @@ class Tree:
 
         `find` names the piece that a job goes on from. With `keeps`, every prompt is worth a piece.
         """
-        self.wave += 1
+        self.arrival += 1
         pieces = dict.fromkeys(jobs, self.root)
         below: dict[Piece, dict[Tokens, list[Job]]] = defaultdict(dict)
         for job in jobs if self.sharing is not Sharing.NOTHING else ():
@@ -154,7 +154,7 @@ class Tree:
 
     def add(self, parent: Piece, tokens: Tokens) -> Piece:
         end = parent.end + len(tokens)
-        piece = Piece(parent, parent.end, end, parent.end, tokens, wave=self.wave)
+        piece = Piece(parent, parent.end, end, parent.end, tokens, arrival=self.arrival)
         self.link(piece)
         return piece
 
@@ -174,7 +174,7 @@ class Tree:
         assert piece.parent
         self.unlink(piece)
         head = self.add(piece.parent, piece.tokens[: position - piece.start])
-        head.filled, head.wave = min(piece.filled, position), piece.wave
+        head.filled, head.arrival = min(piece.filled, position), piece.arrival
         head.users = min(piece.users, 1)
         states = piece.snapshots | {piece.filled: piece.state}
         head.state = states.pop(head.filled, None)

@@ -7,31 +7,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.source import Sight, View
+from ..core.source import SourceView, Visibility
 from ..core.window import FULL
+from .block_table import BlockTable
 from .plan import Plan, Segment
-from .reach import Reach
 
 
-def reach_of(plan: Plan, segments: list[Segment], sight: Sight) -> Reach:
+def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) -> BlockTable:
     """Each segment is a whole source, for `View.AMONG`, or else has none of it."""
-    if sight is View.AMONG:
-        return replace(plan.reach(segments, FULL), is_causal=False)
+    if visibility is SourceView.AMONG:
+        return replace(plan.block_table(segments, FULL), is_causal=False)
     sizes = np.array([segment.job.source_size for segment in segments])
-    if sight is View.ACROSS:
-        across = _between(plan.reach(segments, FULL), 0 * sizes, sizes, origins=0 * sizes)
+    if visibility is SourceView.ACROSS:
+        across = _between(plan.block_table(segments, FULL), 0 * sizes, sizes, origins=0 * sizes)
         return replace(across, rectangle=None, is_causal=False, stores=False)
     # A row that has only its source in the store can be read as part of a rectangle.
     own = [
         s._replace(pieces=[]) if s.span and s.span.position <= s.job.source_size else s
         for s in segments
     ]
-    firsts = sizes + [sight.first_seen(s.first - s.job.source_size) for s in segments]
-    rest = _between(plan.reach(own, FULL), firsts, np.full_like(sizes, sys.maxsize), sizes)
-    return replace(rest, window=sight)
+    firsts = sizes + [visibility.first_seen(s.first - s.job.source_size) for s in segments]
+    rest = _between(plan.block_table(own, FULL), firsts, np.full_like(sizes, sys.maxsize), sizes)
+    return replace(rest, window=visibility)
 
 
-def _between(whole: Reach, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray) -> Reach:
+def _between(
+    whole: BlockTable, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray
+) -> BlockTable:
     """Only these positions of each segment, counted from its origin."""
     counts = np.diff(whole.extent_bounds)
     slots, positions, sizes = whole.extents.T

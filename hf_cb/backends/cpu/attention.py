@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...scheduling.reach import Reach
+from ...scheduling.block_table import BlockTable
 from ..base import Call, fits
 from ..portable import Portable
 from ..products import DTYPES
@@ -21,7 +21,7 @@ from .program import Argument, Late, Program, Stage, Team, float_bits, kernel
 from .tables import Heads, table, tables_of
 
 
-class Source(NamedTuple):
+class NewStates(NamedTuple):
     """New queries, keys or values. The steps are in elements."""
 
     address: Argument
@@ -50,7 +50,7 @@ def attention_stages(
     heads: Heads,
     header: Argument,
     cached: Cached,
-    new: list[Source],
+    new: list[NewStates],
     scale: Argument,
     sinks: Argument,
     out: Argument,
@@ -113,7 +113,7 @@ def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads)
 @cache
 def _program(heads: Heads, _: Processor) -> Program:
     header, keys, values, slots, scale, cap, sinks, bias, length, out, *new = map(Late, range(19))
-    sources = [Source(*new[i : i + 3]) for i in (0, 3, 6)]
+    sources = [NewStates(*new[i : i + 3]) for i in (0, 3, 6)]
     cached, terms = Cached(keys, values, slots), (bias, length)
     return Program(attention_stages(heads, header, cached, sources, scale, sinks, out, terms, cap))
 
@@ -125,16 +125,16 @@ class CpuBackend:
     serves_encoders = True
 
     def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> torch.Tensor:
-        if not (fits(call, keys, values, reach) and (heads := heads_of(call))):
-            return Portable().attend(call, keys, values, reach)
+        if not (fits(call, keys, values, block_table) and (heads := heads_of(call))):
+            return Portable().attend(call, keys, values, block_table)
         new = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
         _, queries, count, _ = call.query.shape
-        tables = reach.built(
-            ("cpu", heads), lambda: tables_of(reach, heads, np.arange(count), count)
+        tables = block_table.built(
+            ("cpu", heads), lambda: tables_of(block_table, heads, np.arange(count), count)
         )
-        header = reach.built(("header", heads), tables.header)
+        header = block_table.built(("header", heads), tables.header)
         sinks = None if call.sinks is None else call.sinks.float().contiguous()
         output = values.new_empty((1, count, queries, heads.value_dim))
         arguments = [header.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[1]]

@@ -60,32 +60,32 @@ def attend_panels(
     heads: Heads,
 ) -> None:
     panels, count = table(header, "panels")
-    sights, extents, partials = (table(header, n)[0] for n in ("sights", "extents", "partials"))
+    key_sets, extents, partials = (table(header, n)[0] for n in ("key_sets", "extents", "partials"))
     lanes, (dtype, _, group, key_dim, value_dim, *_) = panel_lanes(), heads
     panel = _Panel(*(scratch(n * lanes) for n in (key_dim, KEYS_AT_ONCE, value_dim + 4, 1, 1)))
     for unit, _ in team.share(count * heads.shared, turns=64):
         head, entry = unit // count, panels + unit % count * 4
 
         def owner(lane: Value, head: Value = head, entry: Pointer = entry) -> tuple[Pointer, Value]:
-            """Its sight and its query head. Spare lanes repeat the last."""
+            """Its key set and its query head. Spare lanes repeat the last."""
             index = entry[0] + minimum(lane, entry[1] - 1)
-            return sights + index // group * 4, head * group + index % group
+            return key_sets + index // group * 4, head * group + index % group
 
         seen_from, seen_to = Variable(1 << 62), Variable(0)  # by any lane
         clear_from, clear_to = Variable(0), Variable(1 << 62)  # by all
         for lane in loop(0, lanes, 4):
             sources = []
             for i in range(4):
-                sight, query_head = owner(lane + i)
+                visibility, query_head = owner(lane + i)
                 sources.append(
-                    Pointer(query, dtype) + sight[0] * token_step + query_head * head_step
+                    Pointer(query, dtype) + visibility[0] * token_step + query_head * head_step
                 )
-                (panel.first + lane + i).store(floats(sight[1]))
-                (panel.last + lane + i).store(floats(sight[2]))
-                seen_from.set(minimum(seen_from, sight[1]))
-                seen_to.set(maximum(seen_to, sight[2] + 1))
-                clear_from.set(maximum(clear_from, sight[1]))
-                clear_to.set(minimum(clear_to, sight[2] + 1))
+                (panel.first + lane + i).store(floats(visibility[1]))
+                (panel.last + lane + i).store(floats(visibility[2]))
+                seen_from.set(minimum(seen_from, visibility[1]))
+                seen_to.set(maximum(seen_to, visibility[2] + 1))
+                clear_from.set(maximum(clear_from, visibility[1]))
+                clear_to.set(minimum(clear_to, visibility[2] + 1))
             for at in loop(0, key_dim, 4):
                 for i, four in enumerate(transpose([(some + at).load(4) for some in sources])):
                     (panel.queries + (at + i) * lanes + lane).store(four * as_float(scale))
@@ -106,8 +106,8 @@ def attend_panels(
                 for _, scores in _rows(panel, some) if heads.is_capped else ():
                     scores.store(capped(scores.load(lanes), as_float(softcap)))
                 for lane in loop(0, (entry[1] + 3) // 4 * 4) if heads.is_biased else ():
-                    sight, query_head = owner(lane)
-                    terms = bias_of(header, bias, distances, query_head, sight[0]) + start
+                    visibility, query_head = owner(lane)
+                    terms = bias_of(header, bias, distances, query_head, visibility[0]) + start
                     for column, scores in _rows(panel, some):
                         (scores + lane).store(scores[lane] + terms[column])
                 with when((start < clear_from) | (start + some > clear_to)):
@@ -117,8 +117,8 @@ def attend_panels(
 
         for lane in loop(0, entry[1], 4):
             targets = [
-                partials + (sight[3] * (heads.shared * group) + query_head) * heads.partial
-                for sight, query_head in (owner(lane + i) for i in range(4))
+                partials + (visibility[3] * (heads.shared * group) + query_head) * heads.partial
+                for visibility, query_head in (owner(lane + i) for i in range(4))
             ]
             for at in loop(0, value_dim + 2, 4):
                 rows = [(panel.mixed + (at + i) * lanes + lane).load(4) for i in range(4)]

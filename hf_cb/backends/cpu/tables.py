@@ -1,4 +1,4 @@
-"""A `Reach` as units of work for the attention kernels.
+"""A `BlockTable` as units of work for the attention kernels.
 
 Each unit leaves a *partial* result: for one token and each of its heads, the weighted values, the
 best score and the sum of the weights. The last kernel merges a token's partials.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...scheduling.reach import Reach
+from ...scheduling.block_table import BlockTable
 from ..tiles import cut
 from .compiler import processor
 from .language import Pointer, Value
@@ -47,8 +47,8 @@ class Tables(NamedTuple):
 
     writes: np.ndarray  # the slot of each place
     parts: np.ndarray  # of rows: place, slot, size, partial, first position
-    panels: np.ndarray  # first lane, lanes, extents from and to; a sight makes `group` lanes
-    sights: np.ndarray  # place, first and last position seen, partial
+    panels: np.ndarray  # first lane, lanes, extents from and to; a key set makes `group` lanes
+    key_sets: np.ndarray  # place, first and last position seen, partial
     extents: np.ndarray
     merges: np.ndarray  # for each place that asks: partials from and to
     partials: np.ndarray
@@ -71,34 +71,36 @@ def bias_of(header: Value, bias: Value, distances: Value, head: Value, place: Va
     return Pointer(bias) + (head * distances + distances // 2 - positions[place])
 
 
-def tables_of(reach: Reach, heads: Heads, tokens: np.ndarray, asking: int) -> Tables:
+def tables_of(block_table: BlockTable, heads: Heads, tokens: np.ndarray, asking: int) -> Tables:
     """`tokens` are those at each place, rows first. The first so many attend; all are stored."""
     units = -(-2 * torch.get_num_threads() // heads.shared)  # to aim for, with each head
-    groups = reach.common_starts(-(-panel_lanes() // heads.group), MIN_KEYS_APART)
-    parts = _parts(reach, groups, units)
-    panels, sights = np.empty((2, 0, 4), np.int64)
-    if groups or asking > reach.decoding:
-        panels, sights = _panels(reach, groups, tokens[:asking], heads.group, units)
+    groups = block_table.common_starts(-(-panel_lanes() // heads.group), MIN_KEYS_APART)
+    parts = _parts(block_table, groups, units)
+    panels, key_sets = np.empty((2, 0, 4), np.int64)
+    if groups or asking > block_table.decoding:
+        panels, key_sets = _panels(block_table, groups, tokens[:asking], heads.group, units)
 
-    places = np.concatenate([parts[:, 0], sights[:, 0]])
+    places = np.concatenate([parts[:, 0], key_sets[:, 0]])
     partials = np.empty_like(places)
     partials[places.argsort(kind="stable")] = np.arange(len(places))
-    parts[:, 3], sights[:, 3] = partials[: len(parts)], partials[len(parts) :]
+    parts[:, 3], key_sets[:, 3] = partials[: len(parts)], partials[len(parts) :]
     counts = np.bincount(places, minlength=asking)
     merges = counts.cumsum().repeat(2).reshape(-1, 2)
     merges[:, 0] -= counts
     room = torch.empty(
         len(places) * heads.shared * heads.group * heads.partial, dtype=torch.float32, device="cpu"
     )
-    writes = reach.writes[tokens] if reach.stores else reach.writes
-    positions = reach.positions[tokens]
-    return Tables(writes, parts, panels, sights, reach.extents, merges, room.numpy(), positions)
+    writes = block_table.writes[tokens] if block_table.stores else block_table.writes
+    positions = block_table.positions[tokens]
+    return Tables(
+        writes, parts, panels, key_sets, block_table.extents, merges, room.numpy(), positions
+    )
 
 
-def _parts(reach: Reach, groups: list[tuple[np.ndarray, int]], units: int) -> np.ndarray:
-    bounds = reach.extent_bounds[: reach.decoding + 1]
-    rows = np.arange(reach.decoding).repeat(bounds[1:] - bounds[:-1])
-    slots, positions, sizes = reach.extents[: len(rows)].T.copy()
+def _parts(block_table: BlockTable, groups: list[tuple[np.ndarray, int]], units: int) -> np.ndarray:
+    bounds = block_table.extent_bounds[: block_table.decoding + 1]
+    rows = np.arange(block_table.decoding).repeat(bounds[1:] - bounds[:-1])
+    slots, positions, sizes = block_table.extents[: len(rows)].T.copy()
     for members, common in groups:
         sizes[bounds[members, None] + np.arange(common)] = 0
     extent, start, size = cut(sizes, min(max(int(sizes.sum()) // units, MIN_PART), MAX_PART))
@@ -108,26 +110,30 @@ def _parts(reach: Reach, groups: list[tuple[np.ndarray, int]], units: int) -> np
 
 
 def _panels(
-    reach: Reach, groups: list[tuple[np.ndarray, int]], tokens: np.ndarray, group: int, units: int
+    block_table: BlockTable,
+    groups: list[tuple[np.ndarray, int]],
+    tokens: np.ndarray,
+    group: int,
+    units: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A block is a run of sights with the same extents: a prompt, or some of a shared start."""
-    bounds, n, lanes = reach.extent_bounds, reach.decoding, panel_lanes()
+    """A block is a run of key sets with the same extents: a prompt, or some of a shared start."""
+    bounds, n, lanes = block_table.extent_bounds, block_table.decoding, panel_lanes()
     places = n + tokens[n:].argsort()
     own = tokens[places]
-    sights = [np.column_stack([places, reach.first[own], reach.last[own], places])]
-    counts = np.diff(own.searchsorted(reach.token_bounds[n:]))
+    key_sets = [np.column_stack([places, block_table.first[own], block_table.last[own], places])]
+    counts = np.diff(own.searchsorted(block_table.token_bounds[n:]))
     blocks = [np.column_stack([counts, bounds[n:-1], bounds[n + 1 :]])]
     for members, common in groups:
         first = bounds[members[0]]
-        keys = int(reach.extents[first + common, 1])
+        keys = int(block_table.extents[first + common, 1])
         cuts = -(-units // -(-len(members) * group // lanes))
         for low in range(0, keys, step := max(-(-keys // cuts), MIN_PART)):
             seen = np.full((len(members), 2), (low, min(low + step, keys) - 1))
-            sights.append(np.column_stack([members, seen, members]))
+            key_sets.append(np.column_stack([members, seen, members]))
             blocks.append(np.array([[len(members), first, first + common]]))
 
     whole = np.concatenate(blocks)
     widths = whole[:, 0] * group
     block, start, width = cut(widths, lanes)
     panels = np.column_stack([(widths.cumsum() - widths)[block] + start, width, whole[block, 1:]])
-    return np.ascontiguousarray(panels[::-1]), np.concatenate(sights)  # last tokens take longest
+    return np.ascontiguousarray(panels[::-1]), np.concatenate(key_sets)  # last tokens take longest

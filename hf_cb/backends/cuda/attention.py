@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...cache.memory import upload
-from ...scheduling.reach import Reach
+from ...scheduling.block_table import BlockTable
 from ..base import Call, fits, is_regular
 from ..portable import Portable
 from ..traces import CannotReplay
@@ -27,18 +27,20 @@ class CudaBackend:
     serves_encoders = False
 
     def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, reach: Reach
+        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> torch.Tensor:
-        if not fits(call, keys, values, reach):
-            return Portable().attend(call, keys, values, reach)
+        if not fits(call, keys, values, block_table):
+            return Portable().attend(call, keys, values, block_table)
 
         def uploaded_tables() -> Sequence[torch.Tensor]:
-            tables = tables_of(reach)
+            tables = tables_of(block_table)
             room = Room(*map(len, tables))
             return room.split(upload(packed(tables, room), keys.device))
 
-        tables = reach.built(("cuda", keys.device), uploaded_tables)
-        return _launch(call, _uploaded(place_of(keys, values), keys.device), tables, reach.decoding)
+        tables = block_table.built(("cuda", keys.device), uploaded_tables)
+        return _launch(
+            call, _uploaded(place_of(keys, values), keys.device), tables, block_table.decoding
+        )
 
 
 def place_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""A `Reach` as one array for the kernels. Its layout depends only on a `Room`, so graphs can reuse it."""
+"""A `BlockTable` as one array for the kernels. Its layout depends only on a `Room`, so graphs can reuse it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...scheduling.reach import Reach
+from ...scheduling.block_table import BlockTable
 from ..tiles import cut
 
 WIDTH = 6  # of every table; even, so that each starts at a multiple of 16 bytes
@@ -28,13 +28,13 @@ class Room(NamedTuple):
         return numbers.view(-1, WIDTH).split(list(self))
 
 
-def tables_of(reach: Reach) -> list[np.ndarray]:
-    return reach.built("cuda", lambda: _tables(reach))
+def tables_of(block_table: BlockTable) -> list[np.ndarray]:
+    return block_table.built("cuda", lambda: _tables(block_table))
 
 
-def _tables(reach: Reach) -> list[np.ndarray]:
-    n, bounds = reach.decoding, reach.extent_bounds
-    first, positions = reach.first, reach.positions
+def _tables(block_table: BlockTable) -> list[np.ndarray]:
+    n, bounds = block_table.decoding, block_table.extent_bounds
+    first, positions = block_table.first, block_table.positions
 
     sizes = positions[:n] + 1 - first[:n]
     part = max(-(-int(sizes.sum()) // (EXTRA_PARTS * MIN_PART)), 1) * MIN_PART
@@ -43,13 +43,13 @@ def _tables(reach: Reach) -> list[np.ndarray]:
     parts = [row, row * 0 + 1, low, low + size, bounds[row], bounds[row + 1]]
     own_parts = np.searchsorted(row, np.arange(len(positions) + 1))
 
-    prompt, start, size = (column[::-1] for column in cut(reach.counts[n:], TILE_TOKENS))
+    prompt, start, size = (column[::-1] for column in cut(block_table.counts[n:], TILE_TOKENS))
     prompt = prompt + n  # in reverse, since a prompt's last tokens take longest
-    token = reach.token_bounds[prompt] + start
+    token = block_table.token_bounds[prompt] + start
     tiles = [token, size, first[token], positions[token] + size, bounds[prompt], bounds[prompt + 1]]
 
-    tokens = [reach.writes, first, positions, own_parts[:-1], own_parts[1:]]
-    return [*map(np.column_stack, (tokens, parts, tiles)), reach.extents]
+    tokens = [block_table.writes, first, positions, own_parts[:-1], own_parts[1:]]
+    return [*map(np.column_stack, (tokens, parts, tiles)), block_table.extents]
 
 
 def packed(tables: list[np.ndarray], room: Room) -> np.ndarray:

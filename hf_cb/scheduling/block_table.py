@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Reach:
+class BlockTable:
     """Layers with the same window share one, and with it whatever their back end has built.
 
     A token sees its segment's extents, from its entry in `first` up to its own position. Those
