@@ -23,8 +23,9 @@ from passes import Passes
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from hf_cb.engine import prefix_cache
 from hf_cb.model.kept import by_model
-from hf_cb.runners import keeper, probe
+from hf_cb.probe import choose as probe
 
 
 def pytest_addoption(parser):
@@ -61,7 +62,7 @@ def _no_cache_outlives_its_test():
     """Tests share models, and some count what is reused or alive."""
     yield
     for model in list(by_model):
-        keeper.discard(model)
+        prefix_cache.discard(model)
 
 
 @pytest.fixture(params=["off", "always"])

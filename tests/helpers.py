@@ -112,23 +112,23 @@ def assert_as_alone(
     return output
 
 
-def engine_of(generator):
-    return generator._started[0].main
+def workspace_of(generator):
+    return generator._started[0].engine._work
 
 
 def assert_cache_is_a_fresh_prefill(generator):
     """The pieces and the span of each row hold its own job's keys and values."""
-    engine, model = engine_of(generator), generator.model
-    for job, seat in engine.scheduler.running.items():
+    engine, model = workspace_of(generator), generator.model
+    for job, placement in engine.scheduler.running.items():
         fresh, known = DynamicCache(config=model.config), job.length - 1
         with torch.no_grad():
             model(tensor([job.history()[:known]]), past_key_values=fresh)
         for index, layer in engine.runner.pools.layers.items():
             store = engine.scheduler.layout.stores[layer.pool]
             extents = (
-                [*store.read(seat.pieces, 0, seat.floor), seat.span]
-                if seat.span
-                else store.read(seat.pieces, 0, known)
+                [*store.read(placement.pieces, 0, placement.span_start), placement.span]
+                if placement.span
+                else store.read(placement.pieces, 0, known)
             )
             slots = [slot + i for slot, _, size in extents for i in range(size)]
             for ours, true in (

@@ -19,7 +19,7 @@ from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLC
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from hf_cb.model.host import Host
-from hf_cb.runners.probe import choose_runner
+from hf_cb.probe.choose import choose_runner
 
 FAMILIES = {
     "packed": """llama qwen2 qwen3 mistral gemma2 gemma3_text gemma3 gpt2 opt gpt_oss deepseek_v3 gemma3n_text mixtral

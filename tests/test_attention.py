@@ -14,7 +14,7 @@ from hf_cb.backends.cpu import compiler
 from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL, Window
-from hf_cb.scheduling.reach import Reach
+from hf_cb.scheduling.block_table import BlockTable
 from hf_cb.scheduling.slots import Extent, clipped
 
 pytestmark = pytest.mark.core
@@ -40,20 +40,20 @@ def random_reach(draw, rows, longest):
         end = own[-1].position + own[-1].size
         extents += clipped(own, window.first_seen(end - count), end)
         bounds.append(len(extents))
-    return Reach(
+    return BlockTable(
         window, window, rows, np.cumsum([0, *counts]), np.array(bounds), np.array(extents), None
     ), used
 
 
-def definition(call, keys, values, reach):
+def definition(call, keys, values, block_table):
     group, outputs = call.query.shape[1] // len(keys), []
-    for segment, count in enumerate(reach.counts):
-        extents = reach.extents[
-            reach.extent_bounds[segment] : reach.extent_bounds[segment + 1]
+    for segment, count in enumerate(block_table.counts):
+        extents = block_table.extents[
+            block_table.extent_bounds[segment] : block_table.extent_bounds[segment + 1]
         ].tolist()
         slots = [slot + i for slot, _, size in extents for i in range(size)]
         positions = torch.arange(len(slots)) + extents[0][1]
-        tokens = slice(reach.token_bounds[segment], reach.token_bounds[segment + 1])
+        tokens = slice(block_table.token_bounds[segment], block_table.token_bounds[segment + 1])
         for buffer, new in (keys, call.key), (values, call.value):
             buffer[:, slots[-count:]] = new[0, :, tokens]
         seen = [
@@ -62,7 +62,9 @@ def definition(call, keys, values, reach):
         scores = call.query[0, :, tokens].double().cpu() @ seen[0].mT * call.scale
         if call.softcap:
             scores = torch.tanh(scores / call.softcap) * call.softcap
-        first = torch.tensor([reach.window.first_seen(p) for p in positions[-count:].tolist()])
+        first = torch.tensor(
+            [block_table.window.first_seen(p) for p in positions[-count:].tolist()]
+        )
         scores[
             :, (positions < first[:, None]) | (positions > positions[-count:, None])
         ] = -torch.inf
@@ -79,7 +81,7 @@ def assert_is_attention(
 ):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    reach, slots = random_reach(draw, draw.choice(rows), longest)
+    block_table, slots = random_reach(draw, draw.choice(rows), longest)
     heads, (group, key_dim, value_dim) = (
         draw.randint(1, 2),
         dims or draw.choice([(2, 16, 16), (3, 24, 8)]),
@@ -90,7 +92,8 @@ def assert_is_attention(
 
     new = [(heads * group, key_dim, size), (heads, key_dim, size), (heads, value_dim, 1.0)]
     new = [
-        sample(1, len(reach.positions), h, dim, size=scale).transpose(1, 2) for h, dim, scale in new
+        sample(1, len(block_table.positions), h, dim, size=scale).transpose(1, 2)
+        for h, dim, scale in new
     ]
     softcap, sinks = (
         draw.choice([None, None, 2.0]),
@@ -98,13 +101,13 @@ def assert_is_attention(
     )
     call = Call(*new, key_dim**-0.5 / size**2, softcap, sinks)
     cache = [sample(heads, slots, key_dim, size=size), sample(heads, slots, value_dim)]
-    unseen = np.setdiff1d(np.arange(slots), reach.slots)
+    unseen = np.setdiff1d(np.arange(slots), block_table.slots)
     for buffer in cache:
         buffer[:, unseen] = torch.nan
     expected_cache = [buffer.clone() for buffer in cache]
-    expected = definition(call, *expected_cache, reach)
+    expected = definition(call, *expected_cache, block_table)
 
-    output = backend.attend(call, *cache, reach)
+    output = backend.attend(call, *cache, block_table)
     assert output.dtype is dtype and output.is_contiguous()
     tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     torch.testing.assert_close(output.double().cpu(), expected, atol=tolerance, rtol=0)

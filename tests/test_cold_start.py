@@ -21,7 +21,7 @@ from trl import GRPOConfig, GRPOTrainer
 from hf_cb.__main__ import main
 from hf_cb.core import disk
 from hf_cb.model.host import Host
-from hf_cb.runners.probe import choose_runner
+from hf_cb.probe.choose import choose_runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:strategy=")
 PROMPTS = make_prompts(12, 3, 7)
@@ -31,7 +31,7 @@ PROMPTS = make_prompts(12, 3, 7)
 def on_disk(tmp_path, monkeypatch):
     """An empty cache folder, in which even a tiny model's verdict is kept."""
     monkeypatch.setenv("HF_CB_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("hf_cb.runners.verdicts.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("hf_cb.probe.verdicts.MIN_WEIGHTS", 0)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,9 @@ def test_each_layers_cache_and_indices_are_on_its_own_device(kind, either_path):
 
 def test_the_fullest_device_sets_the_batch_size(monkeypatch):
     def rows(near, far):
-        monkeypatch.setattr("hf_cb.engine.free_bytes", {torch.device("cpu"): near, FAR: far}.get)
+        monkeypatch.setattr(
+            "hf_cb.engine.workspace.free_bytes", {torch.device("cpu"): near, FAR: far}.get
+        )
         with TwoDevices():
             prompts = make_prompts(*[20] * 16)
             output = continuous(spread("llama"), prompts, max_new_tokens=2, max_batch_size=None)

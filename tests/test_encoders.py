@@ -30,7 +30,7 @@ from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL
 from hf_cb.model.kept import kept_for
 from hf_cb.runners import seq2seq
-from hf_cb.scheduling.reach import Reach
+from hf_cb.scheduling.block_table import BlockTable
 
 pytestmark = pytest.mark.core
 # One of each way to know positions, to encode, and to fall back.
@@ -89,7 +89,9 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
     sizes, group = [draw.randint(1, 90) for _ in range(3)], draw.choice([1, 2])
     bounds = torch.tensor([0, *sizes]).cumsum(0).numpy()
     extents = torch.tensor([[first, 0, n] for first, n in zip(bounds, sizes, strict=False)]).numpy()
-    reach = Reach(FULL, FULL, 0, bounds, torch.arange(4).numpy(), extents, None, is_causal)
+    block_table = BlockTable(
+        FULL, FULL, 0, bounds, torch.arange(4).numpy(), extents, None, is_causal
+    )
     query, key, value = (
         checks.noise(1, heads, sum(sizes), 16, seed=i) for i, heads in enumerate([2 * group, 2, 2])
     )
@@ -103,7 +105,7 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
         attend = torch.nn.functional.scaled_dot_product_attention
         expected.append(attend(*parts, mask, scale=0.3, enable_gqa=True).transpose(1, 2))
     for backend in Portable(), CpuBackend():
-        output = backend.attend(call, *torch.zeros(2, 2, sum(sizes), 16), reach)
+        output = backend.attend(call, *torch.zeros(2, 2, sum(sizes), 16), block_table)
         torch.testing.assert_close(output, torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
 
 
@@ -309,7 +311,7 @@ def test_little_memory_admits_few_sources(monkeypatch):
     token_bytes = (
         2 * 4 * model.config.num_decoder_layers * model.config.num_heads * model.config.d_kv
     )
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 450 * token_bytes)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 450 * token_bytes)
     stats = assert_as_alone(model, rows, ours={"max_batch_size": 6}).stats
     assert 1 < stats.peak_batch_size < 4 and stats.cache_memory_bytes < 450 * token_bytes
 

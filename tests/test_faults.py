@@ -11,11 +11,11 @@ from helpers import (
     alone,
     completions,
     continuous,
-    engine_of,
     make_prompts,
     pad,
     shared_model,
     snapshot,
+    workspace_of,
 )
 
 import hf_cb
@@ -41,7 +41,7 @@ def test_hard_position_limit(kind):
 
 
 def test_a_prompt_that_cannot_fit(model, monkeypatch):
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 50_000)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 50_000)
     with pytest.raises(ValueError, match="row 1 does not fit in memory"):
         continuous(model, make_prompts(3, 200), max_new_tokens=1)
 
@@ -72,7 +72,7 @@ def test_a_fault_in_a_replayed_pass_loses_nothing(model, error, where, watch, mo
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
     ids, passes = [generator.submit(hf_cb.Request(prompt)) for prompt in PROMPTS], watch(model)
     updates = generator.step() + generator.step()
-    layers, written = engine_of(generator).runner.pools.layers.values(), []
+    layers, written = workspace_of(generator).runner.pools.layers.values(), []
     old, number = [layer.keys.clone() for layer in layers], len(passes) + 1
 
     def is_due(one):

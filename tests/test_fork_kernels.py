@@ -19,7 +19,7 @@ from hf_cb.backends.cpu.language import Pointer, floats
 from hf_cb.backends.cpu.program import Program, Stage, kernel
 from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL
-from hf_cb.scheduling import reach as reach_module
+from hf_cb.scheduling import block_table as reach_module
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
@@ -109,6 +109,6 @@ def test_a_fork_while_another_thread_builds_the_tables_of_a_pass(monkeypatch):
 
     def build():
         tables = np.array([0, 2]), np.array([0, 1]), np.array([[5, 0, 2]])
-        return reach_module.Reach(FULL, FULL, 0, *tables, None).slots.tolist() == [5, 6]
+        return reach_module.BlockTable(FULL, FULL, 0, *tables, None).slots.tolist() == [5, 6]
 
     assert pause.fork_during(build)

@@ -14,9 +14,9 @@ from hf_cb.backends.cpu.language import Pointer, loop
 from hf_cb.backends.cpu.multiply import multiply
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 from hf_cb.backends.cpu.tables import Heads, tables_of
-from hf_cb.backends.linears import library_product
+from hf_cb.backends.products import library_product
 from hf_cb.core.window import FULL
-from hf_cb.scheduling.reach import Reach
+from hf_cb.scheduling.block_table import BlockTable
 
 THREADS = 64
 
@@ -110,9 +110,11 @@ def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeyp
     start = [(0, 0, shared)] if shared else []
     extents = [e for row in range(rows) for e in (*start, (shared + row * own, shared, own))]
     bounds = np.arange(rows + 1)
-    reach = Reach(FULL, FULL, rows, bounds, bounds * (1 + len(start)), np.array(extents), None)
+    block_table = BlockTable(
+        FULL, FULL, rows, bounds, bounds * (1 + len(start)), np.array(extents), None
+    )
     heads, slots = Heads(torch.float32, 3, 3, 64, 64, False), shared + rows * own
-    tables, ones = tables_of(reach, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
+    tables, ones = tables_of(block_table, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
     header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
     new = [attention.Source(ones.data_ptr(), 576, 64)] * 3
     stages = attention.attention_stages(heads, header.ctypes.data, cached, new, float_bits(1), 0, 0)

@@ -8,26 +8,27 @@ from helpers import assert_as_alone, make_prompts, traced
 
 from hf_cb.core.job import Job
 from hf_cb.core.window import FULL, Window
-from hf_cb.scheduling.plan import Allowance, Traits
+from hf_cb.scheduling.plan import Allowance, Keeping, Traits
 from hf_cb.scheduling.scheduler import Scheduler
+from hf_cb.scheduling.tree import Sharing
 
 pytestmark = pytest.mark.core
 (TEXT,) = make_prompts(1000)
 
 
-def work_of(count, pool=FULL, keeps="nothing", waves=1):
+def work_of(count, pool=FULL, keeps=Keeping.NOTHING, waves=1):
     """The lines that the scheduler runs, the extents that the kernels read, and the prefill."""
-    traits = Traits({pool: 1}, sharing="prefixes", keeps=keeps, min_tokens_in_place=16)
+    traits = Traits({pool: 1}, sharing=Sharing.PREFIXES, keeps=keeps, min_tokens_in_place=16)
     jobs = [Job(i, tuple(TEXT[: 1000 - i * 900 // count]), 3) for i in range(count)]
     random.Random(0).shuffle(jobs)
     scheduler, work = Scheduler(traits), {"lines": 0, "extents": 0, "prefill": 0}
 
     def run():
-        for wave in range(waves):
-            scheduler.add(jobs[wave::waves])
+        for arrival in range(waves):
+            scheduler.add(jobs[arrival::waves])
         while scheduler:
             plan = scheduler.plan(Allowance(rows=64, tokens=512))
-            work["extents"] += len(plan.reach(plan.decoding + plan.prompts, pool).extents)
+            work["extents"] += len(plan.block_table(plan.decoding + plan.prompts, pool).extents)
             for segment in plan.prompts:
                 segment.pieces[-1].filled = segment.last
                 work["prefill"] += segment.last - segment.first
@@ -49,7 +50,9 @@ def test_nine_times_the_prompts_are_at_most_eleven_times_the_work():
     assert many["prefill"] < 1100
 
 
-@pytest.mark.parametrize("how", [{"keeps": "answers"}, {"pool": Window(64)}, {"waves": 4}], ids=str)
+@pytest.mark.parametrize(
+    "how", [{"keeps": Keeping.ANSWERS}, {"pool": Window(64)}, {"waves": 4}], ids=str
+)
 def test_a_prompt_costs_little_also_if_kept_under_a_window_or_late(how):
     """The average chain has 450 pieces."""
     work = work_of(900, **how)

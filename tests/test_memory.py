@@ -11,9 +11,9 @@ from helpers import (
     assert_as_alone,
     completions,
     continuous,
-    engine_of,
     make_prompts,
     shared_model,
+    workspace_of,
 )
 from transformers import DynamicCache
 
@@ -103,7 +103,7 @@ def test_the_stats_count_all_that_is_held_and_rows_are_given_back(kind):
 
 def test_a_long_prompt_takes_only_its_own_memory_from_the_batch(model, monkeypatch):
     free = 9000 * token_bytes(model)
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: free)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: free)
     prompts = make_prompts(3000, *[20] * 55)
     stats = continuous(model, prompts, max_new_tokens=10, max_batch_size=None).stats
     assert stats.peak_batch_size >= 40 and stats.cache_memory_bytes <= free
@@ -111,7 +111,9 @@ def test_a_long_prompt_takes_only_its_own_memory_from_the_batch(model, monkeypat
 
 def test_the_padded_runner_leaves_room_to_pad_one_layer(monkeypatch):
     model, prompts = shared_model("lfm2"), make_prompts(3000, *[20] * 55)
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 60_000 * token_bytes(model))
+    monkeypatch.setattr(
+        "hf_cb.engine.workspace.free_bytes", lambda device: 60_000 * token_bytes(model)
+    )
     output = continuous(model, prompts, max_new_tokens=[30] + [2] * 55, max_batch_size=None)
     assert 2 < output.stats.peak_batch_size < 20
 
@@ -125,7 +127,7 @@ def test_a_window_that_is_changed_between_calls():
 def test_the_youngest_rows_wait_when_answers_outgrow_the_memory(model, monkeypatch):
     monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 16)
     free = 600 * token_bytes(model)
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: free)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: free)
     stats = assert_as_alone(model, make_prompts(*[5] * 8), 120, 8).stats
     assert stats.peak_batch_size == 8 and stats.prefill_tokens > 40  # some were prefilled again
     assert stats.cache_memory_bytes <= free and not stats.out_of_memory_count
@@ -152,12 +154,14 @@ def test_the_batch_and_its_memory_shrink_under_pressure_and_grow_back(watch):
     generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=16, max_new_tokens=24)
 
     def is_short(_):
-        return 5 <= len(sizes) < 20 and engine_of(generator).runner.pools.nbytes() > sizes[4][1] / 2
+        return (
+            5 <= len(sizes) < 20 and workspace_of(generator).runner.pools.nbytes() > sizes[4][1] / 2
+        )
 
     watch(model).fail(torch.OutOfMemoryError("out of memory"), is_short)
     ids, tokens = [generator.submit(hf_cb.Request(prompt)) for prompt in prompts], {}
     while updates := generator.step():
-        sizes.append((len(updates), engine_of(generator).runner.pools.nbytes()))
+        sizes.append((len(updates), workspace_of(generator).runner.pools.nbytes()))
         tokens |= {update.id: update.completion.tokens for update in updates if update.completion}
     assert [tokens[id] for id in ids] == completions(
         continuous(model, prompts, max_new_tokens=24, max_batch_size=16)

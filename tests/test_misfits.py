@@ -12,20 +12,20 @@ from helpers import alone, make_prompts
 import hf_cb
 from hf_cb.backends.base import Call, fits
 from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.backends.cpu.lowering import Lowered
 from hf_cb.backends.cpu.multiply import multiply
-from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
-from hf_cb.backends.cpu.recording import Recorder
 from hf_cb.backends.portable import Portable
 from hf_cb.backends.traces import CannotReplay
 from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
-from hf_cb.scheduling.reach import Reach
+from hf_cb.replay.lowering import Lowered
+from hf_cb.replay.playback import Playback
+from hf_cb.replay.recorder import Recorder
+from hf_cb.scheduling.block_table import BlockTable
 
 pytestmark = pytest.mark.core
 IDS = [3, 1, 4, 1, 5]
-REACH = Reach(FULL, FULL, 0, np.array([0, 5]), np.array([0, 1]), np.array([[2, 0, 5]]), None)
+REACH = BlockTable(FULL, FULL, 0, np.array([0, 5]), np.array([0, 1]), np.array([[2, 0, 5]]), None)
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def lowered(function, held):
     return Lowered(recording, True)
 
 
-def played(playback, pools=None, reach=REACH, ids=IDS):
-    return playback.run(lambda _: reach, pools or Pools(), ids, ids, list(range(len(ids))))
+def played(playback, pools=None, block_table=REACH, ids=IDS):
+    return playback.run(lambda _: block_table, pools or Pools(), ids, ids, list(range(len(ids))))
 
 
 # The model's tensors
@@ -245,11 +245,11 @@ def test_a_live_kernel_leaves_an_odd_call_to_pytorch(backend, odd, programs):
 
 
 def test_a_live_kernel_takes_one_dtype_and_a_contiguous_cache():
-    call, keys, values, reach = live_arguments()
-    assert fits(call, keys, values, reach)
-    assert not fits(call._replace(query=call.query.bfloat16()), keys, values, reach)
-    assert not fits(call, keys.bfloat16(), values, reach)
-    assert not fits(call, keys, values.mT.contiguous().mT, reach)
+    call, keys, values, block_table = live_arguments()
+    assert fits(call, keys, values, block_table)
+    assert not fits(call._replace(query=call.query.bfloat16()), keys, values, block_table)
+    assert not fits(call, keys.bfloat16(), values, block_table)
+    assert not fits(call, keys, values.mT.contiguous().mT, block_table)
 
 
 def test_more_key_heads_between_two_steps_are_an_error_and_then_right(either_path):

@@ -7,10 +7,10 @@ import zoo
 from helpers import assert_as_alone, make_prompts
 
 from hf_cb.backends.cpu import program
-from hf_cb.backends.cpu.lowering import Lowered
-from hf_cb.backends.cpu.playback import Playback
-from hf_cb.backends.cpu.recording import Recorder
 from hf_cb.cache import Pools
+from hf_cb.replay.lowering import Lowered
+from hf_cb.replay.playback import Playback
+from hf_cb.replay.recorder import Recorder
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:the accelerator")]
 

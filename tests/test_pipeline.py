@@ -11,7 +11,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 import hf_cb
 from hf_cb.api import call
-from hf_cb.api import pipeline as ours
+from hf_cb.integrations import pipeline as ours
 
 pytestmark = pytest.mark.core
 TEXTS = ["one prompt", "b", "and a longer one", "two"]

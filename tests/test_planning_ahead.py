@@ -8,11 +8,11 @@ import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
 from transformers import StoppingCriteriaList
 
-from hf_cb import engine
-from hf_cb.backends.accelerators import Accelerators
 from hf_cb.core.job import Job
 from hf_cb.core.rules import Rules
 from hf_cb.decoding.stopping import OnHost, met_criteria
+from hf_cb.engine import workspace
+from hf_cb.runners.accelerators import Accelerators
 from hf_cb.runners.packed import PackedRunner
 from hf_cb.scheduling.scheduler import Scheduler
 
@@ -37,7 +37,7 @@ def test_tokens_are_those_of_each_prompt_alone(seed, monkeypatch):
     expected = alone(model, prompts, budgets, **options | {"prefill_chunk_size": None})
     continuous(model, prompts[:1], max_new_tokens=1)  # the probe
     if seed % 3 == 1:  # rows have to wait
-        monkeypatch.setattr(engine, "free_bytes", lambda device: 400_000)
+        monkeypatch.setattr(workspace, "free_bytes", lambda device: 400_000)
     elif seed % 3 == 2:
         name = draw.choice(["run", "follow", "prepare"])
         calls, original = iter(range(10**6)), getattr(PackedRunner, name)

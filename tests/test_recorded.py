@@ -14,14 +14,14 @@ from transformers.models.llama import modeling_llama
 
 import hf_cb
 from hf_cb.backends.cpu import compiler, halves, product
-from hf_cb.backends.cpu.lowering import Lowered
-from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
-from hf_cb.backends.cpu.recording import Recorder
 from hf_cb.backends.traces import CannotReplay
 from hf_cb.cache import Pools
 from hf_cb.model.kept import kept_for
-from hf_cb.runners.recorded import CpuReplayer
+from hf_cb.replay.lowering import Lowered
+from hf_cb.replay.on_cpu import CpuReplayer
+from hf_cb.replay.playback import Playback
+from hf_cb.replay.recorder import Recorder
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:the accelerator")]
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -109,7 +109,7 @@ def test_a_replayed_step_runs_no_module_and_one_program_for_all_layers(model, mo
     generator.step()
     programs, forwards = (
         spy(monkeypatch, Program, "run"),
-        spy(monkeypatch, hf_cb.engine.Host, "call"),
+        spy(monkeypatch, hf_cb.model.host.Host, "call"),
     )
     assert len(generator.step()) == 6 and not forwards
     assert len(programs) <= 3  # two are for RoPE's table

@@ -139,7 +139,7 @@ def test_automatic_batch_size_follows_free_memory(model, monkeypatch):
     assert (
         continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size == 9
     )
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 200_000)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 200_000)
     assert (
         1
         < continuous(model, prompts, max_new_tokens=3, max_batch_size=None).stats.peak_batch_size

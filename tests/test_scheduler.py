@@ -11,11 +11,11 @@ import pytest
 from hf_cb.core.job import Job
 from hf_cb.core.window import FULL, Window
 from hf_cb.scheduling import sizing
-from hf_cb.scheduling.plan import Allowance, Traits
+from hf_cb.scheduling.plan import Allowance, Keeping, Prefill, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.slots import spread
 from hf_cb.scheduling.throttle import Throttle
-from hf_cb.scheduling.tree import Tree, in_running_order
+from hf_cb.scheduling.tree import Sharing, Tree, in_running_order
 
 pytestmark = pytest.mark.core
 
@@ -95,17 +95,19 @@ class Simulation:
             [own[s.first : s.last] for own, s in zip(known, segments, strict=True)]
         )
         for pool, buffer in self.buffers.items():
-            reach = plan.reach(segments, pool)
-            buffer[reach.writes] = new
+            block_table = plan.block_table(segments, pool)
+            buffer[block_table.writes] = new
             seen = [
                 own[pool.first_seen(s.first) : s.last]
                 for own, s in zip(known, segments, strict=True)
             ]
-            assert np.array_equal(buffer[reach.slots], np.concatenate(seen))
-            for rows, count in reach.common_starts(min_users=2, min_size=1):
-                starts = reach.extents[reach.extent_bounds[rows, None] + np.arange(count)]
+            assert np.array_equal(buffer[block_table.slots], np.concatenate(seen))
+            for rows, count in block_table.common_starts(min_users=2, min_size=1):
+                starts = block_table.extents[
+                    block_table.extent_bounds[rows, None] + np.arange(count)
+                ]
                 assert (starts == starts[0]).all()
-            assert reach.first.tolist() == [pool.first_seen(p) for p in reach.positions]
+            assert block_table.first.tolist() == [pool.first_seen(p) for p in block_table.positions]
             if self.traits.dense and plan.decoding:
                 strip = buffer[: self.scheduler.layout.strip.size].copy()
                 for slot, _, size in (segment.span for segment in plan.decoding):
@@ -114,10 +116,10 @@ class Simulation:
 
 
 def check_integrity(scheduler):
-    layout, strip, seats = scheduler.layout, scheduler.layout.strip, scheduler.running.values()
-    everyone = [*seats, *scheduler.waiting.values()]
-    used = {piece for seat in everyone for piece in seat.shared.chain()}
-    holds = [*(seat.shared for seat in everyone), *(piece.parent for piece in used)]
+    layout, strip, placements = scheduler.layout, scheduler.layout.strip, scheduler.running.values()
+    everyone = [*placements, *scheduler.waiting.values()]
+    used = {piece for placement in everyone for piece in placement.shared.chain()}
+    holds = [*(placement.shared for placement in everyone), *(piece.parent for piece in used)]
     users = Counter(piece for piece in holds if piece.parent)
     tree, kept = scheduler.tree, scheduler.kept.pieces
     assert users == {piece: piece.users for piece in tree.shared if piece not in kept}
@@ -130,10 +132,12 @@ def check_integrity(scheduler):
         for child in parent.children:
             assert child.parent is parent and child.start == parent.end
             assert child.end - child.start == len(child.tokens) > 0
-            assert child.wave >= parent.wave and (parent.is_whole or child.filled == child.start)
+            assert child.arrival >= parent.arrival and (
+                parent.is_whole or child.filled == child.start
+            )
             assert tree.is_reachable(child) == (child.chain()[0].parent is tree.root)
-    for seat in seats:
-        shared = seat.pieces[:-1] if seat.own else seat.pieces
+    for placement in placements:
+        shared = placement.pieces[:-1] if placement.own else placement.pieces
         assert not shared or shared == shared[-1].chain()
     older = set()
     for piece in kept:  # the oldest can always go
@@ -149,14 +153,16 @@ def check_integrity(scheduler):
         assert end <= store.start + store.size
         assert store.start >= strip.size if layout.keeps else store.start == strip.size
 
-    rows = [seat for seat in seats if seat.row is not None]
-    assert len({seat.row for seat in rows}) == len(rows) <= strip.rows
+    rows = [placement for placement in placements if placement.row is not None]
+    assert len({placement.row for placement in rows}) == len(rows) <= strip.rows
     assert 0 <= strip.offset <= strip.slack and strip.capacity <= sizing.MAX_COLUMNS
-    for seat in rows:  # every span ends at the front
-        assert seat.span.slot + seat.span.size - 1 == strip.slot(seat.row, layout.front)
-        assert seat.row < (len(rows) if layout.dense else strip.rows)
+    for placement in rows:  # every span ends at the front
+        assert placement.span.slot + placement.span.size - 1 == strip.slot(
+            placement.row, layout.front
+        )
+        assert placement.row < (len(rows) if layout.dense else strip.rows)
     if rows:  # and no dead zone is left
-        assert max(seat.span.size for seat in rows) == layout.front + 1 <= strip.capacity
+        assert max(placement.span.size for placement in rows) == layout.front + 1 <= strip.capacity
 
 
 def random_jobs(draw, count, first_id):
@@ -188,18 +194,21 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([8, 24, 512]))
     monkeypatch.setattr("hf_cb.scheduling.scheduler.MIN_SLIDING_CHUNK", 16)
     pools = draw.sample([FULL, Window(6), Window(30), Window(8, chunked=True)], draw.randint(1, 2))
-    prefill = draw.choice(["packed", "packed", "chunks", "whole"])
-    sharing = draw.choice(["nothing", "prompts"] + ["prefixes"] * 8 * (prefill != "whole"))
+    prefill = draw.choice([Prefill.PACKED, Prefill.PACKED, Prefill.CHUNKS, Prefill.WHOLE])
+    sharing = draw.choice(
+        [Sharing.NOTHING, Sharing.PROMPTS] + [Sharing.PREFIXES] * 8 * (prefill != Prefill.WHOLE)
+    )
     monkeypatch.setattr("hf_cb.scheduling.store.MAX_SHORT_CHAIN", 4 * (seed % 3 == 0))
     monkeypatch.setattr("hf_cb.scheduling.store.MIN_COMMON", 16 if seed % 5 else 1)
-    recurrent = prefill == "chunks" and draw.random() < 0.7
+    recurrent = prefill == Prefill.CHUNKS and draw.random() < 0.7
     monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", draw.choice([10, 1000]))
     traits = Traits(
         dict.fromkeys(pools, 1),
         sharing=sharing,
         keeps=draw.choice(
-            ["nothing"] + ["prompts", "answers", "answers"] * (sharing == "prefixes")
+            [Keeping.NOTHING]
+            + [Keeping.PROMPTS, Keeping.ANSWERS, Keeping.ANSWERS] * (sharing == Sharing.PREFIXES)
         ),
         recurrent=recurrent,
         state_bytes=3 * recurrent,
@@ -243,7 +252,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         tokens = sum(segment.last - segment.first for segment in plan.prompts)
         assert plan.jobs or tokens
         assert len(plan.jobs) <= allowance.rows and (
-            prefill == "whole" or tokens <= allowance.tokens + 2 * traits.steps_differ
+            prefill == Prefill.WHOLE or tokens <= allowance.tokens + 2 * traits.steps_differ
         )
         if allowance.one_prefill_pass and plan.decoding and prefill != "packed":
             assert len(plan.prompts) <= 1
@@ -254,20 +263,20 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
             throttle.ease()
     assert all(job.finish_reason for job in jobs)
     assert set(scheduler.tree.shared) == set(scheduler.kept.pieces)
-    if traits.keeps != "nothing":
+    if traits.keeps != Keeping.NOTHING:
         assert scheduler.layout.allocated_bytes() <= 0.4 * allowance.memory
         scheduler.drop_idle_pieces()
     assert not scheduler.tree.shared and not scheduler.tree.root.children
     assert not any(store.extents for store in scheduler.layout.stores.values())
 
 
-@pytest.mark.parametrize("keeps", ["nothing", "answers"])
+@pytest.mark.parametrize("keeps", [Keeping.NOTHING, Keeping.ANSWERS])
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cache_stays_within_its_memory(seed, keeps, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([24, 512]))
     simulation = Simulation(
-        Traits({FULL: 1}, sharing="prefixes", keeps=keeps, min_tokens_in_place=16)
+        Traits({FULL: 1}, sharing=Sharing.PREFIXES, keeps=keeps, min_tokens_in_place=16)
     )
     allowance = Allowance(rows=40, tokens=100, memory=draw.randint(1000, 3000))
     simulation.scheduler.add(random_jobs(draw, 60, 0))
@@ -300,7 +309,7 @@ def test_a_longer_span_joins_without_a_copy_of_the_others():
 
 
 def test_idle_pieces_go_before_the_youngest_row():
-    simulation = Simulation(Traits({FULL: 1}, sharing="prefixes"))
+    simulation = Simulation(Traits({FULL: 1}, sharing=Sharing.PREFIXES))
     scheduler, allowance, prefix = simulation.scheduler, Allowance(rows=3), (1,) * 500
     scheduler.add([Job(0, (*prefix, 2), 1), Job(1, (*prefix, 3), 1)])
     scheduler.add(rows := [Job(i, (i,) * 10, 9) for i in (2, 3, 4)])
@@ -316,7 +325,7 @@ def test_idle_pieces_go_before_the_youngest_row():
 
 def keeping(*pools):
     return Simulation(
-        Traits(dict.fromkeys(pools or [FULL], 1), sharing="prefixes", keeps="answers")
+        Traits(dict.fromkeys(pools or [FULL], 1), sharing=Sharing.PREFIXES, keeps=Keeping.ANSWERS)
     )
 
 
@@ -351,7 +360,7 @@ def test_a_thousand_turns_leave_few_pieces_and_are_seldom_copied(pool, monkeypat
 
 
 def test_a_prompt_is_compared_with_few_of_many_that_begin_alike():
-    tree = Tree("prefixes")
+    tree = Tree(Sharing.PREFIXES)
     for number in range(2000):
         tree.add(tree.root, (1, 1, number, 5))
     matches = dict(tree.matches((1, 1, 700, 5, 9)))
@@ -362,7 +371,7 @@ def test_a_prompt_is_compared_with_few_of_many_that_begin_alike():
 def test_the_users_of_a_piece_run_together(seed):
     jobs, tree = (
         random_jobs(random.Random(seed), 30, 0),
-        Tree("prefixes" if seed % 2 else "prompts"),
+        Tree(Sharing.PREFIXES if seed % 2 else Sharing.PROMPTS),
     )
     pieces = tree.insert(jobs)
     order = in_running_order(pieces)

@@ -100,7 +100,7 @@ def test_random_sharing_limits_and_turns(seed, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_MARKED", draw.choice([1, 5, 256]))
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([12, 512]))
     if draw.random() < 0.3:
-        monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 700_000)
+        monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 700_000)
     options = {"max_batch_size": draw.choice([1, 3, None]), "keep_cache": draw.random() < 0.5}
     options["prefill_chunk_size"] = draw.choice([None, 3, 16])
     pairs = random_pairs(draw, 12)

@@ -18,8 +18,9 @@ from helpers import (
 import hf_cb
 from hf_cb.core.job import Job
 from hf_cb.core.window import FULL
-from hf_cb.scheduling.plan import Allowance, Traits
+from hf_cb.scheduling.plan import Allowance, Prefill, Traits
 from hf_cb.scheduling.scheduler import Scheduler
+from hf_cb.scheduling.tree import Sharing
 
 pytestmark = pytest.mark.core
 
@@ -134,7 +135,7 @@ def test_no_part_of_a_prompt_passes_for_a_decode_step(kind, chunk):
 def test_a_prompt_never_goes_in_singly_and_an_answer_always(seed):
     draw = random.Random(seed)
     scheduler = Scheduler(
-        Traits({FULL: 1}, sharing="prefixes", prefill="chunks", steps_differ=True)
+        Traits({FULL: 1}, sharing=Sharing.PREFIXES, prefill=Prefill.CHUNKS, steps_differ=True)
     )
     starts = make_prompts(16, 17)
     for _ in range(3):

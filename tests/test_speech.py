@@ -204,7 +204,7 @@ def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, runs
 
 @pytest.mark.parametrize(("max_bytes", "first_run"), [(1 << 20, 3), (10_000, 2)])
 def test_the_pipeline_with_long_audio(whisper, runs, max_bytes, first_run, monkeypatch):
-    monkeypatch.setattr("hf_cb.api.speech_pipeline.MAX_BYTES", max_bytes)
+    monkeypatch.setattr("hf_cb.integrations.speech_pipeline.MAX_BYTES", max_bytes)
     extractor = transformers.WhisperFeatureExtractor(zoo_media.MELS, hop_length=250, chunk_length=1)
     listen, audio = listener(whisper, extractor), sounds(30_000, 5000, 90_000, 41_000)
     given = {"num_beams": 1, "max_new_tokens": 5}

@@ -25,8 +25,8 @@ from transformers import GenerationConfig
 
 import hf_cb
 from hf_cb.api.release import release
-from hf_cb.backends.accelerators import Accelerators
 from hf_cb.model.kept import kept_for
+from hf_cb.runners.accelerators import Accelerators
 from hf_cb.scheduling import sizing
 
 pytestmark = pytest.mark.core
@@ -115,7 +115,7 @@ def test_conversations_that_branch_stop_early_and_outgrow_the_strip(seed, monkey
     monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
     monkeypatch.setattr(Accelerators, "runs_behind", seed < 8)
     if seed % 3 == 0:
-        monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: 1_000_000)
+        monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 1_000_000)
     reused = 0
     for _ in range(4):
         starts = [text[: draw.choice([None, None, 25])] for text in draw.choices(known[-4:], k=3)]
@@ -158,7 +158,12 @@ def test_a_cancelled_answer_is_kept_too(kind):
 def test_a_ctrl_c_anywhere_leaves_nothing_wrong_in_the_store(kind):
     model, (start,), draw = zoo.tiny_model(kind), make_prompts(40), random.Random(0)
     generator = hf_cb.ContinuousBatchGenerator(model, keep_cache=True, max_new_tokens=3)
-    files, history, lines, stops = ("kept.py", "keeper.py", "search.py", "engine.py"), start, 0, 0
+    files, history, lines, stops = (
+        ("kept.py", "prefix_cache.py", "search.py", "loop.py", "workspace.py"),
+        start,
+        0,
+        0,
+    )
 
     def interrupt(frame):
         nonlocal lines
@@ -271,7 +276,7 @@ def test_what_is_kept_goes_with_its_model(kind, either_path):
 def test_kept_pieces_give_way_to_running_rows(monkeypatch):
     model = zoo.tiny_model("llama")
     free = 1500 * token_bytes(model)
-    monkeypatch.setattr("hf_cb.engine.free_bytes", lambda device: free - held)
+    monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: free - held)
     held = 0
     prompts, options = make_prompts(*[60] * 20, seed=1), {"max_new_tokens": 8, "max_batch_size": 20}
     plain = continuous(model, prompts, **options)

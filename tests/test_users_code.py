@@ -224,7 +224,7 @@ def in_the_middle_of_a_pass(monkeypatch):
     """Runs an action while another thread is inside one of our passes over the model."""
 
     def run(model, action):
-        from hf_cb.runners.pack import Pack
+        from hf_cb.ops.pack import Pack
 
         is_inside, may_go_on, attend = threading.Event(), threading.Event(), Pack.attend
 

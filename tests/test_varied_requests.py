@@ -17,7 +17,7 @@ pytestmark = pytest.mark.core
 PROMPTS = make_prompts(*[4] * 12)
 
 
-def dials(i):
+def row_options(i):
     values = {"temperature": 0.3, "top_p": 0.4, "min_p": 0.01, "repetition_penalty": 1.1}
     return {name: value + i / 25 for name, value in values.items()}
 
@@ -30,7 +30,7 @@ class Count(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("options", [dials, lambda i: {"stop_strings": [f"a#{i}"]}])
+@pytest.mark.parametrize("options", [row_options, lambda i: {"stop_strings": [f"a#{i}"]}])
 def test_the_work_does_not_grow_with_the_variety(model, tokenizer, options, monkeypatch):
     def work(kinds):
         generator = ContinuousBatchGenerator(model, tokenizer, max_new_tokens=3, do_sample=True)
@@ -49,9 +49,9 @@ def test_the_work_does_not_grow_with_the_variety(model, tokenizer, options, monk
 def test_each_request_is_sampled_with_its_own_numbers(model):
     common = {"max_new_tokens": 6, "do_sample": True}
     generator = ContinuousBatchGenerator(model, **common)
-    requests = [Request(prompt, seed=i, **dials(i)) for i, prompt in enumerate(PROMPTS)]
+    requests = [Request(prompt, seed=i, **row_options(i)) for i, prompt in enumerate(PROMPTS)]
     for i, done in enumerate(generator.run(requests, ordered=True)):
-        own = ContinuousBatchGenerator(model, **common, **dials(i))
+        own = ContinuousBatchGenerator(model, **common, **row_options(i))
         (expected,) = own.run([Request(PROMPTS[i], seed=i)])
         assert done.tokens == expected.tokens
         assert done.logprobs == pytest.approx(expected.logprobs, abs=1e-3)

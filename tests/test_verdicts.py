@@ -64,7 +64,7 @@ def quantize_per_tensor(model):
 def test_activations_that_come_to_be_quantised_per_tensor(
     forgets, monkeypatch, tmp_path, probes, either_path
 ):
-    monkeypatch.setattr("hf_cb.runners.verdicts.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("hf_cb.probe.verdicts.MIN_WEIGHTS", 0)
     model = zoo.tiny_model("llama")
     assert assert_as_alone(model, PROMPTS, 3).stats.runner == "packed"
     quantize_per_tensor(model)
