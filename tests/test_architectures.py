@@ -87,7 +87,7 @@ def test_the_probe_is_not_fooled_in_bfloat16(kind):
     ("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)]
 )
 def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, resumes):
-    assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).runner.resumes == resumes
+    assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).kind.takes_chunks == resumes
 
 
 def test_text_alone_on_a_model_with_three_position_axes(either_path):

@@ -63,12 +63,12 @@ class Pinned:
         kind = thing if isinstance(thing, type) else type(thing)
         self.name, self._address = f"{kind.__module__}.{kind.__qualname__}", id(thing)
         try:
-            self._get: Callable[[], object] = weakref.ref(thing)
+            self.get: Callable[[], object] = weakref.ref(thing)
         except TypeError:
-            self._get = lambda: thing
+            self.get = lambda: thing
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pinned) and self._get() is other._get() is not None
+        return isinstance(other, Pinned) and self.get() is other.get() is not None
 
     def __hash__(self) -> int:
         return self._address

@@ -106,7 +106,7 @@ class _Recorder(compat.TorchDispatchMode):
         forward: Callable[[], object] = partial(self.host.model, **inputs, use_cache=False)
         forward = partial(within, guard, partial(within, self, forward))
         stand_ins: list[tuple[Hook, Callable[..., Any]]] = [
-            (hook, partial(self._call_hook, hook)) for hook in self._unseen.values()
+            (hook, partial(self.call_hook, hook)) for hook in self._unseen.values()
         ]
         self.host.call(partial(with_stand_ins, stand_ins, forward), [])
         for hook in self._unseen.values():
@@ -121,7 +121,7 @@ class _Recorder(compat.TorchDispatchMode):
         if not self.objection or needs_batch > self.objection.needs_batch:
             self.objection = Objection(f"{who} {problem}", needs_batch)
 
-    def _call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
+    def call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
         self._unseen.pop(id(hook), None)
         outer, self._hook = self._hook, hook
         result = hook.function(*args, **kwargs)
@@ -209,5 +209,5 @@ def _author(code: CodeType, file: str) -> bool | None:
     if package in ("torch", "einops", *sys.stdlib_module_names) or is_ours:
         return None
     if file == __name__:
-        return False if code.co_name in ("_call_hook", "record") else None
+        return False if code.co_name in ("call_hook", "record") else None
     return package not in LIBRARIES
