@@ -1,4 +1,4 @@
-"""The `hf-cb` command, which is also `python -m hf_cb`."""
+"""This module is the `hf-cb` command, which also runs as `python -m hf_cb`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ COMMANDS = {"generate": generate, "batch": batch, "warm-up": warm_up}
 
 
 def main(argv: list[str] | None = None) -> str | int | None:
-    """Returns what went wrong, for `sys.exit`. `python -X dev` shows the traceback instead."""
+    """Run a subcommand, and return None or what went wrong, for `sys.exit`.
+
+    Under `python -X dev`, an error is raised instead, with its traceback.
+    """
     arguments = _parser().parse_args(argv)
     name = f"hf-cb {arguments.command}"
     try:
@@ -35,6 +38,8 @@ def main(argv: list[str] | None = None) -> str | int | None:
 
 
 class _Help(argparse.HelpFormatter):
+    """This formatter adds a flag's default to its help, if it has one."""
+
     def _get_help_string(self, action: argparse.Action) -> str:
         has_default = action.default not in (None, argparse.SUPPRESS) and action.nargs != 0
         return f"{action.help}" + " (default: %(default)s)" * has_default
@@ -47,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"hf-cb {__version__}")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
-        about = command.__doc__
+        about = command.HELP
         command.add_arguments(
             choices.add_parser(name, help=about, description=about, formatter_class=_Help)
         )
@@ -56,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _interrupted_by_sigterm() -> Iterator[None]:
-    """Schedulers and launchers stop a job so. It then clears its lock away, as after Ctrl-C."""
+    """Treat SIGTERM as Ctrl-C, so that a job that a scheduler stops removes its lock."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

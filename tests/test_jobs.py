@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_cb.data import driver, job_parser, run_job
 from hf_cb.data.files import JobFiles
-from hf_cb.data.generate_job import GenerateJob, GenerateOptions
+from hf_cb.data.generate_job import GenerateFlags, GenerateJob
 from hf_cb.data.job import _prompt_rows
 from hf_cb.data.model import JobModel
 from hf_cb.data.results import JobResults
@@ -117,7 +117,7 @@ def test_work_is_split_by_cost(saved_model, tmp_path):
     parser = job_parser(None, model=saved_model, max_new_tokens=1)
     questions = _prompt_rows(["a" * 80, "b" * 32, "c" * 32, "d", "e"])
     work, files = (
-        GenerateJob(parser.parse_args([]), questions, GenerateOptions()),
+        GenerateJob(parser.parse_args([]), questions, GenerateFlags()),
         JobFiles(tmp_path / "out.jsonl"),
     )
     with files.locked(None), JobResults(files, work) as results:

@@ -1,4 +1,4 @@
-"""Answer a file of requests in OpenAI's batch format. Run the same command again to resume."""
+"""This module is `hf-cb batch`, which answers a file of requests in OpenAI's batch format."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import argparse
 from pathlib import Path
 
 from ..data import driver
+from ..data.arguments import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.images import image_folder
-from ..data.job import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.model import JobModel
 from .report import report
+
+HELP = "Answer a file of requests in OpenAI's batch format. Run the same command again to resume."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Generate for every row of a file or a dataset. Run the same command again to resume."""
+"""This module is `hf-cb generate`, which answers every row of a file or a dataset."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import sys
 from pathlib import Path
 
 from ..data import driver
+from ..data.arguments import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
 from ..data.extras import require
 from ..data.file_job import MAX_SAMPLES, MAX_TOP
-from ..data.generate_job import GenerateJob, GenerateOptions
+from ..data.generate_job import GenerateFlags, GenerateJob
 from ..data.images import image_folder
-from ..data.job import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
 from ..data.json_text import JsonObject, loads, with_floats
 from ..data.model import JobModel
 from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
 from ..data.text import lines, located, utf8_size
 from .report import report
+
+HELP = "Generate for every row of a file or a dataset. Run the same command again to resume."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.keep or [],
         image_folder(data.parent if data.is_file() else data, arguments.image_root),
     )
-    more = GenerateOptions(
+    flags = GenerateFlags(
         system=arguments.system,
         template=arguments.template,
         keep=list(prompt_rows.kept),
@@ -73,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = stream_rows(
         arguments.data, prompt_rows.columns, arguments.config, arguments.split, arguments.limit
     )
-    job = GenerateJob(arguments, prompt_rows.of(rows, arguments.data), more)
+    job = GenerateJob(arguments, prompt_rows.of(rows, arguments.data), flags)
     model = JobModel(
         arguments.model,
         arguments.dtype,
@@ -98,6 +100,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _schema(given: str) -> JsonObject:
+    """Read the value of `--json-schema`, which is a file's name or the JSON itself."""
     require("llguidance", "json", "--json-schema")
     is_inline = given.lstrip().startswith("{")
     with located("--json-schema" if is_inline else given):

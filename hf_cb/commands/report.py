@@ -1,4 +1,4 @@
-"""The closing summary of a job."""
+"""This module prints the summary with which a job ends."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Probe a model and compile its kernels now, so that no later process has to."""
+"""This module is `hf-cb warm-up`, which probes a model and compiles its kernels ahead of use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..core import disk
 from ..core.stats import Stats
-from ..data.job import DTYPES
+from ..data.arguments import DTYPES
 from ..data.model import JobModel, first_line
 from ..data.processes import default_device
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import torch
 
     from ..model import compat
+
+HELP = "Probe a model and compile its kernels now, so that no later process has to."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +66,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _check_folder() -> None:
-    """Elsewhere a folder that cannot be written only costs time. Here it defeats the purpose."""
+    """Raise if the cache folder cannot be written, since warming up would then keep nothing."""
     disk.save("warm-up", b"")
     if disk.load("warm-up") is None:
         raise OSError(
@@ -73,7 +75,11 @@ def _check_folder() -> None:
 
 
 def _generate(model: compat.Model) -> Stats:
-    """A common start, prompts beside rows, a refill, a long tail and sampling: all that calls need."""
+    """Generate a little, so that every kernel that later calls need is compiled.
+
+    The prompts share a prefix, outnumber the batch's rows and have uneven budgets, and they run
+    both greedy and sampled.
+    """
     import torch
 
     from ..api.generator import ContinuousBatchGenerator

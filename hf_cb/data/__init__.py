@@ -1,6 +1,11 @@
-"""Dataset jobs: read rows, generate for each, and keep the results safe. Needs the `datasets` extra."""
+"""This package runs resumable jobs on files: it reads rows, generates, and stores the results.
 
-from .job import job_parser, run_job
+`driver.py` runs a job, and is the place to start reading. `generate_job.py` and `openai/` are the
+two kinds of job.
+"""
+
+from .arguments import job_parser
+from .job import run_job
 from .scoring import mean_metric
 from .tables import read_rows
 

@@ -1,4 +1,4 @@
-"""One process's tasks to lines of the output."""
+"""This module runs one process's tasks through the model, and writes their lines of output."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def answer(
     total: int,
     position: int,
 ) -> Throughput:
-    """Writes `total` lines, each as soon as it is whole."""
+    """Generate the `total` lines of these tasks, and write each as soon as it is whole.
+
+    `position` is the row of the terminal on which this process draws its progress bar.
+    """
     written = tokens = 0
 
     def write(line: JsonObject) -> None:
@@ -56,17 +59,18 @@ def answer(
 
 @dataclass
 class _OpenLine:
-    """A line whose requests have not all ended."""
+    """This record collects the completions of a line until all its requests have ended."""
 
     pending: PendingLine
     ended: dict[int, Completion] = field(default_factory=dict)
 
 
 class _RequestStream:
-    """The requests of the tasks, read as they are asked for.
+    """This iterator yields the tasks' requests, and writes a line when its requests have ended.
 
-    `run` reads hundreds ahead, and that many images do not fit in memory. So this seems to end
-    while they take too much, and goes on when `run` asks again.
+    The generator reads hundreds of requests ahead, and that many images do not fit in memory. So
+    the iterator stops while the images in flight pass `MAX_PIXEL_BYTES`, and goes on when the
+    generator asks again.
     """
 
     def __init__(
@@ -98,6 +102,7 @@ class _RequestStream:
         return request
 
     def take(self, completion: Completion) -> None:
+        """Store a completion, and write its line if that was the last one missing."""
         line, place = self._open.pop(completion.id)
         requests, finish = line.pending
         line.ended[place] = completion

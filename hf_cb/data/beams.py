@@ -1,4 +1,4 @@
-"""Answers a job's requests with beam search, through stock `generate` on each prompt alone."""
+"""This module answers a job's requests with beam search, by stock `generate` on each prompt."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from ..model import compat
 
 
 class StockBeamSearch:
-    """Takes the requests that a job gives a `ContinuousBatchGenerator`, except those with a schema."""
+    """This class stands in for a job's `ContinuousBatchGenerator` when the job uses beams.
+
+    It takes the same requests, except those with a JSON schema, and answers one at a time.
+    """
 
     def __init__(self, model: compat.Model, tokenizer: PreTrainedTokenizerBase, beams: int) -> None:
         self._model, self._tokenizer, self._beams = model, tokenizer, beams
@@ -28,7 +31,7 @@ class StockBeamSearch:
         self._eos = [eos] if isinstance(eos, int) else eos or []
 
     def run(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        """A bad request yields a completion whose reason is "error"."""
+        """Yield a completion for each request. That of a bad request has the reason "error"."""
         for request in requests:
             try:
                 yield self._answer(request)
@@ -93,7 +96,7 @@ class StockBeamSearch:
 
 @dataclass
 class _StopStringCriterion:
-    """A stopping criterion that finds a request's stop strings as the generator does."""
+    """This stopping criterion finds a request's stop strings by the generator's rules."""
 
     spelling: Spelling
     strings: tuple[str | bytes, ...]

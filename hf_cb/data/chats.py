@@ -1,7 +1,8 @@
-"""Chats as files hold them, checked, and in one form.
+"""This module checks the chats that files hold, and brings them into one form.
 
-In that form a message's content is a list of parts: `{"type": "text", "text": ...}`, or
-`{"type": "image", "source": ...}`. No other part reaches a processor, which would fetch it.
+In that form a message's content is a list of parts, each `{"type": "text", "text": ...}` or
+`{"type": "image", "source": ...}`. Any other part is refused, since a processor would fetch an
+address that it names.
 """
 
 from __future__ import annotations
@@ -19,7 +20,11 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ()) -> Chat:
-    """`images` fill the image parts that name none, or else go before the first user's text."""
+    """Check `messages`, and return them in this module's form.
+
+    `images` fill the image parts that name no image. If there are no such parts, they go before the
+    text of the first user message.
+    """
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"a chat must be a list of messages, not {messages!r:.40}")
     chat = [_message(one, f"message {i}", folder) for i, one in enumerate(messages)]

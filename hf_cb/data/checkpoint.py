@@ -1,6 +1,6 @@
-"""Digests of the files of a model that decide its answers, so that a job can tell if they change.
+"""This module computes digests of a model's files, so that a resumed job can tell if they changed.
 
-They go by content alone, so a folder that was copied or touched has the same ones.
+Only content counts, so a folder that was copied or touched has the same digests.
 """
 
 from __future__ import annotations
@@ -25,9 +25,10 @@ _BLOCK, _READ = 1 << 25, 1 << 20  # bytes for one thread, and for one read
 
 
 def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
-    """One for all the weights, and one for each file of settings. Empty if no weights are found.
+    """Return one digest for all the weights, and one for each file of settings.
 
-    `name` is a folder or a Hub id. The weights of an adapter include those of its base.
+    `name` is a folder or a Hub id. The weights of an adapter include those of its base model. The
+    result is empty if no weights are found.
     """
     try:
         folder = _Folder(name, may_download)
@@ -40,12 +41,12 @@ def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
 
 
 def base_of(name: str) -> str:
-    """The model that an adapter is loaded onto. Any other checkpoint is its own base."""
+    """Return the name of an adapter's base model. Any other checkpoint is its own base."""
     return _Folder(name, may_download=True).base() or name
 
 
 class _Folder:
-    """A model's files, on this disk or on the Hub."""
+    """This class finds a model's files, on this disk or on the Hub."""
 
     def __init__(self, name: str, may_download: bool) -> None:
         self.name, self.may_download = name, may_download
@@ -67,7 +68,7 @@ class _Folder:
         return Path(found) if found else None
 
     def base(self) -> str | None:
-        """The name of the base model, if this is an adapter that holds no model of its own."""
+        """Return the name of the base model, if this is an adapter with no model of its own."""
         is_whole = self.find("config.json") and Path(self.name).is_dir()
         if is_whole or not (adapter := self.find(_ADAPTER_CONFIG)):
             return None
@@ -97,10 +98,10 @@ def _first(folder: _Folder, files: list[str]) -> Path:
 
 
 def _digest(paths: list[Path]) -> str:
-    """Of every byte, since training may change a single row.
+    """Return a digest of every byte of these files, since training may change a single row.
 
-    A CRC of each block, on all cores, keeps up with the disk, and the model then loads from the
-    page cache. It guards against accidents, not against forgery.
+    It takes a CRC of each block on all cores, which keeps up with the disk, and the model then
+    loads from the page cache. It guards against accidents, not against forgery.
     """
     blocks = [(path, start) for path in paths for start in range(0, path.stat().st_size, _BLOCK)]
     with ThreadPoolExecutor() as threads:

@@ -1,4 +1,4 @@
-"""Finds a column in a row, however its name is spelt."""
+"""This module finds a column in a row, whatever the case and spacing of its name."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from .text import utf8_size
 
 @lru_cache(maxsize=4096)
 def plain_name(column: object) -> str:
+    """Return the form in which column names are compared."""
     return re.sub(r"[\s_-]+", "_", str(column).strip().lstrip("\ufeff").casefold())
 
 
 def is_blank(value: object) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Tell whether a cell is empty. NaN counts, since pandas writes it for an empty cell."""
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def key_of(row: JsonObject, column: str) -> str | None:
+    """Return the row's own spelling of the column's name, or None if it has no such column."""
     if column in row:
         return column
     keys = [key for key in row if plain_name(key) == plain_name(column)]
@@ -35,6 +37,7 @@ def key_of(row: JsonObject, column: str) -> str | None:
 
 
 def cell(row: JsonObject, column: str, may_be_empty: bool = False) -> Any:
+    """Return the row's value for a column. Raises if the column is missing."""
     if (key := key_of(row, column)) is None:
         raise ValueError(f"there is no column {column!r}, only {', '.join(map(repr, row)):.400}")
     if is_blank(row[key]) and not may_be_empty:
@@ -43,6 +46,7 @@ def cell(row: JsonObject, column: str, may_be_empty: bool = False) -> Any:
 
 
 def as_text(value: object, column: str) -> str:
+    """Return a cell as text. Raises for a list or an object."""
     if isinstance(value, TypedNumber):
         return str(float(value))
     if not isinstance(value, str | int | float | None):

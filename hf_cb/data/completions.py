@@ -1,4 +1,4 @@
-"""What both kinds of job read from a `Completion`."""
+"""This module reads from a `Completion` what both kinds of job write about it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from ..core.request import Completion
 
 
 def error_of(done: Completion) -> str:
-    """Without the request's id, which differs from run to run and means nothing to the user."""
+    """Return the error without the request's id, which differs from run to run."""
     return (done.error or "").replace(f"request {done.id!r}", "the prompt")
 
 
 def alternatives(done: Completion) -> list[list[tuple[int, float]]]:
-    """For each token, the likeliest ones and their log-probabilities, if they were asked for."""
+    """Return, for each step, the likeliest tokens and their log-probabilities, if asked for."""
     tokens, logprobs = done.top_tokens, done.top_logprobs
     if not (tokens and logprobs):
         return [[] for _ in done.tokens]

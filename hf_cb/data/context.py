@@ -1,4 +1,4 @@
-"""How many tokens a model's config says that it can take."""
+"""This module reads a model's context length from its config."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    """The limit of a text config, stretched by any RoPE scaling. None if it names no limit."""
+    """Return a text config's limit in tokens, with any RoPE scaling, or None if it has none."""
     limits = (getattr(config, name, None) for name in _LIMITS)
     limit = next((value for value in limits if isinstance(value, int) and value > 0), None)
     if limit is None:

@@ -1,4 +1,4 @@
-"""Rows of a CSV file, as people really save one."""
+"""This module reads the rows of a CSV file, finding its delimiter and its header."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _RULE = re.compile(r"[ \t]*\|?(?:[ \t]*:?-+:?[ \t]*\|)+(?:[ \t]*:?-+:?)?\s*")  #
 
 
 class _CsvLayout(NamedTuple):
+    """This record says how a CSV file is laid out."""
+
     delimiter: str
     top: int  # lines above the header
     header: list[str]
@@ -26,7 +28,10 @@ class _CsvLayout(NamedTuple):
 
 
 def csv_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, JsonObject]]:
-    """The delimiter is the first under which some line names the columns and every row fits."""
+    """Return each row with its place in the file.
+
+    The delimiter is the first under which some line names the `columns` and every row fits.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     head, problems = list(islice(checked_lines(path), TITLE_LINES)), []
     for delimiter in ",;\t|":
@@ -80,7 +85,7 @@ def _rows(path: Path, layout: _CsvLayout) -> Iterator[tuple[str, JsonObject]]:
 
 
 def _records(path: Path, layout: _CsvLayout) -> Iterator[tuple[int, str, list[str]]]:
-    """The number of each record's first line, its text, and its cells."""
+    """Yield the number of each record's first line, its text, and its cells."""
     source: list[str] = []
     number, size = layout.top + 2, 0
 

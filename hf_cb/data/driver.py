@@ -1,4 +1,4 @@
-"""Runs a job of any kind and size: check, share out, generate, merge."""
+"""This module runs a job: it checks the input, shares out the tasks, generates, and merges."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from .results import JobResults
 
 
 class _Assignment(NamedTuple):
-    """What the main process tells the others."""
+    """This record is what the main process tells the others once the input is checked."""
 
     files: JobFiles
-    lines: list[int]  # for each process to make
-    kept: int  # from earlier runs
+    lines: list[int]  # how many each process must write
+    kept: int  # how many lines earlier runs had finished
     has_images: bool
     num_beams: int | None
 
@@ -31,39 +31,42 @@ class _Assignment(NamedTuple):
 def run(
     job: FileJob, model: JobModel, output: Path, source: str | Path | None = None
 ) -> JobSummary | None:
-    """None in all processes but the main one. Only that reads `source`, the input."""
+    """Run or resume the job. Returns its summary in the main process, and None in the others.
+
+    `source` is the input's path, which the job must not write over. Only the main process reads it.
+    """
     processes = JobProcesses()
     with ExitStack() as stack:
-        plan: _Assignment | Exception | None = None
+        assignment: _Assignment | Exception | None = None
         if processes.index == 0:
             try:
                 files = JobFiles(output)
                 stack.enter_context(files.locked(source))
                 results = stack.enter_context(JobResults(files, job))
-                plan = _prepare(job, model, files, results, processes.count)
+                assignment = _prepare(job, model, files, results, processes.count)
             except (ValueError, OSError, ImportError) as error:
-                plan = error
-        plan = processes.gather(plan)[0]
-        if not isinstance(plan, _Assignment):
-            if plan and processes.local_index == 0:  # once on each machine
-                raise plan
+                assignment = error
+        assignment = processes.gather(assignment)[0]
+        if not isinstance(assignment, _Assignment):
+            if assignment and processes.local_index == 0:  # once on each machine
+                raise assignment
             return None
         tokens, seconds = zip(
-            *processes.gather(_generate(job, model, plan, processes)), strict=True
+            *processes.gather(_generate(job, model, assignment, processes)), strict=True
         )
         if processes.index:
             return None
         return results.end()._replace(
-            kept=plan.kept, throughput=Throughput(sum(tokens), max(seconds))
+            kept=assignment.kept, throughput=Throughput(sum(tokens), max(seconds))
         )
 
 
 def _prepare(
     job: FileJob, model: JobModel, files: JobFiles, results: JobResults, processes: int
 ) -> _Assignment:
-    """Each task goes to the process that has least so far.
+    """Check every task, and give each unfinished one to the process that has least work so far.
 
-    They are written out, so what runs is what was checked, whatever becomes of the input.
+    The tasks are written to files, so what runs is what was checked, even if the input changes.
     """
     results.read()
     lines, kept, loads = [0] * processes, 0, [(0, process) for process in range(processes)]
@@ -88,21 +91,21 @@ def _prepare(
 
 
 def _generate(
-    job: FileJob, model: JobModel, plan: _Assignment, processes: JobProcesses
+    job: FileJob, model: JobModel, assignment: _Assignment, processes: JobProcesses
 ) -> Throughput:
-    files, process = plan.files, processes.index
-    if not plan.lines[process]:
+    files, process = assignment.files, processes.index
+    if not assignment.lines[process]:
         return Throughput()
     if not files.share(process).exists():
         raise ValueError(f"process {process} cannot see {files.folder}; all must share that folder")
     with (files.part(process) if process else files.output).open("ab") as output:
         model.device, model.has_images, model.num_beams = (
             processes.device(),
-            plan.has_images,
-            plan.num_beams,
+            assignment.has_images,
+            assignment.num_beams,
         )
         tasks = _tasks(files.share(process))
-        return answer(job, model, tasks, output, plan.lines[process], processes.local_index)
+        return answer(job, model, tasks, output, assignment.lines[process], processes.local_index)
 
 
 def _tasks(path: Path) -> Iterator[Task]:

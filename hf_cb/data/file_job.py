@@ -1,4 +1,4 @@
-"""What the driver needs to know of a kind of job."""
+"""This module defines what the driver needs from a kind of job, and the records that they exchange."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from ..core.request import Completion, Request
 from .json_text import JsonObject
 from .model import JobModel
 
-MAX_SAMPLES = 10_000  # of one row
-MAX_TOP = 100  # alternatives for each token
+MAX_SAMPLES = 10_000  # the most that --n may ask for
+MAX_TOP = 100  # the most that --top-logprobs may ask for
 
 
 class Task(NamedTuple):
-    """One row of the input, checked."""
+    """A task is one row or request of the input, after it has been checked."""
 
-    where: str
+    where: str  # its place in the input, for messages
     keys: list[str]  # one for each line that it gets in the output
     repeated: JsonObject  # the fields that those lines repeat
-    cost: int  # of a line, in new tokens
+    cost: int  # the estimated work for one line, in new tokens
     content: Any  # what else it takes to make a line, as JSON
 
 
 class LineStatus(NamedTuple):
-    """What a line of the output says of itself."""
+    """This record says which task a line of the output answers, and how that ended."""
 
     key: str
     reason: str  # why it ended; "error" if it is to be tried again
@@ -33,50 +33,62 @@ class LineStatus(NamedTuple):
 
 
 class PendingLine(NamedTuple):
-    """A line of the output, still to be generated."""
+    """This record holds the requests for one line of output, and the function that makes the line."""
 
     requests: list[Request]
     finish: Callable[[list[Completion]], JsonObject]
 
 
 class FileJob(Protocol):
+    """A file job turns an input into tasks, and completions into lines of output.
+
+    `GenerateJob` and `BatchJob` implement it. The driver does all the rest for both.
+    """
+
     unit: str  # what users call a line of the output
     settings: dict[str, Any]  # all that decides the answers, beside the rows
 
     def tasks(self) -> Iterator[Task]:
-        """Raises at a row that stops the job."""
+        """Yield the tasks in input order. Raises at a row that stops the whole job."""
 
     def check(self, model: JobModel) -> bool:
-        """After `tasks`, before the weights load. Returns whether the model must see images."""
+        """Raise if the model cannot do the tasks. Returns whether it must read images.
+
+        The driver calls this after `tasks`, and before the weights load.
+        """
 
     def status(self, line: JsonObject) -> LineStatus:
-        """Raises if the line is not one of ours."""
+        """Read a stored line. Raises if this kind of job did not write it."""
 
     def change(self, task: Task, line: JsonObject) -> str | None:
-        """What differs, if this line was made for another version of the task."""
+        """Name what has changed in the task since this line answered it, or return None."""
 
     def pending_lines(self, task: Task, model: JobModel) -> list[PendingLine]:
-        """One for each key. A `ValueError` fails this task alone."""
+        """Return a pending line for each of the task's keys. A `ValueError` fails only this task."""
 
-    def failure(self, task: Task, key: str, error: ValueError) -> JsonObject: ...
+    def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
+        """Return the line that reports this error."""
 
 
 class Throughput(NamedTuple):
-    """Of this run, with the model loaded."""
+    """This record says how many tokens this run made, and in what time, without loading."""
 
     tokens: int = 0
     seconds: float = 0.0
 
 
 class JobSummary(NamedTuple):
-    """Of the whole output."""
+    """This record describes a finished job's whole output, for the closing report."""
 
     reasons: Counter[str]
     first_error: str | None
-    kept: int = 0  # lines, from earlier runs
+    kept: int = 0  # how many lines earlier runs had finished
     throughput: Throughput = Throughput()
 
 
 def cost_of(characters: int, budget: int) -> int:
-    """A prompt token takes about four characters, and costs about half as much as a new one."""
+    """Estimate a line's work, in new tokens.
+
+    A prompt token takes about four characters, and costs about half as much as a new token.
+    """
     return characters // 8 + budget

@@ -1,7 +1,7 @@
-"""The files of a job, and the lock on them.
+"""This module names the files of a job, and locks them.
 
-Process 0 appends to the output itself. All else that a job needs while it runs is in a folder of
-its own, so that no name in it can be that of a user's file.
+Process 0 appends to the output itself. Everything else that a running job needs is in a folder of
+its own, so that it cannot collide with a user's file.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _SETTINGS, _LOCK, _FOLDER = ".settings.json", ".lock", ".parts"
 
 
 class JobFiles:
+    """This class holds the paths of a job's output, its settings and its working folder."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)  # for messages
         self.output = Path(os.path.realpath(path))
@@ -30,25 +32,34 @@ class JobFiles:
             self.settings = _beside(path, _SETTINGS)  # the output was moved, and a link left
 
     def part(self, process: int) -> Path:
-        """Process 0 has no need of one, so its name serves for the merge."""
+        """Return the file to which a process appends its lines.
+
+        Process 0 appends to the output instead, so the merge uses its part.
+        """
         return self.folder / f"{process}.part"
 
     def share(self, process: int) -> Path:
-        """The tasks of a process."""
+        """Return the file that holds a process's tasks."""
         return self.folder / f"{process}.share"
 
     def parts(self) -> list[Path]:
         return sorted(self.folder.glob("*.part"))
 
     def parts_of_format_1(self, suffix: str = r"\.part\d+") -> list[Path]:
-        """They lay beside the output. A file with settings of its own is another job's."""
+        """Find the parts that a job of format 1 kept beside its output.
+
+        A file that has settings of its own is another job's output, and is left out.
+        """
         name = re.compile(re.escape(self.output.name) + suffix)
         found = (path for path in self.output.parent.iterdir() if name.fullmatch(path.name))
         return sorted(path for path in found if not _beside(path, _SETTINGS).exists())
 
     @contextmanager
     def locked(self, source: str | Path | None) -> Iterator[None]:
-        """`source` is the job's input. Afterwards only what holds results remains."""
+        """Hold the job's lock, and afterwards remove the working files that hold no results.
+
+        Raises if another job holds the lock, or if a name would collide with `source`, the input.
+        """
         path = _beside(self.output, _LOCK)
         self._check_names(source, path)
         self.output.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +78,7 @@ class JobFiles:
                     path.unlink()  # while we hold it: whoever has it open will see that it is gone
 
     def write_settings(self, text: str) -> None:
-        """All or nothing. They may hold a system prompt, so are for the same eyes as the output."""
+        """Replace the settings atomically. They get the output's mode, as they may hold a prompt."""
         self.temporary.touch(self._mode | 0o600)
         write_through(self.temporary, [text.encode()])
         shutil.move(self.temporary, self.settings)
@@ -96,7 +107,7 @@ class JobFiles:
 
 
 def write_through(path: Path, content: Iterable[bytes]) -> None:
-    """Returns when it is on the disk."""
+    """Write the file, and return only when it is on the disk."""
     with path.open("wb") as file:
         file.writelines(content)
         file.flush()

@@ -1,4 +1,4 @@
-"""The work of `hf-cb generate` and of `run_job`: a line for each sample of each row."""
+"""This module is the job of `hf-cb generate` and `run_job`: a line for each sample of each row."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop ra
 
 
 class PromptRow(NamedTuple):
+    """This record is a row of the input, with its prompt built and checked."""
+
     where: str
     prompt: str | list[JsonObject]  # as the output repeats it
     chat: Chat
@@ -31,8 +33,11 @@ class PromptRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GenerateOptions:
-    """What the command has beyond `job_parser`. The settings name only those that are set."""
+class GenerateFlags:
+    """This record holds the flags that `hf-cb generate` has beyond those of `job_parser`.
+
+    A job's stored settings name only those that are set, so a new flag does not stop old jobs.
+    """
 
     system: str | None = None
     template: str | None = None
@@ -45,28 +50,30 @@ class GenerateOptions:
 
 
 class GenerateJob:
+    """This `FileJob` answers rows of prompts. It knows a row by its place in the input."""
+
     unit = "row"
 
     def __init__(
-        self, arguments: argparse.Namespace, prompt_rows: Iterable[PromptRow], more: GenerateOptions
+        self, arguments: argparse.Namespace, prompt_rows: Iterable[PromptRow], flags: GenerateFlags
     ) -> None:
         if not (0 <= arguments.temperature < math.inf and 0 < arguments.top_p <= 1):
             raise ValueError("--temperature must be at least 0, and --top-p above 0 and at most 1")
         if arguments.top_p < 1 and not arguments.temperature:
             raise ValueError("--top-p applies only when sampling; pass a --temperature above 0")
-        if (more.n or 1) > 1 and not arguments.temperature:
+        if (flags.n or 1) > 1 and not arguments.temperature:
             raise ValueError("at --temperature 0 all samples are alike; raise it, or drop --n")
-        if arguments.raw and more.system is not None:
+        if arguments.raw and flags.system is not None:
             raise ValueError("--system needs the chat template, which --raw leaves out")
         for text in arguments.stop or ():
             utf8_size(text, "--stop")
-        self._arguments, self._prompt_rows, self._more = arguments, prompt_rows, more
+        self._arguments, self._prompt_rows, self._flags = arguments, prompt_rows, flags
         self.settings: dict[str, Any] = {
             **{name: getattr(arguments, name) for name in _DECIDE_THE_ANSWERS},
             **{
                 name: value
-                for name, value in vars(more).items()
-                if value != getattr(GenerateOptions(), name)
+                for name, value in vars(flags).items()
+                if value != getattr(GenerateFlags(), name)
             },
         }
         self._first_chat: str | None = None
@@ -74,18 +81,18 @@ class GenerateJob:
 
     def tasks(self) -> Iterator[Task]:
         for row, (where, prompt, chat, kept) in enumerate(self._prompt_rows):
-            echo = {"prompt": prompt, **kept}
+            repeated = {"prompt": prompt, **kept}
             with located(where):
                 if not isinstance(prompt, str):
                     if self._arguments.raw:
                         raise ValueError("a chat needs the chat template, which --raw leaves out")
                     self._first_chat = self._first_chat or where
                 if images := images_of(chat):
-                    echo["image_digests"] = [*map(image_digest, images)]
+                    repeated["image_digests"] = [*map(image_digest, images)]
                     self._first_image = self._first_image or where
-            keys = [f"{row}.{sample}" for sample in range(self._more.n or 1)]
+            keys = [f"{row}.{sample}" for sample in range(self._flags.n or 1)]
             cost = cost_of(len(text_of(chat)), self._arguments.max_new_tokens)
-            yield Task(where, keys, echo, cost, chat)
+            yield Task(where, keys, repeated, cost, chat)
 
     def check(self, model: JobModel) -> bool:
         from ..decoding.stop_strings import spelling_of
@@ -94,7 +101,7 @@ class GenerateJob:
             raise ValueError(
                 f"{self._first_image}: it has an image, and {model.name} reads only text"
             )
-        needs_template = "--system" if self._more.system is not None else self._first_chat
+        needs_template = "--system" if self._flags.system is not None else self._first_chat
         if not model.template and needs_template:
             raise ValueError(
                 f"{needs_template}: a chat needs a template, and {model.name} has none"
@@ -102,8 +109,8 @@ class GenerateJob:
         if self._arguments.stop:
             with located("--stop"):
                 spelling_of(model.tokenizer).spell(self._arguments.stop)
-        if self._more.json_schema is not None:
-            model.check_schema(self._more.json_schema)
+        if self._flags.json_schema is not None:
+            model.check_schema(self._flags.json_schema)
         return self._first_image is not None
 
     def status(self, line: JsonObject) -> LineStatus:
@@ -111,7 +118,7 @@ class GenerateJob:
         return LineStatus(key, str(line["finish_reason"]), line.get("error") and str(line["error"]))
 
     def change(self, task: Task, line: JsonObject) -> str | None:
-        for name in ("prompt", "image_digests", *self._more.keep):
+        for name in ("prompt", "image_digests", *self._flags.keep):
             if dumps(line.get(name)) != dumps(task.repeated.get(name)):
                 return {"prompt": "its prompt", "image_digests": "an image"}.get(name, repr(name))
         return None
@@ -119,7 +126,7 @@ class GenerateJob:
     def pending_lines(self, task: Task, model: JobModel) -> list[PendingLine]:
         from ..decoding import noise_key
 
-        arguments, more = self._arguments, self._more
+        arguments, flags = self._arguments, self._flags
         prompt = model.encode(task.content, as_chat=bool(model.template) and not arguments.raw)
         model.check_length(prompt, spare=0)
         budget = model.beam_budget(prompt, arguments.max_new_tokens)
@@ -127,9 +134,9 @@ class GenerateJob:
             **sampling(arguments.temperature, arguments.top_p),
             "max_new_tokens": budget,
             "stop_strings": arguments.stop,
-            "json_schema": more.json_schema,
-            "output_logprobs": more.logprobs,
-            "top_logprobs": more.top_logprobs,
+            "json_schema": flags.json_schema,
+            "output_logprobs": flags.logprobs,
+            "top_logprobs": flags.top_logprobs,
         }
         pending_lines = []
         for key in task.keys:
@@ -147,7 +154,7 @@ class GenerateJob:
 
     def _start_of_line(self, task: Task, key: str) -> JsonObject:
         row, sample = map(int, key.split("."))
-        return {"row": row} | ({"sample": sample} if self._more.n else {}) | task.repeated
+        return {"row": row} | ({"sample": sample} if self._flags.n else {}) | task.repeated
 
     def _line(
         self, task: Task, key: str, budget: int, model: JobModel, completions: list[Completion]
@@ -160,9 +167,9 @@ class GenerateJob:
         line["finish_reason"] = model.finish_reason(done, budget)
         if done.error:
             return line | {"error": _by_line(task, error_of(done))}
-        if self._more.logprobs:
+        if self._flags.logprobs:
             line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
-        if self._more.top_logprobs:
+        if self._flags.top_logprobs:
             line["top_logprobs"] = [
                 [
                     {"id": token, "text": model.piece(token).decode(errors="replace"), "logprob": p}
@@ -174,5 +181,5 @@ class GenerateJob:
 
 
 def _by_line(task: Task, error: str) -> str:
-    """Names the row's place, but not its file, so that the output is the same from any folder."""
+    """Put the row's place before the error, without the file's path, which varies by folder."""
     return f"{task.where.rpartition(', ')[2]}: {error}"

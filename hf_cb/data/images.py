@@ -1,4 +1,7 @@
-"""Images that a row holds or names. Only files under one folder are opened, never an address."""
+"""This module loads the images that a row holds or names.
+
+Rows may come from anyone, so it opens only files under one folder, and never an address.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +30,21 @@ _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|[/\\]{2}", re.IGNORECASE)
 
 
 class ImageFolder(NamedTuple):
-    """Where a job's images are. Rows may come from anyone, so they can name no other file."""
+    """This record says where a job's images are, and outside which folder none is read."""
 
     start: Path = Path()  # of relative paths: the input's folder
     root: Path | None = None  # no file outside it is read; by default it is `start`
 
 
 def image_folder(start: Path, root: Path | None) -> ImageFolder:
-    """Checks `--image-root`."""
+    """Return the job's `ImageFolder`. Raises if `--image-root` is not a folder."""
     if root is not None and not root.is_dir():
         raise ValueError(f"--image-root must be a folder, and {root} is not")
     return ImageFolder(start, root)
 
 
 def image_source(value: object, folder: ImageFolder) -> str:
-    """A data URL or a path without links, from a URL, a path, bytes, or an image of a dataset."""
+    """Turn a path, a URL, bytes or a dataset's image into a data URL or a path without links."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
@@ -68,13 +71,13 @@ def image_source(value: object, folder: ImageFolder) -> str:
 
 
 def image_digest(source: str) -> str:
-    """Raises unless it begins as an image does. It is not decoded yet, which is slow."""
+    """Return a digest of the image's bytes. It checks the header, and skips the slow decoding."""
     with _opened(source) as (content, _):
         return hashlib.sha256(content).hexdigest()[:16]
 
 
 def load_image(source: str) -> Image:
-    """Upright and in RGB, as transformers loads one."""
+    """Return the image upright and in RGB, as transformers loads one."""
     with _opened(source) as (_, image):
         from PIL.ImageOps import exif_transpose
 

@@ -1,4 +1,7 @@
-"""Where each result lies, and in what order they belong. On disk, so any number fits."""
+"""This module records where each line of a job's output is, and in what order the lines belong.
+
+It uses SQLite on disk, so memory does not grow with the job.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,13 @@ _TABLES = """
 CREATE TABLE lines (key TEXT PRIMARY KEY, reason, error, file, number, start, size) WITHOUT ROWID;
 CREATE TABLE wanted (key TEXT UNIQUE, place);
 """
-_SPOT = "file, number, start, size"
+_LOCATION = "file, number, start, size"
 _IN_ORDER = "FROM wanted CROSS JOIN lines USING (key) WHERE {} ORDER BY wanted.rowid"
 
 
 class LineLocation(NamedTuple):
+    """This record says where a line is, in one of a job's files."""
+
     file: int
     number: int  # of the line
     start: int  # in bytes, as is the size
@@ -25,13 +30,15 @@ class LineLocation(NamedTuple):
 
 
 def scratch_database(tables: str) -> sqlite3.Connection:
-    """With no name, SQLite spills into a temporary file that not even `kill -9` leaves behind."""
+    """Open a database with these tables, in a temporary file that not even `kill -9` leaves."""
     database = sqlite3.connect("")
     database.executescript(f"PRAGMA journal_mode = OFF; {tables}")
     return database
 
 
 class LineIndex:
+    """This class matches the lines that a job has written with the lines that its input wants."""
+
     def __init__(self) -> None:
         self._database = scratch_database(_TABLES)
         self._run = self._database.execute
@@ -42,29 +49,30 @@ class LineIndex:
     def forget_lines(self) -> None:
         self._run("DELETE FROM lines")
 
-    def add(self, status: LineStatus, spot: LineLocation) -> None:
-        """Of two lines with one key, the first that did not fail counts."""
+    def add(self, status: LineStatus, location: LineLocation) -> None:
+        """Record a line. Of two lines with one key, the first that did not fail counts."""
         if self.finished(status.key) is None:
             error = status.error and status.error.encode(errors="backslashreplace").decode()
-            values = status.key, status.reason, error, *spot
+            values = status.key, status.reason, error, *location
             self._run("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def want(self, key: str, where: str) -> None:
         self._run("INSERT INTO wanted VALUES (?, ?)", (key, where.encode(errors="replace")))
 
     def finished(self, key: str) -> LineLocation | None:
-        return self._spot("key = ?", key)
+        return self._location("key = ?", key)
 
     def any_finished(self) -> LineLocation | None:
-        return self._spot("TRUE")
+        return self._location("TRUE")
 
     def any_unwanted(self) -> LineLocation | None:
-        return self._spot("key NOT IN (SELECT key FROM wanted) ORDER BY file, number")
+        return self._location("key NOT IN (SELECT key FROM wanted) ORDER BY file, number")
 
-    def spots(self, with_failures: bool) -> Iterator[LineLocation]:
+    def locations(self, with_failures: bool) -> Iterator[LineLocation]:
         which = "TRUE" if with_failures else "reason != 'error'"
         return (
-            LineLocation(*found) for found in self._run(f"SELECT {_SPOT} {_IN_ORDER.format(which)}")
+            LineLocation(*found)
+            for found in self._run(f"SELECT {_LOCATION} {_IN_ORDER.format(which)}")
         )
 
     def reasons(self) -> Counter[str]:
@@ -84,7 +92,7 @@ class LineIndex:
         found = self._run(query).fetchone()
         return found[0].decode() if found else None
 
-    def _spot(self, condition: str, *values: str) -> LineLocation | None:
-        query = f"SELECT {_SPOT} FROM lines WHERE reason != 'error' AND {condition} LIMIT 1"
+    def _location(self, condition: str, *values: str) -> LineLocation | None:
+        query = f"SELECT {_LOCATION} FROM lines WHERE reason != 'error' AND {condition} LIMIT 1"
         found = self._run(query, values).fetchone()
         return LineLocation(*found) if found else None

@@ -1,4 +1,4 @@
-"""A job's model, loaded in stages: the weights come only when all else has been checked."""
+"""This module loads a job's model in stages, so that the weights load only after every check."""
 
 from __future__ import annotations
 
@@ -34,6 +34,11 @@ EncodedPrompt = list[int] | Mapping[str, Any]  # the second is a processor's out
 
 
 class JobModel:
+    """This class gives a job its model's config, tokenizer and weights, each loaded on first use.
+
+    It also encodes prompts, and checks them against the model's limits.
+    """
+
     def __init__(
         self,
         name: str,
@@ -42,7 +47,7 @@ class JobModel:
         trust_remote_code: bool | None,
         num_beams: int | None = None,
     ) -> None:
-        """With None for `trust_remote_code`, transformers asks on the terminal."""
+        """If `trust_remote_code` is None, transformers asks on the terminal."""
         self.name, self._dtype, self._max_batch_size = name, dtype, max_batch_size
         self._trust = {"trust_remote_code": trust_remote_code}
         self.num_beams = num_beams  # None leaves it to the generation config
@@ -63,7 +68,7 @@ class JobModel:
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        """The one that the model will have, read without its weights."""
+        """The generation config that the model will have, read without loading its weights."""
         from transformers import GenerationConfig
 
         from ..integrations.registry import register
@@ -102,7 +107,7 @@ class JobModel:
 
     @cached_property
     def template(self) -> str | dict[str, str] | None:
-        """For chats of text alone."""
+        """The chat template for chats without images."""
         own = self.tokenizer.chat_template
         return own or (
             getattr(self.processor, "chat_template", None) if self.reads_images else None
@@ -110,11 +115,11 @@ class JobModel:
 
     @cached_property
     def positions(self) -> int | None:
-        """The context of the decoder."""
+        """The decoder's context length, if its config names one."""
         return context_length(self.config.get_text_config(decoder=True))
 
     def check_length(self, prompt: EncodedPrompt, spare: int) -> None:
-        """Raises unless the prompt fits the context, with `spare` positions for its answer."""
+        """Raise unless the prompt fits the context, with `spare` positions left for its answer."""
         limit, size = self.positions, len(ids_of(prompt))
         if self.config.is_encoder_decoder:
             limit, spare = self._source_positions, 0
@@ -122,14 +127,17 @@ class JobModel:
             raise ValueError(f"the prompt has {size:,} tokens, and the model's context {limit:,}")
 
     def beam_budget(self, prompt: EncodedPrompt, budget: int) -> int:
-        """Ends a beam search where a table of positions does, as the generator ends its rows."""
+        """Shorten a beam search's budget so that it ends with the model's table of positions.
+
+        The generator ends its own rows there, but stock `generate` would fail.
+        """
         config = self.config.get_text_config(decoder=True) if self.beams > 1 else None
         if not (config and self.positions) or getattr(config, "rope_parameters", None):
             return budget
         return min(budget, self.positions - self.width_of(prompt) + 1)
 
     def width_of(self, prompt: EncodedPrompt) -> int:
-        """How many tokens the decoder has before its answer."""
+        """Return how many tokens the decoder has before its answer."""
         return 1 if self.config.is_encoder_decoder else len(ids_of(prompt))
 
     @cached_property
@@ -173,7 +181,10 @@ class JobModel:
         )
 
     def encode(self, chat: Chat, as_chat: bool, thinks: bool = True) -> EncodedPrompt:
-        """Unless `as_chat`, its text and images go in as they are. For `thinks`, see `encode_chat`."""
+        """Tokenize a chat: through the chat template if `as_chat`, and otherwise as plain text.
+
+        If `thinks` is false, the template's thinking is turned off.
+        """
         from ..api.chats import NoThinkingSwitch, encode_chat
 
         images = [load_image(source) for source in images_of(chat)]
@@ -202,11 +213,11 @@ class JobModel:
             raise ValueError(f"it cannot be tokenised: {error}") from error
 
     def piece(self, token: int) -> bytes:
-        """How the token is spelt, which may be part of a character."""
+        """Return the bytes that spell the token, which may be part of a character."""
         return _as_bytes(self._spelling.texts.get(token, b""))
 
     def shown(self, token: int) -> bytes:
-        """What the token adds to a text: its piece, or nothing for a special token."""
+        """Return the bytes that the token adds to a text. A special token adds none."""
         return _as_bytes(self._spelling.shown(token))
 
     @cached_property
@@ -222,7 +233,7 @@ class JobModel:
         return Decoder(self.tokenizer)
 
     def finish_reason(self, done: Completion, budget: int) -> str:
-        """An answer that `forced_eos_token_id` ends at its budget was cut off, so that is "length"."""
+        """Return why the answer ended. An EOS that was forced at the budget counts as "length"."""
         is_forced = self.generation_config.forced_eos_token_id is not None
         if is_forced and done.finish_reason == "eos" and len(done.tokens) == budget:
             return "length"
@@ -235,13 +246,16 @@ class JobModel:
         Schemas(self.tokenizer, frozenset()).guide(schema_text(schema))
 
     def check_no_beams(self) -> None:
-        """For a request that has a schema."""
+        """Raise if the job uses beams, which cannot follow a JSON schema."""
         if self.beams > 1:
             raise ValueError(f"{self.beams} beams cannot follow a JSON schema; pass --num-beams 1")
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """It raises no `ValueError`, which would be taken for the fault of one row."""
+        """Turn any error in loading into an `OSError`, and keep progress bars out of logs.
+
+        A `ValueError` would be taken for the fault of one row, and the job would go on.
+        """
         from transformers.utils import logging
 
         hides_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
@@ -257,7 +271,7 @@ class JobModel:
 
 
 def sampling(temperature: float, top_p: float) -> dict[str, Any]:
-    """A request's options, whatever the model's config says of these."""
+    """Return the options that sample so, whatever the model's generation config says."""
     if not temperature:
         return {"do_sample": False, "temperature": 1.0}  # the log-probabilities are scaled by it
     return {"do_sample": True, "temperature": float(temperature), "top_p": float(top_p), "top_k": 0}
@@ -280,7 +294,7 @@ def _as_bytes(text: str | bytes) -> bytes:
 
 
 def _as_sent(message: JsonObject) -> JsonObject:
-    """A single text is a string again, as text models have it."""
+    """Return the message with a single text part as a string, which text models expect."""
     parts = message["content"]
     return message if len(parts) > 1 else message | {"content": text_of([message])}
 

@@ -1,4 +1,4 @@
-"""The processes of a job: one, or those of `accelerate launch` or `torchrun`."""
+"""This module finds a job's processes: one, or those of `accelerate launch` or `torchrun`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _SIGNS = """LOCAL_RANK WORLD_SIZE PMI_SIZE OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_S
 
 
 class JobProcesses:
+    """This class tells a process its place among the job's processes, and lets them exchange values."""
+
     def __init__(self) -> None:
         self.count, self.index, self.local_index = 1, 0, 0
         self._state: Any = None
@@ -40,7 +42,7 @@ class JobProcesses:
         return self._state.device if self._state else default_device()
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in each, once all have given theirs."""
+        """Wait until every process has given its value, and return them all."""
         if self.count == 1:
             return [value]
         from accelerate.utils import gather_object

@@ -1,4 +1,4 @@
-"""A table's rows to prompts, by the columns and the template that the user names."""
+"""This module makes a prompt of each row of a table, from the columns or the template given."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 class PromptBuilder:
-    """Give either a `column` or a `template`."""
+    """This class makes each row's prompt from one `column`, or else from a `template`."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class PromptBuilder:
         self.columns = list(dict.fromkeys(self._named + self._optional))
 
     def of(self, rows: Iterable[LocatedRow], source: str) -> Iterator[PromptRow]:
-        """A column to keep, or of images, may be absent from some rows, but not from all."""
+        """Yield each row's prompt. A kept or image column may be absent from some rows, but not all."""
         unseen = self._optional
         for where, row in rows:
             with located(where):
@@ -100,7 +100,7 @@ def _check_for_output(value: object, name: str) -> None:
 
 
 def _pieces(template: str) -> list[tuple[str, str | None]]:
-    """Text, and the column that follows it."""
+    """Split a template into pairs of literal text and the column that follows it."""
     hint = "write {column} for a column, and {{ or }} for a brace"
     try:
         parsed = list(Formatter().parse(template))
@@ -115,7 +115,7 @@ def _pieces(template: str) -> list[tuple[str, str | None]]:
 
 
 def _kept(keep: list[str]) -> dict[str, str]:
-    """Each name in the output, and its column."""
+    """Parse `--keep` into a map from each name in the output to its column."""
     kept: dict[str, str] = {}
     for given in keep:
         column, _, name = given.partition("=")

@@ -1,4 +1,4 @@
-"""The results of a job: JSONL that survives `kill -9`, beside the settings that made it."""
+"""This module stores a job's results as JSONL that survives `kill -9`, beside their settings."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _ABOUT_THE_FILE = ("format_version", "began_in_format", "checkpoint", "prompts")
 
 
 class JobResults(ExitStack):
-    """For the main process, while it holds the lock and no other is writing."""
+    """This class finds what earlier runs finished, checks that it still holds, and merges the lines.
+
+    Only the main process uses it, while it holds the lock and no other process is writing.
+    """
 
     def __init__(self, files: JobFiles, job: FileJob) -> None:
         super().__init__()
@@ -34,7 +37,7 @@ class JobResults(ExitStack):
         self._open: list[BinaryIO] = []
 
     def read(self) -> None:
-        """Take stock of earlier runs. Raises if they had other settings."""
+        """Index the lines of earlier runs. Raises if those runs had other settings."""
         files = self._files
         self._stored = self._stored_settings()
         filled = [path for path in self._find_paths() if path.stat().st_size]
@@ -62,31 +65,31 @@ class JobResults(ExitStack):
             self._first_format = self._stored.get("began_in_format", self._stored["format_version"])
 
     def left_of(self, task: Task) -> list[str]:
-        """The keys that have no line yet. Call it once for each task, in their order."""
+        """Return the task's keys that have no line yet. Call it once for each task, in order."""
         left = []
         for key in task.keys:
             self._index.want(key, task.where)
-            if (spot := self._index.finished(key)) is None:
+            if (location := self._index.finished(key)) is None:
                 left.append(key)
-            elif change := self._job.change(task, from_line(self._bytes(spot))):
+            elif change := self._job.change(task, from_line(self._bytes(location))):
                 raise ValueError(
                     f"{task.where}: {change} has changed since it was answered; put it back, delete "
-                    f"{self._place(spot)} to generate it again, or choose another output file"
+                    f"{self._place(location)} to generate it again, or choose another output file"
                 )
         return left
 
     def check_none_is_lost(self) -> None:
-        """After the last task."""
-        if spot := self._index.any_unwanted():
+        """Raise if a finished line answers no task. Call it after the last `left_of`."""
+        if location := self._index.any_unwanted():
             raise ValueError(
-                f"{self._place(spot)} answers a {self._job.unit} that the input no longer has; "
+                f"{self._place(location)} answers a {self._job.unit} that the input no longer has; "
                 "put it back, delete that line, or choose another output file"
             )
 
     def check_checkpoint(self, digests: dict[str, str], has_work: bool) -> None:
-        """Raises if the model's files are not those that made the finished lines.
+        """Raise if the model's files are not those that made the finished lines.
 
-        A job that has no work left needs no model, so there a file that is gone does not count.
+        A job that has no work left needs no model, so a missing file is then no error.
         """
         stored = self._stored.get("checkpoint") if self._index.any_finished() else None
         self._checkpoint = stored or (digests if has_work else {})
@@ -105,11 +108,11 @@ class JobResults(ExitStack):
 
     @property
     def predates_beams(self) -> bool:
-        """Whether it began in a format whose jobs had one beam, whatever their model asked for."""
+        """Whether the job began in format 1 or 2, which used one beam whatever the model asked for."""
         return self._first_format < 3
 
     def begin(self) -> None:
-        """From here on the files are this job's. Failed lines go, to be made again."""
+        """Store this run's settings, and remove the failed lines so that they are generated again."""
         record = {"format_version": FORMAT_VERSION, **self._job.settings}
         if self._first_format != FORMAT_VERSION:
             record["began_in_format"] = self._first_format
@@ -123,6 +126,7 @@ class JobResults(ExitStack):
             self._stored = record
 
     def end(self) -> JobSummary:
+        """Merge all lines into the output, in input order. Raises if one is missing."""
         self._scan()
         if where := self._index.first_missing():
             raise ValueError(
@@ -166,26 +170,29 @@ class JobResults(ExitStack):
             for number, raw in enumerate(lines, 1):
                 # An editor that was used to delete a line may have left its marks.
                 start, end, line = end, end + len(raw), raw.removeprefix(codecs.BOM_UTF8).strip()
-                spot = LineLocation(file, number, start + raw.find(line[:1]), len(line))
+                location = LineLocation(file, number, start + raw.find(line[:1]), len(line))
                 try:
                     if line:
-                        self._index.add(self._job.status(from_line(line)), spot)
+                        self._index.add(self._job.status(from_line(line)), location)
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
                         raise ValueError(
-                            f"{self._place(spot)} is damaged; delete it to generate it again"
+                            f"{self._place(location)} is damaged; delete it to generate it again"
                         ) from None
 
     def _merge(self, with_failures: bool) -> None:
-        """Into the output as it stands, so its links, mode and owner stay.
+        """Rewrite the output in place, so that its links, mode and owner stay.
 
-        The merged lines first become a part, which makes up for a kill in the middle of the copy.
+        The merged lines are first saved as a part, so a kill in the middle of the copy loses
+        nothing.
         """
         output, whole = self._files.output, self._files.part(0)
         is_tidy = self._is_tidy(with_failures)
         if not is_tidy:
-            spots = self._index.spots(with_failures)
-            write_through(self._files.temporary, (self._bytes(spot) + b"\n" for spot in spots))
+            locations = self._index.locations(with_failures)
+            write_through(
+                self._files.temporary, (self._bytes(location) + b"\n" for location in locations)
+            )
         self._readers.close()
         if not is_tidy:
             self._files.temporary.replace(whole)
@@ -195,23 +202,23 @@ class JobResults(ExitStack):
             path.unlink()
 
     def _is_tidy(self, with_failures: bool) -> bool:
-        """Whether the output alone holds these lines, in order, and nothing else."""
+        """Tell whether the output already holds these lines, in order, and nothing else."""
         if self._paths[:1] != [self._files.output]:
             return False
         end = 0
-        for spot in self._index.spots(with_failures):
-            if spot.file or spot.start != end:
+        for location in self._index.locations(with_failures):
+            if location.file or location.start != end:
                 return False
-            end += spot.size + 1
+            end += location.size + 1
         self._open[0].seek(max(end - 1, 0))
         return self._open[0].read(2) == (b"\n" if end else b"")
 
-    def _bytes(self, spot: LineLocation) -> bytes:
-        self._open[spot.file].seek(spot.start)
-        return self._open[spot.file].read(spot.size)
+    def _bytes(self, location: LineLocation) -> bytes:
+        self._open[location.file].seek(location.start)
+        return self._open[location.file].read(location.size)
 
-    def _place(self, spot: LineLocation) -> str:
-        return f"{self._name(self._paths[spot.file])}, line {spot.number}"
+    def _place(self, location: LineLocation) -> str:
+        return f"{self._name(self._paths[location.file])}, line {location.number}"
 
     def _name(self, path: Path) -> str:
         return self._files.name if path == self._files.output else str(path)

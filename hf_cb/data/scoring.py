@@ -1,4 +1,4 @@
-"""An `evaluate` metric from a plain function, which needs no download. Needs the `evaluate` extra."""
+"""This module makes an `evaluate` metric of a plain function, so that nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Any
 
 
 def mean_metric(score: Callable[[str, str], dict[str, float]]) -> Any:
-    """A metric whose `compute(predictions=, references=)` averages `score(prediction, reference)` over the rows."""
+    """Return a metric that averages `score(prediction, reference)` over the rows.
+
+    Use it as `metric.compute(predictions=..., references=...)`. It needs the `evaluate` extra.
+    """
     import datasets
     import evaluate
 

@@ -1,4 +1,4 @@
-"""Reads rows from a Hub dataset or a local file, one at a time."""
+"""This module reads rows from a local file or a Hub dataset, one at a time."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ def read_rows(
     split: str = "train",
     limit: int | None = None,
 ) -> list[dict[str, str]]:
-    """The named columns of each row. Blank rows are skipped; an `optional` column may be absent or empty.
+    """Return the named columns of each row, as text. Blank rows are skipped.
 
-    `source` is a JSONL, CSV or Parquet file, or else the id of a Hub dataset, with its `config` and `split`.
+    `source` is a JSONL, CSV or Parquet file, or else the id of a Hub dataset, with its `config` and
+    `split`. An `optional` column may be absent or empty.
     """
     rows = []
     for where, row in stream_rows(source, columns, config, split, limit):
@@ -42,7 +43,7 @@ def read_rows(
 def stream_rows(
     source: str | Path, columns: Sequence[str], config: str | None, split: str, limit: int | None
 ) -> Iterator[LocatedRow]:
-    """The rows that are not blank, with all their cells. `columns` tell a CSV file's header."""
+    """Yield each row that is not blank, with all its cells. `columns` identify a CSV header."""
     path = Path(source)
     kind = path.suffix.lower()
     if kind in _FILE_TYPES and not path.is_file():

@@ -1,4 +1,4 @@
-"""The work of `hf-cb batch`: a line for each request, be it a response or an error."""
+"""This module is the job of `hf-cb batch`: each request gets a line, with a response or an error."""
 
 from __future__ import annotations
 
@@ -27,10 +27,13 @@ from .errors import RequestError
 from .options import encode_prompt, request_options
 from .responses import ChoiceBuilder, response
 
-_ID, _DIGITS = "batch_req_", 16  # then a digest of which request it is, and one of what it asks
+# A line's `id` is this prefix, a digest of the `custom_id`, and a digest of what the request asks.
+_ID, _DIGITS = "batch_req_", 16
 
 
 class BatchJob:
+    """This `FileJob` answers a batch file. It knows a request by its `custom_id`."""
+
     unit = "request"
 
     def __init__(
@@ -43,7 +46,7 @@ class BatchJob:
         budget: int | None,
         beams: int | None,
     ) -> None:
-        """`seed` and `budget` serve the requests that have none."""
+        """`seed` and `budget` apply to the requests that have no seed or token limit of their own."""
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
         self._path, self._images, self._seed, self._budget = path, images, seed, budget
@@ -55,7 +58,7 @@ class BatchJob:
             "seed": seed,
             **({"num_beams": beams} if beams else {}),
         }
-        self.other_model: str | None = None  # the first that a request names
+        self.other_model: str | None = None  # the first other model that a request names
         self._has_images = False
 
     def tasks(self) -> Iterator[Task]:
@@ -84,7 +87,7 @@ class BatchJob:
     def change(self, task: Task, line: JsonObject) -> str | None:
         if line["id"] == task.repeated["id"]:
             return None
-        if refusal := task.content.get("refusal"):  # perhaps only by this run's --image-root
+        if refusal := task.content.get("refusal"):  # this run's --image-root may be the cause
             raise ValueError(f"{task.where} was answered, but now {refusal['message']}")
         return f"request {task.repeated['custom_id']!r}"
 
@@ -107,16 +110,17 @@ class BatchJob:
         return [PendingLine(requests, partial(self._response, task, body, choices))]
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
-        refusal, line = (
-            error if isinstance(error, RequestError) else RequestError(""),
-            task.content["line"],
-        )
+        refusal = error if isinstance(error, RequestError) else RequestError("")
+        line = task.content["line"]
         message = f"line {line}: {error}"
         about = {"code": refusal.code, "message": message, "param": refusal.param, "line": line}
         return task.repeated | {"response": None, "error": about}
 
     def _task(self, number: int, text: str, ids: sqlite3.Connection) -> tuple[Task, bool]:
-        """And whether the line looks like a request at all."""
+        """Return a line's task, and whether the line looks like a request at all.
+
+        A bad request makes a task too, which holds its refusal.
+        """
         request: JsonObject = {}
         key, digest, cost = _digest(number), _digest(None), 0
         content: JsonObject = {"line": number}
@@ -139,8 +143,8 @@ class BatchJob:
             about = vars(error) if isinstance(error, RequestError) else {}
             content["refusal"] = {"message": str(error), **about}
         custom_id = request.get("custom_id")
-        echo = {"id": f"{_ID}{key}{digest}", "custom_id": custom_id}
-        task = Task(f"{self._path}, line {number}", [key], echo, cost, content)
+        repeated = {"id": f"{_ID}{key}{digest}", "custom_id": custom_id}
+        task = Task(f"{self._path}, line {number}", [key], repeated, cost, content)
         return task, "custom_id" in request or "body" in request
 
     def _body(self, url: str, given: JsonObject) -> Body:
@@ -176,7 +180,7 @@ def _url_and_body(request: JsonObject) -> tuple[str, JsonObject]:
 
 
 def _own_id(request: JsonObject, number: int, ids: sqlite3.Connection) -> str:
-    """Raises unless it has a `custom_id` that no earlier line has."""
+    """Return the request's `custom_id`. Raises if it has none, or if an earlier line has it."""
     custom_id = request.get("custom_id")
     if not isinstance(custom_id, str) or not custom_id:
         raise RequestError("a request needs a `custom_id`, as text", "custom_id")
@@ -190,5 +194,5 @@ def _own_id(request: JsonObject, number: int, ids: sqlite3.Connection) -> str:
 
 
 def _digest(value: object) -> str:
-    """The layout of the JSON does not count."""
+    """Return a digest of a value, which the order of its keys does not affect."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGITS]

@@ -1,4 +1,4 @@
-"""An answer's tokens to the text of a choice: where each token starts, and where a stop cuts it."""
+"""This module decodes an answer, and finds where its tokens and stop strings lie in the text."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ _utf8_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class AnswerDecoder:
-    """Reads the answers to one prompt. Special tokens are not in the text, and take no room."""
+    """This class decodes the answers to one prompt. Special tokens add nothing to the text."""
 
     def __init__(self, prompt: list[int], body: Body, model: JobModel) -> None:
         self.prompt, self._body, self._model = prompt, body, model
 
     def text(self, tokens: list[int]) -> str:
-        """A chat's answer is decoded alone, and a completion as the continuation of its prompt."""
+        """Decode an answer: a chat's alone, and a text completion's as its prompt's continuation."""
         decode = self._model.decoder.decode
         context, before = self._context
         whole = decode(context + tokens)
         return whole[len(before) :] if whole.startswith(before) else decode(tokens)
 
     def stop_at(self, tokens: list[int]) -> int | None:
-        """The place in the text of the first stop string that ends after `min_tokens` tokens."""
+        """Return the offset of the first stop string that ends after `min_tokens` tokens, if any."""
         stops, least = self._body.stop, self._body.min_tokens or 0
         if not stops or len(tokens) <= least:
             return None
@@ -39,7 +39,7 @@ class AnswerDecoder:
         return min((place for place in places if place >= 0), default=None)
 
     def offsets(self, tokens: list[int]) -> list[int]:
-        """For each token, the place in the text of the character that its first byte is part of."""
+        """Return, for each token, the offset of the character to which its first byte belongs."""
         text, decode = self.text(tokens), _utf8_decoder("replace").decode
         pieces = [decode(self._model.shown(token)) for token in tokens]
         if _BROKEN not in (spelt := "".join(pieces)) and text.rstrip(_BROKEN) == spelt:
@@ -49,12 +49,12 @@ class AnswerDecoder:
         return list(accumulate(offsets, max))
 
     def prompt_text(self) -> str:
-        """For a prompt that was sent as token ids: their text, with its special tokens."""
+        """Decode a prompt that was sent as token ids, with its special tokens."""
         decode = partial(self._model.decoder.decode, skips_special=False)
         return self._whole_characters(self.prompt, decode)
 
     def _offset(self, start: list[int], text: str) -> int:
-        """How many characters of the text these first tokens of the answer make."""
+        """Return how many characters of `text` these first tokens of the answer make."""
         made = self.text(start) if start else ""
         while not text.startswith(made):  # later tokens have changed its end
             made = made[:-1]
@@ -62,7 +62,7 @@ class AnswerDecoder:
 
     @cached_property
     def _context(self) -> tuple[list[int], str]:
-        """The end of the prompt, from the start of a character on, and its text."""
+        """The prompt's last tokens, from the start of a character on, and their text."""
         if self._body.is_chat or self._model.config.is_encoder_decoder:
             return [], ""
         first, decode = max(len(self.prompt) - _CONTEXT, 0), self._model.decoder.decode
@@ -73,7 +73,7 @@ class AnswerDecoder:
         return self.prompt[first:], self._whole_characters(self.prompt[first:], decode)
 
     def _whole_characters(self, tokens: list[int], decode: Callable[[list[int]], str]) -> str:
-        """The text of a prompt, without a last character that it leaves the answer to complete."""
+        """Decode a prompt, leaving out a last character that only the answer completes."""
         text, utf8 = decode(tokens), _utf8_decoder("replace")
         if text.endswith(_BROKEN):
             utf8.decode(b"".join(map(self._model.shown, tokens[-3:])))

@@ -1,4 +1,4 @@
-"""OpenAI's penalties and `logit_bias`, which stock's options cannot say."""
+"""This module applies OpenAI's penalties and `logit_bias`, which stock `generate` does not have."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class PenaltyProcessor:
-    """A logits processor for one request, or its beams.
+    """This logits processor applies the penalties and the bias of one request.
 
     Unlike stock's repetition penalty, it counts only the answer's tokens.
     """
