@@ -102,11 +102,11 @@ def test_a_wide_sample_sees_any_row_and_any_column(shape):
         torch.zeros(shape[::-1]).permute(*range(len(shape))[::-1] or [[]]),
     ):
         sample = Sample([weight], is_wide=True)
-        before = sample.read()
+        before = sample.read(1)
         lines = [weight.select(axis, i) for axis, n in enumerate(shape) for i in range(n)]
         for line in lines or [weight]:
             line.fill_(1)
-            assert not sample.read().equals(before)
+            assert not sample.read(1).equals(before)
             line.zero_()
 
 

@@ -16,6 +16,7 @@ import torch
 COLUMNS = 1021  # a prime, so that no regular pattern in a weight lines up with the table
 CPU_ROWS = 128  # at a time: the second sum then finds them in the processor's cache
 SAMPLED = 16  # values of each tensor
+PART_SIZE = 1 << 14  # values of a wide sample that are read at a time, in about half a millisecond
 
 
 class Values:
@@ -47,15 +48,32 @@ class Checksum(Values):
 
 
 class Sample:
-    """A few values of each tensor, which are quick to read again. Any step of training shows in them."""
+    """Picks some values of each tensor, which are quick to read again. It comes in parts.
+
+    The first part has a few values of every tensor, in which any step of training shows. With
+    `is_wide`, the other parts together have one from every row and every column.
+    """
 
     def __init__(self, tensors: Iterable[torch.Tensor], is_wide: bool) -> None:
-        """With `is_wide`, they come from every row and every column of a matrix."""
-        filled = (tensor.detach() for tensor in tensors if tensor.numel())
-        self._views = [view for tensor in filled for view in _views(tensor, is_wide)]
+        filled = [tensor.detach() for tensor in tensors if tensor.numel()]
+        self._parts = [[flat[:: len(flat) // SAMPLED + 1 | 1] for flat in map(_memory_of, filled)]]
+        room = 0
+        for view in (view for tensor in filled if is_wide for view in _diagonals(tensor)):
+            if room <= 0:
+                room = PART_SIZE
+                self._parts.append([])
+            self._parts[-1].append(view)
+            room -= len(view)
 
-    def read(self) -> Values:
-        return Values(self._views)
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def parts_at(self, turn: int) -> list[int]:
+        """The first part, and one of the others."""
+        return [0, 1 + turn % (len(self) - 1)] if len(self) > 1 else [0]
+
+    def read(self, part: int) -> Values:
+        return Values(self._parts[part])
 
 
 def can_read(tensor: torch.Tensor) -> bool:
@@ -64,15 +82,16 @@ def can_read(tensor: torch.Tensor) -> bool:
     return is_plain and bool(tensor.data_ptr() or not tensor.numel())
 
 
-def _views(tensor: torch.Tensor, is_wide: bool) -> Iterator[torch.Tensor]:
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided((span,), (1,))
-    if not is_wide:
-        yield memory[:: span // SAMPLED + 1 | 1]
-        return
+    return tensor.as_strided((span,), (1,))
+
+
+def _diagonals(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    memory = _memory_of(tensor)
     is_matrix = tensor.ndim == 2 and 1 in tensor.stride()
     length = max(tensor.stride()) if is_matrix else tensor.shape[-1] if tensor.ndim else 1
-    rows = span // length
+    rows = len(memory) // length
     if min(rows, length) <= SAMPLED:
         yield memory
     else:  # diagonals, each of which passes through all rows, and through as many columns

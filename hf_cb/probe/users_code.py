@@ -85,7 +85,7 @@ class _Recorder(compat.TorchDispatchMode):
         self.digest = hashlib.sha256()
         self.objection: Objection | None = None
         self._hook: Hook | None = None  # that is running
-        self._unseen = {id(hook): hook for hook in host.identity.hooks}
+        self._unseen = {id(hook): hook for hook in host.identity.hooks if hook.module is not None}
         self._steps = 0
         # For each storage, its place among the model's tensors, or the operation that filled it.
         self._names: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
