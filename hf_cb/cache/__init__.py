@@ -1,4 +1,4 @@
-"""The tensors that hold keys and values."""
+"""The cache holds the tensors of keys and values."""
 
 from .pools import Pools
 from .trimmable import TrimmableLayer, TrimmableStaticCache

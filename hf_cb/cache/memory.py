@@ -1,4 +1,4 @@
-"""How much memory there is, how to ask for it, and how to send numbers to a device."""
+"""These functions measure free memory, tune the allocator, and send numbers to a device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The strip and the store of a run, as tensors that follow the scheduler's plans."""
+"""Pools are the tensors behind the strip and the store. They follow the scheduler's plans."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .memory import upload, zeros
 
 
 class HeadForm(NamedTuple):
-    """A layer's keys, or its values, whatever their number."""
+    """This describes a layer's keys, or its values, whatever their number."""
 
     heads: int
     dim: int
@@ -29,6 +29,8 @@ class HeadForm(NamedTuple):
 
 
 class LayerForm(NamedTuple):
+    """This describes a layer's keys and values, so that a change of the model cannot write past them."""
+
     keys: HeadForm
     values: HeadForm
 
@@ -40,6 +42,8 @@ class LayerForm(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Layer:
+    """A layer holds one attention layer's keys and values, as a tensor of slots each."""
+
     window: Window
     pool: Window
     keys: torch.Tensor  # [heads, slots, dim], contiguous
@@ -48,6 +52,11 @@ class Layer:
 
 
 class Pools:
+    """The pools hold all layers of one run.
+
+    Layers with the same window form a pool, and use the same slots.
+    """
+
     def __init__(self) -> None:
         self.layers: dict[int, Layer] = {}
         self.sizes: dict[Window, int] = {}  # slots in each pool

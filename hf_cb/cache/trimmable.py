@@ -1,4 +1,4 @@
-"""The strip as a transformers `Cache`."""
+"""This module offers the strip as a transformers `Cache`, for use in stock `generate`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .memory import zeros
 
 
 class TrimmableLayer(CacheLayerMixin):
-    """The keys and values of one layer. Its first `length` columns are in use."""
+    """This holds the keys and values of one layer. Its first `length` columns are in use."""
 
     is_croppable = True
 
@@ -123,7 +123,7 @@ class TrimmableLayer(CacheLayerMixin):
 
 
 class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
-    """A layer with both attention and recurrent state."""
+    """This holds a layer that has both attention and recurrent state."""
 
     is_compileable = False
     is_croppable = False
@@ -176,7 +176,7 @@ def _trimmable_twin(layer: Any, max_cache_len: int) -> Any:
 
 
 class TrimmableStaticCache(Cache):
-    """A cache of `max_cache_len` columns, allocated once, whose oldest columns can be dropped for free."""
+    """This cache allocates `max_cache_len` columns once, and can drop its oldest columns without moving the rest."""
 
     def __init__(self, config: PreTrainedConfig, max_cache_len: int) -> None:
         if operator.index(max_cache_len) < 1:

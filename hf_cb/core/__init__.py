@@ -1,1 +1,1 @@
-"""Plain records, which every other layer shares."""
+"""The core holds plain records, which every other layer shares."""

@@ -1,4 +1,7 @@
-"""What is worth keeping from one process to the next. It can all be made again, so nothing here fails."""
+"""The disk cache keeps kernels and verdicts from one process to the next.
+
+All of it can be made again, so nothing here fails.
+"""
 
 from __future__ import annotations
 

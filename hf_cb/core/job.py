@@ -1,4 +1,4 @@
-"""Our record of one request."""
+"""A job is our record of one request, from its prompt to its last token."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """All that must outlast a fault. Rows, pieces and the cache can be rebuilt from it."""
+    """A job holds all of a request that must outlast a fault.
+
+    Rows, pieces and the cache can be rebuilt from it.
+    """
 
     id: Hashable
     prompt: tuple[int, ...]

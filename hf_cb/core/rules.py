@@ -1,4 +1,4 @@
-"""How a job's tokens are chosen, and when it ends."""
+"""Rules say how a job's tokens are chosen, and when it ends."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Scorer = Callable[[Any, int, "torch.Tensor"], None]  # takes logits, with the fi
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """Jobs that have the same object are sampled as one batch."""
+    """Rules hold the processors and the stop conditions of some jobs.
+
+    Jobs with the same object are sampled as one batch.
+    """
 
     device: torch.device | None = None  # of the scores
     stages: Sequence[Stage] = ()

@@ -1,4 +1,4 @@
-"""How far back a layer looks."""
+"""A window says how far back a layer's attention looks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Window(NamedTuple):
+    """A window is a number of tokens that slides or comes in chunks, or no limit at all."""
+
     size: int | None = None  # None: all the way
     chunked: bool = False  # it sees from the start of its chunk, and does not slide
 

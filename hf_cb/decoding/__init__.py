@@ -1,4 +1,4 @@
-"""Logits to tokens, with each request's own settings."""
+"""Decoding turns logits into tokens, with each request's own settings, and decides when a row ends."""
 
 from .noise import noise_key
 from .sampler import NOT_FINITE, Draw, sample

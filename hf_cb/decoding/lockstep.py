@@ -1,4 +1,4 @@
-"""Shows a user's callbacks what a stock batch would: all rows, in input order, with padded ids."""
+"""Lockstep shows a user's callbacks what a stock batch would: all rows, in input order, with padded ids."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ..core.job import Job
 
 
 class Lockstep:
-    """All jobs run together, and a job's id is its row. Rows that have ended get pad tokens and scores of zero."""
+    """This class rebuilds stock's batch from the jobs, whose ids are their rows.
+
+    Ended rows get pad tokens and scores of zero.
+    """
 
     def __init__(self, ids: torch.Tensor, pad: int) -> None:
         self.ids = ids

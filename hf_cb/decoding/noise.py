@@ -1,4 +1,4 @@
-"""Sampling whose randomness depends only on a request's key and on how many tokens it has.
+"""This module samples tokens with noise that depends only on a request's key and on how many tokens it has.
 
 Gumbel-max picks a block of the vocabulary, then a token in it. That takes a few hundred random numbers a token and,
 unlike inverse-CDF sampling, only a near-tie lets rounding in the logits change the result.

@@ -1,4 +1,4 @@
-"""Stock's logits processors, in stock's order, on rows that have different lengths and histories.
+"""This module runs stock's logits processors, in stock's order, on rows of different lengths and histories.
 
 We reimplement none of them. Each is shown *stand-in* ids that make it treat a row as it would that row alone, and that
 many rows have in common, so it still runs on a batch.
@@ -83,6 +83,8 @@ FROM_BEGIN = (stock.SuppressTokensAtBeginLogitsProcessor, stock.WhisperTimeStamp
 
 
 class RowOption(NamedTuple):
+    """A row option is a number, such as the temperature, in which the rows of one batch may differ."""
+
     option: str
     attribute: str  # of the processor
     bound: float
@@ -116,7 +118,7 @@ def row_option(
 
 
 class Callbacks(NamedTuple):
-    """The user's own."""
+    """Callbacks are the user's own logits processors, stopping criteria and prefix function."""
 
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
@@ -144,6 +146,8 @@ def scores_device(model: Model) -> torch.device:
 
 
 class Processors:
+    """This class has stock build the logits processors, and turns each into a stage that serves a batch of jobs."""
+
     def __init__(
         self,
         model: Model,

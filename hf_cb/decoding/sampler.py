@@ -1,4 +1,4 @@
-"""One step's tokens, with one read back from the device."""
+"""The sampler chooses one step's tokens, with one read back from the device."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
 
 
 class Draw(NamedTuple):
+    """A draw is one job's new token, with whatever the job keeps beside it."""
+
     token: int
     logprob: float | None
     top: tuple[list[int], list[float]] | None
@@ -46,7 +48,7 @@ class _Group(NamedTuple):
 
 
 class PendingDraws(NamedTuple):
-    """A step's tokens, which are still on the device."""
+    """This holds a step's tokens while they are still on the device."""
 
     groups: list[_Group]
 

@@ -1,4 +1,4 @@
-"""`json_schema`: llguidance says which tokens may come next, and we ban the others."""
+"""This module enforces a `json_schema`: llguidance says which tokens may come next, and we ban the others."""
 
 from __future__ import annotations
 
@@ -67,7 +67,10 @@ def _measure(node: object, depth: int, base: str, references: dict[tuple[str, st
 
 
 class Guide:
-    """Where one answer stands in its schema. It follows from the tokens, so outlasts a fault."""
+    """A guide tracks where one answer stands in its schema.
+
+    That follows from the tokens, so it outlasts a fault.
+    """
 
     def __init__(self, start: LLMatcher) -> None:
         self._start = start
@@ -84,11 +87,13 @@ class Guide:
 
 @dataclass(eq=False, slots=True)
 class GuidedJob(Job):
+    """A guided job is one whose answer must fit a schema."""
+
     guide: Guide | None = None
 
 
 class Schemas:
-    """A stage and a stopper. Each job brings its own schema, so all are masked as one batch.
+    """This class masks the scores of all guided jobs as one batch, and stops each when its value is whole.
 
     Only a special token may end a value, since any other would be part of the text. So an EOS that
     is not special is banned, and lends its score to one that is.

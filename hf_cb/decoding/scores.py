@@ -1,4 +1,4 @@
-"""The log-probabilities of tokens that are given, and of the likeliest ones in their places."""
+"""This module computes the log-probabilities of given tokens, and of the likeliest ones in their places."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ..core.rules import Rules
 
 
 class Sheet:
-    """The marks of one continuation. They stay on the device until all are in."""
+    """A sheet collects the log-probabilities of one continuation.
+
+    They stay on the device until all are in.
+    """
 
     def __init__(self, context: tuple[int, ...], tokens: tuple[int, ...], top: int) -> None:
         self.tokens, self.top = tokens, top

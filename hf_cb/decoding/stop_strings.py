@@ -1,4 +1,4 @@
-"""Finds stop strings where stock finds them, without its table of the vocabulary for each string."""
+"""This module finds stop strings where stock finds them, without its table of the vocabulary for each string."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..model import compat
 
 
 class AnswerStop(str):
-    """A stop string that counts only in the text of the answer, as OpenAI's do.
+    """This stop string counts only in the text of the answer, as OpenAI's do.
 
     Stock's also match in special tokens, and may begin in the prompt. Where the tokens seem to
     spell this one, `confirm` is given the answer's tokens, and has the last word.
@@ -29,7 +29,7 @@ class AnswerStop(str):
 
 
 class Spelling:
-    """The text of each token: bytes, if a token can hold part of a character."""
+    """A spelling holds the text of each token, as bytes if a token can hold part of a character."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""When a row ends: EOS, one of its stoppers, its budget, or the clock."""
+"""This module decides when a row ends: at EOS, by one of its stoppers, at its budget, or by the clock."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ..core.job import Job, by_rules
 
 
 class OnHost(partial[torch.Tensor]):
-    """A criterion that needs no device. Its ids stay on the host, so it reads nothing back."""
+    """This marks a stopping criterion that needs no device.
+
+    Its ids stay on the host, so it reads nothing back.
+    """
 
 
 def mark_finished(jobs: list[Job]) -> None:

@@ -1,4 +1,4 @@
-"""An answer's tokens to its text, at once or as they come.
+"""This module turns an answer's tokens into its text, at once or as they come.
 
 The text is always what the tokenizer's own `decode` makes of the whole answer. A later token can
 change the end of that, so a stream gives out only the part that is settled.
@@ -22,7 +22,7 @@ WINDOW = 32  # tokens
 
 
 class Decoder:
-    """What the answers of one tokenizer have in common."""
+    """A decoder holds what the answers of one tokenizer have in common."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
@@ -63,7 +63,7 @@ class Decoder:
 
 
 class Streamed(NamedTuple):
-    """A place in an answer, kept by the tokenizers library."""
+    """This follows an answer's text with the stream decoder of the tokenizers library."""
 
     stream: DecodeStream
     read: int = 0  # tokens
@@ -79,7 +79,9 @@ class Streamed(NamedTuple):
 
 
 class Windowed(NamedTuple):
-    """The same for any other tokenizer: decode the last tokens again, and hold back their end."""
+    """This follows an answer's text for any other tokenizer: it decodes the last tokens again, and
+    holds back their end.
+    """
 
     first: int = 0  # token of the window
     taken: int = 0  # characters of the window's text
@@ -97,7 +99,10 @@ class Windowed(NamedTuple):
 
 
 class Transcript:
-    """The text of one answer. Each change is one assignment, which a Ctrl-C cannot split."""
+    """A transcript holds the text of one answer.
+
+    Each change is one assignment, which a Ctrl-C cannot split.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder

@@ -1,4 +1,4 @@
-"""Follows a model that changes between two steps, as under training.
+"""The follower adapts an engine to a model that changes between two steps, as under training.
 
 Running jobs keep their keys and go on with the changed model. A new job gets nothing that the old
 one computed. A quick look is taken before each step, and all weights are read only before a new job
@@ -17,7 +17,7 @@ from .workspace import Workspace
 
 
 class Follower:
-    """Adapts one engine to what its `monitor` sees. Call it while the model is borrowed."""
+    """A follower adapts one engine to what its `monitor` sees. Call it while the model is borrowed."""
 
     def __init__(
         self, monitor: Monitor, ledger: Ledger, workspace: Workspace, recovery: Recovery

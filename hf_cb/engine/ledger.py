@@ -9,7 +9,10 @@ from ..decoding.stopping import mark_finished
 
 
 class Ledger:
-    """Holds every job whose end is not yet reported. Each method is safe to repeat after a fault."""
+    """A ledger holds every job whose end is not yet reported.
+
+    Each method is safe to repeat after a fault.
+    """
 
     def __init__(self) -> None:
         self.reported: dict[Job, int] = {}  # the tokens of each job that the caller has

@@ -1,4 +1,4 @@
-"""The engine's loop: schedule, run, sample, commit."""
+"""The engine's loop takes each step in four parts: schedule, run, sample and commit."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ from .workspace import Limits, Status, Workspace
 
 
 class Engine:
-    """Runs jobs on one model: `submit` them, call `step` until it returns none, and `acknowledge` each step.
+    """An engine runs jobs on one model.
+
+    `submit` them, call `step` until it returns none, and `acknowledge` each step.
 
     Args:
         monitor: Needed if the user's code runs between steps, since that may change the model.

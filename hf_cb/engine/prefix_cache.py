@@ -19,7 +19,7 @@ from ..scheduling.tree import Sharing
 
 
 class Origin(NamedTuple):
-    """All that keys and values depend on besides their tokens."""
+    """An origin is all that keys and values depend on besides their tokens."""
 
     key: Key
     is_of_inference_mode: bool  # only the mode that made a tensor may write to it
@@ -30,7 +30,10 @@ class Origin(NamedTuple):
 
 
 class KeptStore(NamedTuple):
-    """What a run has left for the next. It has no job and no runner, and so does not keep the model alive."""
+    """This is what a run has left for the next.
+
+    It has no job and no runner, and so does not keep the model alive.
+    """
 
     scheduler: Scheduler
     pools: Pools
@@ -45,7 +48,7 @@ def discard(model: Model) -> None:
 
 
 class PrefixCache:
-    """Serves `keep_cache` for one engine. Call it while the model is borrowed.
+    """A prefix cache serves `keep_cache` for one engine. Call it while the model is borrowed.
 
     A run takes its model's store while it has jobs, so no two ever write to one.
     """

@@ -20,7 +20,7 @@ from .workspace import Workspace
 
 
 class Phase(enum.Enum):
-    """How far a step had come when it failed."""
+    """A phase says how far a step had come when it failed."""
 
     MOVING = enum.auto()  # the cache is being rearranged
     RUNNING = enum.auto()  # the pass writes only to slots that nobody reads yet
@@ -33,7 +33,7 @@ class Phase(enum.Enum):
 
 
 class Recovery:
-    """Puts an engine back in order. Every change to it lies between `begin` and `end`."""
+    """Recovery puts an engine back in order. Every change to the engine lies between `begin` and `end`."""
 
     def __init__(self, ledger: Ledger, workspace: Workspace) -> None:
         self._ledger, self._work = ledger, workspace

@@ -27,7 +27,7 @@ MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes
 
 
 class Limits(NamedTuple):
-    """What the user has asked of a run."""
+    """Limits are what the user has asked of a run."""
 
     max_rows: int | None = None
     chunk_size: int | None = None  # the prompt tokens of one step
@@ -35,14 +35,14 @@ class Limits(NamedTuple):
 
 
 class Status(NamedTuple):
-    """Says why a run does less than it could. The caller decides whether to warn or to raise."""
+    """A status says why a run does less than it could. The caller decides whether to warn or to raise."""
 
     why_no_refill: str | None
     why_not_kept: str | None  # under `keep_cache`
 
 
 class Workspace:
-    """Holds what one engine computes with. Any of it can be dropped, and made again."""
+    """A workspace holds what one engine computes with. Any of it can be dropped, and made again."""
 
     def __init__(self, host: Host, limits: Limits, choice: Choice, stats: Stats) -> None:
         self.host, self.limits, self.stats = host, limits, stats

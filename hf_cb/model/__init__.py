@@ -1,1 +1,1 @@
-"""Borrowing the user's model, and leaving it as it was."""
+"""This layer borrows the user's model, tells whether it has changed, and leaves it as it was."""

@@ -1,4 +1,4 @@
-"""Reads, by value, all that a model's pass depends on besides the content of its tensors.
+"""This module reads, by value, all that a pass depends on besides the content of the model's tensors.
 
 That is each module's attributes, the code of its class and of its file, and whatever the user's
 code among these can name. `identity.py` is the interface to this.
@@ -53,7 +53,7 @@ _ABSENT = object()
 
 
 class Pinned:
-    """A thing that is known only by its address, which Python gives out again once it is freed.
+    """This stands for a thing that is known only by its address, which Python gives out again once it is freed.
 
     A weak reference equals nothing after that, and does not keep the model alive. What cannot have
     one is kept alive.
@@ -78,7 +78,7 @@ class Pinned:
 
 
 class Attributes:
-    """One reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
+    """This is one reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
 
     def __init__(self, model: nn.Module, attention: str | None) -> None:
         self.facts: list[object] = []

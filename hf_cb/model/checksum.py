@@ -1,4 +1,4 @@
-"""Tells by their content whether tensors have changed: a write through `.data` leaves no trace.
+"""Checksums and samples tell whether tensors have changed, since a write through `.data` leaves no trace.
 
 A tensor's bytes are read as a table of integers, which is summed along both axes. That is exact,
 whatever the order of summing. To go unseen, a change must cancel in every row and every column, so
@@ -20,7 +20,7 @@ PART_SIZE = 1 << 14  # values of a wide sample that are read at a time, in about
 
 
 class Values:
-    """Some tensors, one for each device and dtype, that stand for the content of many."""
+    """Values are a few tensors, one for each device and dtype, that stand for the content of many."""
 
     def __init__(self, parts: Iterable[torch.Tensor]) -> None:
         alike = defaultdict(list)
@@ -41,14 +41,17 @@ class Values:
 
 
 class Checksum(Values):
-    """Of every bit. It takes about a three-hundredth of the tensors' memory, on their devices."""
+    """A checksum covers every bit of some tensors.
+
+    It takes a three-hundredth of their memory, on their devices.
+    """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__(part for tensor in tensors if tensor.numel() for part in _sums(tensor))
 
 
 class Sample:
-    """Picks some values of each tensor, which are quick to read again. It comes in parts.
+    """A sample picks some values of each tensor, which are quick to read again. It comes in parts.
 
     The first part has a few values of every tensor, in which any step of training shows. With
     `is_wide`, the other parts together have one from every row and every column.

@@ -1,4 +1,4 @@
-"""Tells the user's code from that of the libraries which make up a model.
+"""This module tells the user's code from that of the libraries which make up a model.
 
 A library's layers keep their settings in attributes, and have no effects outside the model. The
 user's code may read anything and do anything, so every shortcut must allow for it.

@@ -1,4 +1,4 @@
-"""The user's model, borrowed. Every forward pass goes through here, and leaves the model as it was."""
+"""The host borrows the user's model. Every forward pass goes through it, and leaves the model as it was."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def cache_argument(model: Model) -> str:
 
 
 class Host:
-    """What one run knows of the user's model, and its way to call it."""
+    """A host holds what one run knows of the user's model, and calls the model for it."""
 
     def __init__(self, model: Model, synced: bool = False) -> None:
         self.model = model

@@ -1,4 +1,4 @@
-"""The one answer to "has the model changed?".
+"""An identity is the one answer to "has the model changed?".
 
 It comes at three depths: the model's code and attributes (`key`), where its tensors lie (`places`),
 and what they hold (`content`). Whatever we keep of a model is filed under these, in `kept.py`.
@@ -25,7 +25,7 @@ from .compat import Model
 
 
 class Key(NamedTuple):
-    """A model's code and attributes, by value. It does not keep the model alive."""
+    """A key holds a model's code and attributes, by value. It does not keep the model alive."""
 
     layout: tuple[object, ...]  # all but the floats
     numbers: tuple[str, ...]
@@ -38,7 +38,10 @@ class Key(NamedTuple):
 
 
 class Identity:
-    """A model as it is at one moment. Make it, and ask it, while the model is borrowed."""
+    """An identity describes a model as it is at one moment.
+
+    Make it, and ask it, while the model is borrowed.
+    """
 
     def __init__(self, model: Model, device: torch.device) -> None:
         self._model, self._device, self._modes = model, device, _modes(device)

@@ -1,4 +1,4 @@
-"""All that we keep of a model from one call to the next. `hf_cb.release` drops it."""
+"""One record holds all that we keep of a model from one call to the next. `hf_cb.release` drops it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from torch import nn
 
 @dataclass
 class ModelRecord:
-    """Nothing in here may refer to the model, which could then never be freed.
+    """This record holds what is kept of one model.
+
+    Nothing in it may refer to the model, which could then never be freed.
 
     The layers above define the entries, and file each under the `Identity` for which it holds.
     """

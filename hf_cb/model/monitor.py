@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
 
 
 class Monitor:
-    """Watches one model for as long as a generator lasts. Ask it while the model is borrowed."""
+    """A monitor watches one model for as long as a generator lasts. Ask it while the model is borrowed."""
 
     def __init__(self, is_wide: bool = False) -> None:
         """With `is_wide`, glances take turns to read a value from every row and every column."""

@@ -1,4 +1,4 @@
-"""Temporary changes to a model, undone whatever happens."""
+"""Patches change a model for the length of a pass, and are undone whatever happens."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _restore(saved: list[Patch]) -> None:
 
 
 class Replacement:
-    """A function that stands in for another in our passes, and for no other thread."""
+    """A replacement stands in for a function in our passes, and for no other thread."""
 
     def __init__(self, original: Callable[..., Any], ours: Callable[..., Any]) -> None:
         self.original, self.ours = original, ours
@@ -125,7 +125,7 @@ class Replacement:
 
 
 class ReplacedName(str):
-    """A name that stands in for another."""
+    """This name stands in for another in a config."""
 
     original: str | None
 

@@ -19,6 +19,11 @@ from .patches import Patch, replace_forward
 
 
 class LengthDependentRope:
+    """This class finds such rotary layers in a model, and patches them for a pass.
+
+    It is false if there are none.
+    """
+
     def __init__(self, model: Model, modules: list[torch.nn.Module]) -> None:
         self.modules = [module for module in modules if _depends_on_length(module)]
         self.refill_length = _length_at_which_cache_is_dropped(model) if self.modules else None

@@ -1,4 +1,4 @@
-"""Picks a runner by what the model does, not by its name.
+"""The probe picks a runner by what the model does, not by its name.
 
 Three short prompts go through stock's steps, each alone. Then each runner, fastest first, runs them together, with a
 chunked prefill, a refill and a trim. The first that gives the same logits is the one.

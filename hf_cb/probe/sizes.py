@@ -1,4 +1,4 @@
-"""Notices when the user's code acts on the size of a pass, or on its values, outside torch.
+"""This module notices when the user's code acts on the size of a pass, or on its values, outside torch.
 
 A branch such as `if hidden.shape[1] < 16` leaves no operation behind. So the sizes of the axes of
 tokens are handed out as a kind of int that may only be multiplied, and used to reshape.
@@ -28,6 +28,8 @@ _USES_OF_A_NUMBER = """lt le gt ge bool int float hash neg add radd sub rsub tru
 
 
 class SizeGuard(TorchFunctionMode):
+    """The guard sees each call into torch, and checks those that the user's code makes."""
+
     def __init__(
         self,
         axes: TokenAxes,

@@ -1,4 +1,4 @@
-"""What the probe needs for an encoder-decoder model."""
+"""This module makes up the inputs that the probe needs for an encoder-decoder model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def stock_inputs(host: Host, number: int, prompt: list[int]) -> dict[str, Any]:
 
 
 class CountWatch(compat.TorchDispatchMode):
-    """Sees a running count of each expert's tokens. The probe has too few to fill an expert."""
+    """This watch notices a running count of each expert's tokens.
+
+    The probe has too few tokens to fill an expert.
+    """
 
     has_seen = False
 

@@ -1,4 +1,4 @@
-"""Decides whether the user's hooks, modules and patched functions may run in our passes.
+"""This module decides whether the user's hooks, modules and patched functions may run in our passes.
 
 They may if they have no effects, and treat every token alike. A hook must be pure by its code. Then
 one pass is recorded, in which the operations that the user's code asks for are checked. That code
@@ -42,7 +42,7 @@ _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Objection(NamedTuple):
-    """Why the user's code needs stock's passes."""
+    """An objection says why the user's code needs stock's passes."""
 
     reason: str
     needs_batch: bool  # and not only stock's steps on each prompt: it could tell the two apart

@@ -1,4 +1,4 @@
-"""Keeps what a probe has found, in memory and on disk, for as long as it is sure to hold.
+"""This module keeps what a probe has found, in memory and on disk, for as long as it is sure to hold.
 
 A verdict that comes with a proof holds for any weights. Any other holds only for the weights and
 attributes on which it was made. What is kept only saves time: the runner follows from the call and
@@ -34,7 +34,7 @@ MAX_VERDICTS = 16  # in memory, for one model
 
 @dataclass(frozen=True)
 class Choice:
-    """The runner for a model, and what the scheduler needs to know of it."""
+    """A choice names the runner for a model, with what the scheduler needs to know of it."""
 
     kind: Kind
     why_not_faster: str | None = None

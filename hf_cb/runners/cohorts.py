@@ -1,4 +1,4 @@
-"""The fallback runners: stock's own steps, on stock's own cache, with no padding."""
+"""The fallback runners take stock's own steps, on stock's own cache, with no padding."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PLAIN: dict[str, Any] = {
 
 
 class Cohort:
-    """Prompts of one width, stepped as stock `generate` steps them."""
+    """A cohort is some prompts of one width, which it steps as stock `generate` does."""
 
     def __init__(
         self, host: Host, inputs: dict[str, Any], budget: int, patches: list[Patch]
@@ -99,7 +99,10 @@ def layers_in(cache: object) -> list[Any]:
 
 
 class CohortRunner(Runner):
-    """Jobs that are admitted together and have one width form a batch. A row that ends rides along until all have."""
+    """This runner makes a cohort of the jobs that start together and have one width.
+
+    An ended row is computed until all have ended.
+    """
 
     can_repeat = False
 
@@ -156,7 +159,7 @@ class CohortRunner(Runner):
 
 
 class StatefulRunner(CohortRunner):
-    """Runs one job at a time, on a model that keeps state outside its cache."""
+    """This runner takes one job at a time, on a model that keeps state outside its cache."""
 
     def forget_rows(self) -> None:
         super().forget_rows()

@@ -1,4 +1,4 @@
-"""Runs the vision tower, once for each distinct picture, and lends its features to a pass."""
+"""The gallery runs the vision tower, once for each distinct picture, and lends the features to a pass."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Features = list[torch.Tensor]
 
 
 class OutputForm(NamedTuple):
-    """How the tower wraps its features."""
+    """This records how the tower wraps its features, so that ours can be wrapped alike."""
 
     kind: type
     shapes: list[torch.Size | None]  # of each, or None for a list of tensors
@@ -45,7 +45,7 @@ class OutputForm(NamedTuple):
 
 
 class Gallery:
-    """Holds the features of the pictures that one runner has yet to prefill."""
+    """A gallery holds the features of the pictures that one runner has yet to prefill."""
 
     def __init__(self, host: Host, accelerators: Accelerators) -> None:
         self.host, self.accelerators, self.max_pictures = host, accelerators, MAX_PICTURES

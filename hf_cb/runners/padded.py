@@ -1,4 +1,4 @@
-"""The general path: the model's own attention, with a mask and per-row positions.
+"""The padded runner is the general path: it uses the model's own attention, with a mask and per-row positions.
 
 It also carries recurrent state. A prompt is prefilled alone, from the snapshot at the end of the
 piece before it. So no padding token goes through the model, and a row inherits nothing.
@@ -31,7 +31,7 @@ WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
 
 
 class PaddedRunner(Runner):
-    """Prefills each prompt alone, and decodes all rows as one batch that is padded on the left."""
+    """This runner prefills each prompt alone, and decodes all rows as one batch that is padded on the left."""
 
     def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
         if not host.cache_argument or not compat.takes_default_cache(host.model):

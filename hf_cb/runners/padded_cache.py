@@ -1,4 +1,4 @@
-"""Shows a model's own attention the strip and the store as one left-padded cache."""
+"""This module shows a model's own attention the strip and the store as one left-padded cache."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ State = dict[int, dict[str, dict[int, Any]]]
 
 
 class PaddedCache(TrimmableStaticCache):
-    """For one pass. Its layers keep the books of masks and recurrent state; the pools have the keys."""
+    """This cache serves one pass.
+
+    Its layers track the masks and the recurrent state, and the pools hold the keys.
+    """
 
     def __init__(self, config: PreTrainedConfig, pools: Pools, watch: LengthWatch | None) -> None:
         """With a `watch`, masks learn the true length, and the model whatever the watch says."""

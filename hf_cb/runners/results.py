@@ -1,4 +1,4 @@
-"""Hands what a runner has computed of prompts to the pieces and the jobs that wait for it."""
+"""This module hands what a runner has computed of prompts to the pieces and the jobs that wait for it."""
 
 from __future__ import annotations
 

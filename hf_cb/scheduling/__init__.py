@@ -1,1 +1,4 @@
-"""Who runs, and where spans and pieces lie. Plain integers, no torch."""
+"""Scheduling decides which jobs run, and where their keys lie.
+
+It works in plain integers, without torch.
+"""

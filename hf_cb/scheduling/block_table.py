@@ -1,4 +1,7 @@
-"""What the tokens of one pass see, as tables. This is all that a back end knows of the schedule."""
+"""A block table says which slots of the cache each token of a pass sees.
+
+It is all that a back end knows of the schedule.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,9 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class BlockTable:
-    """Layers with the same window share one, and with it whatever their back end has built.
+    """A block table serves one pass, in all layers with the same window.
+
+    It also keeps what their back end builds from it.
 
     A token sees its segment's extents, from its entry in `first` up to its own position. Those
     extents follow one another without a gap, and the last ends with the segment's own tokens.

@@ -1,4 +1,4 @@
-"""Pieces that outlive their jobs, for a later turn: which stay, in what shape, and for how long."""
+"""This module decides which pieces outlive their jobs for a later turn, in what shape, and for how long."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ SNAPSHOT_BYTES_PER_TOKEN = 1 << 16
 
 
 class Kept:
-    """A kept piece has no user. It is filled, and so are its ancestors."""
+    """This class holds the pieces that no job uses any more. Each is filled, and so are its ancestors."""
 
     def __init__(self, tree: Tree, layout: Layout) -> None:
         self.tree, self.layout = tree, layout

@@ -1,4 +1,4 @@
-"""Where spans and pieces lie, and the moves that keep it so.
+"""The layout decides where spans and pieces lie in the cache, and plans the moves that keep it so.
 
 Every row writes its newest token in the same column of the strip, the front. The front is always
 as far left as the longest span allows.
@@ -25,6 +25,8 @@ Sources = dict[Placement, dict[Window, list[Extent]]]  # where new rows' spans a
 
 
 class Layout:
+    """A layout gives each running job a span in the strip, and each piece its slots in the store."""
+
     def __init__(self, traits: Traits) -> None:
         self.keeps = traits.keeps is not Keeping.NOTHING
         self.stores = {

@@ -1,4 +1,4 @@
-"""What the scheduler is told, what it keeps of a job, and what it decides."""
+"""These records are what the scheduler is told, what it keeps of a job, and what it decides."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .tree import Piece, Sharing
 
 
 class Keeping(Enum):
-    """What stays in the store when its job has ended."""
+    """This says what stays in the store when its job has ended."""
 
     NOTHING = auto()
     PROMPTS = auto()
@@ -24,7 +24,7 @@ class Keeping(Enum):
 
 
 class Prefill(Enum):
-    """How a runner takes prompts."""
+    """This says how a runner takes prompts."""
 
     PACKED = auto()  # they share a pass, and may be cut anywhere
     CHUNKS = auto()  # each takes passes of its own
@@ -33,7 +33,7 @@ class Prefill(Enum):
 
 @dataclass(frozen=True)
 class Traits:
-    """What a runner can do, and what its cache costs."""
+    """Traits tell the scheduler what a runner can do, and what its cache costs."""
 
     token_bytes: Mapping[Window, int] = field(default_factory=dict)  # in each pool
     row_bytes: int = 0  # of what a running job needs besides keys and values
@@ -52,7 +52,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Allowance:
-    """The most that one step may use."""
+    """An allowance is the most that one step may use."""
 
     rows: int
     tokens: int = sys.maxsize  # of prompts
@@ -64,7 +64,7 @@ class Allowance:
 
 @dataclass(eq=False, slots=True)
 class Placement:
-    """Where a job's tokens lie."""
+    """A placement says where one job's tokens lie: in which pieces, and in which span of the strip."""
 
     job: Job
     shared: Piece  # its last piece in the tree, or the root
@@ -83,7 +83,7 @@ class Placement:
 
 
 class Segment(NamedTuple):
-    """Positions `first` to `last`, exclusive, of one pass: a row's newest token, or some prompt."""
+    """A segment is one job's part of a pass: positions `first` to `last`, exclusive, of a prompt or a row."""
 
     job: Job  # for a shared piece, any of its users
     first: int
@@ -111,7 +111,7 @@ class Segment(NamedTuple):
 
 
 class Upkeep(NamedTuple):
-    """What a pool must do before the step. Every move reads before any clears or writes."""
+    """Upkeep is what a pool must do before a step. Every move reads before any clears or writes."""
 
     size: int
     is_new: bool  # the moves go to a new buffer of zeros
@@ -121,6 +121,8 @@ class Upkeep(NamedTuple):
 
 @dataclass
 class Plan:
+    """A plan is the scheduler's decision for one step: what goes through the model, and who gets a token."""
+
     decoding: list[Segment]  # by row
     prompts: list[Segment]  # a piece comes after its parent
     starting: dict[Job, Piece]  # jobs that get their first token, from this piece's logits

@@ -1,4 +1,4 @@
-"""Who runs in a step: the running rows first, then as much prefill as its allowance has left."""
+"""The scheduler fills each step: the running rows first, then as much prefill as the allowance has left."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_SCORED = 256  # positions whose logits a segment holds; a step stops once it
 
 
 class Scheduler:
-    """Decides which jobs run in each step, and where their keys lie. It works in plain integers.
+    """A scheduler decides which jobs run in each step, and where their keys lie.
 
     `add` queues jobs. `plan` lays out a step, `advance` moves past it, and `retire` frees a job.
     """

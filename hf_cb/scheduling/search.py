@@ -1,4 +1,4 @@
-"""Finds how much of a new prompt is there already: in the tree, or in the row of a running job."""
+"""The search finds how much of a new prompt is cached already, in the tree or in a running job's row."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def span_start_after(shared: Piece, traits: Traits) -> int:
 
 
 class Search:
-    """For jobs that arrive together."""
+    """A search serves the jobs that arrive together."""
 
     def __init__(self, kept: Kept, traits: Traits, running: list[Placement]) -> None:
         self.kept, self.tree, self.layout = kept, kept.tree, kept.layout

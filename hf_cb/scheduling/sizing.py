@@ -1,4 +1,7 @@
-"""How large the strip and the store should be. Too small costs copies; too large, memory."""
+"""These functions choose the sizes of the strip and the store.
+
+Too small costs copies, and too large costs memory.
+"""
 
 from __future__ import annotations
 

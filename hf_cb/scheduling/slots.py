@@ -1,4 +1,4 @@
-"""Addresses in the cache.
+"""These records are addresses in the cache, where a slot holds one token's keys and values.
 
 A layer's keys are one row of *slots*, a token each: the strip first, then the store. Layers with
 the same window use the same slots for the same tokens, and together are a *pool*.
@@ -13,7 +13,7 @@ import numpy as np
 
 
 class Extent(NamedTuple):
-    """`size` tokens from `position` on, which lie side by side from `slot` on."""
+    """An extent is `size` tokens from `position` on, which lie side by side from `slot` on."""
 
     slot: int
     position: int
@@ -21,13 +21,15 @@ class Extent(NamedTuple):
 
 
 class Move(NamedTuple):
+    """A move copies so many slots to another place in the pool."""
+
     source: int
     target: int
     size: int
 
 
 class Strip(NamedTuple):
-    """`rows` stretches of `capacity` slots, from `offset` on, with some slack around them.
+    """The strip holds the rows' recent tokens: `rows` stretches of `capacity` slots, from `offset` on, with slack around them.
 
     Adding to the offset trims every row at once, and moves nothing: a row's dead head becomes the
     free tail of the row before it.

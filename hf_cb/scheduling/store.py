@@ -1,4 +1,4 @@
-"""Where the pieces lie in one pool."""
+"""The store keeps track of where the pieces lie in one pool."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MIN_COMMON = 16  # tokens that are worth an extent of their own, for the rows th
 
 
 class Store:
-    """Owns `size` slots from `start` on, and holds of each piece what `window` covers.
+    """A store owns `size` slots from `start` on, and holds of each piece what `window` covers.
 
     A piece that was a span a moment ago has *stray* extents, which still lie in the strip.
     """

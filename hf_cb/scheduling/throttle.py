@@ -1,4 +1,4 @@
-"""Holds a run back after it has run out of memory, and lets it grow again."""
+"""The throttle holds a run back after it has run out of memory, and lets it grow again."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ MAX_PATIENCE = 64
 
 
 class Throttle:
+    """A throttle lowers a step's rows and prompt tokens after each failure, and raises them after good steps."""
+
     def __init__(self) -> None:
         self.rows = self.tokens = sys.maxsize
         self.is_frugal = False

@@ -1,4 +1,4 @@
-"""The radix tree of pieces: what prompts have in common, and who still needs it.
+"""The radix tree records what prompts have in common, and which jobs still need it.
 
 Where each prompt is the start of the next, a chain has a piece for every job. So nothing that is done
 for each job may walk its whole chain.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Sharing(Enum):
-    """What a runner can prefill once for several jobs."""
+    """This says what a runner can prefill once for several jobs."""
 
     NOTHING = auto()
     PROMPTS = auto()  # only whole ones, between their copies
@@ -38,7 +38,9 @@ _tokens, _end = attrgetter("tokens"), attrgetter("end")
 
 @dataclass(eq=False, slots=True)
 class Piece:
-    """Positions `start` to `end`, exclusive, of one job or of all that begin with its tokens."""
+    """A piece is a run of tokens in the store: positions `start` to `end`, exclusive, of all jobs that
+    begin with them.
+    """
 
     parent: Piece | None
     start: int
@@ -86,6 +88,8 @@ def with_ancestors(lasts: Iterable[Piece]) -> Iterator[Piece]:
 
 
 class Tree:
+    """A tree holds the shared pieces. The path from its root to a piece spells the start of a prompt."""
+
     def __init__(self, sharing: Sharing, avoids_singles: bool = False) -> None:
         self.sharing = sharing
         self.avoids_singles = avoids_singles  # what follows a piece is then never one token

@@ -1,4 +1,4 @@
-"""What the passes of an encoder-decoder model see of a job's positions: the source, or the rest."""
+"""This module splits a job's block table for an encoder-decoder model, into its source and the rest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The user's hooks, and any `forward` that they have replaced on an instance.
+"""This package finds and judges the user's hooks, and any `forward` that they have replaced on a module.
 
 A hook is written for stock's batch, and our passes have other shapes. `finder.py` lists the hooks,
 and `purity.py` tells which of them may be tried out, since they have no effects.

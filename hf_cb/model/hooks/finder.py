@@ -1,4 +1,7 @@
-"""Finds the user's hooks. Those of the libraries move, shard or adapt, and are part of the model."""
+"""The finder lists the user's hooks.
+
+Those of the libraries move, shard or adapt, and are part of the model.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ T = TypeVar("T")
 
 
 class Hook(NamedTuple):
-    """A function of the user's that a module's call runs, and the place where it hangs."""
+    """A hook is a function of the user's that a module's call runs, with the place where it hangs."""
 
     module: nn.Module | None  # None if it is on every module
     table: dict[Any, Any]  # a table of hooks, or an object's attributes

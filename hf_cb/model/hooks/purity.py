@@ -1,4 +1,4 @@
-"""Decides from a hook's code, without running it, whether it only does tensor arithmetic.
+"""This module decides from a hook's code, without running it, whether it only does tensor arithmetic.
 
 A hook is pure if its instructions, the attributes that it names and the values that it can reach
 are all on the short lists below. In doubt it is not. What a pure hook does with tensors, such as
