@@ -14,8 +14,8 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from .api.fallback.reasons import reason_for_stock
 from .api.generator import ContinuousBatchGenerator
-from .api.reasons import reason_for_stock
 from .api.settings import Settings
 from .core.lazy import cached_property
 from .core.request import Request

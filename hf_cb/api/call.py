@@ -16,15 +16,15 @@ from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
+from ..inputs.images import Pictured, Row, picture_inputs
 from ..model.compat import Model
 from ..model.host import lock_of
 from ..model.stock import NeedsStock
 from .batch import Batch, read_batch, read_mask
 from .fallback import run_stock
+from .fallback.reasons import quoted, reason_for_stock, reason_of_pictures
 from .options import is_list, per_prompt
 from .output import build_output, pad_token
-from .pictures import Pictured, Row, picture_inputs
-from .reasons import quoted, reason_for_stock, reason_of_pictures
 from .run import StockCall, start_call
 from .seeds import noise_keys, seed_of_call, unused_on_fallback
 from .settings import Settings

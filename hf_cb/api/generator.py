@@ -20,11 +20,11 @@ from ..model.host import unwrap
 from ..model.monitor import Monitor
 from .adapters import acts_in_generate, generate_through, peft_model_in
 from .call import generate
+from .fallback.reasons import reason_for_stock
 from .intake import Defaults, Intake, cannot_run
 from .numbering import Numbering
 from .own_generate import as_the_model_does
 from .prompts import tokenizer_in
-from .reasons import reason_for_stock
 from .run import Run
 from .scores import Side, score
 from .settings import Settings

@@ -18,18 +18,18 @@ from ..decoding.processors import row_options_in
 from ..decoding.schema import GuidedJob, Schemas, schema_text
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
+from ..inputs.images import Pictured, Row, attach_pictures
+from ..inputs.jobs import check_job
 from ..model.stock import NeedsStock
-from .checks import check_job
-from .notices import fall_back, warn_of_undecided_cache
+from .fallback.notices import fall_back, warn_of_undecided_cache
+from .fallback.reasons import reason_for_stock, reason_of_pictures
+from .fallback.uncached import require_harmless_cache, require_short_enough
 from .options import is_list, whole_number
-from .pictures import Pictured, Row, attach_pictures
 from .prompts import Prompt, read_prompt, tokenizer_in
-from .reasons import reason_for_stock, reason_of_pictures
 from .seeds import fresh_seed
 from .settings import Settings
 from .source_requests import read_row, split_call
 from .sources import SourceReader
-from .uncached import require_harmless_cache, require_short_enough
 
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
 _OF_THE_RUN = (

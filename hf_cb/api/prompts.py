@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..inputs.chats import encode_chat
+from ..inputs.images import picture_inputs
 from ..model.pictures import PIXELS, Tensors
 from .batch import read_batch
-from .chats import encode_chat
-from .pictures import picture_inputs
-from .reasons import matters, quoted
+from .fallback.reasons import matters, quoted
 from .settings import Settings
 
 _TEXT_ONLY = "requests take only text and images; use generate() for other inputs"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ..core.job import Job
 from ..engine import Engine, Limits
+from ..inputs.images import Pictured, attach_pictures
+from ..inputs.jobs import check_job
 from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.monitor import Monitor
@@ -14,18 +16,16 @@ from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
 from ..probe.choose import stock_steps
 from ..probe.verdicts import repays_probe
-from .checks import check_job
-from .notices import (
+from .fallback.notices import (
     also_unkept,
     cannot_keep,
     fall_back,
     warn_of_foreign_fields,
     warn_of_undecided_cache,
 )
-from .pictures import Pictured, attach_pictures
-from .reasons import quoted
+from .fallback.reasons import quoted
+from .fallback.uncached import require_harmless_cache
 from .settings import Settings
-from .uncached import require_harmless_cache
 
 
 class StockCall(NamedTuple):

@@ -15,18 +15,18 @@ from tqdm.auto import tqdm
 from ..core.request import Score
 from ..core.stats import Stats
 from ..decoding.scores import Sheet, jobs_for
+from ..inputs.jobs import check_job, check_tokens
 from ..model.encoder import Encoder
 from ..model.host import Host, lock_of
 from ..model.ranks import needs_sync
 from ..model.stock import NeedsStock
 from ..scheduling.tree import common_length
 from .adapters import acts_in_generate
-from .checks import check_job, check_tokens
-from .notices import fall_back
+from .fallback.notices import fall_back
+from .fallback.uncached import differs_from_a_plain_pass
 from .options import top_count
 from .run import Run, StockCall
 from .settings import Settings
-from .uncached import differs_from_a_plain_pass
 
 Side = str | Sequence[int] | torch.Tensor
 Ids = tuple[int, ...]

@@ -11,10 +11,10 @@ from transformers.generation import WhisperTimeStampLogitsProcessor
 
 from ..model import compat
 from ..model.compat import Model
+from .fallback.reasons import quoted, source_inputs
 from .options import OURS, is_list
 from .own_generate import own_options, prepared
 from .prompts import read_prompt
-from .reasons import quoted, source_inputs
 from .settings import Settings
 
 _ONE_PASS = "a request is one pass over one window of audio; use generate()"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..core.source import Source
+from ..inputs.jobs import check_tokens
 from ..model import compat
 from ..model.digest import digest
 from ..model.encoder import Encoder
@@ -17,7 +18,6 @@ from ..model.stock import NeedsStock
 from ..probe.choose import choose_runner
 from ..runners.kinds import STOCK_STEPS
 from .batch import Batch, check_tensor, read_mask
-from .checks import check_tokens
 from .settings import Settings
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..api.checks import check_tokens
 from ..core.request import Completion, FinishReason, Request
 from ..decoding.scores import read_top, top_of, unzipped
 from ..decoding.stop_strings import Spelling, spelling_of
 from ..decoding.text import Decoder
+from ..inputs.jobs import check_tokens
 from ..model import compat
 
 

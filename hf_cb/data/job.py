@@ -47,6 +47,6 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[in
     """Return the token ids of a text, as a user's message if `chat` is true."""
     if not chat:
         return list(tokenizer.encode(text))
-    from ..api.chats import encode_chat
+    from ..inputs.chats import encode_chat
 
     return list(encode_chat([{"role": "user", "content": text}], tokenizer, False)["input_ids"])

@@ -185,7 +185,7 @@ class JobModel:
 
         If `thinks` is false, the template's thinking is turned off.
         """
-        from ..api.chats import NoThinkingSwitch, encode_chat
+        from ..inputs.chats import NoThinkingSwitch, encode_chat
 
         images = [load_image(source) for source in images_of(chat)]
         if images and not self.reads_images:

@@ -16,10 +16,10 @@ import torch
 from transformers import GenerationMixin
 
 from ..api.call import generate, generate_each
+from ..api.fallback.reasons import matters
 from ..api.own_generate import KEYWORD, entrances
-from ..api.pictures import picture_inputs
-from ..api.reasons import matters
 from ..api.settings import read_option
+from ..inputs.images import picture_inputs
 from ..model import compat
 from ..model.compat import Model
 from ..model.stock import NeedsStock

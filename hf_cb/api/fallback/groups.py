@@ -19,8 +19,8 @@ from ...probe.choose import choose_runner
 from ...runners.base import Kind
 from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
-from ..reasons import matters, peft_routing
 from ..settings import Settings
+from .reasons import matters, peft_routing
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
 _BY_ROW = {

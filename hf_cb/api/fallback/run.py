@@ -9,12 +9,12 @@ from tqdm.auto import tqdm
 
 from ...core.stats import Stats
 from ...model.stock import stock_generate
-from ..notices import also_unkept, fall_back
 from ..options import OURS, per_prompt, refusal
 from ..seeds import noise_keys, seed_of_call
 from ..settings import Settings
 from .groups import Group, Inputs
 from .loop import Loop, is_plain_loop
+from .notices import also_unkept, fall_back
 from .result import Part, finish, read_part
 
 

@@ -17,7 +17,7 @@ _CHAT_BUDGET = 2048  # if the model's config names no context length
 
 def encode_prompt(sent: Any, body: Body, model: JobModel) -> EncodedPrompt:
     """Tokenize one of the body's prompts. Raises unless it leaves room for a new token."""
-    from ...api.chats import NoThinkingSwitch
+    from ...inputs.chats import NoThinkingSwitch
 
     thinks = not (isinstance(body, ChatBody) and body.reasoning_effort == "none")
     try:

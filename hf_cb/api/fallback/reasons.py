@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..model import compat
-from ..model.code import package_of
-from ..model.compat import Model
-from ..model.ranks import needs_sync
-from .batch import PROMPT_INPUTS
-from .pictures import picture_inputs
-from .settings import Settings
+from ...inputs.images import picture_inputs
+from ...model import compat
+from ...model.code import package_of
+from ...model.compat import Model
+from ...model.ranks import needs_sync
+from ..batch import PROMPT_INPUTS
+from ..settings import Settings
 
 _PEFT_INPUTS = {"adapter_names", "alora_offsets"}
 

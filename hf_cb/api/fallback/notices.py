@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 
-from ..core.stats import Stats
-from .settings import Settings
+from ...core.stats import Stats
+from ..settings import Settings
 
 
 def fall_back(stats: Stats, reason: str, settings: Settings) -> None:
