@@ -14,12 +14,12 @@ from .images import ImageFolder, image_source
 from .json_text import JsonObject, dumps
 from .text import utf8_size
 
-Chat = list[JsonObject]
+CheckedChat = list[JsonObject]
 MAX_PROMPT = 1_500_000  # bytes of UTF-8: some 350,000 tokens
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ()) -> Chat:
+def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ()) -> CheckedChat:
     """Check `messages`, and return them in this module's form.
 
     `images` fill the image parts that name no image. If there are no such parts, they go before the
@@ -46,15 +46,15 @@ def _check_size(prompt: str) -> None:
         raise ValueError(f"the prompt takes {size:,} bytes; the limit is {MAX_PROMPT:,}")
 
 
-def text_of(chat: Chat) -> str:
+def text_of(chat: CheckedChat) -> str:
     return "".join(part["text"] for part in _parts(chat, "text"))
 
 
-def images_of(chat: Chat) -> list[str]:
+def images_of(chat: CheckedChat) -> list[str]:
     return [part["source"] for part in _parts(chat, "image")]
 
 
-def _parts(chat: Chat, kind: str) -> list[JsonObject]:
+def _parts(chat: CheckedChat, kind: str) -> list[JsonObject]:
     return [part for message in chat for part in message["content"] if part["type"] == kind]
 
 

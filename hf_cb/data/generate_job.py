@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..core.request import Completion, Request
-from .chats import Chat, images_of, text_of
+from .chats import CheckedChat, images_of, text_of
 from .completions import alternatives, error_of
 from .file_job import LineStatus, PendingLine, Task, cost_of
 from .images import image_digest
@@ -28,7 +28,7 @@ class PromptRow(NamedTuple):
 
     where: str
     prompt: str | list[JsonObject]  # as the output repeats it
-    chat: Chat
+    chat: CheckedChat
     kept: JsonObject
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..core.request import Completion
-from .chats import Chat, images_of, text_of
+from .chats import CheckedChat, images_of, text_of
 from .checkpoint import base_of
 from .context import context_length
 from .images import load_image
@@ -180,7 +180,7 @@ class JobModel:
             num_return_sequences=1,
         )
 
-    def encode(self, chat: Chat, as_chat: bool, thinks: bool = True) -> EncodedPrompt:
+    def encode(self, chat: CheckedChat, as_chat: bool, thinks: bool = True) -> EncodedPrompt:
         """Tokenize a chat: through the chat template if `as_chat`, and otherwise as plain text.
 
         If `thinks` is false, the template's thinking is turned off.

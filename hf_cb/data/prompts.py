@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from string import Formatter
 
-from .chats import Chat, read_chat
+from .chats import CheckedChat, read_chat
 from .columns import as_text, cell, is_blank, key_of, plain_name
 from .generate_job import FIELDS, PromptRow
 from .images import ImageFolder, image_source
@@ -60,7 +60,7 @@ class PromptBuilder:
         }
         return "".join(text + (texts[name] if name else "") for text, name in self._pieces)
 
-    def _chat(self, prompt: str | list[JsonObject], row: JsonObject) -> Chat:
+    def _chat(self, prompt: str | list[JsonObject], row: JsonObject) -> CheckedChat:
         key = self._image_column and key_of(row, self._image_column)
         given = row[key] if key else None
         images = [

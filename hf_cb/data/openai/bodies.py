@@ -22,14 +22,14 @@ from pydantic import (
     model_validator,
 )
 
-from ..chats import Chat, read_chat
+from ..chats import CheckedChat, read_chat
 from ..images import ImageFolder
 from ..json_text import JsonObject
 from ..text import utf8_size
 from .errors import RequestError, plain_error, unsupported
 
 MAX_CHOICES, MAX_TOP, MAX_STOPS, MAX_COUNT = 2048, 20, 64, 10**9
-SentPrompt = Chat | list[int]  # a text is held as a chat of one message
+SentPrompt = CheckedChat | list[int]  # a text is held as a chat of one message
 _STOP_RULE = f"be a text or a list of up to {MAX_STOPS}, none empty"
 _PROMPT_RULE = "be a text, a list of token ids, or a list of either"
 
@@ -255,7 +255,7 @@ def read_body(url: str, given: JsonObject) -> Body:
         raise plain_error(error, BODIES[url], given) from None
 
 
-def _chat(messages: list[Any], folder: ImageFolder, field: str) -> Chat:
+def _chat(messages: list[Any], folder: ImageFolder, field: str) -> CheckedChat:
     try:
         return read_chat(messages, folder)
     except ValueError as error:
