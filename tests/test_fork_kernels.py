@@ -17,7 +17,6 @@ import hf_cb
 from hf_cb.backends.cpu import compiler
 from hf_cb.backends.cpu.language import Pointer, floats
 from hf_cb.backends.cpu.program import Program, Stage, kernel
-from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL
 from hf_cb.scheduling import block_table as reach_module
 
@@ -50,7 +49,6 @@ class Pause:
 
     def fork_during(self, action):
         """Whether a child can do what another thread was in the middle of."""
-        Portable()
         thread = threading.Thread(target=action)
         thread.start()
         assert self.reached.wait(60)

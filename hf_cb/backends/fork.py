@@ -32,7 +32,7 @@ def torch_library() -> ctypes.CDLL | None:
 
 @cache
 def guard() -> None:
-    """From now on, prepare for every `fork` of this process."""
+    """From now on, prepare for every `fork` of this process. A second call does nothing."""
     if not hasattr(os, "register_at_fork"):
         return
     os.register_at_fork(before=_finish_imports)  # the first to be registered runs last

@@ -22,6 +22,8 @@ from .tiles import Shape, Tiling, key_sets_of, mask_of, split_common, tiling
 # pays only from about this many keys saved.
 MIN_KEYS_SAVED = 1 << 15
 
+fork.guard()  # on import, since a `fork` may come while another thread is starting the first run
+
 
 class Partial(NamedTuple):
     output: torch.Tensor
@@ -33,9 +35,6 @@ class Portable:
     min_tokens_in_place = 128
     tokens_per_step = 4096
     serves_encoders = True
-
-    def __init__(self) -> None:
-        fork.guard()  # every run begins with this back end
 
     def attend(
         self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
