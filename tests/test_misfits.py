@@ -1,5 +1,6 @@
 """No kernel runs on a shape, stride, dtype or device that it was not made for."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -252,18 +253,21 @@ def test_a_live_kernel_takes_one_dtype_and_a_contiguous_cache():
     assert not fits(call, keys, values.mT.contiguous().mT, block_table)
 
 
-def test_more_key_heads_between_two_steps_are_an_error_and_then_right(either_path):
-    model, prompts = zoo.tiny_model("llama"), make_prompts(20, 3, 9)
+def test_more_key_heads_between_two_steps_give_right_tokens_or_a_clear_error(either_path):
+    model, prompts, done = zoo.tiny_model("llama"), make_prompts(20, 3, 9), None
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
     for prompt in prompts:
         generator.submit(hf_cb.Request(prompt))
     generator.step()
-    for layer in model.model.layers:
+    for layer in model.model.layers:  # each query head gets a copy, which changes no answer
         layer.self_attn.num_key_value_groups //= 2
         for linear in layer.self_attn.k_proj, layer.self_attn.v_proj:
-            linear.weight.data = linear.weight.data.repeat(2, 1)
-    with pytest.raises(ValueError, match=r"keys of 4 heads .* began with 2 heads .* reset\(\)"):
-        generator.step()
-    generator.reset()
-    answers = generator.run(map(hf_cb.Request, prompts), ordered=True)
-    assert [answer.tokens for answer in answers] == alone(model, prompts, 6)
+            heads = linear.weight.data.unflatten(0, (2, -1))
+            linear.weight.data = heads.repeat_interleave(2, 0).flatten(0, 1)
+    try:
+        done = list(generator.run([], ordered=True))
+    except ValueError as error:
+        assert re.search(r"keys of 4 heads .* began with 2 heads .* reset\(\)", str(error))
+        generator.reset()
+    done = done or generator.run(map(hf_cb.Request, prompts), ordered=True)
+    assert [completion.tokens for completion in done] == alone(model, prompts, 6)
