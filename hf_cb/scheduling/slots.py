@@ -29,8 +29,9 @@ class Move(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """The strip holds the rows' recent tokens: `rows` stretches of `capacity` slots, from `offset` on, with slack around them.
+    """The strip holds the rows' recent tokens.
 
+    It is `rows` stretches of `capacity` slots, from `offset` on, with some slack around them.
     Adding to the offset trims every row at once, and moves nothing: a row's dead head becomes the
     free tail of the row before it.
     """
