@@ -18,7 +18,7 @@ from ..cache import TrimmableStaticCache
 from ..model import compat, stock
 from ..model.compat import Model
 from ..model.host import cache_argument
-from . import pipeline, speech
+from . import pipeline, speech, speech_rows
 from .imports import WhenImported
 from .speech_pipeline import ClipsAhead
 
@@ -61,19 +61,21 @@ def unregister() -> None:
 def _wrap(owner: type, name: str, wrap: Callable[[Method], Method]) -> None:
     """If another library wraps ours, undoing this leaves ours in place, with nothing to do."""
     original, is_inherited = getattr(owner, name), name not in vars(owner)
-    current = wrap(original)
+    current, found = wrap(original), inspect.getattr_static(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return current(*args, **kwargs)
 
+    ours = staticmethod(wrapper) if isinstance(found, staticmethod) else wrapper
+
     def undo() -> None:
         nonlocal current
         current = original
-        if vars(owner).get(name) is wrapper:
-            delattr(owner, name) if is_inherited else setattr(owner, name, original)
+        if vars(owner).get(name) is ours:
+            delattr(owner, name) if is_inherited else setattr(owner, name, found)
 
-    setattr(owner, name, wrapper)
+    setattr(owner, name, ours)
     _undo.append(undo)
 
 
@@ -108,6 +110,9 @@ def _wrap_speech(module: ModuleType) -> None:
     kind = getattr(module, speech.CLASS)
     _wrap(kind, "generate", functools.partial(_with_strategy, is_speech=True))
     _wrap(kind, "detect_language", speech.in_small_batches)
+    _wrap(kind, compat.PREPARE_PROMPTS, speech_rows.with_own_prompts)
+    _wrap(kind, "generate_with_fallback", speech_rows.with_own_retries)
+    _wrap(kind, compat.NEEDS_RETRY, speech_rows.noting_retries)
     entrances.append(kind.generate)
 
 

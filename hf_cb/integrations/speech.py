@@ -57,9 +57,9 @@ class _Windows:
     """Of one call of the loop."""
 
     def __init__(self, model: Model, arguments: dict[str, Any], answer: Answer) -> None:
-        self._answer, self._monitor = answer, arguments.get("monitor_progress")
+        self._answer = answer
         self.latest: object = None
-        self.options: dict[str, Any] = {KEYWORD: self, "monitor_progress": self._note_progress}
+        self.options: dict[str, Any] = {KEYWORD: self}
         self._by_row: dict[str, list[int]] = {}
         self.rows = Rows()
         option = partial(read_option, model=model, options=arguments)
@@ -80,12 +80,6 @@ class _Windows:
             else:
                 self._by_row[name] = [value for value in values for _ in copies]
                 self.options[name] = max(values)
-
-    def _note_progress(self, progress: torch.Tensor) -> None:
-        frames = enumerate(progress.tolist())
-        self.rows.decoding = [row for row, (done, whole) in frames if done < whole]
-        if self._monitor:
-            self._monitor(progress)
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
         arguments["attention_mask"] = None  # it is that of the whole audio, and no layer reads it

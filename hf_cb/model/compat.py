@@ -30,6 +30,8 @@ ATTENTION_FIELD = (
     "_attn_implementation_internal"  # of a config; setting it skips the property's checks
 )
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
+# Methods of WhisperGenerationMixin.
+PREPARE_PROMPTS, NEEDS_RETRY = "_prepare_decoder_input_ids", "_need_fallback"
 # Attributes of modules that only training reads, and that trainers set anew around every call.
 OF_TRAINING = ("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass that needs them
