@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from transformers import (
@@ -16,6 +16,7 @@ from transformers import (
     StopStringCriteria,
 )
 
+from ..core.lazy import cached_property
 from ..core.rules import Rules, Stopper
 from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..core.lazy import cached_property
 from ..core.source import Source
 from ..inputs.jobs import check_tokens
 from ..model import compat

@@ -133,10 +133,6 @@ def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch
     return torch.zeros_like(hidden, dtype=shape.dtype).masked_fill_(hidden, -torch.inf)
 
 
-def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
-    return upload(array, device)
-
-
 def cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cut each size into stretches. Returns whose each is, where in that it starts, and its size."""
     counts = -(-sizes // most)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..core.lazy import cached_property
 from ..core.request import Completion
 from .chats import CheckedChat, images_of, text_of
 from .checkpoint import base_of

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import islice, takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ..core.job import Job
+from ..core.lazy import cached_property
 from ..model import compat
 
 

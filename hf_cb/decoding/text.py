@@ -9,11 +9,12 @@ from __future__ import annotations
 import copy
 import re
 import warnings
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
+
+from ..core.lazy import cached_property
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 UNTIDY = "Well , it 's so ."  # `clean_up_tokenization_spaces` takes a space out at each mark

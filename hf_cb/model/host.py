@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from ..cache.memory import upload
+from ..core.lazy import cached_property
 from . import compat
 from .code import package_of
 from .compat import Model

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import CodeType
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from ..core.lazy import cached_property
 from . import compat
 from .attributes import Attributes
 from .checksum import Checksum, Sample, can_read

@@ -20,6 +20,7 @@ from ..backends.cuda.attention import launch, place_of
 from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
 from ..backends.traces import CannotReplay
 from ..cache.memory import upload
+from ..cache.pools import LayerForm
 from ..core.window import Window
 from ..model.identity import Identity
 from ..ops.pack import Pack
@@ -61,7 +62,7 @@ class StaticPack(Pack):
         self.tables = dict(zip(self.kinds, map(bucket.room.split, parts), strict=True))
         self.places = places.split(4)
         self._upload([packed([], bucket.room)] * len(self.kinds))
-        self.dtypes: dict[int, torch.dtype] = {}  # in which each layer computed when it last ran
+        self.forms: dict[int, LayerForm] = {}  # of each layer's keys and values, when it last ran
         self.replay: Callable[[], None] | None = None
 
     def load(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
@@ -86,7 +87,7 @@ class StaticPack(Pack):
 
     def attend(self, call: Call, window: Window) -> torch.Tensor:
         index, self.calls = self.calls, self.calls + 1
-        self.dtypes[index] = call.value.dtype
+        self.forms[index] = LayerForm.of(call.key, call.value)
         return launch(call, self.places[index], self.tables[window], self.bucket.logits)
 
     def _upload(self, arrays: list[np.ndarray]) -> None:
@@ -97,8 +98,8 @@ class StaticPack(Pack):
 class Graphs:
     """Of one model."""
 
-    def __init__(self, device: torch.device, dtypes: dict[int, torch.dtype]) -> None:
-        self.dtypes = dtypes  # in which each layer computes
+    def __init__(self, device: torch.device, forms: dict[int, LayerForm]) -> None:
+        self.forms = forms  # of each layer's keys and values
         self.capturer = Capturer(device) if device.type == "cuda" else None
         self.packs: dict[Bucket, StaticPack] = {}
         self.uses: Counter[Bucket] = Counter()
@@ -117,7 +118,7 @@ class GraphReplayer(Replayer[Graphs]):
         device = self.host.device
         idle = StaticPack(Bucket(2, 2, False), pack, device)
         check_replayable(partial(self._run, forward, idle, None), device)
-        return Graphs(device, idle.dtypes)
+        return Graphs(device, idle.forms)
 
     def replay(
         self,
@@ -129,9 +130,9 @@ class GraphReplayer(Replayer[Graphs]):
         keep: list[int],
     ) -> torch.Tensor | None:
         layers = pack.pools.layers
-        dtypes = {index: layer.values.dtype for index, layer in layers.items()}
-        if len(ids) > MAX_TOKENS or dtypes != graphs.dtypes:
-            return None  # if autocast has changed, the live pass will say so
+        forms = {index: layer.form for index, layer in layers.items()}
+        if len(ids) > MAX_TOKENS or forms != graphs.forms:
+            return None  # if the cached keys do not fit, the live pass will say so
         has_prompts = pack.block_table(layers[0].window).decoding < len(ids)
         bucket = Bucket.around(len(ids), len(keep), has_prompts)
         graphs.uses[bucket] += 1

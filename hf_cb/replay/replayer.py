@@ -43,12 +43,18 @@ class Replayer(ABC, Generic[R]):
         identity = self.host.identity
         if not (self._current and self._current[0] is identity):
             found = self._look_up(forward, pack, identity) if self._may_record(identity) else None
-            if found is not None:
-                self.attach(found, identity)
+            try:
+                if found is not None:
+                    self.attach(found, identity)
+            except CannotReplay:
+                found = None
             self._current = identity, found
         if (recording := self._current[1]) is None:
             return None
-        return self.replay(recording, forward, pack, ids, positions, keep)
+        try:
+            return self.replay(recording, forward, pack, ids, positions, keep)
+        except CannotReplay:  # a tensor does not fit. The live pass writes the same slots again
+            return None
 
     @property
     def has_copies(self) -> bool:

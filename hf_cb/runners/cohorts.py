@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from ..core.job import Job
+from ..core.lazy import cached_property
 from ..core.source import Source
 from ..model import compat
 from ..model.host import ChangedByTrial, Host

@@ -13,8 +13,8 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..backends.base import Call
 from ..backends.portable import strip_columns, write
-from ..backends.tiles import on
 from ..cache import Pools, TrimmableLayer, TrimmableStaticCache
+from ..cache.memory import upload
 from ..core.window import Window
 from ..model import compat
 from ..scheduling.block_table import BlockTable
@@ -114,7 +114,7 @@ def _padded(buffer: torch.Tensor, block_table: BlockTable, may_be_strided: bool)
         ends, columns = np.cumsum(block_table.sizes)[:, None], block_table.sizes.max()
         seen = np.maximum(ends - columns + np.arange(columns), ends - block_table.sizes[:, None])
         starts = torch.arange(heads, device=buffer.device)[:, None] * size
-        return (on(buffer.device, block_table.slots[seen])[:, None] + starts).flatten()
+        return (upload(block_table.slots[seen], buffer.device)[:, None] + starts).flatten()
 
     chosen = block_table.built(("padded", heads, buffer.device), index)
     return buffer.view(-1, dim).index_select(0, chosen).view(len(block_table.sizes), heads, -1, dim)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 
+from ...core.lazy import cached_property
 from ..model import JobModel
 from .bodies import Body
 
