@@ -153,7 +153,7 @@ class Passes(list):
             return replay(replayer, *args)
         with self._in_state("graph"):
             logits = replay(replayer, *args)
-        if logits is not None:
+        if not isinstance(logits, str):
             self.halfway(self[-1])
         return logits
 

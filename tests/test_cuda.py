@@ -17,8 +17,8 @@ pytest.importorskip("triton", reason="Triton is for Linux")
 import hf_cb
 from hf_cb.backends.cuda import tables
 from hf_cb.backends.cuda.attention import CudaBackend
-from hf_cb.backends.traces import CannotReplay
 from hf_cb.model.kept import kept_for
+from hf_cb.ops.errors import CannotReplay
 from hf_cb.replay import on_cuda as graphs
 from hf_cb.replay.capture import check_replayable
 

@@ -16,9 +16,10 @@ from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.cpu.multiply import multiply
 from hf_cb.backends.cpu.program import Program
 from hf_cb.backends.portable import Portable
-from hf_cb.backends.traces import CannotReplay
 from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
+from hf_cb.ops.errors import CannotReplay
+from hf_cb.ops.pack import Pack
 from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
@@ -44,7 +45,8 @@ def lowered(function, held):
 
 
 def played(playback, pools=None, block_table=REACH, ids=IDS):
-    return playback.run(lambda _: block_table, pools or Pools(), ids, ids, list(range(len(ids))))
+    pack = Pack(lambda _: block_table, pools or Pools(), Portable(), [])
+    return playback.run(pack, ids, ids, list(range(len(ids))))
 
 
 # The model's tensors
@@ -165,7 +167,7 @@ def test_a_live_product_leaves_odd_operands_to_pytorch(programs):
 
 def attention(recorder, table, bias):
     states = F.embedding(recorder.ids, table).view(1, -1, 4, 16).transpose(1, 2)
-    return recorder.attend(0, Call(states, states, states, 1.0, bias=bias), FULL).flatten(2)
+    return recorder.pack.attend_in(0, Call(states, states, states, 1.0, bias=bias), FULL).flatten(2)
 
 
 def pools_with(heads=4, dims=(16, 16), dtype=torch.float32, device="cpu", pool=FULL, slots=7):

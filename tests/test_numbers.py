@@ -7,7 +7,7 @@ import zoo
 from helpers import assert_as_alone, make_prompts
 
 from hf_cb.backends.cpu import program
-from hf_cb.cache import Pools
+from hf_cb.ops.pack import sample_pack
 from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
@@ -41,7 +41,7 @@ def replayed(step, table):
     recorder = Recorder([table])
     recording = recorder.record(lambda: step(F.embedding(recorder.ids, table))[0, recorder.keep])
     ids = list(range(len(table)))
-    return Playback(Lowered(recording, True), [table]).run(None, Pools(), ids, ids, ids)
+    return Playback(Lowered(recording, True), [table]).run(sample_pack(None, []), ids, ids, ids)
 
 
 def test_twenty_values_share_one_kernel(kernels):

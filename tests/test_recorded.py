@@ -15,9 +15,10 @@ from transformers.models.llama import modeling_llama
 import hf_cb
 from hf_cb.backends.cpu import compiler, halves, product
 from hf_cb.backends.cpu.program import Program
-from hf_cb.backends.traces import CannotReplay
-from hf_cb.cache import Pools
 from hf_cb.model.kept import kept_for
+from hf_cb.ops.errors import CannotReplay
+from hf_cb.ops.linear import Linear
+from hf_cb.ops.pack import sample_pack
 from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.on_cpu import CpuReplayer
 from hf_cb.replay.playback import Playback
@@ -118,7 +119,9 @@ def test_a_replayed_step_runs_no_module_and_one_program_for_all_layers(model, mo
 def test_the_last_layer_works_only_on_tokens_whose_logits_are_read(model):
     continuous(model, PROMPTS, max_new_tokens=1)
     steps = list(kept_for(model).recordings.values())[-1].lowered.steps
-    counts = [step.count for step in steps for _ in step.products or ()]
+    counts = [
+        step.count for step in steps for node, _ in step.kernels if isinstance(node.op, Linear)
+    ]
     assert (
         counts.count("wanted") == 6 and len(counts) == 7 * 4 + 1
     )  # all but keys and values; the head
@@ -239,7 +242,7 @@ def test_a_wrong_replay_gives_way(passes, monkeypatch):
 def replayed(function, held, ids, wanted):
     recorder = Recorder(held)
     recording = recorder.record(lambda: function(recorder.ids)[0, recorder.keep])
-    return Playback(Lowered(recording, True), held).run(None, Pools(), ids, ids, wanted)
+    return Playback(Lowered(recording, True), held).run(sample_pack(None, []), ids, ids, wanted)
 
 
 STEPS = [

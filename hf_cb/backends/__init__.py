@@ -1,1 +1,1 @@
-"""Attention and matrix products: the portable back end, and its faster twins."""
+"""The back ends hold the kernels: portable ones in plain PyTorch, and their faster twins."""

@@ -1,4 +1,4 @@
-"""What a runner asks of a back end, and what a kernel may take for granted in that."""
+"""This module defines what attention asks of a back end, and what a kernel may take for granted."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..scheduling.block_table import BlockTable
 
 
 class Call(NamedTuple):
-    """The attention of one layer in one pass."""
+    """A call holds the arguments for the attention of one layer in one pass."""
 
     query: torch.Tensor  # [1, heads, tokens, dim], as the model hands them over
     key: torch.Tensor
@@ -24,6 +24,8 @@ class Call(NamedTuple):
 
 
 class Backend(Protocol):
+    """A back end computes attention over the extents of a block table."""
+
     dense: bool  # see `Traits`
     min_tokens_in_place: int  # likewise
     tokens_per_step: int  # of prompts

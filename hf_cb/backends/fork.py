@@ -1,4 +1,4 @@
-"""Lets the child of a `fork` compute, whatever the parent's other threads were doing.
+"""This module lets the child of a `fork` compute, whatever the parent's other threads were doing.
 
 Those threads do not exist in the child, which would wait for ever for them or for their locks.
 """

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, which decides alike on every device. The fast back ends' reference.
+"""This module attends in plain PyTorch, alike on every device. It is the fast back ends' reference.
 
 A layer takes a few operations, however many rows, prompts and pieces the pass has. Queries and
 results are laid out as `[key heads, tokens, group, dim]` throughout.
@@ -26,11 +26,15 @@ fork.guard()  # on import, since a `fork` may come while another thread is start
 
 
 class Partial(NamedTuple):
+    """A partial is the result of attending to some of the keys, which can be merged with others."""
+
     output: torch.Tensor
     log_sum: torch.Tensor | None  # the log of the softmax's denominator, if scores were written
 
 
 class Portable:
+    """This back end serves any call on any device, with PyTorch's own operations."""
+
     dense = True
     min_tokens_in_place = 128
     tokens_per_step = 4096

@@ -1,4 +1,4 @@
-"""The matrix product of a library, for the shapes and dtypes that our own kernel does not serve."""
+"""This module calls a library's matrix product, for what our own kernel does not serve."""
 
 from __future__ import annotations
 

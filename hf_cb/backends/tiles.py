@@ -1,4 +1,4 @@
-"""Turns a ragged `BlockTable` into a few batches of equal tiles, for PyTorch's own operations.
+"""This module turns a ragged `BlockTable` into a few batches of equal tiles, for PyTorch's own operations.
 
 A tile is some queries and the keys that they see. It never mixes the keys of two jobs, and its
 padding repeats its own: a masked NaN is still a NaN, and must spoil no other row.
@@ -25,7 +25,7 @@ MAX_TILES = 1 << 15  # times key heads: the grid of a CUDA kernel is bounded
 
 
 class Shape(NamedTuple):
-    """What the tiling of a layer depends on."""
+    """A shape is all that the tiling of a layer depends on."""
 
     heads: int  # of keys
     group: int  # query heads for each
@@ -49,6 +49,8 @@ class KeySets(NamedTuple):
 
 
 class TileBatch(NamedTuple):
+    """A batch lists the queries and keys of tiles of one size, which attend in one operation."""
+
     tiles: int
     queries: torch.Tensor  # tokens, [tiles * queries]
     keys: torch.Tensor  # slots, [tiles * keys]
@@ -57,6 +59,8 @@ class TileBatch(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """A tiling holds the batches of one pass, and says how their results make up the output."""
+
     batches: list[TileBatch]
     order: torch.Tensor  # where each token is among the queries of all batches
 

@@ -1,4 +1,4 @@
-"""The figures of one run."""
+"""This module defines the figures that a run reports."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Stats:
-    """docs/reference.md defines each field."""
+    """These are the figures of one run. docs/reference.md defines each field."""
 
     peak_cache_length: int = 0
     cache_capacity: int = 0
@@ -27,6 +27,14 @@ class Stats:
     accelerators: tuple[str, ...] = ()
     fallback_reason: str | None = None
     reused_tokens: int = 0
+    replayed_steps: int = 0
+    live_reason: str | None = None
+
+    def count_step(self, live_reason: str | None) -> None:
+        """Add a decode step, which was replayed unless there is a reason why it ran live."""
+        self.decode_steps += 1
+        self.replayed_steps += live_reason is None
+        self.live_reason = live_reason or self.live_reason
 
     def add_time(self, seconds: float) -> None:
         self.seconds += seconds

@@ -14,6 +14,7 @@ from ..model.host import Host
 from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
 from ..probe.verdicts import Choice
+from ..runners.accelerators import SMALL_CALL
 from ..runners.gallery import Gallery
 from ..runners.results import hand_out
 from ..scheduling.plan import Allowance, Plan
@@ -90,7 +91,7 @@ class Engine:
         self._work.limits = self._work.limits._replace(max_rows=rows)
 
     def forgo_accelerators(self) -> None:
-        self._work.accelerators.switch_off()
+        self._work.accelerators.switch_off(SMALL_CALL)
 
     def gallery_for(self, jobs: list[Job]) -> Gallery:
         """The gallery that will encode the pictures of these jobs, for the model as it is now."""

@@ -124,7 +124,8 @@ class Workspace:
     def count(self, plan: Plan) -> None:
         """Add a step that has been launched to the stats."""
         stats, scheduler, jobs = self.stats, self.scheduler, plan.jobs
-        stats.decode_steps += bool(jobs)
+        if jobs:
+            stats.count_step(self._live_reason())
         stats.computed_tokens += len(jobs)
         stats.reused_tokens += sum(scheduler.reused(job) for job in plan.starting if not job.tokens)
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
@@ -138,6 +139,12 @@ class Workspace:
         stats.cache_memory_bytes = max(stats.cache_memory_bytes, held + scheduler.snapshot_bytes())
         stats.peak_cache_length = max(stats.peak_cache_length, used)
         stats.cache_capacity = max(stats.cache_capacity, capacity)
+
+    def _live_reason(self) -> str | None:
+        reason, cause = self.runner.live_reason, self.choice.why_not_faster
+        if self.runner.kind.name == "packed":
+            return reason
+        return f"{reason}, since {cause}" if cause else self.accelerators.why_no_replay or reason
 
     @property
     def _memory(self) -> int:

@@ -1,15 +1,18 @@
-"""Every private name of transformers, torch and accelerate that we rely on. A new version can break only these."""
+"""This module holds every private name of transformers, torch and accelerate that we rely on.
+
+So a new version of one of them can break only this file.
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import (
     GenerationConfig,
     GenerationMixin,
@@ -21,10 +24,11 @@ from transformers import (
 )
 from transformers.utils import ModelOutput
 
-__all__ = ["TorchDispatchMode", "tree_leaves"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 Model: TypeAlias = PreTrainedModel  # one that can generate
 ModelInputs = dict[str, Any]
+T = TypeVar("T")
 
 ATTENTION_FIELD = (
     "_attn_implementation_internal"  # of a config; setting it skips the property's checks
@@ -267,6 +271,23 @@ def writes_to(operation: Any) -> list[int | str]:
 def arguments_of(operation: Any) -> dict[str, Any]:
     """The names of an ATen operation's arguments, with their defaults."""
     return {argument.name: argument.default_value for argument in operation._schema.arguments}
+
+
+def reads_data(operation: Any, tensors: list[torch.Tensor]) -> bool:
+    """Whether the numbers in an ATen operation's tensors decide a shape, or reach Python."""
+    if operation is torch.ops.aten.index.Tensor:  # only with a mask
+        return any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors[1:])
+    tags = operation.tags
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
+def leaves_of(kind: type[T], nest: object) -> list[T]:
+    """Find the things of this kind in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, kind)]
+
+
+def tensors_in(nest: object) -> list[torch.Tensor]:
+    return leaves_of(torch.Tensor, nest)
 
 
 def has_modes() -> bool:

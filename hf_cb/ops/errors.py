@@ -1,4 +1,4 @@
-"""These errors tell the probe that a runner cannot serve a model."""
+"""These errors say that a runner, or a replay, cannot serve a model."""
 
 
 class Unsupported(ValueError):
@@ -7,3 +7,7 @@ class Unsupported(ValueError):
 
 class WindowOnlyInCache(Unsupported):
     """No mask has the window: the cache forgets, so how a prompt is cut up changes the result."""
+
+
+class CannotReplay(Exception):
+    """A pass depends on something that a recording would miss. The message says what, to the user."""

@@ -1,23 +1,50 @@
-"""A faster product for the plain linear layers of a model that runs live. A layer that does more is left alone."""
+"""The linear op is the product of each token with a weight.
+
+`FastLinears` patches our product into a model that runs live. A recording needs no patch, since it
+shows every product as one of PyTorch's operations.
+"""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..backends.products import DTYPES, Multiply
+from ..backends.products import DTYPES, Multiply, library_product
 from ..model.code import is_users
 from ..model.patches import Patch, replace_forward
+from .base import Op
 
-Linear: TypeAlias = nn.Linear | Conv1D
+if TYPE_CHECKING:
+    from .cpu.base import Kernel
+    from .pack import Pack
+
+LinearLayer: TypeAlias = nn.Linear | Conv1D
 _TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}
 
 
+class Linear(Op):
+    """This op computes `x @ weight.T + bias`. Its arguments have one dtype, and dense rows."""
+
+    is_tokenwise = True
+
+    def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        return library_product(*tensors)
+
+    def blank(self, *tensors: Any) -> torch.Tensor:
+        x, weight, _ = tensors
+        return x.new_zeros((len(x), len(weight)))
+
+    def kernel(self, *views: Any) -> Kernel | None:
+        from .cpu.linear import LinearKernel  # it imports LLVM
+
+        return LinearKernel(*views)
+
+
 class FastLinears:
-    """The patches that give a model's plain linear layers our product."""
+    """These patches give a model's plain linear layers our product, and leave other layers alone."""
 
     def __init__(self, modules: list[nn.Module], multiply: Multiply) -> None:
         self.multiply = multiply
@@ -31,7 +58,7 @@ class FastLinears:
         return any(forward.copy is not None for forward in self._forwards)
 
 
-def _is_plain_linear(module: Any) -> TypeGuard[Linear]:
+def _is_plain_linear(module: Any) -> TypeGuard[LinearLayer]:
     """A subclass or a replaced forward may do anything. Hooks run as ever."""
     kind = type(module)
     return (
@@ -47,7 +74,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 class _Forward:
-    def __init__(self, layer: Linear, multiply: Multiply) -> None:
+    def __init__(self, layer: LinearLayer, multiply: Multiply) -> None:
         self.layer, self.multiply = layer, multiply
         self.copy: torch.Tensor | None = None  # of the weight, in the form that the product needs
 

@@ -1,8 +1,8 @@
-"""One forward pass of the packed runner, as the model's layers meet it."""
+"""A pack is one forward pass of the packed runner, as the model's layers meet it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,17 +10,19 @@ import numpy as np
 import torch
 
 from ..backends.base import Backend, Call
-from ..backends.portable import write
 from ..cache import Pools
 from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
+from ..model.patches import owner
 from ..scheduling.block_table import BlockTable
+from .attention import Attention
+from .base import Op
 
 SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 
 
 class Pattern(NamedTuple):
-    """A mask that the model asks for."""
+    """A pattern is a mask that the model asks for."""
 
     function: Callable[..., torch.Tensor]  # of a row, a head, a query and a key
     device: torch.device | None
@@ -30,9 +32,28 @@ class Pattern(NamedTuple):
 
 
 class Pack:
+    """A pack leads the ops of one pass to the rows' state, and carries further tensors in and out.
+
+    Patches within the pass reach it through `current_pack()`. They work alike whether the pass runs
+    live or is replayed, if they keep to this:
+
+    - Before the pass, put per-token tensors into `inputs`: integer or float, `[1, tokens]` or
+      `[1, tokens, n]`, in the order of the ids. The patches read them there. Behind the model's
+      choice of logits, index them with `[:, pack.keep]`.
+    - The patches put `[1, tokens, ...]` tensors into `outputs`. After the pass they are there, for
+      all tokens and in the order of the ids, and are the caller's to keep.
+    - Set `patch_key` to a value that says all else that the patches do. There is a recording for
+      each key and each form of the inputs. It keeps the key, which must not refer to the model.
+    - What depends on more than that, as a request's own function does, is an `Op` with no kernel,
+      given to `apply`. A replay on a CPU calls its `run` between two programs, with this pack and
+      with tensors in the order of the ids. A CUDA graph cannot, so such a pass runs live there.
+    """
+
     is_live = True  # and not being recorded
     is_trial = False  # it may take its time to check the model
     latest: Call | None = None  # of `attend`
+    patch_key: Hashable = None
+    keep: torch.Tensor  # the tokens whose logits are wanted; set when the model's pass begins
 
     def __init__(
         self,
@@ -42,8 +63,26 @@ class Pack:
         windows: list[Window],
     ) -> None:
         self.block_table, self.pools, self.backend = cache(block_table), pools, backend
+        self.begin(windows)
+
+    def begin(self, windows: list[Window], like: Pack | None = None) -> None:
+        """Set up what every kind of pack has. It will run under the same patches as `like`."""
         self.windows = windows  # of the masks that the model asks for; filled in the first pass
         self.masks = self.calls = 0  # asked for so far
+        self.inputs: dict[str, torch.Tensor] = {}
+        self.outputs: dict[str, torch.Tensor] = {}
+        self.patch_key = like and like.patch_key
+
+    def inputs_for(self, tokens: int) -> dict[str, torch.Tensor]:
+        """Make further inputs for a pass of another size, by repeating these."""
+        return {
+            name: tensor[:, torch.arange(tokens, device=tensor.device) % tensor.shape[1]]
+            for name, tensor in self.inputs.items()
+        }
+
+    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
+        """Run an op. A pack that traces its pass notes the op instead."""
+        return op.run(self, *tensors)
 
     def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Window | Pattern:
         """Masks are the same in every pass, so only the first needs to `read` them."""
@@ -61,23 +100,30 @@ class Pack:
         self.calls, self.latest = self.calls + 1, call
         return self.attend_in(self.calls - 1, call, window)
 
-    def attend_in(self, index: int, call: Call, visibility: Visibility) -> torch.Tensor:
-        block_table = self.block_table(visibility)
-        layer = self.pools.layer(index, block_table, call.key, call.value)
-        return self.backend.attend(call, layer.keys, layer.values, block_table)
-
-    def store(self, index: int, call: Call, visibility: Visibility) -> None:
-        """Without attending."""
-        block_table = self.block_table(visibility)
-        layer = self.pools.layer(index, block_table, call.key, call.value)
-        write(call, layer.keys, layer.values, block_table)
+    def attend_in(
+        self, index: int, call: Call, visibility: Visibility, only_stores: bool = False
+    ) -> torch.Tensor:
+        op = Attention(index, visibility, call.scale, call.softcap, only_stores)
+        return self.apply(op, call.query, call.key, call.value, call.sinks, call.bias)
 
 
-def sample_pack(backend: Backend, windows: list[Window]) -> Pack:
-    """For checks, with a cache of its own."""
+def current_pack() -> Pack:
+    pack = owner.pack
+    if not isinstance(pack, Pack):
+        raise RuntimeError(
+            "another thread is running strategy='continuous' on this model; wait for it, or use the strategy here too"
+        )
+    return pack
+
+
+def sample_pack(backend: Backend, windows: list[Window], like: Pack | None = None) -> Pack:
+    """Make a pack of two short prompts for a check, with a cache of its own."""
     pools = Pools()
     pools.sizes[FULL] = len(SAMPLE_POSITIONS)
-    return Pack(_two_prompts, pools, backend, windows)
+    pack = Pack(_two_prompts, pools, backend, windows)
+    if like:
+        pack.patch_key, pack.inputs = like.patch_key, like.inputs_for(len(SAMPLE_POSITIONS))
+    return pack
 
 
 def _two_prompts(visibility: Visibility) -> BlockTable:

@@ -1,4 +1,4 @@
-"""A pass with pictures in it, whose tokens may attend both ways."""
+"""These packs serve a pass with pictures in it, whose tokens may attend both ways."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .pack import Pack, Pattern
 
 
 class PicturePack(Pack):
-    """The back end attends as for text. A segment whose mask differs from that is done again."""
+    """This pack attends as for text, and then again for each segment whose mask differs from that."""
 
     def __init__(self, pack: Pack, segments: list[Segment], layers: list[Window]) -> None:
         """`layers` has the window of each: a mask for pictures does not tell it."""
@@ -65,10 +65,10 @@ class PicturePack(Pack):
 
 
 class ListeningPack(Pack):
-    """Notes each layer's window, and stores nothing."""
+    """This pack notes each layer's window, and stores nothing."""
 
     def __init__(self, windows: list[Window]) -> None:
-        self.windows, self.masks, self.calls = windows, 0, 0
+        self.begin(windows)
         self.layers: list[Window] = []
 
     def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Gives each token of a pack its own position, in layers that would count from the pack's start.
+"""This module gives each token its own position, in layers that would count from the pack's start.
 
 We do not know their formulas. They are asked once for all positions, and the answers are *tables*,
 in which a pass looks its tokens up.
@@ -24,17 +24,17 @@ Start = Callable[[torch.Tensor, list[Patch]], object]
 
 
 class Bias(NamedTuple):
-    """Travels to attention in the place of a `position_bias`. See `Call.bias`."""
+    """This table travels to attention in the place of a `position_bias`. See `Call.bias`."""
 
     table: torch.Tensor
 
 
 class _Found(Exception):
-    """Ends a pass that has given what it was for."""
+    """This ends a pass that has given what it was for."""
 
 
 class Positions:
-    """Of an encoder or a decoder."""
+    """This holds the tables of an encoder or a decoder, and the patches that look tokens up in them."""
 
     def __init__(self, host: Host, stack: torch.nn.Module, start: Start) -> None:
         self.host, self.start = host, start

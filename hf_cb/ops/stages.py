@@ -1,4 +1,4 @@
-"""Leads the layers of an encoder-decoder model to the current pack, as `interface.py` does others.
+"""This module patches attention into an encoder-decoder model, as `interface.py` does into others.
 
 The decoder's layer `i` keeps its own keys and the source's in the same tensor, in different slots.
 Until they are written, the encoder's layers take turns in those of layer 0.
@@ -18,9 +18,9 @@ from ..backends.base import Call
 from ..core.source import SourceView
 from ..core.window import FULL, Window
 from ..model.patches import owner
-from . import attention as interface
+from . import interface
 from .errors import Unsupported
-from .pack import Pack
+from .pack import Pack, current_pack
 from .positions import Bias
 
 NAME = "hf_cb_stages"
@@ -60,7 +60,7 @@ def _attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    pack, stage = interface.current_pack(), owner.stage
+    pack, stage = current_pack(), owner.stage
     if not isinstance(attention_mask, Window | None):
         raise Unsupported("it builds its own attention mask")
     if stage == "keys":
@@ -68,7 +68,8 @@ def _attention(
             pack.calls += 1
         else:
             key = key.to(value.dtype)
-            pack.store(pack.calls - 1, Call(key, key, value, 1.0), SourceView.AMONG)
+            call = Call(key, key, value, 1.0)
+            pack.attend_in(pack.calls - 1, call, SourceView.AMONG, only_stores=True)
         return query.new_zeros((1, 1, query.shape[1], value.shape[3])), None
 
     is_across = stage == "decoder" and attention_mask is None

@@ -27,7 +27,7 @@ from ..model.pictures import PIXELS, inputs_for_stock
 from ..model.stock import NeedsStock
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..runners import kinds
-from ..runners.base import Kind, Runner, tensors_in
+from ..runners.base import Kind, Runner
 from ..runners.cohorts import Cohort
 from ..runners.packed import PackedRunner
 from ..runners.padded import PaddedRunner
@@ -186,7 +186,9 @@ def _try_runners(host: Host) -> Choice:
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
     if kind.runner is PaddedRunner:  # one layer's keys and values, and the model's copy of them
         costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
-    if any(tensor.numel() for tensor in tensors_in([vars(x).get(TENSORS[1]) for x in layers])):
+    if any(
+        tensor.numel() for tensor in compat.tensors_in([vars(x).get(TENSORS[1]) for x in layers])
+    ):
         costs = replace(costs, steps_differ=True)
     held: Counter[str] = Counter()
     for state in states:
@@ -256,7 +258,7 @@ def _stock_steps(
 
 def _states(cache: object) -> list[torch.Tensor]:
     layers = [vars(layer) for layer in getattr(cache, "layers", ())]
-    return [state for state in tensors_in(layers) if state.ndim]
+    return [state for state in compat.tensors_in(layers) if state.ndim]
 
 
 def _tolerance(host: Host, logits: torch.Tensor, cache: object) -> float:

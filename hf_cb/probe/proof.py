@@ -1,6 +1,6 @@
-"""Proves that a model can be packed, whatever its weights are.
+"""This module proves that a model can be packed, whatever its weights are.
 
-One packed pass is recorded, with attention left out. If every other operation that leads to the
+One packed pass is recorded, with our ops left out. If every other operation that leads to the
 logits acts on each token alone, and none reads a value, then no weight can make rows affect each
 other. The probe's numbers cannot show that: a fresh adapter is zero, and passes any comparison.
 """
@@ -16,16 +16,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..backends.base import Call
-from ..backends.traces import reads_data
 from ..cache.memory import is_out_of_memory
-from ..core.source import Visibility
 from ..core.window import Window
 from ..model import compat
 from ..model.patches import within
+from ..ops.base import Op
 from ..ops.pack import Pack, Pattern
 from ..runners.packed import PackedRunner
-from .tokenwise import Fault, TokenAxes, free_primes, tensors_among
+from .tokenwise import Fault, TokenAxes, free_primes
 
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they read without an operation
 
@@ -37,7 +35,7 @@ def fault_in_packing(runner: PackedRunner) -> Fault:
         return Fault.DOUBT
     ids, positions = host.tensor([[0] * primes[0]]), host.tensor([list(range(primes[0]))])
     recorder = _FaultTracker(TokenAxes(primes), keep=positions[0].clone())
-    pack = _UnattendedPack(recorder, runner.windows)
+    pack = _TracedPack(recorder, runner.windows)
     forward = partial(runner.run_model, pack, {"input_ids": ids}, positions, recorder.keep)
     try:
         logits = within(_Exports(recorder), partial(within, recorder, forward))
@@ -49,7 +47,7 @@ def fault_in_packing(runner: PackedRunner) -> Fault:
 
 
 class _FaultTracker(compat.TorchDispatchMode):
-    """Passes each operation's fault on to all that is computed from its result."""
+    """This mode passes each operation's fault on to all that is computed from its result."""
 
     def __init__(self, axes: TokenAxes, keep: Tensor) -> None:
         """`keep` picks the tokens whose logits are wanted."""
@@ -66,13 +64,13 @@ class _FaultTracker(compat.TorchDispatchMode):
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a quantised weight turns it into operations on plain tensors
         kwargs = kwargs or {}
-        given, result = tensors_among([args, kwargs]), self.axes.run(func, args, kwargs)
-        if reads_data(func, given):
+        given, result = compat.tensors_in([args, kwargs]), self.axes.run(func, args, kwargs)
+        if compat.reads_data(func, given):
             self.fault = max(self.fault, Fault.DOUBT)
         fault = self.fault_in(given)
         if not (func is torch.ops.aten.index.Tensor and given[-1] is self.keep):
             fault = max(fault, self.axes.fault_of(func, args, kwargs, result))
-        for tensor in tensors_among(result) if fault else ():
+        for tensor in compat.tensors_in(result) if fault else ():
             self._faults[tensor.untyped_storage()] = max(fault, self.fault_in([tensor]))
         return result
 
@@ -88,14 +86,14 @@ class _Exports(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _UnattendedPack(Pack):
-    """Attention is ours, and keeps the rows apart. Only what it is given needs a proof."""
+class _TracedPack(Pack):
+    """This pack skips our ops, which keep the rows apart. Only what they are given needs a proof."""
 
     is_live = False
 
     def __init__(self, recorder: _FaultTracker, windows: list[Window]) -> None:
-        self.recorder, self.windows = recorder, windows
-        self.masks = self.calls = 0
+        self.begin(windows)
+        self.recorder = recorder
 
     def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Window | Pattern:
         """It is we who read values here."""
@@ -104,8 +102,7 @@ class _UnattendedPack(Pack):
         self.recorder.fault = fault
         return window
 
-    def attend_in(self, index: int, call: Call, visibility: Visibility) -> Tensor:
+    def apply(self, op: Op, *tensors: Tensor | None) -> Tensor:
         recorder = self.recorder
-        recorder.fault = max(recorder.fault, recorder.fault_in(tensors_among(list(call))))
-        _, heads, tokens, _ = call.query.shape
-        return call.value.new_zeros((1, tokens, heads, call.value.shape[3]))
+        recorder.fault = max(recorder.fault, recorder.fault_in(compat.tensors_in(tensors)))
+        return op.blank(*tensors)

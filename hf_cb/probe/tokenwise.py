@@ -1,4 +1,4 @@
-"""Follows a pass through torch, and notes each operation that does not act on every token alone.
+"""This module tells which of a pass's operations do not act on every token alone.
 
 The pass is given rows and a width that are primes, and that divide no other size in the model.
 However a tensor is then reshaped, an axis runs over tokens just if one of them divides its size.
@@ -41,7 +41,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class Fault(enum.IntEnum):
-    """What is wrong with an operation, or with a value that follows from it."""
+    """A fault says what is wrong with an operation, or with a value that follows from it."""
 
     NONE = 0
     DOUBT = 1  # it may treat tokens differently by their place, as experts that sort them do
@@ -55,12 +55,8 @@ def free_primes(host: Host, count: int) -> list[int]:
     return [prime for prime in PRIMES if all(size % prime for size in sizes if size)][:count]
 
 
-def tensors_among(things: object) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(things) if isinstance(leaf, Tensor)]
-
-
 class TokenAxes:
-    """Judges operations by what they do to the axes that run over tokens."""
+    """This judges operations by what they do to the axes that run over tokens."""
 
     def __init__(self, primes: Iterable[int]) -> None:
         self.primes = tuple(primes)
@@ -81,8 +77,8 @@ class TokenAxes:
         defaults = compat.arguments_of(func)
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         name = func.__name__.partition(".")[0].strip("_")
-        inputs = tensors_among(given)
-        if self._is_even(name, func, given, inputs, tensors_among(result)):
+        inputs = compat.tensors_in(given)
+        if self._is_even(name, func, given, inputs, compat.tensors_in(result)):
             return Fault.NONE
         return Fault.MIXES if name in _REDUCING and inputs[0].is_floating_point() else Fault.DOUBT
 

@@ -30,7 +30,7 @@ from ..model.patches import within
 from ..model.stock import NeedsStock
 from . import tokenwise
 from .sizes import SizeGuard
-from .tokenwise import TokenAxes, free_primes, tensors_among
+from .tokenwise import TokenAxes, free_primes
 
 UNEVEN = "does not treat all rows and positions alike"
 HAS_EFFECTS = "changes what it holds in each pass"
@@ -97,7 +97,7 @@ class _Recorder(compat.TorchDispatchMode):
 
     def record(self, rows: int, width: int) -> None:
         inputs = _inputs(self.host, rows, width)
-        for tensor in tensors_among(inputs):
+        for tensor in compat.tensors_in(inputs):
             self._made.add(tensor.untyped_storage())
             self._of_tokens.add(tensor.untyped_storage())
         guard = SizeGuard(
@@ -135,9 +135,11 @@ class _Recorder(compat.TorchDispatchMode):
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a quantised weight turns it into operations on plain tensors
         kwargs, is_users = kwargs or {}, is_users_turn()
-        given = tensors_among([args, kwargs])
+        given = compat.tensors_in([args, kwargs])
         written = [args[at] if type(at) is int else kwargs[at] for at in compat.writes_to(func)]
-        if is_users and any(t.untyped_storage() not in self._made for t in tensors_among(written)):
+        if is_users and any(
+            t.untyped_storage() not in self._made for t in compat.tensors_in(written)
+        ):
             self.note(HAS_EFFECTS)
             return written[0]  # as it was
         leaves = compat.tree_leaves([args, kwargs])
@@ -148,7 +150,7 @@ class _Recorder(compat.TorchDispatchMode):
             self.note(UNEVEN)
         self._steps += 1
         old = [tensor.untyped_storage() for tensor in given]
-        for storage in (tensor.untyped_storage() for tensor in tensors_among(result)):
+        for storage in (tensor.untyped_storage() for tensor in compat.tensors_in(result)):
             if func is torch.ops.aten.lift_fresh.default or not any(storage is one for one in old):
                 self._names[storage] = f"step {self._steps}"
                 self._made.add(storage)

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..backends.payoff import WorkEstimate
-from ..backends.switches import read_switches
 from ..core import disk
 from ..core.job import Job
 from ..core.window import Window
@@ -23,6 +21,8 @@ from ..model.identity import Identity, Key
 from ..model.kept import file_under, kept_for
 from ..runners.base import Kind
 from ..runners.kinds import BY_KEY
+from ..runners.payoff import WorkEstimate
+from ..runners.switches import read_switches
 from ..scheduling.plan import Traits
 from .users_code import Objection
 

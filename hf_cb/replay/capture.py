@@ -1,4 +1,4 @@
-"""Captures a function's launches as a CUDA graph."""
+"""This module captures a function's launches as a CUDA graph."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..backends.traces import CannotReplay, leaves, reads_data
-from ..model.compat import TorchDispatchMode
+from ..model.compat import TorchDispatchMode, reads_data, tensors_in
 from ..model.patches import undoing
+from ..ops.errors import CannotReplay
 
 
 class Capturer:
-    """Its graphs share one pool of memory, so they must take turns, and return nothing."""
+    """A capturer makes graphs that share one pool of memory, so they must take turns and return nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -59,7 +59,7 @@ def _run_without_waiting(function: Callable[[], None]) -> None:
         warnings.simplefilter("always")
         undoing(watched, lambda: torch.cuda.set_sync_debug_mode(mode))
     if any("called a synchronizing" in str(warning.message) for warning in caught):
-        raise CannotReplay
+        raise CannotReplay("it waits for the device in the middle of a pass")
 
 
 def check_replayable(function: Callable[[], None], device: torch.device) -> None:
@@ -67,7 +67,10 @@ def check_replayable(function: Callable[[], None], device: torch.device) -> None
     with _Trace(device) as trace:
         function()
     if not trace.can_replay:
-        raise CannotReplay
+        raise CannotReplay(
+            "it reads values back from the device, as routed experts do, or uses tensors that are "
+            "quantised or lie on another device"
+        )
 
 
 class _Trace(TorchDispatchMode):
@@ -77,7 +80,7 @@ class _Trace(TorchDispatchMode):
         self.can_replay = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in([args, kwargs])
         if func is torch.ops.aten.lift_fresh.default:  # a new constant, from Python's numbers
             self.can_replay &= tensors[0].is_cpu and not tensors[0].ndim
         self.can_replay &= not (types or reads_data(func, tensors))

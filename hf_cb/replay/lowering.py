@@ -1,115 +1,104 @@
-"""Turns a recording into programs of our kernels. What they cannot do is left to PyTorch, between them."""
+"""Lowering turns a recording into programs of our kernels. PyTorch does the rest, between them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..backends.cpu import product
-from ..backends.cpu.attention import Cached, NewStates, attention_stages
 from ..backends.cpu.program import Argument, Late, Program, Stage, float_bits, kernel
-from ..backends.products import DTYPES, library_product
-from ..backends.traces import leaves
+from ..model import compat
+from ..ops.cpu.base import Kernel, Site
+from ..ops.views import Buffer, Constant, View
+from .graph import Node, Operation, Recording
 from .pointwise import Instruction, Number, Place, instructions_for, run_instructions
-from .recorder import Attention, Buffer, Constant, Operation, Recording, View, aten
+from .rewrites import as_linear
 
 # The tokens that a step works on. The wanted ones come first in every buffer, and what leads only to
 # logits is done for them alone: most of the last layer, for most tokens of a prompt.
 Count = Literal["tokens", "wanted"]
 MAX_LOCAL = 1 << 18  # bytes of a thread's stack
+SCRATCH = Late("scratch")
 
 
 class Slot(NamedTuple):
-    """Memory that buffers use in turn."""
+    """A slot is memory that buffers use in turn."""
 
     token_bytes: int
     tokens: Count
     number: int
 
 
-class Product(NamedTuple):
-    weight: Constant  # a contiguous [outputs, inputs]
-    bias: Constant | None
-    result: View
-
-
 @dataclass(eq=False)
 class Step:
-    """Products of one input, a run of instructions, attention, or an operation for PyTorch."""
+    """A step is a group of nodes with kernels, a run of instructions, or one call for Python."""
 
     count: Count
-    inputs: list[View]
-    results: list[View]
-    products: list[Product] | None = None
-    instructions: list[Instruction] | None = None
-    operation: Operation | Attention | None = None
+    inputs: list[View] = field(default_factory=list)
+    results: list[View] = field(default_factory=list)
+    kernels: list[tuple[Node, Kernel]] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    call: Operation | Node | None = None
 
 
-class Variant(NamedTuple):
-    """What the kernels of a pass depend on."""
+class Regime(NamedTuple):
+    """A regime is all that the choice of kernels depends on, and that differs from pass to pass."""
 
     few: frozenset[Count]
     halved: frozenset[Constant]  # weights to read from their copies
 
 
 class Lowered:
+    """This is a recording in steps, with a place for each buffer. It makes programs on demand."""
+
     def __init__(self, recording: Recording, has_products: bool) -> None:
         self.recording = recording
         self.steps = _steps(recording, has_products)
         self.slots = _slots(recording, self.steps)
-        self.attentions = [
-            (step.operation, step.count)
-            for step in self.steps
-            if isinstance(step.operation, Attention)
+        placed = [(*pair, step.count) for step in self.steps for pair in step.kernels]
+        self.kernels = [one for _, one, _ in placed]
+        self.to_bind = [
+            (one, Late(count)) for node, one, count in placed if not node.op.is_tokenwise
         ]
-        products = [(step.inputs[0], one) for step in self.steps for one in step.products or ()]
-        self.weights = [one.weight for _, one in products]
-        self.depth = max((x.shape[1] for x, _ in products), default=0)
-        self.free_axes = _free_axes(recording)
-        self._programs: dict[Variant, list[Program | Step]] = {}
+        self.weights = [one.weight.constant for one in self.kernels if one.weight]
+        self.free_axes = _free_axes(self.steps)
+        self._programs: dict[Regime, list[Program | Step]] = {}
 
-    def programs(self, variant: Variant) -> list[Program | Step]:
-        if variant not in self._programs:
-            parts: list[Any] = [part for step in self.steps for part in self._lower(step, variant)]
+    def programs(self, regime: Regime) -> list[Program | Step]:
+        if regime not in self._programs:
+            parts: list[Any] = [part for step in self.steps for part in self._lower(step, regime)]
             runs = [(kind, list(run)) for kind, run in groupby(parts, type)]
-            self._programs[variant] = [
+            self._programs[regime] = [
                 whole for kind, run in runs for whole in ([Program(run)] if kind is Stage else run)
             ]
-        return self._programs[variant]
+        return self._programs[regime]
 
-    def _lower(self, step: Step, variant: Variant) -> list[Stage] | list[Step]:
+    def _lower(self, step: Step, regime: Regime) -> list[Stage | Step]:
         if step.instructions:
-            return [self._pointwise(step, step.instructions)]
-        if isinstance(step.operation, Attention):
-            return self._attention(step, step.operation)
-        if not step.products:
-            return [step]
-        (x,), depth, rows = step.inputs, step.inputs[0].shape[1], Late(step.count)
-        is_few = step.count in variant.few
-        if not product.serves(x.dtype, depth, is_few):
-            return [
-                replace(step, operation=Operation(library_product, (x, weight, bias), {}, [result]))
-                for weight, bias, result in step.products
-            ]
-        is_halved = is_few and all(one.weight in variant.halved for one in step.products)
-        form = product.Form(x.dtype, torch.bfloat16 if is_halved else x.dtype, is_few)
-        stages = [product.lay_out(form, self._address(x), _size(x), rows, depth, Late("laid out"))]
-        for weight, bias, result in step.products:
-            operands = Late(("half", weight) if is_halved else weight), Late(bias) if bias else 0
-            shape, out = (result.shape[1], depth), self._address(result)
-            stage = product.multiply(form, Late("laid out"), rows, shape, *operands, out)
-            stages.append(stage._replace(waits=len(stages) == 1))
-        return stages
+            return [self._pointwise(step)]
+        parts: list[Stage | Step] = [step] if step.call else []
+        for node, one in step.kernels:
+            weight = one.weight and one.weight.constant
+            site = Site(
+                node.results[0],
+                Late(step.count),
+                step.count in regime.few,
+                self._address,
+                SCRATCH,
+                is_first=not (parts and isinstance(parts[-1], Stage)),
+                half=Late(("half", weight)) if weight in regime.halved else None,
+            )
+            parts += one.stages(site) or [Step(step.count, call=node)]
+        return parts
 
-    def _pointwise(self, step: Step, instructions: list[Instruction]) -> Stage:
+    def _pointwise(self, step: Step) -> Stage:
         bases = list(dict.fromkeys(view.base for view in (*step.inputs, *step.results)))
         places = [
-            Place(_bytes(base), base not in self.slots)
+            Place(base.nbytes, base not in self.slots)
             if isinstance(base, Buffer)
             else Place(0, False)
             for base in bases
@@ -123,61 +112,43 @@ class Lowered:
             numbers.append(float_bits(operand))
             return Number(len(numbers) - 1)
 
-        body = [(name, numbered(out), tuple(map(numbered, ins))) for name, out, ins in instructions]
+        body = [
+            (name, numbered(out), tuple(map(numbered, ins))) for name, out, ins in step.instructions
+        ]
         addresses = [
             0 if p.is_local else Late(self._name(b)) for b, p in zip(bases, places, strict=True)
         ]
         compiled = kernel(run_instructions, places=tuple(places), instructions=tuple(body))
         return Stage(compiled, (Late(step.count), *addresses, *numbers))
 
-    def _attention(self, step: Step, attention: Attention) -> list[Stage]:
-        layer, window, heads, scale, softcap, inputs, (result,), bias = attention
-        header = Late((window, heads, step.count))
-        cached = Cached(*(Late((name, layer)) for name in ("keys", "values", "slots")))
-        new = [NewStates(self._address(view), _size(view), view.strides[1]) for view in inputs[:3]]
-        sinks = self._address(inputs[3]) if len(inputs) > 3 else 0
-        out = self._address(result)
-        terms = (Late(bias), Late(("distances", bias))) if bias else (0, 0)
-        factor, cap = float_bits(scale), float_bits(softcap or 0)
-        return attention_stages(heads, header, cached, new, factor, sinks, out, terms, cap)
-
     def _name(self, base: Buffer | Constant) -> Hashable:
         return self.slots[base] if isinstance(base, Buffer) else base
 
-    def _address(self, view: View) -> Argument:
-        return Late(self._name(view.base), view.offset * view.dtype.itemsize)
+    def _address(self, view: View | None) -> Argument:
+        return Late(self._name(view.base), view.offset * view.dtype.itemsize) if view else 0
 
 
-def _size(view: View) -> int:
-    assert isinstance(view.base, Buffer)
-    return view.base.size
+def _free_axes(steps: list[Step]) -> dict[Constant, int]:
+    """Find the tensors in which a pass only looks things up, each with the axis of any length.
 
-
-def _bytes(buffer: Buffer) -> int:
-    return buffer.size * buffer.dtype.itemsize
-
-
-def _free_axes(recording: Recording) -> dict[Constant, int]:
-    """The tensors in which a pass only looks things up, each with the axis that may have any length.
-
-    PyTorch checks the indices of an embedding, and the playback checks the distances of a bias.
+    PyTorch checks the indices of an embedding, and a kernel checks its own when it is bound.
     """
     axes: dict[Constant, set[int | None]] = defaultdict(set)
 
-    def note(thing: object, axis: int | None = None) -> None:
-        constant = thing.base if isinstance(thing, View) else thing
+    def note(constant: Buffer | Constant, axis: int | None = None) -> None:
         if isinstance(constant, Constant):
             is_new = constant not in axes
             axes[constant].add(axis)
-            for source in leaves([constant.arguments, constant.keywords]) if is_new else ():
+            given = [constant.arguments, constant.keywords]
+            for source in compat.leaves_of(Constant, given) if is_new else ():
                 note(source)
 
-    for operation in recording.operations:
-        is_lookup = getattr(operation, "function", None) is aten.embedding.default
-        for index, view in enumerate(operation.inputs):
-            note(view, 0 if is_lookup and index == 0 else None)
-        if isinstance(operation, Attention):
-            note(operation.bias, 1)
+    for step in steps:
+        free = {view: axis for _, one in step.kernels for view, axis in one.free_axes.items()}
+        if getattr(step.call, "function", None) is torch.ops.aten.embedding.default:
+            free[step.inputs[0]] = 0
+        for view in step.inputs:
+            note(view.base, free.get(view))
     return {
         constant: axis
         for constant, (axis, *others) in axes.items()
@@ -185,67 +156,60 @@ def _free_axes(recording: Recording) -> dict[Constant, int]:
     }
 
 
-def _needed(recording: Recording) -> list[tuple[Operation | Attention, Count]]:
-    """The operations that lead to a logit or a key, and for which tokens."""
+def _needed(
+    recording: Recording, has_products: bool
+) -> list[tuple[Operation | Node, Kernel | None, Count]]:
+    """Find the operations that lead to a result or have an effect, and for which tokens."""
     counts: dict[Buffer | Constant, Count] = {recording.logits.base: "wanted"}
-    needed: list[tuple[Operation | Attention, Count]] = []
+    counts |= {view.base: "tokens" for view in recording.outputs.values()}
+    needed: list[tuple[Operation | Node, Kernel | None, Count]] = []
     for operation in reversed(recording.operations):
+        operation = (has_products and as_linear(operation)) or operation
         own = {counts[view.base] for view in operation.results if view.base in counts}
-        is_attention = isinstance(operation, Attention)
-        if own or is_attention:
-            count: Count = "tokens" if "tokens" in own else "wanted"
-            needed.append((operation, count))
-            for index, view in enumerate(operation.inputs):
-                is_all = (is_attention and index > 0) or counts.get(view.base) == "tokens"
-                counts[view.base] = "tokens" if is_all else count
+        count: Count = "tokens" if "tokens" in own else "wanted"
+        others, found = count, None  # the count of all inputs but the first; its kernel
+        if isinstance(operation, Node) and (own or not operation.op.is_tokenwise):
+            found = operation.op.kernel(*operation.arguments)
+            if operation.has_all_tokens and not operation.op.is_tokenwise:
+                others = "tokens"
+                count = count if found and found.skips_results else others
+        elif not own:
+            continue
+        needed.append((operation, found, count))
+        for index, view in enumerate(operation.inputs):
+            if counts.get(view.base) != "tokens":
+                counts[view.base] = others if index else count
     return needed[::-1]
 
 
 def _steps(recording: Recording, has_products: bool) -> list[Step]:
     steps: list[Step] = []
-    sharing: dict[tuple[View, Count], Step] = {}  # a product joins an earlier one of the same input
-    for operation, count in _needed(recording):
-        inputs, results = operation.inputs, list(operation.results)
-        changed = {view.base for view in results}
-        sharing = {key: step for key, step in sharing.items() if key[0].base not in changed}
-        if isinstance(operation, Attention):
-            steps.append(Step(count, inputs, results, operation=operation))
-        elif found := has_products and _as_product(operation):
-            x, one = found
-            if (x, count) not in sharing:
-                steps.append(sharing.setdefault((x, count), Step(count, [x], [], products=[])))
-            step = sharing[x, count]
-            step.products = [*(step.products or ()), one]
-            step.results += results
-        elif instructions := instructions_for(operation):
-            if not (steps and steps[-1].instructions and steps[-1].count == count):
-                steps.append(Step(count, [], []))
-            steps[-1].instructions = [*(steps[-1].instructions or ()), *instructions]
-            steps[-1].inputs += inputs
-            steps[-1].results += results
+    groups: dict[tuple[View, Count, Hashable], Step] = {}  # that later nodes may still join
+    for operation, found, count in _needed(recording, has_products):
+        inputs, step = operation.inputs, Step(count)
+        changed = {view.base for view in operation.results}
+        groups = {key: one for key, one in groups.items() if key[0].base not in changed}
+        if isinstance(operation, Node) and found:
+            if found.group and all(view.axis is None for view in inputs[1:]):
+                step = groups.setdefault((inputs[0], count, found.group), step)
+            step.kernels.append((operation, found))
+        elif isinstance(operation, Operation) and (instructions := instructions_for(operation)):
+            if steps and steps[-1].instructions and steps[-1].count == count:
+                step = steps[-1]
+            step.instructions += instructions
         else:
-            steps.append(Step(count, inputs, results, operation=operation))
+            step.call = operation
+        if not step.results:
+            steps.append(step)
+        step.inputs += inputs
+        step.results += operation.results
     return steps
 
 
-def _as_product(operation: Operation) -> tuple[View, Product] | None:
-    if operation.function not in (aten.mm.default, aten.addmm.default) or operation.keywords:
-        return None
-    *biases, x, weight = operation.arguments
-    if x.axis != 0 or x.strides[1] != 1 or x.dtype not in DTYPES or weight.axis is not None:
-        return None
-    if x.shape[1] != weight.shape[0] or any(one.dtype is not x.dtype for one in (weight, *biases)):
-        return None  # the recorder skips the product, and so has not met PyTorch's error
-    if any(bias.shape != weight.shape[1:] or bias.strides != (1,) for bias in biases):
-        return None
-    by_output = Constant(lambda matrix: matrix.T.contiguous(), (weight.base,))
-    return x, Product(by_output, biases[0].base if biases else None, operation.results[0])
-
-
 def _slots(recording: Recording, steps: list[Step]) -> dict[Buffer, Slot]:
-    """A buffer that is missing here is on the stack of the one kernel that uses it."""
-    given = Step("tokens", [], [recording.ids, recording.positions])
-    steps = [given, *steps, Step("wanted", [recording.logits], [])]
+    """Give each buffer a slot, but for those that lie on the stack of the one kernel that uses them."""
+    given = Step("tokens", results=[recording.ids, recording.positions, *recording.inputs.values()])
+    steps = [given, *steps, Step("wanted", [recording.logits, *recording.outputs.values()])]
     last_use = {view.base: step for step in steps for view in (*step.inputs, *step.results)}
     slots: dict[Buffer, Slot] = {}
     free: dict[tuple[int, Count], list[Slot]] = defaultdict(list)
@@ -253,7 +217,7 @@ def _slots(recording: Recording, steps: list[Step]) -> dict[Buffer, Slot]:
         views, local = (*step.results, *step.inputs), 0
         buffers = [b for b in dict.fromkeys(view.base for view in views) if isinstance(b, Buffer)]
         for buffer in (buffer for buffer in buffers if buffer not in slots):
-            size = _bytes(buffer)
+            size = buffer.nbytes
             if step.instructions and last_use[buffer] is step and local + size <= MAX_LOCAL:
                 local += size
             else:

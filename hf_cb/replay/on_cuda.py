@@ -1,4 +1,4 @@
-"""Replays the packed runner's passes from CUDA graphs, which are kept from call to call.
+"""This module replays the packed runner's passes from CUDA graphs, which outlast the call.
 
 A pass is padded to a *bucket*. All else about it, from the ids to the addresses of the cache, is
 one array of numbers. So a refill, a trim or a new cache needs no new graph.
@@ -9,29 +9,33 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..backends.base import Call
-from ..backends.checks import is_close, passes
+from ..backends.base import Call, is_regular
 from ..backends.cuda.attention import launch, place_of
 from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
-from ..backends.traces import CannotReplay
 from ..cache.memory import upload
 from ..cache.pools import LayerForm
 from ..core.window import Window
 from ..model.identity import Identity
+from ..ops.base import Op
+from ..ops.checks import is_close, passes
+from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
 from .capture import Capturer, check_replayable
 from .replayer import Forward, Replayer, without_cached_casts
 
 MAX_TOKENS = 2048  # a larger pass keeps the device busier than its launches keep the host
 USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many live passes, and one more
+WARMING_UP = "the first few passes of each size run live, before their graph is captured"
 
 
 class Bucket(NamedTuple):
+    """A bucket is a size to which passes are padded, so that they can share one graph."""
+
     tokens: int
     logits: int
     has_prompts: bool
@@ -50,10 +54,12 @@ class Bucket(NamedTuple):
 
 
 class StaticPack(Pack):
-    """A bucket's pack, which knows the pass only through `numbers`."""
+    """This is a bucket's pack. It knows a pass only through tensors that stay where they are."""
 
     def __init__(self, bucket: Bucket, like: Pack, device: torch.device) -> None:
-        self.bucket, self.windows = bucket, like.windows.copy()
+        self.begin(like.windows.copy(), like)
+        self.bucket, self.inputs = bucket, like.inputs_for(bucket.tokens)
+        self.results: dict[str, torch.Tensor] = {}  # copies of the `outputs`
         self.kinds = list(dict.fromkeys(layer.window for layer in like.pools.layers.values()))
         tables = [sum(bucket.room) * WIDTH] * len(self.kinds)
         sizes = [*tables, 4 * len(like.pools.layers), bucket.tokens, bucket.tokens, bucket.logits]
@@ -83,9 +89,18 @@ class StaticPack(Pack):
         self._upload(
             [*(packed(some, room) for some in tables), np.ravel(places), *map(np.array, lists)]
         )
+        for name, tensor in pack.inputs.items():
+            self.inputs[name][:, : len(ids)] = tensor
         return True
 
+    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
+        if not op.is_tokenwise:
+            raise CannotReplay("Python code has to run within each pass, which a graph cannot do")
+        return super().apply(op, *tensors)
+
     def attend(self, call: Call, window: Window) -> torch.Tensor:
+        if not is_regular(call):
+            raise CannotReplay("our attention kernels do not serve all of its layers")
         index, self.calls = self.calls, self.calls + 1
         self.forms[index] = LayerForm.of(call.key, call.value)
         return launch(call, self.places[index], self.tables[window], self.bucket.logits)
@@ -96,7 +111,7 @@ class StaticPack(Pack):
 
 
 class Graphs:
-    """Of one model."""
+    """This holds the graphs of one model, a graph for each bucket."""
 
     def __init__(self, device: torch.device, forms: dict[int, LayerForm]) -> None:
         self.forms = forms  # of each layer's keys and values
@@ -104,11 +119,11 @@ class Graphs:
         self.packs: dict[Bucket, StaticPack] = {}
         self.uses: Counter[Bucket] = Counter()
         self.outputs: dict[int, torch.Tensor] = {}  # by their rows; buckets share them
-        self.has_failed = False
+        self.failure: str | None = None
 
 
 class GraphReplayer(Replayer[Graphs]):
-    """Without CUDA it keeps the same books, and a replay runs the padded pass live."""
+    """This replayer launches graphs. Without CUDA it keeps the same books, and runs the padded pass."""
 
     def depends_on(self, identity: Identity) -> Hashable:
         """A graph reads the weights where they lie, so their values may change."""
@@ -128,31 +143,33 @@ class GraphReplayer(Replayer[Graphs]):
         ids: list[int],
         positions: list[int],
         keep: list[int],
-    ) -> torch.Tensor | None:
+    ) -> torch.Tensor | str:
         layers = pack.pools.layers
-        forms = {index: layer.form for index, layer in layers.items()}
-        if len(ids) > MAX_TOKENS or forms != graphs.forms:
-            return None  # if the cached keys do not fit, the live pass will say so
+        if len(ids) > MAX_TOKENS:
+            return f"a pass of more than {MAX_TOKENS} tokens gains nothing from a graph"
+        if {index: layer.form for index, layer in layers.items()} != graphs.forms:
+            return "the cached keys no longer fit its layers"  # the live pass will raise an error
         has_prompts = pack.block_table(layers[0].window).decoding < len(ids)
         bucket = Bucket.around(len(ids), len(keep), has_prompts)
         graphs.uses[bucket] += 1
-        if graphs.has_failed or graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
-            return None
+        if graphs.failure or graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
+            return graphs.failure or WARMING_UP
         if bucket not in graphs.packs:
             with torch.inference_mode(False):  # a later call may come from outside it
                 graphs.packs[bucket] = StaticPack(bucket, pack, self.host.device)
         static = graphs.packs[bucket]
         if not static.load(pack, ids, positions, keep):
-            return None
+            return "a pass has more prompts or shared pieces than its graph has room for"
         run = partial(self._run, forward, static, graphs.outputs)
         if static.replay:
             static.replay()
         elif graphs.capturer is None:
             run()
         elif not passes("graphs", partial(_capture, graphs, static, run, len(keep))):
-            graphs.has_failed = True
-        if graphs.has_failed:
-            return None
+            graphs.failure = "its graph failed the check against a live pass"
+        if graphs.failure:
+            return graphs.failure
+        pack.outputs |= {name: t[:, : len(ids)].clone() for name, t in static.results.items()}
         return graphs.outputs[bucket.logits][: len(keep)].clone()
 
     def _run(
@@ -164,10 +181,16 @@ class GraphReplayer(Replayer[Graphs]):
 
         logits = without_cached_casts(run)
         if outputs is not None:
-            if len(logits) not in outputs:
-                with torch.inference_mode(False):
-                    outputs[len(logits)] = torch.empty_like(logits)
-            outputs[len(logits)].copy_(logits)
+            _copy_into(outputs, len(logits), logits)
+            for name in list(pack.outputs):
+                _copy_into(pack.results, name, pack.outputs.pop(name))
+
+
+def _copy_into(buffers: dict[Any, torch.Tensor], key: Hashable, tensor: torch.Tensor) -> None:
+    if key not in buffers:
+        with torch.inference_mode(False):
+            buffers[key] = torch.empty_like(tensor)
+    buffers[key].copy_(tensor)
 
 
 def _capture(graphs: Graphs, pack: StaticPack, run: Callable[[], None], count: int) -> bool:
@@ -175,8 +198,8 @@ def _capture(graphs: Graphs, pack: StaticPack, run: Callable[[], None], count: i
     assert graphs.capturer
     try:
         replay = graphs.capturer.capture(run)
-    except CannotReplay:
-        graphs.has_failed = True
+    except CannotReplay as error:
+        graphs.failure = str(error)
         return True
     output = graphs.outputs[pack.bucket.logits][:count]
     live = output.nan_to_num()

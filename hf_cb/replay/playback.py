@@ -1,31 +1,29 @@
-"""Runs a recording on the weights, buffers and cache of one run."""
+"""A playback runs a recording on the weights, buffers and cache of one run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 
-from ..backends.base import has_distances
 from ..backends.cpu import halves, product
 from ..backends.cpu.program import Program
-from ..backends.cpu.tables import Heads, Tables, tables_of
-from ..backends.traces import CannotReplay, leaves, replaced
-from ..cache import Pools
 from ..cache.memory import free_bytes
-from ..cache.pools import HeadForm, LayerForm
-from ..core.source import Visibility
-from ..scheduling.block_table import BlockTable
-from .lowering import Count, Lowered, Slot, Step, Variant
-from .recorder import Buffer, Constant, Operation, View
+from ..model import compat
+from ..ops.cpu.base import Binding
+from ..ops.errors import CannotReplay
+from ..ops.pack import Pack
+from ..ops.views import Buffer, Constant, View
+from .graph import Node, Operation
+from .lowering import SCRATCH, Count, Lowered, Regime, Slot, Step
 
+CHANGED = "its tensors no longer have the forms that were recorded"
 CPU = torch.device("cpu")
 
 
 class Playback:
-    """Checks all that the kernels rely on before they run.
+    """A playback holds the memory of a recording's passes, and checks all that the kernels rely on.
 
     A tensor of the model's that has not the form of the recorded one raises `CannotReplay`, here or
     in any method. Keys that were cached in another form raise a `ValueError`.
@@ -34,18 +32,19 @@ class Playback:
     def __init__(self, lowered: Lowered, held: list[torch.Tensor]) -> None:
         """`held` are the model's tensors, as the recorder had them."""
         if len(held) != len(lowered.recording.held):
-            raise CannotReplay
+            raise CannotReplay(CHANGED)
         self.lowered, self.held = lowered, list(held)
         self.constants: dict[Constant, torch.Tensor] = {}
         self.memory: dict[Hashable, torch.Tensor] = {}  # of the slots
         self.values: dict[Hashable, int] = {}  # of the programs' late arguments
         self.halved: frozenset[Constant] = frozenset()
+        self.has_tried_halves = False
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
-        self._linked: set[Variant] = set()
+        self._linked: set[Regime] = set()
         for constant, tensor in zip(lowered.recording.held, held, strict=True):
             assert isinstance(constant.source, int)
             if tensor is not held[constant.source]:  # the two were tied
-                raise CannotReplay
+                raise CannotReplay(CHANGED)
             self._bind(constant, tensor)
 
     def hold_first(self, tensors: list[torch.Tensor]) -> None:
@@ -59,7 +58,7 @@ class Playback:
     def _bind(self, constant: Constant, tensor: torch.Tensor) -> None:
         """Keep a view of our own, whose form and memory outlast an assignment to `tensor.data`."""
         if constant.form and not constant.form.fits(tensor, self.lowered.free_axes.get(constant)):
-            raise CannotReplay
+            raise CannotReplay(CHANGED)
         self.constants[constant] = tensor.detach()
 
     def use_halves(self, copies: dict[Constant, torch.Tensor]) -> None:
@@ -74,6 +73,7 @@ class Playback:
             if name not in copies or not halves.is_room_for(copies[name], weight)
         }
         if sum(weight.nbytes for weight in new.values()) > free_bytes(CPU) * 0.8:
+            self.has_tried_halves = True
             return
         copies |= zip(new, halves.room_for(list(new.values())), strict=True)
         exact = halves.refresh(list(weights.values()), [copies[name] for name in weights])
@@ -84,39 +84,41 @@ class Playback:
             del copies[name]
         self.memory |= {("half", name): copy for name, copy in copies.items()}  # for our lifetime
         self.values |= {("half", name): copy.data_ptr() for name, copy in copies.items()}
+        self.has_tried_halves = True
 
     def run(
-        self,
-        block_table: Callable[[Visibility], BlockTable],
-        pools: Pools,
-        ids: list[int],
-        positions: list[int],
-        wanted: list[int],
+        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
     ) -> torch.Tensor:
-        """The logits of the `wanted` tokens, among which are all rows, first."""
-        recording, tokens = self.lowered.recording, np.arange(len(ids))
+        """Return the logits of the `wanted` tokens, which begin with all rows, and fill `pack.outputs`."""
+        recording, order = self.lowered.recording, np.arange(len(ids))
         if wanted and wanted[-1] >= len(wanted):
-            tokens = np.concatenate([wanted, np.delete(tokens, wanted)])
+            order = np.concatenate([wanted, np.delete(order, wanted)])
         self._make_room({"tokens": len(ids), "wanted": len(wanted)})
         for view, numbers in (recording.ids, ids), (recording.positions, positions):
-            self._memory_of(view).numpy().view(np.int64)[: len(ids)] = np.take(numbers, tokens)
-        tables = self._find_cache(block_table, pools, tokens)
+            self._memory_of(view).numpy().view(np.int64)[: len(ids)] = np.take(numbers, order)
+        for name, view in recording.inputs.items():
+            self._put(view, pack.inputs[name], order)
+        binding = Binding(pack, order, self.values, lambda view: self._value(view.constant), {})
+        for kernel, tokens in self.lowered.to_bind:
+            kernel.bind(binding, tokens)
         for part in self._programs():
             if isinstance(part, Program):
                 part.run(self.values)
-            else:
-                self._by_pytorch(part)
-        del tables  # the kernels knew only their addresses
+            elif isinstance(part.call, Node):
+                self._run_node(part.call, self.values[part.count], binding)
+            elif part.call:
+                self._run_operation(part.call, self.values[part.count])
+        pack.outputs |= {name: self._take(view, order) for name, view in recording.outputs.items()}
         return self._tensor(recording.logits, len(wanted))
 
     def _programs(self) -> list[Program | Step]:
         few = (count for count in self._capacity if self.values[count] <= product.FEW_ROWS)
-        variant = Variant(frozenset(few), self.halved)
-        parts = self.lowered.programs(variant)
-        if variant not in self._linked:
+        regime = Regime(frozenset(few), self.halved)
+        parts = self.lowered.programs(regime)
+        if regime not in self._linked:
             names = (name for part in parts if isinstance(part, Program) for name in part.names)
             self.values |= {n: self._value(n).data_ptr() for n in names if isinstance(n, Constant)}
-            self._linked.add(variant)
+            self._linked.add(regime)
         return parts
 
     def _make_room(self, counts: dict[Count, int]) -> None:
@@ -125,53 +127,45 @@ class Playback:
                 for slot in {slot for slot in self.lowered.slots.values() if slot.tokens == name}:
                     self._allocate(slot, count * slot.token_bytes)
                 if name == "tokens":
-                    self._allocate("laid out", product.room_for(count, self.lowered.depth))
+                    sizes = (kernel.scratch_bytes(count) for kernel in self.lowered.kernels)
+                    self._allocate(SCRATCH.name, max(sizes, default=0))
                 self._capacity[name] = count
             self.values[name] = count
         logits = self._slot_of(self.lowered.recording.logits)  # they are the caller's to keep
-        self._allocate(logits, counts["wanted"] * logits.token_bytes)
+        self._allocate(logits, counts[logits.tokens] * logits.token_bytes)
 
     def _allocate(self, name: Hashable, size: int) -> None:
         self.memory[name] = torch.empty(size, dtype=torch.uint8, device="cpu")
         self.values[name] = self.memory[name].data_ptr()
 
-    def _find_cache(
-        self, block_table: Callable[[Visibility], BlockTable], pools: Pools, tokens: np.ndarray
-    ) -> object:
-        values, built = self.values, dict[Hashable, tuple[Tables, np.ndarray]]()
-        for (index, window, heads, *_, bias), count in self.lowered.attentions:
-            seen = block_table(window)
-            if bias:
-                if not has_distances(self._value(bias), seen):
-                    raise CannotReplay
-                values["distances", bias] = self._value(bias).shape[1]
-            if (name := (window, heads, count)) not in built:
-                same = window, heads, values[count]
-                if same not in built:
-                    tables = tables_of(seen, heads, tokens, values[count])
-                    built[same] = tables, tables.header()
-                built[name] = built[same]
-                values[name] = built[name][1].ctypes.data
-            layer = pools.layer_of(index, seen, _layer_form(heads))
-            slots = layer.keys.shape[1]
-            if seen.tokens != len(tokens) or seen.end > slots:
-                raise CannotReplay
-            values["keys", index] = layer.keys.data_ptr()
-            values["values", index] = layer.values.data_ptr()
-            values["slots", index] = slots
-        return built
+    def _run_operation(self, operation: Operation, count: int) -> None:
+        function, *given, results = operation
+        arguments, keywords = compat.tree_map_only(View, lambda v: self._tensor(v, count), given)
+        made = compat.tree_leaves(function(*arguments, **keywords))
+        for view, result in zip(results, made, strict=True):
+            self._tensor(view, count).copy_(result)
 
-    def _by_pytorch(self, step: Step) -> None:
-        assert isinstance(step.operation, Operation)
-        function, arguments, keywords, results = step.operation
-        count = self.values[step.count]
+    def _run_node(self, node: Node, count: int, binding: Binding) -> None:
+        """Run an op's plain form. Unless it is tokenwise, it gets its tokens in the pack's order."""
+        op, arguments, (result,), has_all_tokens = node
+        if op.is_tokenwise or not has_all_tokens:
+            tensors = (view and self._tensor(view, count) for view in arguments)
+            self._tensor(result, count).copy_(op.run(binding.pack, *tensors))
+        else:
+            tensors = (view and self._take(view, binding.order) for view in arguments)
+            self._put(result, op.run(binding.pack, *tensors), binding.order)
 
-        def tensor(thing: View | Constant) -> torch.Tensor:
-            return self._tensor(thing, count) if isinstance(thing, View) else self._value(thing)
+    def _take(self, view: View, order: np.ndarray) -> torch.Tensor:
+        """Copy all tokens out of a buffer, into the pack's order."""
+        tensor = self._tensor(view, len(order))
+        if view.axis is None:
+            return tensor
+        return tensor.index_select(view.axis, torch.from_numpy(order.argsort()))
 
-        arguments, keywords = replaced((arguments, keywords), View | Constant, tensor)
-        for view, result in zip(results, leaves(function(*arguments, **keywords)), strict=True):
-            tensor(view).copy_(result)
+    def _put(self, view: View, tensor: torch.Tensor, order: np.ndarray) -> None:
+        """Copy all tokens from the pack's order into a buffer."""
+        ordered = tensor.index_select(view.axis or 0, torch.from_numpy(order))
+        self._tensor(view, len(order)).copy_(ordered)
 
     def _tensor(self, view: View, count: int) -> torch.Tensor:
         if isinstance(view.base, Constant):
@@ -190,15 +184,8 @@ class Playback:
     def _value(self, constant: Constant) -> torch.Tensor:
         if constant not in self.constants:
             assert callable(constant.source)
-            given = replaced((constant.arguments, constant.keywords), Constant, self._value)
-            results = list(leaves(constant.source(*given[0], **given[1])))
+            given = constant.arguments, constant.keywords
+            arguments, keywords = compat.tree_map_only(Constant, self._value, given)
+            results = compat.tree_leaves(constant.source(*arguments, **keywords))
             self._bind(constant, results[constant.part])
         return self.constants[constant]
-
-
-@cache
-def _layer_form(heads: Heads) -> LayerForm:
-    parts = (
-        HeadForm(heads.shared, dim, heads.dtype, CPU) for dim in (heads.key_dim, heads.value_dim)
-    )
-    return LayerForm(*parts)

@@ -1,4 +1,4 @@
-"""Runs of small operations (norms, RoPE, gates, residuals) as one kernel, a token at a time.
+"""This module writes one kernel for a run of small operations: norms, RoPE, gates and residuals.
 
 Each result is rounded as PyTorch rounds it, but what only the run itself reads stays on the stack.
 """
@@ -25,7 +25,8 @@ from ..backends.cpu.language import (
 from ..backends.cpu.maths import fold, sigmoid, stretches, tanh
 from ..backends.cpu.program import Team, as_float
 from ..backends.products import DTYPES
-from .recorder import Operation, View
+from ..ops.views import View
+from .graph import Operation
 
 
 def _gelu(x: Value) -> Value:
@@ -58,13 +59,13 @@ _ONLY_LAYOUT = {"dtype", "layout", "device", "memory_format", "non_blocking"}
 
 
 class Number(NamedTuple):
-    """Stands for one of the numbers that a kernel is given."""
+    """This stands for one of the numbers that a kernel is given."""
 
     place: int
 
 
 class Instruction(NamedTuple):
-    """Of views and numbers at first.
+    """An instruction applies one function to views and numbers.
 
     For a kernel, the views' bases are replaced by indices of `Place`, and each number by the index of
     an argument. So one kernel serves all values of an epsilon or a scale.
@@ -76,6 +77,8 @@ class Instruction(NamedTuple):
 
 
 class Place(NamedTuple):
+    """A place says where a kernel finds one buffer or constant."""
+
     token_bytes: int  # 0 for a constant
     is_local: bool
 
@@ -104,7 +107,7 @@ def instructions_for(operation: Operation) -> list[Instruction] | None:
     return [Instruction(name, result, tuple(_broadcast(one, result) for one in arguments))]
 
 
-def _concatenation(result: View, parts: tuple[View, ...], axis: int = 0) -> list[Instruction]:
+def _concatenation(result: View, parts: list[View], axis: int = 0) -> list[Instruction]:
     copies, offset = [], result.offset
     for part in parts:
         copies.append(

@@ -1,131 +1,85 @@
-"""Records the operations of one pass as what they do to a single token.
+"""The recorder writes down the operations of one pass as what they do to a single token.
 
-A model that can be packed treats every token alike, except in attention. So one recording serves
+A model that can be packed treats every token alike, except in our ops. So one recording serves
 passes of any size. Operations that only reshape leave no trace but the strides of later views.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..backends.base import Call, is_regular
-from ..backends.cpu.attention import heads_of
-from ..backends.cpu.tables import Heads
-from ..backends.traces import CannotReplay, leaves, reads_data, replaced
-from ..core.source import Visibility
+from ..core.window import Window
 from ..model import compat
-from .forms import TensorForm, form_of
+from ..ops.base import Op
+from ..ops.errors import CannotReplay
+from ..ops.pack import Pack
+from ..ops.views import Buffer, Constant, View, form_of
+from .graph import Node, Operation, Recording
 
 aten = torch.ops.aten
-TOKENS, WANTED = 13, 11  # of the pass to record: primes, by which the tokens' axis is known
 
-
-@dataclass(eq=False)
-class Buffer:
-    """So many elements for each token."""
-
-    dtype: torch.dtype
-    size: int
-
-
-@dataclass(eq=False)
-class Constant:
-    """A tensor that is the same for all tokens: the model's own of that index, or made from others."""
-
-    source: int | Callable[..., Any]
-    arguments: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
-    part: int = 0  # of the function's results
-    form: TensorForm | None = None  # as it was recorded; None if it follows from the arguments'
-
-
-@dataclass(frozen=True)
-class View:
-    """The `axis` of tokens has size 1 here. Strides count within one token's elements."""
-
-    base: Buffer | Constant
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-    axis: int | None = None
-
-
-class Operation(NamedTuple):
-    function: Any
-    arguments: tuple[Any, ...]  # with views for tensors
-    keywords: dict[str, Any]
-    results: list[View]
-
-    @property
-    def inputs(self) -> list[View]:
-        return [leaf for leaf in leaves([self.arguments, self.keywords]) if isinstance(leaf, View)]
-
-
-class Attention(NamedTuple):
-    layer: int
-    window: Visibility
-    heads: Heads
-    scale: float
-    softcap: float | None
-    inputs: list[View]  # query, key, value, and perhaps sinks
-    results: list[View]
-    bias: Constant | None
-
-
-class Recording(NamedTuple):
-    ids: View
-    positions: View
-    operations: list[Operation | Attention]
-    logits: View
-    held: list[Constant]  # for each of the model's tensors; one that came twice has one constant
+READS_DATA = "what it computes depends on the values in a tensor"
+UNEVEN = "one of its layers sorts or mixes the tokens of a pass, as routed experts do"
 
 
 class Recorder(compat.TorchDispatchMode):
-    def __init__(self, held: list[torch.Tensor]) -> None:
-        """`held` are the model's tensors. The recording knows them only by their index."""
+    """A recorder follows one pass over made-up tokens, which takes its `ids`, `positions` and `keep`.
+
+    The pass must give its ops to the recorder's `pack`.
+    """
+
+    def __init__(self, held: list[torch.Tensor], like: Pack | None = None) -> None:
+        """`held` are the model's tensors, which the recording knows only by their index.
+
+        The pass has the windows, the patches and the further inputs of `like`.
+        """
         super().__init__()
-        self.operations: list[Operation | Attention] = []
+        self.operations: list[Operation | Node] = []
+        self.pack = _RecordingPack(self, like.windows if like else [], like)
+        further = like.inputs_for(1).values() if like else ()
+        self.wanted, self.tokens = _telling_counts([*held, *further])
+        self.pack.inputs = like.inputs_for(self.tokens) if like else {}
         self.ids, self.positions = (
-            torch.zeros(1, TOKENS, dtype=torch.long, device="cpu") for _ in "12"
+            torch.zeros(1, self.tokens, dtype=torch.long, device="cpu") for _ in "12"
         )
-        self.keep = torch.arange(WANTED, device="cpu")
+        self.keep = torch.arange(self.wanted, device="cpu")
         self._alive: list[object] = []  # so that no address or id is used twice
         self._constants = {id(t): Constant(index, form=form_of(t)) for index, t in enumerate(held)}
         self._held = [self._constants[id(tensor)] for tensor in held]
         self._buffers: dict[int, tuple[Buffer, int, int]] = {}  # with the tokens' count and stride
         self._is_paused = False
-        self._inputs = self._new(self.ids, TOKENS), self._new(self.positions, TOKENS)
+        self._given = self._new(self.ids, self.tokens), self._new(self.positions, self.tokens)
+        self._inputs = {name: self._new(t, self.tokens) for name, t in self.pack.inputs.items()}
 
     def record(self, forward: Callable[[], torch.Tensor]) -> Recording:
-        """`forward` takes our `ids`, `positions` and `keep`, and calls `attend` for its attention."""
         with _NoReading(), self:
             logits = forward()
-        if self._tokens_of(logits) != WANTED:
-            raise CannotReplay
-        return Recording(*self._inputs, self.operations, self._view(logits), self._held)
+        counts = set(map(self._tokens_of, self.pack.outputs.values()))
+        if self._tokens_of(logits) != self.wanted or counts - {self.tokens}:
+            raise CannotReplay(UNEVEN)
+        outputs = {name: self._view(tensor) for name, tensor in self.pack.outputs.items()}
+        results = self._view(logits), outputs
+        return Recording(*self._given, self._inputs, self.operations, *results, self._held)
 
-    def attend(self, layer: int, call: Call, window: Visibility) -> torch.Tensor:
-        if not is_regular(call):
-            raise CannotReplay
-        tensors = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
-        tensors += [] if call.sinks is None else [call.sinks.float().contiguous()]
-        inputs, heads = list(map(self._view, tensors)), heads_of(call)
-        if not heads or [view.axis for view in inputs] != [2, 2, 2, None][: len(inputs)]:
-            raise CannotReplay
+    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
+        """Write down an op as one node, without running it."""
+        tensors = op.arranged(*tensors)
+        counts = {self._tokens_of(tensor) for tensor in tensors if tensor is not None} - {None}
+        if len(counts) != 1:
+            raise CannotReplay(UNEVEN)
+        arguments = tuple(None if tensor is None else self._view(tensor) for tensor in tensors)
         self._is_paused = True
-        output = call.value.new_zeros((1, TOKENS, heads.shared * heads.group, heads.value_dim))
+        result = op.blank(*tensors)
         self._is_paused = False
-        results = [self._new(output, TOKENS)]
-        bias = None if call.bias is None else self._constant(call.bias)
-        numbers = call.scale, call.softcap
-        self.operations.append(Attention(layer, window, heads, *numbers, inputs, results, bias))
-        return output
+        tokens = self.tokens if self.tokens in counts else self.wanted
+        results = [self._new(result, tokens)]
+        self.operations.append(Node(op, arguments, results, tokens == self.tokens))
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -136,20 +90,23 @@ class Recorder(compat.TorchDispatchMode):
             self._alive.append(args[0])
         if func is aten.index.Tensor and args[1][-1] is self.keep:
             return self._keep_wanted(func(*args), args[0], len(args[1]) - 1)
-        given = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
-        is_odd = any(kind is not torch.Tensor for kind in types)
-        if is_odd or reads_data(func, given) or torch.Tag.nondeterministic_seeded in func.tags:
-            raise CannotReplay
+        given = compat.tensors_in([args, kwargs])
+        if odd := [kind.__name__ for kind in types if kind is not torch.Tensor]:
+            raise CannotReplay(f"it computes with a tensor of the class `{odd[0]}`")
+        if compat.reads_data(func, given):
+            raise CannotReplay(READS_DATA)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise CannotReplay("it draws random numbers in each pass")
         if func in (aten.mm.default, aten.addmm.default):  # the numbers do not matter here
             result = given[-2].new_zeros((len(given[-2]), given[-1].shape[1]))
         else:
             result = func(*args, **kwargs)
-        made = list(leaves(result))
+        made = compat.tree_leaves(result)
         self._alive.append(made)
         if all(isinstance(tensor, torch.Tensor) for tensor in made):
             self._note(func, args, kwargs, given, made)
         elif func.namespace != "prim":  # those ask for a device or a layout
-            raise CannotReplay
+            raise CannotReplay(READS_DATA)
         return result
 
     def _note(
@@ -158,17 +115,17 @@ class Recorder(compat.TorchDispatchMode):
         counts = set(filter(None, map(self._tokens_of, given)))
         changed = compat.writes_to(func)
         if changed and (changed != [0] or not self._tokens_of(given[0])):
-            raise CannotReplay
+            raise CannotReplay("a pass writes to a tensor that all tokens share")
         if not counts:
-            arguments, keywords = replaced((args, kwargs), torch.Tensor, self._constant)
+            arguments, keywords = compat.tree_map_only(torch.Tensor, self._constant, (args, kwargs))
             for part, tensor in enumerate(made):
                 constant = Constant(func, arguments, keywords, part, form_of(tensor))
                 self._constants.setdefault(id(tensor), constant)
         elif changed or not all(map(self._tokens_of, made)):
-            numbers = [leaf for leaf in leaves([args, kwargs]) if type(leaf) is int]
-            if len(counts) > 1 or TOKENS in numbers or WANTED in numbers:
-                raise CannotReplay
-            arguments, keywords = replaced((args, kwargs), torch.Tensor, self._view)
+            numbers = compat.leaves_of(int, [args, kwargs])
+            if len(counts) > 1 or self.tokens in numbers or self.wanted in numbers:
+                raise CannotReplay(UNEVEN)
+            arguments, keywords = compat.tree_map_only(torch.Tensor, self._view, (args, kwargs))
             results = [self._view(t) if changed else self._new(t, max(counts)) for t in made]
             self.operations.append(Operation(func, arguments, keywords, results))
 
@@ -176,8 +133,8 @@ class Recorder(compat.TorchDispatchMode):
         """A replay puts the wanted tokens first, so this is a copy of the first few."""
         source = self._view(whole)
         if source.axis != axis:
-            raise CannotReplay
-        results = [self._new(result, WANTED)]
+            raise CannotReplay(UNEVEN)
+        results = [self._new(result, self.wanted)]
         self.operations.append(Operation(aten.clone.default, (source,), {}, results))
         return result
 
@@ -187,13 +144,13 @@ class Recorder(compat.TorchDispatchMode):
 
     def _constant(self, tensor: torch.Tensor) -> Constant:
         if id(tensor) not in self._constants or not tensor.is_cpu:
-            raise CannotReplay
+            raise CannotReplay("it uses a tensor that the model does not hold on the CPU")
         return self._constants[id(tensor)]
 
     def _new(self, tensor: torch.Tensor, tokens: int) -> View:
         storage = tensor.untyped_storage()
         if tensor.shape.count(tokens) != 1 or not 0 < tensor.nbytes == storage.nbytes():
-            raise CannotReplay
+            raise CannotReplay(UNEVEN)
         stride = tensor.stride(tensor.shape.index(tokens))
         buffer = Buffer(tensor.dtype, tensor.numel() // tokens)
         self._buffers[storage.data_ptr()] = buffer, tokens, stride
@@ -203,12 +160,12 @@ class Recorder(compat.TorchDispatchMode):
     def _view(self, tensor: torch.Tensor) -> View:
         shape, found = list(tensor.shape), self._buffers.get(tensor.untyped_storage().data_ptr())
         if not found:
-            if TOKENS in shape or WANTED in shape:  # it depends on the size of the pass
-                raise CannotReplay
+            if self.tokens in shape or self.wanted in shape:  # it depends on the size of the pass
+                raise CannotReplay(UNEVEN)
             return View(self._constant(tensor), tensor.dtype, tuple(shape), tensor.stride())
         buffer, tokens, step = found
         if shape.count(tokens) != 1 or tensor.stride(axis := shape.index(tokens)) != step:
-            raise CannotReplay
+            raise CannotReplay(UNEVEN)
         shape[axis] = 1
         strides = [stride * (size > 1) for size, stride in zip(shape, tensor.stride(), strict=True)]
         # Leave the tokens' axis out of the buffer. What lies inside it must not reach the next token.
@@ -217,15 +174,33 @@ class Recorder(compat.TorchDispatchMode):
         ]
         extent = sum((size - 1) * low for size, (_, low) in zip([*shape, 2], parts, strict=True))
         if extent >= step or tensor.dtype is not buffer.dtype:
-            raise CannotReplay
+            raise CannotReplay(UNEVEN)
         *strides, offset = (high * step + low for high, low in parts)
         return View(buffer, tensor.dtype, tuple(shape), tuple(strides), offset, axis)
 
 
+def _telling_counts(tensors: list[torch.Tensor]) -> list[int]:
+    """Pick two primes that divide no size of these, so that the tokens' axis is known by its size."""
+    sizes = {size for tensor in tensors for size in tensor.shape if size}
+    primes = (n for n in count(11) if all(n % factor for factor in range(2, n)))
+    return list(islice((prime for prime in primes if all(size % prime for size in sizes)), 2))
+
+
+class _RecordingPack(Pack):
+    is_live = False
+
+    def __init__(self, recorder: Recorder, windows: list[Window], like: Pack | None) -> None:
+        self.begin(windows, like)
+        self.recorder = recorder
+
+    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
+        return self.recorder.apply(op, *tensors)
+
+
 class _NoReading(TorchFunctionMode):
-    """These read a tensor without an operation, so Python could act on its numbers unseen."""
+    """This mode stops the functions that hand a tensor's numbers to Python without an operation."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
-            raise CannotReplay
+            raise CannotReplay(READS_DATA)
         return func(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""The books that both kinds of replay keep: what is recorded of each model, and whether it still holds."""
+"""This module keeps the books of both kinds of replay: what is recorded, and whether it still holds."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 
 import torch
 
-from ..backends.traces import CannotReplay
 from ..model import compat
 from ..model.code import is_users, package_of
 from ..model.host import Host
 from ..model.identity import Identity
 from ..model.kept import file_under, kept_for
 from ..model.patches import without
+from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
 
 # The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
@@ -28,72 +28,90 @@ _RECORDABLE = ("torch", "transformers", "transformers_modules", "kernels", "peft
 
 
 class Replayer(ABC, Generic[R]):
-    """For one run. A recording `R` must not refer to the model, which could then never be freed."""
+    """A replayer finds or makes the recording for each pass of one run, and replays it.
+
+    A recording `R` must not refer to the model, which could then never be freed.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._current: tuple[Identity, R | None] | None = None
+        self.live_reason: str | None = None  # why the latest pass was not replayed
+        self._identity: Identity | None = None
+        self._found: dict[Hashable, R | str] = {}  # a recording, or why there is none
 
     def __call__(
         self, forward: Forward, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
     ) -> torch.Tensor | None:
-        """The logits of the tokens to `keep`, or None if this pass has to run live."""
-        if compat.has_modes():
-            return None
-        identity = self.host.identity
-        if not (self._current and self._current[0] is identity):
-            found = self._look_up(forward, pack, identity) if self._may_record(identity) else None
+        """Return the logits of the tokens to `keep`, or None if this pass has to run live."""
+        found = self._recording_for(forward, pack)
+        result: torch.Tensor | str
+        if isinstance(found, str):
+            result = found
+        else:
             try:
-                if found is not None:
-                    self.attach(found, identity)
-            except CannotReplay:
-                found = None
-            self._current = identity, found
-        if (recording := self._current[1]) is None:
-            return None
-        try:
-            return self.replay(recording, forward, pack, ids, positions, keep)
-        except CannotReplay:  # a tensor does not fit. The live pass writes the same slots again
-            return None
+                result = self.replay(found, forward, pack, ids, positions, keep)
+            except CannotReplay as error:  # the live pass writes the same slots again
+                result = str(error)
+        self.live_reason = result if isinstance(result, str) else None
+        return None if isinstance(result, str) else result
 
     @property
     def has_copies(self) -> bool:
         """Whether it reads copies of some weights, which a write to the weights does not reach."""
         return False
 
-    def _may_record(self, identity: Identity) -> bool:
-        """The user's code may read anything, so its recording holds only while none of it runs."""
-        if any(map(compat.inner_tensors, identity.tensors)):
-            return False  # it would keep quantised weights in full size, as constants
-        return (identity.is_complete or self.host.is_undisturbed) and not _has_other_libraries(
-            self.host
-        )
+    def _recording_for(self, forward: Forward, pack: Pack) -> R | str:
+        if compat.has_modes():
+            return "a dispatch mode, such as a FLOP counter, is watching torch's operations"
+        if (identity := self.host.identity) is not self._identity:
+            self.detach()
+            self._identity, self._found = identity, {}
+        forms = ((name, t.dtype, t.shape[2:]) for name, t in pack.inputs.items())
+        if (patches := (pack.patch_key, *forms)) not in self._found:
+            found = self._obstacle(identity) or self._look_up(forward, pack, identity, patches)
+            file_under(self._found, patches, found, MAX_KEPT)
+        return self._found[patches]
 
-    def _look_up(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:
+    def _obstacle(self, identity: Identity) -> str | None:
+        """Say why no recording could be trusted, if that is so."""
+        if any(map(compat.inner_tensors, identity.tensors)):
+            return "its weights are quantised"  # it would keep them in full size, as constants
+        if not (identity.is_complete or self.host.is_undisturbed):
+            return (
+                "it has modules or patched functions of your own, whose settings your code could "
+                "change between two steps (a `generate` call without callbacks is replayed)"
+            )
+        return _other_library(self.host)
+
+    def _look_up(
+        self, forward: Forward, pack: Pack, identity: Identity, patches: Hashable
+    ) -> R | str:
         known = kept_for(self.host.model).recordings
-        key = type(self), identity.key, self.depends_on(identity)
-        if key not in known:
+        key = type(self), identity.key, patches, self.depends_on(identity)
+        found: R | str
+        if key in known:
+            found = known[key]
+        else:
             try:
                 with torch.inference_mode(False), torch.no_grad():  # a later call may be outside it
-                    recording = without_cached_casts(lambda: self.record(forward, pack, identity))
-            except CannotReplay:
-                recording = None
+                    found = without_cached_casts(lambda: self.record(forward, pack, identity))
+            except CannotReplay as error:
+                found = str(error)
             if identity.attributes_have_changed():
-                recording = None  # a pass changes the model, which a replay would not
-            file_under(known, key, recording, MAX_KEPT)
-        found: R | None = known[key]
+                found = "a pass changes the model's attributes, which a replay would not"
+        file_under(known, key, found, MAX_KEPT)
         return found
 
     def depends_on(self, identity: Identity) -> Hashable:
         """What else a recording fixes."""
         return None
 
-    def attach(self, recording: R, identity: Identity) -> None:
-        """The run goes on with this recording, and perhaps with new weights."""
+    def detach(self) -> None:
+        """Drop what is held of the model's tensors, since the model has changed."""
 
     @abstractmethod
-    def record(self, forward: Forward, pack: Pack, identity: Identity) -> R | None:
-        """It may raise `CannotReplay`."""
+    def record(self, forward: Forward, pack: Pack, identity: Identity) -> R:
+        """Make a recording of passes like this one, or raise `CannotReplay`."""
 
     @abstractmethod
     def replay(
@@ -104,19 +122,23 @@ class Replayer(ABC, Generic[R]):
         ids: list[int],
         positions: list[int],
         keep: list[int],
-    ) -> torch.Tensor | None: ...
+    ) -> torch.Tensor | str:
+        """Return the logits, or else say why this one pass has to run live."""
 
 
-def _has_other_libraries(host: Host) -> bool:
-    """Whether a library's hook or wrapper runs in a pass, as accelerate's do, or a layer of its own."""
-    hooks = [hook for module in (None, *host.modules) for hook in compat.hooks_of(module)]
-    wrappers = [vars(module)["forward"] for module in host.modules if "forward" in vars(module)]
-    forwards = {type(module).forward for module in host.modules}
-    return (
-        any(not is_users(hook) and package_of(hook) != "transformers" for hook in hooks)
-        or not all(map(is_users, wrappers))
-        or any(not is_users(one) and package_of(one) not in _RECORDABLE for one in forwards)
-    )
+def _other_library(host: Host) -> str | None:
+    """Name a library's hook, wrapper or layer that runs in a pass, and that a replay would skip."""
+    for module in (None, *host.modules):
+        for hook in compat.hooks_of(module):
+            if not is_users(hook) and package_of(hook) != "transformers":
+                return f"a hook of `{package_of(hook)}` has to run in every pass"
+    for module in host.modules:
+        if "forward" in vars(module) and not is_users(vars(module)["forward"]):
+            return f"a library has wrapped the forward of its `{type(module).__name__}`"
+    for kind in dict.fromkeys(type(module) for module in host.modules):
+        if not is_users(kind.forward) and package_of(kind.forward) not in _RECORDABLE:
+            return f"its `{kind.__name__}` layers run the code of `{package_of(kind.forward)}`"
+    return None
 
 
 def without_cached_casts(action: Callable[[], R]) -> R:

@@ -1,6 +1,6 @@
-"""Everything that only makes a runner faster. Each part checks itself, has a switch, and can be deleted.
+"""Accelerators are all that only makes a runner faster.
 
-A runner sees `patches` to apply to the model, a `backend`, and the `names` of what is on.
+Each checks itself and has a switch, so that plain PyTorch can always take its place.
 """
 
 from __future__ import annotations
@@ -8,24 +8,29 @@ from __future__ import annotations
 from importlib import import_module
 
 from ..backends.base import Backend
-from ..backends.checks import Checked, is_close, noise, passes, product_agrees
-from ..backends.payoff import WorkEstimate
 from ..backends.portable import Portable
 from ..backends.products import Multiply, library_product
-from ..backends.switches import read_switches
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
+from ..ops.checks import Checked, is_close, noise, passes, product_agrees
 from ..ops.linear import FastLinears
 from ..scheduling.block_table import BlockTable
+from .payoff import WorkEstimate
+from .switches import VARIABLE, read_switches
+
+SMALL_CALL = f"the call is too small to earn back a recording ({VARIABLE}=always makes one anyway)"
 
 
 class Accelerators:
+    """This gives a runner `patches` for the model, a `backend`, and the `names` of what is on."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.switches = read_switches()
         self.work: WorkEstimate | None = None
+        self._why_off = SMALL_CALL if self.switches else f"{VARIABLE} is set to off"
         self.clear()
 
     def clear(self) -> None:
@@ -39,10 +44,24 @@ class Accelerators:
         return "numba" in self.names
 
     @property
-    def replays(self) -> bool:
-        """A replay runs our attention kernels, so those must serve every layer."""
-        is_on = "fusion" in self.names or "graphs" in self.names
-        return is_on and isinstance(self.backend, Checked) and not self.backend.has_declined
+    def why_no_replay(self) -> str | None:
+        """Say why no pass can be replayed, whatever the model is. None if that is not so."""
+        if "fusion" in self.names or "graphs" in self.names:
+            has_declined = isinstance(self.backend, Checked) and self.backend.has_declined
+            return "our attention kernels do not serve all of its layers" if has_declined else None
+        return self._why_not_switched_on() if self.names else self._why_off
+
+    def _why_not_switched_on(self) -> str:
+        device = self.host.device.type
+        if self.host.ranks:
+            return "its weights are sharded over several processes"
+        if device == "cuda" and "graphs" not in self.switches:
+            return f"CUDA graphs are off (set {VARIABLE}=graphs)"
+        if device not in ("cpu", "cuda"):
+            return f"passes are replayed only on a CPU or with CUDA, and the model is on {device}"
+        if off := sorted({"numba", "attention", "fusion"} - self.switches):
+            return f"{VARIABLE} has no-{off[0]}"
+        return "our kernels failed their self-check on this machine (see the warning)"
 
     @property
     def runs_behind(self) -> bool:
@@ -66,7 +85,7 @@ class Accelerators:
             try:
                 self.names = (*self._for_cpu(), *self._for_cuda())
                 if not self.names:
-                    self.switch_off()
+                    self.switch_off(self._why_not_switched_on())
             except BaseException as error:
                 self.switch_off()
                 if not is_out_of_memory(error):
@@ -82,8 +101,10 @@ class Accelerators:
             self.patches, self._linears = [], None
             self._patch_layers(linears.multiply)
 
-    def switch_off(self) -> None:
+    def switch_off(self, reason: str = "memory ran out, so the accelerators were dropped") -> None:
         self.clear()
+        if self.switches:
+            self._why_off = reason
         self.switches = set()
 
     def _for_cpu(self) -> list[str]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from ..backends.traces import leaves
 from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
+from ..model.compat import tensors_in
 from ..model.host import Host
 from ..scheduling.plan import Keeping, Plan, Traits
 from ..scheduling.tree import Piece
@@ -23,7 +23,7 @@ from .gallery import Gallery
 
 @dataclass
 class LengthWatch:
-    """Answers a model that asks its cache for the length, which rows do not have in common.
+    """This answers a model that asks its cache for the length, which rows do not have in common.
 
     The probe sees whether the model asks, and if so, whether a false answer changes the logits.
     """
@@ -38,7 +38,7 @@ class LengthWatch:
 
 @dataclass(frozen=True)
 class Kind:
-    """A way to run a model, and what it can do. `kinds.py` lists them."""
+    """A kind is a way to run a model, with what it can do. `kinds.py` lists them."""
 
     key: str  # tells it from the others, as on disk
     name: str  # as `stats.runner` has it
@@ -55,14 +55,14 @@ class Kind:
 
 
 class Prefilled(NamedTuple):
-    """What a runner has made of one segment of a prompt."""
+    """This is what a runner has made of one segment of a prompt."""
 
     logits: torch.Tensor | None = None  # of the positions that the segment wants
     state: object = None  # the model's recurrent state after it
 
 
 class Results(NamedTuple):
-    """What a runner has made of a plan."""
+    """This is what a runner has made of a plan."""
 
     rows: torch.Tensor | None  # the logits of `plan.decoding`
     prompts: list[Prefilled]  # for each of `plan.prompts`
@@ -70,7 +70,7 @@ class Results(NamedTuple):
 
 
 class Runner(ABC):
-    """Runs the passes of each step, and holds the tensors of the cache."""
+    """A runner runs the passes of each step, and holds the tensors of the cache."""
 
     can_repeat = True  # whether its rows are still whole after a step that failed
     keeps = Keeping.ANSWERS  # what a later prompt can go on from
@@ -79,6 +79,10 @@ class Runner(ABC):
         self.kind, self.host, self.stats, self.accelerators = kind, host, stats, accelerators
         self.length_watch = LengthWatch()
         self.gallery = Gallery(host, accelerators)
+        # Why the latest pass ran the model's own Python, or None if it was replayed.
+        self.live_reason: str | None = (
+            f"only the packed runner replays passes, and this call takes the {kind.name!r} one"
+        )
         self.drop_cache()
 
     @abstractmethod
@@ -145,7 +149,3 @@ def bytes_in(things: object) -> int:
     """The memory behind the tensors in nested containers, counting each allocation once."""
     storages = (tensor.untyped_storage() for tensor in tensors_in(things))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def tensors_in(thing: object) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in leaves(thing) if isinstance(leaf, torch.Tensor))

@@ -1,4 +1,4 @@
-"""The tuned path: rows and prompts go through the model's `forward` as one unpadded sequence."""
+"""The packed runner puts rows and prompts through the model's `forward` as one unpadded sequence."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..model import compat
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.patches import Patch, owner
-from ..ops import attention as interface
+from ..ops import interface
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
@@ -33,7 +33,7 @@ from .gallery import shown_in
 
 
 class PackedRunner(Runner):
-    """Runs a step's rows and prompts as one sequence. We do the attention, and keep them apart there."""
+    """This runner runs a step's rows and prompts as one sequence, which our ops keep apart."""
 
     attention_name = interface.NAME
 
@@ -57,6 +57,7 @@ class PackedRunner(Runner):
         self.windows: list[Window] = []
         self.layer_count: int | None = None  # once a pass has been through them all
         self._replayer: Replayer[Any] | None = None
+        self.live_reason = None
 
     def forget_rows(self) -> None:
         self._prepared: tuple[list[Segment], Pack] | None = None
@@ -145,16 +146,16 @@ class PackedRunner(Runner):
         if _is_embedded(segments[0]):
             parts = [self.inputs_of(s.job, s.first, s.last)["inputs_embeds"] for s in segments]
             inputs = {"inputs_embeds": torch.cat(parts, dim=1)}
+            self.live_reason = "a pass over `inputs_embeds` is not replayed"
         else:
             ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
             inputs = {}
             if shown_in(segments):
                 inputs, patches = self.gallery.lend(segments)
                 pack = PicturePack(pack, segments, self._layer_windows)
-            elif self._may_replay():
-                logits = self._replay(pack, ids, positions, wanted)
-                if logits is not None:
-                    return logits
+                self.live_reason = "a pass with images is not replayed"
+            elif (logits := self._replay(pack, ids, positions, wanted)) is not None:
+                return logits
             inputs["input_ids"] = host.tensor([ids])
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
         logits = self.run_model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
@@ -168,28 +169,41 @@ class PackedRunner(Runner):
         self.host.trial(listen)
         return pack.layers
 
-    def _may_replay(self) -> bool:
-        if self._replayer and not self.accelerators.replays:  # memory has run out
-            self._replayer = None
-            kept_for(self.host.model).recordings.clear()
-        return self.accelerators.replays and not (self.host.rope or self.kind.counts_from_cache)
+    def _why_no_replay(self) -> str | None:
+        if reason := self.accelerators.why_no_replay:
+            if self._replayer:  # memory has run out
+                self._replayer = None
+                kept_for(self.host.model).recordings.clear()
+            return reason
+        if self.host.rope:
+            return "its RoPE depends on the length of each row"
+        if self.kind.counts_from_cache:
+            return "it counts positions from the length of its cache"
+        return None
 
     def _replay(
         self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
     ) -> torch.Tensor | None:
+        """Return the logits, or else set `live_reason` and return None."""
+        self.live_reason = self._why_no_replay()
+        if self.live_reason:
+            return None
         names, work = self.accelerators.names, self.accelerators.work
         if "graphs" in names:
-            from ..replay.on_cuda import GraphReplayer  # it imports Triton
+            from ..replay.on_cuda import WARMING_UP, GraphReplayer  # it imports Triton
 
             if len(self.pools.layers) != self.layer_count:  # a live pass allocates the cache
+                self.live_reason = WARMING_UP
                 return None
             self._replayer = self._replayer or GraphReplayer(self.host)
         elif self._replayer is None and work:
             from ..replay.on_cpu import CpuReplayer  # it imports LLVM
 
-            self._replayer = CpuReplayer(self.host, "products" in names, work)
+            self._replayer = CpuReplayer(self.host, "products" in names, work.rows, work.passes)
         assert self._replayer
-        return self._replayer(self.run_model, pack, ids, positions, wanted)
+        logits = self._replayer(self.run_model, pack, ids, positions, wanted)
+        self.live_reason = self._replayer.live_reason
+        return logits
 
     def run_model(
         self,
@@ -201,6 +215,7 @@ class PackedRunner(Runner):
         patches: Sequence[Patch] = (),
     ) -> torch.Tensor:
         """One pass over a pack. Returns the logits of the tokens to `keep`."""
+        pack.keep = keep
         faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
             [*self.config_patches, *faster, *patches, (vars(owner), "pack", pack)],

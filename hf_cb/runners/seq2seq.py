@@ -1,4 +1,4 @@
-"""The tuned path of encoder-decoder models. A step encodes its new sources, and then decodes."""
+"""These runners pack encoder-decoder models. A step encodes its new sources, and then decodes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 
 
 class DecoderRunner(PackedRunner):
-    """The decoder's rows and prompts are packed. The encoder runs as in stock, a source at a time."""
+    """This runner packs the decoder's rows and prompts, and runs the encoder on one source at a time."""
 
     attention_name = stages.NAME
 
@@ -187,15 +187,20 @@ class DecoderRunner(PackedRunner):
     ) -> torch.Tensor:
         index = positions.index(ids, places)
         tensor, accelerators = self.host.tensor, self.accelerators
-        if accelerators.replays and "fusion" in accelerators.names and accelerators.work:
+        self.live_reason = accelerators.why_no_replay
+        if self.host.device.type != "cpu" or accelerators.runs_behind:
+            self.live_reason = "an encoder-decoder model is replayed only on a CPU"
+        if not self.live_reason and (work := accelerators.work):
             if positions not in self._replayers:
                 from ..replay.on_cpu import CpuReplayer  # it imports LLVM
 
-                options = "products" in accelerators.names, accelerators.work, forward.__name__
+                options = "products" in accelerators.names, work.rows, work.passes, forward.__name__
                 self._replayers[positions] = CpuReplayer(self.host, *options)
             replayer = self._replayers[positions]
             replayer.tables = positions.tables
-            if (logits := replayer(forward, pack, ids, index, wanted)) is not None:
+            logits = replayer(forward, pack, ids, index, wanted)
+            self.live_reason = replayer.live_reason
+            if logits is not None:
                 return logits
         elif self._replayers:  # memory has run out
             self._replayers = {}
@@ -204,7 +209,7 @@ class DecoderRunner(PackedRunner):
 
 
 class Seq2SeqRunner(DecoderRunner):
-    """A step's texts go through the encoder as one unpadded sequence, too."""
+    """This runner also puts a step's texts through the encoder as one unpadded sequence."""
 
     def _look_at_stacks(self) -> None:
         super()._look_at_stacks()

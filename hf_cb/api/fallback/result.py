@@ -105,6 +105,7 @@ def finish(
         for row, length, reason in zip(part.rows, part.lengths, part.reasons, strict=True):
             lengths[row], reasons[row] = length, reason
         stats.decode_steps += part.tokens.shape[1]
+        stats.live_reason = "stock generate runs this call (see `fallback_reason`)"
         stats.computed_tokens += part.tokens.numel()
         stats.peak_batch_size = max(stats.peak_batch_size, len(part.tokens))
     stats.generated_tokens = sum(lengths)

@@ -1,4 +1,4 @@
-"""Attention over each token's exact extents: no mask, no padding, no copy."""
+"""These kernels attend over each token's exact extents, so they need no mask, padding or copy."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .tables import Heads, table, tables_of
 
 
 class NewStates(NamedTuple):
-    """New queries, keys or values. The steps are in elements."""
+    """This locates new queries, keys or values. The steps are in elements."""
 
     address: Argument
     token_step: Argument
@@ -30,7 +30,7 @@ class NewStates(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """A layer's cache."""
+    """This locates a layer's cache."""
 
     keys: Argument
     values: Argument
@@ -119,6 +119,8 @@ def _program(heads: Heads, _: Processor) -> Program:
 
 
 class CpuBackend:
+    """This back end runs the attention kernels in a live pass. PyTorch gets what does not fit them."""
+
     dense = False
     min_tokens_in_place = 16
     tokens_per_step = 512  # more would only push the activations out of the processor's cache

@@ -1,4 +1,4 @@
-"""Attention of many tokens to the same extents, as two matrix products with a softmax between them.
+"""This kernel lets many tokens attend to the same extents, by two products with a softmax between.
 
 A *panel* is several registers wide, with a query in each lane. So all is transposed: queries are
 `[dim, lanes]`, scores `[keys, lanes]`, and the result `[dim, lanes]`.

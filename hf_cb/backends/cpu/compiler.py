@@ -1,4 +1,4 @@
-"""Turns a kernel into machine code, in a fraction of a second, and keeps that on disk."""
+"""The compiler turns a kernel into machine code, in a fraction of a second, and keeps that on disk."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from .language import INT64, Value, writing
 
 
 class Processor(NamedTuple):
+    """This describes the processor that kernels are compiled for, in LLVM's words."""
+
     name: str
     features: str
 

@@ -1,4 +1,4 @@
-"""Attention of one new token to one run of keys, where they lie.
+"""This kernel lets one new token attend to one run of keys, where they lie.
 
 Memory sets the pace. So a unit fetches its values while it scores its keys, and the next unit's keys
 while it mixes its values.

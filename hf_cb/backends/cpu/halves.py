@@ -1,4 +1,4 @@
-"""Half-size copies of float32 weights, for passes of so few tokens that memory sets the pace.
+"""This module makes half-size copies of float32 weights, for passes in which memory sets the pace.
 
 Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero. Only such
 weights get a copy, which then holds exactly the same numbers.

@@ -56,7 +56,7 @@ def _comparison(symbol: str) -> Callable[..., Value]:
 
 
 class Value:
-    """An int64, a truth, or a vector. A lone float is a vector of one lane, and fits any other."""
+    """A value is an int64, a truth, or a vector. A lone float is a vector of one lane, and fits any other."""
 
     def __init__(self, raw: ir.Value) -> None:
         self._raw = raw
@@ -110,6 +110,8 @@ Number = Value | int | float
 
 
 class Variable(Value):
+    """A variable is a value that the kernel can `set` again, as in a loop."""
+
     def __init__(self, first: Value | int) -> None:
         super().__init__(_alike(first)[0])
         self._place = _on_stack(self._raw.type, 1)
@@ -128,7 +130,7 @@ class Variable(Value):
 
 @dataclass(frozen=True)
 class Pointer:
-    """bfloat16 is widened to float32 by a load, and rounded by a store."""
+    """A pointer loads and stores elements. A load widens bfloat16 to float32, and a store rounds it."""
 
     address: Value
     dtype: torch.dtype = torch.float32

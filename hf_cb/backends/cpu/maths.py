@@ -1,4 +1,4 @@
-"""Functions of vectors, for kernels."""
+"""This module gives kernels functions of vectors, such as `exp` and sums across lanes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One product at a time, for a model that runs live."""
+"""This module runs one product at a time, for a model that runs live."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""PyTorch's own OpenMP. Threads of another pool would fight with its threads, which spin while idle."""
+"""This module runs kernels on PyTorch's own OpenMP threads.
+
+Threads of another pool would fight with those, which spin while they are idle.
+"""
 
 from __future__ import annotations
 

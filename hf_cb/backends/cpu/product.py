@@ -1,4 +1,4 @@
-"""`x @ weight.T + bias`, on weights where they lie. So there is no copy to make, hold or go stale.
+"""These kernels compute `x @ weight.T + bias` on weights where they lie, so no copy can go stale.
 
 Only `x` is laid out anew. A register holds four 32-bit words each of several rows, and is multiplied
 by four words of one output's weights, repeated. With few rows, a register holds one row.
@@ -38,7 +38,7 @@ MIN_BLOCK_ROWS = 48  # with fewer, reading the weights again for each block woul
 
 
 class Form(NamedTuple):
-    """All that the kernels of a product are compiled for."""
+    """A form is all that the kernels of a product are compiled for."""
 
     dtype: torch.dtype  # of x, the bias and the result
     weights: torch.dtype

@@ -1,4 +1,4 @@
-"""A list of kernels that all of PyTorch's threads go through, with no Python between them."""
+"""A program is a list of kernels that all of PyTorch's threads go through, with no Python between them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _HEAD = 4  # numbers before a stage's arguments: its length, kernel, `waits`, an
 
 @dataclass(frozen=True, slots=True)
 class Late:
-    """An argument that is known only when the program runs: the value of that name, plus `offset`."""
+    """This argument is known only when the program runs: it is the value of that name, plus `offset`."""
 
     name: Hashable
     offset: int = 0
@@ -49,6 +49,8 @@ Argument = int | Late
 
 
 class Stage(NamedTuple):
+    """A stage is one call of a kernel, which every thread makes."""
+
     kernel: int
     arguments: Sequence[Argument]
     waits: bool = True  # for every thread to have left the stages before it
@@ -56,7 +58,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Team:
-    """The threads of a stage, as one of them sees it."""
+    """A team is the threads of a stage, as one of them sees it."""
 
     stage: Pointer
     thread: Value
@@ -101,6 +103,8 @@ def _kernel(body: Callable[..., None], _: Processor, *fixed: tuple[str, Hashable
 
 
 class Program:
+    """A program runs its stages in order, in one parallel region."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         numbers: list[Argument] = [*openmp.team_functions()]
         for index, (address, arguments, waits) in enumerate(stages):

@@ -1,4 +1,4 @@
-"""The one part of drawing a token that reads every score."""
+"""This kernel does the one part of drawing a token that reads every score."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A `BlockTable` as units of work for the attention kernels.
+"""This module cuts a `BlockTable` into units of work for the attention kernels.
 
 Each unit leaves a *partial* result: for one token and each of its heads, the weighted values, the
 best score and the sum of the weights. The last kernel merges a token's partials.
@@ -21,7 +21,7 @@ MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a pan
 
 
 class Heads(NamedTuple):
-    """All that a layer's attention kernels are compiled for."""
+    """This is all that a layer's attention kernels are compiled for."""
 
     dtype: torch.dtype
     shared: int  # heads of keys
@@ -43,7 +43,7 @@ def panel_lanes() -> int:
 
 
 class Tables(NamedTuple):
-    """A token is known by its *place* in the tensors of the pass."""
+    """These tables list the work of one pass. They know a token by its *place* in the tensors."""
 
     writes: np.ndarray  # the slot of each place
     parts: np.ndarray  # of rows: place, slot, size, partial, first position

@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs, where the cost is launches: Triton kernels, and CUDA graphs."""
+"""This back end has Triton kernels for NVIDIA GPUs, where the cost is the count of launches."""

@@ -1,4 +1,4 @@
-"""Attention over each token's exact extents, in four launches at most."""
+"""This back end attends over each token's exact extents, in four launches at most."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import torch
 
 from ...cache.memory import upload
 from ...scheduling.block_table import BlockTable
-from ..base import Call, fits, is_regular
+from ..base import Call, fits
 from ..portable import Portable
-from ..traces import CannotReplay
 from . import kernels
 from .tables import TILE_TOKENS, Room, packed, tables_of
 
@@ -21,6 +20,8 @@ PARTS_AT_ONCE = 8
 
 
 class CudaBackend:
+    """This back end runs the Triton kernels, and leaves a call that does not fit them to PyTorch."""
+
     dense = False
     min_tokens_in_place = 64
     tokens_per_step = 8192
@@ -38,7 +39,7 @@ class CudaBackend:
             return room.split(upload(packed(tables, room), keys.device))
 
         tables = block_table.built(("cuda", keys.device), uploaded_tables)
-        return _launch(
+        return launch(
             call, _uploaded(place_of(keys, values), keys.device), tables, block_table.decoding
         )
 
@@ -56,16 +57,10 @@ def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def launch(
     call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
 ) -> torch.Tensor:
-    """Attend in a graph. Before each replay, the caller checks the cache that `place` points to."""
-    if not is_regular(call):
-        raise CannotReplay
-    return _launch(call, place, tables, rows)
+    """Attend by these tables. The caller has checked the call, and the cache that `place` points to.
 
-
-def _launch(
-    call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
-) -> torch.Tensor:
-    """What it launches depends on shapes alone. At most the first `rows` tokens have parts."""
+    What it launches depends on shapes alone. At most the first `rows` tokens have parts.
+    """
     tokens, parts, tiles, extents = tables
     query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in call[:3])
     _, heads, count, key_dim = query.shape

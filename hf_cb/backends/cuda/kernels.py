@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The Triton kernels, which read the tables of `tables.py`. Triton takes annotations as its own.
+"""These Triton kernels attend by the tables of `tables.py`. Triton takes annotations as its own.
 
 `place` holds the addresses of a layer's keys and values, and its number of slots. So a captured
 graph goes on working when the cache has been allocated anew.

@@ -1,4 +1,7 @@
-"""A `BlockTable` as one array for the kernels. Its layout depends only on a `Room`, so graphs can reuse it."""
+"""This module writes a `BlockTable` as one array for the kernels.
+
+Its layout depends only on a `Room`, so that graphs can reuse it.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ EXTRA_PARTS = 256  # rows are split into about so many more parts, which keeps a
 
 
 class Room(NamedTuple):
-    """The lengths of the four tables."""
+    """A room holds the lengths of the four tables."""
 
     tokens: int  # slot to write or -1, first position seen, own position, its parts from and to
     parts: int  # of rows: first token, tokens, positions seen from and to, extents from and to

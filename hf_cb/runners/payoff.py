@@ -1,4 +1,4 @@
-"""Whether a run is large enough to earn back the time that accelerators take to set up.
+"""This module decides whether a run will earn back the time that accelerators take to set up.
 
 It depends on the run and the model alone. Kernels round differently, so a choice by the clock, by
 earlier calls or by what is on disk would change tokens in half precision.
@@ -20,7 +20,7 @@ MIN_SECONDS = 1.0  # less is not worth loading kernels and recording a pass for
 
 @dataclass
 class WorkEstimate:
-    """The plain seconds that the jobs of one run could take."""
+    """This adds up the seconds that the jobs of one run could take in plain PyTorch."""
 
     weights: int
     seconds: float = 0.0

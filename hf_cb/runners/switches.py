@@ -1,4 +1,4 @@
-"""The environment variable HF_CB_ACCELERATORS: comma-separated words, listed in docs/performance.md."""
+"""This module reads HF_CB_ACCELERATORS, whose comma-separated words docs/performance.md lists."""
 
 from __future__ import annotations
 

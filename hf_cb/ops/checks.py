@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ..backends.base import Backend, Call
+from ..backends.portable import Portable
+from ..backends.products import DTYPES, Multiply
 from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
 from ..scheduling.block_table import BlockTable
-from .base import Backend, Call
-from .portable import Portable
-from .products import DTYPES, Multiply
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
@@ -106,7 +106,7 @@ _verdicts: dict[tuple[object, ...], bool] = {}
 
 
 class Checked:
-    """A back end that uses `fast` for the layers on whose shape it agrees with the portable one."""
+    """This back end uses `fast` for the layers on whose shape it agrees with the portable one."""
 
     def __init__(self, name: str, fast: Backend) -> None:
         self.name, self.fast = name, fast

@@ -1,0 +1,156 @@
+"""This module patches attention in, through transformers' registries of attention and of masks.
+
+Our entries there lead a model's layers to the current pack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.cache_utils import Cache
+
+from ..backends.base import Call
+from ..core.window import Window
+from ..model import compat
+from ..model.host import Host
+from ..model.patches import Patch, ReplacedName, owner
+from .errors import Unsupported
+from .pack import Pattern, current_pack
+
+NAME = "hf_cb_packed"
+
+# Keywords that reach attention but do not bear on it. The window comes with the mask, as it does for SDPA and eager.
+HARMLESS = frozenset(
+    """position_ids use_cache cache_position sliding_window output_attentions output_hidden_states
+    output_router_logits return_dict logits_to_keep position_embeddings deterministic""".split()
+)
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, window_of)
+
+
+def config_patches(host: Host, name: str) -> list[Patch]:
+    configs = {
+        id(c): c
+        for module in host.modules
+        if isinstance(c := vars(module).get("config"), PreTrainedConfig)
+    }
+    patches: list[Patch] = [
+        (vars(config), compat.ATTENTION_FIELD, ReplacedName(compat.attention_name(config), name))
+        for config in configs.values()
+    ]
+    # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
+    return [
+        *patches,
+        (vars(owner), "skips_softcap", compat.attention_name(host.text_config) == "sdpa"),
+    ]
+
+
+class PassThroughCache(Cache):
+    """This cache holds nothing, since the pack stores keys and values when attention receives them."""
+
+    def __init__(self, length: Callable[[], int | PastLength]) -> None:
+        super().__init__(layers=[])
+        self.length = length
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int | PastLength:
+        return self.length()
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+
+class PastLength:
+    """This stands for a cache's length, so that `arange(tokens) + length` gives each token's position."""
+
+    def __init__(self, positions: torch.Tensor) -> None:
+        self.positions = positions
+
+    def __add__(self, other: object) -> torch.Tensor:
+        if not isinstance(other, torch.Tensor) or other.tolist() != list(
+            range(len(self.positions))
+        ):
+            raise Unsupported("it takes positions from the length of the cache, which rows share")
+        return self.positions.to(other)
+
+    __radd__ = __add__
+
+    def __bool__(self) -> bool:
+        raise Unsupported("it branches on the length of the cache, which rows share")
+
+    __eq__ = __ne__ = lambda self, other: bool(self)
+
+
+def window_of(
+    mask_function: Callable[..., torch.Tensor],
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | None = None,
+    **_: Any,
+) -> Window | Pattern:
+    read = partial(_read_mask, mask_function, local_size, use_vmap)
+    return current_pack().mask(Pattern(mask_function, device), read)
+
+
+def _read_mask(
+    mask_function: Callable[..., torch.Tensor], size: int | None, has_overlay: bool
+) -> Window:
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
+
+    if has_overlay or sees(0, 1):
+        raise Unsupported("its attention mask is not causal, or has a pattern of its own")
+    return Window(size, chunked=size is not None and size > 1 and not sees(size, size - 1))
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **kw: Any,
+) -> tuple[torch.Tensor, None]:
+    pack = current_pack()
+    if kw.get("is_causal") is None:  # as SDPA reads it
+        kw["is_causal"] = getattr(module, "is_causal", None)
+    return pack.attend(read_call(query, key, value, attention_mask, **kw), attention_mask), None
+
+
+def read_call(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    window: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> Call:
+    """From the arguments of transformers' attention interface."""
+    if not isinstance(window, Window | Pattern):
+        raise Unsupported("it builds its own attention mask")
+    for name, argument in others.items():
+        if argument is not None and name not in HARMLESS:
+            raise Unsupported(f"its attention takes `{name}`")
+    if dropout or is_causal is False or query.shape[0] != 1 or key.shape[2] != query.shape[2]:
+        raise Unsupported("its attention is not plain causal self-attention")
+    if (
+        query.dtype != value.dtype or key.dtype != value.dtype
+    ):  # under autocast, RoPE leaves them in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    return Call(query, key, value, scale, None if owner.skips_softcap else softcap, s_aux)

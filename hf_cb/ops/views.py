@@ -1,0 +1,92 @@
+"""These records stand for tensors in a recording.
+
+Kernels get bare addresses and can check nothing, so the records hold all that they rely on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class TensorForm(NamedTuple):
+    """A form is all of a tensor but its values and its address."""
+
+    kind: type
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None if it has none, as a sparse tensor
+
+    def fits(self, tensor: torch.Tensor, free_axis: int | None = None) -> bool:
+        """Whether the tensor has this form, or else differs only in the length of `free_axis`.
+
+        In that case it must be contiguous.
+        """
+        own = form_of(tensor)
+        if own == self or free_axis is None or len(own.shape) != len(self.shape):
+            return own == self
+        shape = (*self.shape[:free_axis], own.shape[free_axis], *self.shape[free_axis + 1 :])
+        return own == self._replace(shape=shape, strides=own.strides) and tensor.is_contiguous()
+
+
+def form_of(tensor: torch.Tensor) -> TensorForm:
+    kind = torch.Tensor if type(tensor) is torch.nn.Parameter else type(tensor)
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return TensorForm(kind, tensor.dtype, tensor.device, tuple(tensor.shape), strides)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A buffer holds so many elements for each token of a pass."""
+
+    dtype: torch.dtype
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Constant:
+    """A constant is the same for all tokens: the model's tensor of that index, or made from others."""
+
+    source: int | Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+    part: int = 0  # of the function's results
+    form: TensorForm | None = None  # as it was recorded; None if it follows from the arguments'
+
+
+@dataclass(frozen=True)
+class View:
+    """A view is a whole constant, or the part of a buffer that belongs to one token.
+
+    The `axis` of tokens has size 1 here. Strides count within one token's elements.
+    """
+
+    base: Buffer | Constant
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    axis: int | None = None
+
+    @property
+    def step(self) -> int:
+        """The elements from one token to the next."""
+        assert isinstance(self.base, Buffer)
+        return self.base.size
+
+    @property
+    def constant(self) -> Constant:
+        assert isinstance(self.base, Constant)
+        return self.base
+
+    def example(self) -> torch.Tensor:
+        """Make a tensor of this form, whose values are not set."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")

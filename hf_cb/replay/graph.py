@@ -1,0 +1,47 @@
+"""This module defines a recording: the operations of a pass, as what they do to a single token."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..model import compat
+from ..ops.base import Op
+from ..ops.views import Constant, View
+
+
+class Operation(NamedTuple):
+    """An operation is a call of one of PyTorch's functions that acts on each token alone."""
+
+    function: Any
+    arguments: tuple[Any, ...]  # with views for tensors
+    keywords: dict[str, Any]
+    results: list[View]
+
+    @property
+    def inputs(self) -> list[View]:
+        return compat.leaves_of(View, [self.arguments, self.keywords])
+
+
+class Node(NamedTuple):
+    """A node is a call of one of our ops, into which the recording does not look."""
+
+    op: Op
+    arguments: tuple[View | None, ...]
+    results: list[View]
+    has_all_tokens: bool = True  # and not only those whose logits are wanted
+
+    @property
+    def inputs(self) -> list[View]:
+        return [view for view in self.arguments if view]
+
+
+class Recording(NamedTuple):
+    """A recording leads from a pass's per-token inputs to its logits and its further outputs."""
+
+    ids: View
+    positions: View
+    inputs: dict[str, View]  # see `Pack.inputs`
+    operations: list[Operation | Node]
+    logits: View
+    outputs: dict[str, View]  # see `Pack.outputs`
+    held: list[Constant]  # for each of the model's tensors; one that came twice has one constant

@@ -1,0 +1,34 @@
+"""This module finds the ops that a recording shows as PyTorch's own operations."""
+
+from __future__ import annotations
+
+import torch
+
+from ..backends.products import DTYPES
+from ..ops.linear import Linear
+from ..ops.views import Constant, View
+from .graph import Node, Operation
+
+aten = torch.ops.aten
+
+
+def as_linear(operation: Operation | Node) -> Node | None:
+    """Return the node for a product of each token with a constant matrix, or None for all else."""
+    if isinstance(operation, Node) or operation.keywords:
+        return None
+    if operation.function not in (aten.mm.default, aten.addmm.default):
+        return None
+    *biases, x, matrix = operation.arguments
+    if x.axis != 0 or x.strides[1] != 1 or x.dtype not in DTYPES or matrix.axis is not None:
+        return None
+    if x.shape[1] != matrix.shape[0] or any(one.dtype is not x.dtype for one in (matrix, *biases)):
+        return None  # the recorder skips the product, and so has not met PyTorch's error
+    if any(bias.shape != matrix.shape[1:] or bias.strides != (1,) for bias in biases):
+        return None
+    by_output = Constant(_by_output, (matrix.base,))
+    weight = View(by_output, matrix.dtype, matrix.shape[::-1], (matrix.shape[0], 1))
+    return Node(Linear(), (x, weight, biases[0] if biases else None), operation.results)
+
+
+def _by_output(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.T.contiguous()
