@@ -1,12 +1,16 @@
 """The benchmark and the other scripts, on tiny inputs. Nothing here asserts a speed."""
 
 import json
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
 
 import benchmark
 import pytest
 import torch
 from bench import contenders, judge, report, workloads
 from helpers import alone, make_prompts
+from matplotlib.figure import Figure
 from programs import ROOT, run_here
 from texts import save_chat_model
 from transformers import T5Config, T5ForConditionalGeneration
@@ -14,6 +18,20 @@ from transformers import T5Config, T5ForConditionalGeneration
 BENCHMARK = "scripts/benchmark.py"
 
 
+@pytest.fixture
+def charts(monkeypatch):
+    """The axes of each figure that is saved, by its file."""
+    saved, save = {}, Figure.savefig
+
+    def noting(figure, path, **options):
+        save(figure, path, **options)
+        saved[Path(path)] = figure.axes
+
+    monkeypatch.setattr(Figure, "savefig", noting)
+    return saved
+
+
+@pytest.mark.slow
 def test_benchmark_end_to_end(saved_model, tmp_path, capsys):
     synthetic = [
         "--prompt-length",
@@ -166,15 +184,19 @@ def test_bad_benchmark_arguments(arguments, capsys):
     assert run_here(BENCHMARK, *arguments.split()) == 2 and "error: --" in capsys.readouterr().err
 
 
-def test_a_result_of_format_1_opens_and_is_drawn(tmp_path, capsys):
+def test_a_result_of_format_1_opens_and_is_drawn(tmp_path, capsys, charts):
     stored = ROOT / "tests/stored/benchmark-v1.json"
     assert run_here(BENCHMARK, "--show", stored) is None
     printed = capsys.readouterr().out
     assert all(f"| {name} " in printed for name in json.loads(stored.read_text())["contenders"])
     assert run_here("scripts/draw_results.py", stored, "--output", tmp_path / "chart.png") is None
-    assert (tmp_path / "chart.png").stat().st_size > 1000
+    (axes,) = charts[tmp_path / "chart.png"]
+    assert [name.get_text() for name in axes.get_yticklabels()] == ["padded", "hf-cb", "openvino"]
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([0.17, 1.26, 1], abs=0.005)
+    assert [label.get_text() for label in axes.texts] == ["0.17x", "1.26x", "1.00x"]
 
 
+@pytest.mark.slow
 def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
     where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
     names = ["hf-cb off", "padded", "generate-batch", "static-cache"]
@@ -188,15 +210,17 @@ def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
         )
 
 
-def test_why_batching(tmp_path, capsys):
+def test_why_batching(tmp_path, capsys, charts):
     files = ["--json", tmp_path / "t.json", "--plot", tmp_path / "t.png"]
     assert (
         run_here("scripts/why_batching.py", "--hidden-size", 8, "--lengths", 3, 35, *files) is None
     )
-    assert (
-        len(json.loads((tmp_path / "t.json").read_text())["timings"]) == 30
-        and (tmp_path / "t.png").exists()
-    )
+    timings, (axes,) = json.loads((tmp_path / "t.json").read_text())["timings"], charts[files[-1]]
+    drawn = [(line.get_label(), *point) for line in axes.lines for point in line.get_xydata()]
+    assert len(timings) == 30 and drawn == [
+        (str(one["length"]), one["rows"], one["one_at_a_time_seconds"] / one["batched_seconds"])
+        for one in timings
+    ]
     assert "| 15 " in capsys.readouterr().out
 
 
@@ -213,7 +237,7 @@ def test_support_table(tmp_path):
     )
 
 
-def test_demo_picture_and_profile(saved_model, tmp_path, capsys, monkeypatch):
+def test_demo_and_profile(saved_model, capsys, monkeypatch):
     monkeypatch.setenv(
         "HF_CB_ACCELERATORS", ""
     )  # so that the demo's own setting is undone afterwards
@@ -224,17 +248,24 @@ def test_demo_picture_and_profile(saved_model, tmp_path, capsys, monkeypatch):
         "agreement with each prompt alone: 4 of 4" in printed and "'numba'" in printed
     )  # compiled however small
     assert (
-        run_here(
-            "scripts/draw_schedule.py", "--model", saved_model, "--output", tmp_path / "run.png"
-        )
-        is None
-    )
-    assert (tmp_path / "run.png").stat().st_size > 1000
-    assert (
         run_here("scripts/profile_step.py", "--model", saved_model, "--count", 2, "--budgets", 3)
         is None
     )
     assert "| attention " in capsys.readouterr().out
+
+
+def test_the_picture_of_a_run_shows_its_refills(saved_model, tmp_path, charts):
+    path = tmp_path / "run.png"
+    assert run_here("scripts/draw_schedule.py", "--model", saved_model, "--output", path) is None
+    rows, front = charts[path]
+    kinds = [bars.get_label() for bars in rows.containers]
+    assert (kinds.count("prefill"), {*kinds}) == (5, {"prefill", "refill", "decode"})
+    lanes = defaultdict(list)
+    for (bar,) in (bars for bars in rows.containers if bars.get_label() == "decode"):
+        lanes[bar.get_y()].append((bar.get_x(), bar.get_x() + bar.get_width()))
+    assert len(lanes) == 5  # and in each, a request starts soon after the one before has ended
+    assert all(0 <= b[0] - a[1] <= 2 for lane in lanes.values() for a, b in pairwise(lane))
+    assert "trim" in [line.get_label() for line in front.lines]
 
 
 def test_agents_call_their_tools_in_one_batch(tmp_path, capsys):
