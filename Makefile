@@ -7,24 +7,30 @@ OUT ?= build/gpu
 GPU_TESTS ?= cuda attention sharing sampling
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest test-all test-install lint models openvino gpu
+.PHONY: demo test oldest test-oldest test-all test-install lint models openvino gpu
 
 demo: $(VENV)/.package
 	$(BIN)/python scripts/demo.py
 
 # The workers share the cores, so their idle threads must sleep, not spin.
 test test-oldest test-all: export OMP_WAIT_POLICY := passive
+# A tiny model gains nothing from threads. The kernels' tests start their own.
+test test-oldest: export OMP_NUM_THREADS := 1
 
+# It samples the long sweeps, and leaves out the slow tests.
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST)
 
-# The core tests, on the oldest transformers that setup.cfg declares.
-test-oldest: $(OLDEST)/.done
+oldest: $(OLDEST)/.done
+
+# What touches transformers, on the oldest version that setup.cfg declares.
+test-oldest: oldest
 	$(OLDEST)/bin/python $(PYTEST) -m core $$(grep -l pytest.mark.core tests/*.py)
 
-# Every architecture, and every test with the accelerators forced on.
+# Every test, case and architecture; then again with the accelerators forced on.
 test-all: $(VENV)/.dev
-	HF_CB_ACCELERATORS=always $(BIN)/python $(PYTEST) --all-models
+	$(BIN)/python $(PYTEST) --everything
+	HF_CB_ACCELERATORS=always $(BIN)/python $(PYTEST) --everything -m "not both_paths"
 
 # A wheel and a git install, each in a fresh environment.
 test-install:
@@ -51,7 +57,7 @@ openvino:
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda $(GPU_TESTS:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda --everything $(GPU_TESTS:%=tests/test_%.py)
 	$(PYTHON) scripts/gpu_benchmark.py --output $(OUT)
 
 $(VENV)/.package: setup.cfg

@@ -17,6 +17,7 @@ if "HF_CB_TEST_CACHE" not in os.environ:
 os.environ["HF_CB_CACHE_DIR"] = os.environ["HF_CB_TEST_CACHE"]
 
 import pytest
+import sweeps
 import zoo
 from helpers import shared_model
 from passes import Passes
@@ -30,7 +31,7 @@ from hf_cb.probe import choose as probe
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-models", action="store_true", help="test every architecture, not one of each family"
+        "--everything", action="store_true", help="every architecture, whole sweeps, slow tests"
     )
     parser.addoption("--device", default="cpu", help="where the tiny models run")
 
@@ -45,8 +46,19 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
+@pytest.hookimpl(tryfirst=True)  # so that -k and -m do not change the sample
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("everything") or any("::" in name for name in config.args)):
+        dropped = sweeps.left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
     for item in items:
+        if "either_path" in item.fixturenames:
+            item.add_marker("both_paths")
         if item.get_closest_marker("gpu") and zoo.DEVICE == "cpu":
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
 

@@ -126,6 +126,7 @@ print(*results, sep="\\n")
 """
 
 
+@pytest.mark.slow
 def test_bfloat16_repeats_after_any_history_a_damaged_cache_and_a_fork(saved_model, tmp_path):
     def run(*sizes):
         command = [sys.executable, "-c", PROGRAM, saved_model, *map(str, sizes)]

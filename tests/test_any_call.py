@@ -126,6 +126,7 @@ def check(seed, tokenizer):
     return output.stats.runner
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("part", range(TESTS))
 def test_the_flag_gives_the_references_result(part, tokenizer):
     runners = []
@@ -137,6 +138,7 @@ def test_the_flag_gives_the_references_result(part, tokenizer):
     assert {"stock", "packed"} <= set(runners) and runners.count(None) < len(runners) / 2
 
 
+@pytest.mark.sample(24)
 @pytest.mark.parametrize("name", FIELDS)
 def test_a_keyword_of_none_gives_stocks_result_or_a_warning(name, recwarn):
     """Unlike `None` in a config, it replaces the default."""

@@ -99,6 +99,7 @@ def assert_greedy(model, prompt, tokens):
         assert logits[expected[step]] - logits[tokens[step]] < 1e-4
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_life(seed, monkeypatch, either_path):
     draw = random.Random(f"{seed} {either_path}")

@@ -1,4 +1,6 @@
-"""A member of each family; with --all-models, every architecture."""
+"""A member of each family; with --everything, every architecture."""
+
+import random
 
 import architectures
 import pytest
@@ -37,10 +39,11 @@ def pytest_generate_tests(metafunc):
     if "any_kind" in metafunc.fixturenames:
         every = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
         metafunc.parametrize(
-            "any_kind", every if metafunc.config.getoption("all_models") else RUNNER_OF
+            "any_kind", every if metafunc.config.getoption("everything") else RUNNER_OF
         )
 
 
+@pytest.mark.sample(14)
 @pytest.mark.filterwarnings("error:the accelerator")
 def test_equals_each_prompt_alone(any_kind, either_path):
     stats = architectures.check(any_kind, zoo.tiny_model(any_kind))
@@ -48,14 +51,22 @@ def test_equals_each_prompt_alone(any_kind, either_path):
     assert (stats.fallback_reason is None) == (stats.runner in ("packed", "padded"))
 
 
-def test_the_published_table_is_whole():
-    assert {kind for kind, runner in PUBLISHED.items() if runner == "untested"} == set(
-        architectures.UNBUILDABLE
-    )
-    assert sum(runner in ("packed", "padded") for runner in PUBLISHED.values()) >= 160
-    assert "wrong" not in PUBLISHED.values()
+@pytest.mark.slow
+def test_the_probe_lets_160_architectures_refill_and_the_published_table_says_which():
+    kinds = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
+    runners = {kind: choose_runner(Host(zoo.tiny_model(kind))).runner for kind in kinds}
+    assert sum(runner.refills for runner in runners.values()) >= 160
+    names = {kind: runner.name for kind, runner in runners.items()}
+    assert names | dict.fromkeys(architectures.UNBUILDABLE, "untested") == PUBLISHED
 
 
+def test_some_rows_of_the_published_table_beyond_the_families():
+    others = sorted(PUBLISHED.keys() - RUNNER_OF.keys() - set(architectures.UNBUILDABLE))
+    for kind in random.Random(0).sample(others, 4):
+        assert architectures.check(kind, zoo.tiny_model(kind)).runner == PUBLISHED[kind]
+
+
+@pytest.mark.sample(3)
 @pytest.mark.core
 @pytest.mark.parametrize("kind", NAMED)
 def test_main_families_pack_in_float32_and_bfloat16(kind, either_path):
@@ -139,6 +150,7 @@ LONG = {
 }
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "build",
     [
@@ -164,7 +176,7 @@ class Remote(LlamaForCausalLM):
 
 
 class Mixing(LlamaAttention):
-    """Adds each token's predecessor to it, without telling the cache: only whole prompts give stock's result."""
+    """Adds each token's predecessor to it, without telling the cache."""
 
     def forward(self, hidden_states, *args, **kwargs):
         before = torch.nn.functional.pad(hidden_states, (0, 0, 1, 0))[:, :-1]
@@ -176,7 +188,7 @@ def test_unseen_architectures_get_the_fastest_exact_runner():
     model.__class__ = Remote
     assert architectures.check("remote", model).runner == "packed"
     model.model.layers[1].self_attn.__class__ = Mixing
-    assert architectures.check("remote", model).runner == "padded"
+    assert architectures.check("remote", model).runner == "alone"  # it depends on a token's place
 
 
 @pytest.mark.parametrize("kind", ["lfm2", "mamba2", "qwen3_next"])

@@ -14,7 +14,6 @@ from texts import byte_level, text_model
 
 from hf_cb import AsyncBatchGenerator, ContinuousBatchGenerator, Request
 
-pytestmark = pytest.mark.core
 PROMPTS, BUDGETS = make_prompts(4, 9, 2, 7, 5), [7, 6, 1, 2, 4]
 ENDLESS = 10**6
 PATIENCE = 60  # seconds, after which a test that hangs fails

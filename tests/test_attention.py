@@ -17,8 +17,6 @@ from hf_cb.core.window import FULL, Window
 from hf_cb.scheduling.block_table import BlockTable
 from hf_cb.scheduling.slots import Extent, clipped
 
-pytestmark = pytest.mark.core
-
 
 def random_reach(draw, rows, longest):
     """Rows and prompts behind nested pieces. Returns it and the number of slots that it uses."""
@@ -130,6 +128,7 @@ def test_portable_sums_scores_in_float32(seed, monkeypatch):
         assert_is_attention(Portable(), seed, torch.float16, zoo.DEVICE, longest=300, size=200.0)
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("seed", range(30))
 def test_cpu(seed, monkeypatch):
     backend = CpuBackend()

@@ -62,6 +62,7 @@ def check_forms(kind, tmp_path):
     assert_answered_as(prompts, chats, tokenizer, tmp_path)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", list(TEMPLATES)[1:])
 def test_a_template_gets_the_form_of_content_that_it_reads(kind, tmp_path):
     check_forms(kind, tmp_path)

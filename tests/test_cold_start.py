@@ -34,6 +34,7 @@ def on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("hf_cb.probe.verdicts.MIN_WEIGHTS", 0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("config", "trainer"),
     [
@@ -66,6 +67,7 @@ def test_ten_grpo_steps_probe_once(config, trainer, saved_model, tmp_path, probe
     assert len(probes) == 1
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "llama4_text", "zamba2", "bart", "rwkv"])
 def test_a_verdict_from_the_disk_is_the_probes(kind, on_disk, probes):
     first, second = (choose_runner(Host(zoo.tiny_model(kind))) for _ in range(2))
@@ -161,6 +163,7 @@ def test_warm_up_fails_in_one_line(fault, message, saved_model, tmp_path, monkey
     assert message in said and "\n" not in said
 
 
+@pytest.mark.slow
 def test_both_ways_to_run_the_command(tmp_path):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -172,6 +175,7 @@ def test_both_ways_to_run_the_command(tmp_path):
     assert process.returncode == 1 and process.stderr.splitlines()[-1].startswith("hf-cb warm-up:")
 
 
+@pytest.mark.slow
 def test_the_benchmark(saved_model, tmp_path, capsys):
     folder = shutil.copytree(saved_model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(

@@ -42,6 +42,7 @@ def test_help_and_a_bad_row_need_no_torch(tmp_path, start):
     assert said[0].startswith(f"hf-cb generate: {data}, line 1: this is not valid JSON")
 
 
+@pytest.mark.slow
 def test_a_users_package_that_runs_with_m_still_gets_the_strategy(tmp_path):
     (tmp_path / "mine").mkdir()
     write(tmp_path / "mine/__init__.py", ["import hf_cb"])

@@ -55,6 +55,7 @@ def one_layer(kind="llama"):
     return model
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(10))
 def test_kernels_against_the_definition(seed):
     dtypes = [torch.float32, torch.float16] + [torch.bfloat16] * (zoo.DEVICE != "cpu")
@@ -78,6 +79,7 @@ def test_scores_are_summed_in_float32():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_part", [True, False])
 def test_attention_compiles_for_a_real_gpu_with_wide_loads(is_part, tmp_path):
     program = f"""
@@ -109,6 +111,7 @@ def test_replayed_passes_give_the_tokens_of_each_prompt_alone(passes):
     assert {bucket.has_prompts for bucket in newest_graphs(model).packs} == {True, False}
 
 
+@pytest.mark.slow
 def test_calls_of_many_sizes_share_a_few_recordings(passes):
     model = one_layer()
     continuous(model, PROMPTS, max_new_tokens=2)
@@ -132,6 +135,7 @@ def rescale_the_adapter(model):
     model.base_model.model.model.layers[0].self_attn.v_proj.scaling["default"] *= -3
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("change", "is_stale"),
     [

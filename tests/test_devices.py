@@ -69,6 +69,7 @@ def spread(kind):
     return model
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_each_layers_cache_and_indices_are_on_its_own_device(kind, either_path):
     expected = alone(zoo.tiny_model(kind), PROMPTS, 12)

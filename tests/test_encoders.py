@@ -60,11 +60,16 @@ def encoded(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("kind", [*zoo_media.SEQ2SEQ_TYPES, *zoo_media.SPEECH_TYPES])
+@pytest.mark.sample(5)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=() if kind in FAMILIES else pytest.mark.slow)
+        for kind in (*zoo_media.SEQ2SEQ_TYPES, *zoo_media.SPEECH_TYPES)
+    ],
+)
 @pytest.mark.filterwarnings("error:the accelerator")
-def test_each_row_is_as_alone(kind, either_path, request):
-    if kind not in FAMILIES and not request.config.getoption("all_models"):
-        pytest.skip("needs --all-models")
+def test_each_row_is_as_alone(kind, either_path):
     model = tiny_model(kind)
     before, stats = snapshot(model), check(model)
     assert stats.runner == RUNNERS[kind]
@@ -75,6 +80,7 @@ def test_each_row_is_as_alone(kind, either_path, request):
         assert kept_for(model).recordings and all(kept_for(model).recordings.values())
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 @pytest.mark.parametrize("switches", ["always,no-fusion", "always,no-attention"])
 def test_live_passes_with_kernels(kind, switches, monkeypatch):
@@ -109,6 +115,7 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
         torch.testing.assert_close(output, torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["t5", "m2m_100"])
 def test_long_answers_outgrow_the_strip_and_the_tables(kind, either_path, monkeypatch):
     monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 40)
@@ -143,6 +150,7 @@ def test_sources_that_begin_alike_share_nothing():
     assert assert_as_alone(shared_model("t5"), rows).stats.prefill_tokens == 99 + 3
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     "options",
     [
@@ -166,6 +174,7 @@ def test_max_length_counts_the_decoder_alone():
     assert answers(output) == [alone(model, row, max_length=6)[0] for row in ROWS]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", ["t5", "bart", "m2m_100"])
 @pytest.mark.parametrize("chunk", [None, 2])
 def test_decoder_prompts(kind, chunk, either_path):
@@ -242,6 +251,7 @@ def test_experts_of_limited_capacity_never_meet_other_rows():
         assert_as_alone(model, text_rows(30, 30, 30, 30))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_bfloat16_stays_close(kind, either_path):
     model = tiny_model(kind).bfloat16()
@@ -265,6 +275,7 @@ def first_position_only(module, args, output):
     output[:, 0] *= -1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stack", ["encoder", "decoder"])
 def test_a_hook_gets_stocks_passes(stack):
     model = tiny_model("t5")
@@ -278,6 +289,7 @@ def test_a_hook_gets_stocks_passes(stack):
         assert [c.tokens for c in generator.run(map(Request, ROWS), ordered=True)] == expected
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("method", ["_project", "_decode"])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_a_fault_loses_nothing(method, error, monkeypatch):
@@ -316,6 +328,7 @@ def test_little_memory_admits_few_sources(monkeypatch):
     assert 1 < stats.peak_batch_size < 4 and stats.cache_memory_bytes < 450 * token_bytes
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(4))
 def test_requests_that_come_and_go(seed, either_path):
     """Few sources and prompts, so that later requests meet the pieces and rows of earlier ones."""
@@ -338,6 +351,7 @@ def test_requests_that_come_and_go(seed, either_path):
     hf_cb.release(model)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_new_weights_between_two_requests(kind, either_path):
     model = tiny_model(kind)
@@ -418,6 +432,7 @@ def test_what_goes_to_stock(cause):
         assert model.generate(**call, strategy="continuous").equal(model.generate(**call))
 
 
+@pytest.mark.slow
 def test_flan_t5_with_its_real_weights(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     name = "google/flan-t5-small"

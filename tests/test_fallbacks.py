@@ -261,6 +261,7 @@ def test_a_streamer_is_fed_once_whatever_a_hook_does_later(options):
     assert ours.seen == stock.seen
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("length", [{}, {"max_new_tokens": 2}, {"max_length": 50}])
 def test_max_length_criteria_replaces_every_other_length(model, length):
     options = {"stopping_criteria": [MaxLengthCriteria(40)], **length}

@@ -46,6 +46,7 @@ def test_a_prompt_that_cannot_fit(model, monkeypatch):
         continuous(model, make_prompts(3, 200), max_new_tokens=1)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba", "moshi", "bart"])
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.filterwarnings("ignore:strategy=")
@@ -102,6 +103,7 @@ def test_the_real_allocators_error_is_recognised(watch):
         continuous(model, prompts, max_new_tokens=4)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom", "lfm2"])
 def test_nan_spoils_no_other_row(kind, either_path):
     model = zoo.tiny_model(kind)
@@ -117,6 +119,7 @@ def test_nan_spoils_no_other_row(kind, either_path):
     assert completions(output)[1:] == expected[1:] and output.finish_reasons[0] == "error"
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_an_interruption_leaves_the_model_as_it_was(kind, error, either_path, watch):
@@ -155,6 +158,7 @@ def test_two_threads(either_path):
     assert results == [alone(model, prompts, 8) for prompts in batches]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "bart", "recurrent_gemma"])
 @pytest.mark.parametrize("is_hooked", [False, True])
 @pytest.mark.filterwarnings("ignore:strategy=")

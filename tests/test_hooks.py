@@ -16,7 +16,7 @@ from helpers import alone, assert_as_alone, continuous, make_prompts, pad, snaps
 
 import hf_cb
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
+pytestmark = pytest.mark.filterwarnings("ignore:strategy=")
 PROMPTS = make_prompts(30, 3, 26, 7)
 DRAW = torch.Generator().manual_seed(0)
 V, W = 3 * torch.randn(64, generator=DRAW), torch.randn(64, 200, generator=DRAW) / 8
@@ -152,12 +152,15 @@ EVEN = {
 }
 
 
+@pytest.mark.sample(15)
 @pytest.mark.parametrize("edit", UNEVEN)
 def test_a_hook_that_tells_tokens_apart_gets_stocks_batch(edit):
     stats = assert_as_stock(on_output(UNEVEN[edit]))
     assert stats.runner == "stock" and "model.layers.1" in stats.fallback_reason
 
 
+@pytest.mark.sample(10)
+@pytest.mark.core
 @pytest.mark.parametrize("edit", EVEN)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_hook_that_treats_tokens_alike_keeps_refill(edit, mode):
@@ -443,6 +446,7 @@ def from_a_generator(seen):
 WATCHERS = [appending, by_key, by_addition, into_a_tensor, into_a_scalar, on_an_object]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("watcher", [*WATCHERS, from_a_cycle, from_a_generator])
 def test_a_hook_collects_what_it_collects_under_stock(watcher, either_path):
     runs, prompts = [], make_prompts(*range(3, 19))
@@ -457,6 +461,7 @@ def test_a_hook_collects_what_it_collects_under_stock(watcher, either_path):
     torch.testing.assert_close(runs[1], runs[0], atol=0, rtol=0)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("watcher", WATCHERS)
 def test_under_requests_it_collects_what_it_does_on_each_prompt_alone(watcher):
     (ours, stock), runs = (zoo.tiny_model("llama") for _ in "12"), ([], [])
@@ -485,6 +490,7 @@ def test_a_pre_hook_that_sets_an_attribute_by_the_width(either_path):
     assert assert_as_stock(make).runner == "stock"
 
 
+@pytest.mark.core
 def test_the_manuals_steering_follows_its_vector(either_path):
     model, direction = zoo.tiny_model("llama"), V.clone()
     with model.model.layers[2].register_forward_hook(lambda _, inputs, hidden: hidden + direction):

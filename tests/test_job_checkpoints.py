@@ -131,6 +131,7 @@ def test_a_prompt_past_the_context_fails_at_once_by_its_line(tmp_path, either_pa
     assert rows_of(folder, tmp_path, prompts) == [good, bad]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_forced_eos_at_the_budget_is_a_cut(tmp_path, tokenizer, either_path, beams):
     model, own = sources.shared_model("bart"), {"eos_token_id": 2, "num_beams": beams}

@@ -82,6 +82,7 @@ def on_disk(folder):
     return write(folder / "in.jsonl", rows)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["paths", "places in a chat", "parquet", "dataset"])
 def test_a_column_of_images(vlm, expected, tmp_path, kind):
     data = on_disk(tmp_path)
@@ -212,6 +213,7 @@ def test_beams_see_images(vlm, tmp_path):
     assert row["completion"] == processor.decode(tokens, skip_special_tokens=True)
 
 
+@pytest.mark.sample(1)
 def test_a_text_row_under_two_templates(vlm, expected, tmp_path, either_path):
     """The processor's template reads parts, and the tokenizer's reads strings."""
     folder = shutil.copytree(vlm, tmp_path / "model")

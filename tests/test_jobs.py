@@ -54,6 +54,7 @@ def test_bulk_rows_are_each_prompt_alone(saved_model, tokenizer, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_resumes_after_kill_9(saved_model, tmp_path):
     arguments, output = bulk(saved_model, tmp_path, 400), tmp_path / "killed.jsonl"
     line = [sys.executable, ROOT / BULK, *map(str, arguments), output, "--max-batch-size", "1"]
@@ -91,6 +92,7 @@ def test_two_processes_give_one_processs_output(saved_model, tmp_path):
     assert not list(tmp_path.glob("*.part*"))
 
 
+@pytest.mark.slow
 def test_torchrun_as_the_manual_has_it(saved_model, tmp_path):
     arguments = [*bulk(saved_model, tmp_path)[:-1], "--n", 2, "--output"]
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -127,6 +129,7 @@ def test_work_is_split_by_cost(saved_model, tmp_path):
     assert plan.lines == [2, 3]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_scored_examples(saved_model, tmp_path, capsys, kind):
     """The references are then set from the model's own answers, so the right scores are known."""

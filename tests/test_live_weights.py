@@ -49,6 +49,7 @@ def busy_generator(model, steps, **options):
     return generator
 
 
+@pytest.mark.sample(16)
 @pytest.mark.core
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("steps", [20, 99], ids=["between steps", "idle"])
@@ -60,6 +61,7 @@ def test_a_new_request_gets_the_new_weights(write, steps, start, either_path):
     assert [last_answer(generator, [*start, 7])] == alone(model, [[*start, 7]], 24) != old
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", ["gpt2", "lfm2", "mixtral"])
 def test_other_runners_and_layers(kind, either_path):
     model = zoo.tiny_model(kind)
@@ -80,6 +82,7 @@ def test_quantised_weights(either_path):
     assert [last_answer(generator, [*START, 7])] == alone(other, [[*START, 7]], 24)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.core
 @pytest.mark.parametrize("index", [..., 3, (slice(None), 5)], ids=["all", "a row", "a column"])
 def test_a_write_that_is_undone_before_the_next_request(index, either_path):
@@ -129,6 +132,7 @@ def test_a_running_request_keeps_its_keys_and_goes_on_with_the_new_weights(eithe
     assert generator.stats.prefill_tokens == len(START)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "recurrent_gemma"])
 @pytest.mark.filterwarnings("ignore:strategy=")
 def test_versions_count_changes_across_runs_and_nothing_else(kind, either_path):

@@ -98,6 +98,7 @@ def assert_close(ours, expected):
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-6)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.filterwarnings("ignore:the model 'hf-cb' drops the start")
 @pytest.mark.parametrize("task", ["choices", "perplexity"])
 @pytest.mark.parametrize(
@@ -211,6 +212,7 @@ def test_a_requests_own_options(saved_model, options, recwarn):
     )
 
 
+@pytest.mark.slow
 def test_the_command(evaluate, saved_model, tmp_path):
     model = ["--model", "hf-cb", "--model_args", f"pretrained={saved_model}", "--device", "cpu"]
     task = ["--tasks", tmp_path / "local.yaml", "--output_path", tmp_path / "out"]

@@ -12,7 +12,6 @@ from hf_cb.scheduling.plan import Allowance, Keeping, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.tree import Sharing
 
-pytestmark = pytest.mark.core
 (TEXT,) = make_prompts(1000)
 
 
@@ -50,6 +49,7 @@ def test_nine_times_the_prompts_are_at_most_eleven_times_the_work():
     assert many["prefill"] < 1100
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "how", [{"keeps": Keeping.ANSWERS}, {"pool": Window(64)}, {"waves": 4}], ids=str
 )

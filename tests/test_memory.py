@@ -20,7 +20,6 @@ from transformers import DynamicCache
 import hf_cb
 from hf_cb.cache import pools
 
-pytestmark = pytest.mark.core
 BOTH_RUNNERS = pytest.mark.parametrize("kind", ["llama", "lfm2"])
 
 
@@ -52,6 +51,7 @@ def test_one_long_prompt_among_short_ones(kind):
     assert completions(output)[:4] == alone(model, prompts[:4], 8)
 
 
+@pytest.mark.slow
 @BOTH_RUNNERS
 def test_two_long_answers_among_short_ones(kind):
     model, prompts, budgets = shared_model(kind), make_prompts(*[10] * 48), [2000] * 2 + [30] * 46
@@ -60,6 +60,8 @@ def test_two_long_answers_among_short_ones(kind):
     assert stats.cache_memory_bytes <= 0.3 * 48 * 2010 * token_bytes(model)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.core
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "llama4_text", "lfm2", "moshi"])
 def test_answers_that_outgrow_the_strip_many_times(kind, either_path, monkeypatch):
     monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 12)
@@ -68,7 +70,7 @@ def test_answers_that_outgrow_the_strip_many_times(kind, either_path, monkeypatc
     assert stats.cache_capacity == 12
 
 
-@pytest.mark.parametrize("grows", ["prompt", "answer"])
+@pytest.mark.parametrize("grows", ["prompt", pytest.param("answer", marks=pytest.mark.slow)])
 def test_sliding_layers_drop_what_has_left_their_window(grows):
     def peak(tokens):
         width, budget = (tokens, 4) if grows == "prompt" else (4, tokens)
@@ -80,6 +82,7 @@ def test_sliding_layers_drop_what_has_left_their_window(grows):
     assert peak(2700) <= 1.25 * peak(900)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "mamba2"])
 def test_the_stats_count_all_that_is_held_and_rows_are_given_back(kind):
     generator = hf_cb.ContinuousBatchGenerator(shared_model(kind), max_batch_size=32)
@@ -118,6 +121,7 @@ def test_the_padded_runner_leaves_room_to_pad_one_layer(monkeypatch):
     assert 2 < output.stats.peak_batch_size < 20
 
 
+@pytest.mark.core
 def test_a_window_that_is_changed_between_calls():
     model = zoo.tiny_model("mistral")
     for model.config.sliding_window in (8, 5):
@@ -133,6 +137,7 @@ def test_the_youngest_rows_wait_when_answers_outgrow_the_memory(model, monkeypat
     assert stats.cache_memory_bytes <= free and not stats.out_of_memory_count
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("kind", "at"), [*(("llama", at) for at in (1, 2, 9, 17, 30)), ("lfm2", 3), ("lfm2", 20)]
 )
@@ -170,6 +175,7 @@ def test_the_batch_and_its_memory_shrink_under_pressure_and_grow_back(watch):
     assert max(rows for rows, _ in sizes[20:]) == 16
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("at", [2, 11, 14, 19])
 def test_running_out_while_the_cache_is_allocated(model, at, monkeypatch):
     prompts, zeros, calls = make_prompts(40, 30, 9, 8, 7), pools.zeros, []

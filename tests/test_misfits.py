@@ -25,7 +25,6 @@ from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 from hf_cb.scheduling.block_table import BlockTable
 
-pytestmark = pytest.mark.core
 IDS = [3, 1, 4, 1, 5]
 REACH = BlockTable(FULL, FULL, 0, np.array([0, 5]), np.array([0, 1]), np.array([[2, 0, 5]]), None)
 

@@ -12,7 +12,7 @@ from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:the accelerator")]
+pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from helpers import continuous, make_prompts, pad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytestmark = pytest.mark.core
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
 PROCESSORS = {
     "do_sample": True,
@@ -63,6 +62,7 @@ def rows_that_share(what, count, width):
     return own if what == "nothing" else [starts[0] + prompt for prompt in own]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("what", "width"),
     [("nothing", 0), ("a prefix", 40), ("a prefix", 400), ("prompts", 20), ("prompts", 200)],
@@ -79,6 +79,7 @@ def test_many_rows_launch_at_most_twice_the_operations_of_stock(what, width, bud
     assert ours.launches <= 2 * stock.launches and ours.all <= 2 * stock.all
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("what", ["nothing", "a prefix", "prompts"])
 def test_operations_do_not_grow_with_rows(model, what):
     def launches(count):
@@ -130,6 +131,7 @@ def test_one_read_from_the_device_in_each_step(model, tokenizer, settings):
     assert many - few == many_steps - few_steps > 10
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["llama", "gpt_neo"])
 def test_no_tensor_is_made_on_the_default_device(kind, either_path):
     model, batch = (

@@ -85,6 +85,7 @@ def test_each_processor_counts_from_its_rows_own_start(model, name):
     assert output.stats.fallback_reason is None and output.stats.peak_batch_size == 2
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize("seed", range(25))
 def test_random_combinations(model, seed):
     draw = random.Random(seed)
@@ -222,6 +223,7 @@ def test_max_time(model):
     )
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "jamba", "bart"])
 @pytest.mark.parametrize("with_ids", [False, True])
 @pytest.mark.filterwarnings("ignore")

@@ -16,7 +16,6 @@ from hf_cb.runners.accelerators import Accelerators
 from hf_cb.runners.packed import PackedRunner
 from hf_cb.scheduling.scheduler import Scheduler
 
-pytestmark = pytest.mark.core
 EOS = list(range(3, 13))
 
 
@@ -25,6 +24,7 @@ def _ahead(monkeypatch):
     monkeypatch.setattr(Accelerators, "runs_behind", True)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("seed", range(30))
 def test_tokens_are_those_of_each_prompt_alone(seed, monkeypatch):
     draw = random.Random(seed)

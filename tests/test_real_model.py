@@ -33,6 +33,7 @@ def prompts():
     return [encode(real_tokenizer(), question, chat=True) for question in QUESTIONS]
 
 
+@pytest.mark.sample(1)
 def test_greedy_with_refills_and_trims(smol, prompts, either_path):
     output = assert_as_alone(
         smol, prompts, [12, 9, 4, 12], stop_strings=["!"], tokenizer=real_tokenizer()
@@ -41,6 +42,7 @@ def test_greedy_with_refills_and_trims(smol, prompts, either_path):
     assert set(output.finish_reasons) == {"eos", "stop", "length"} and output.stats.trim_count > 0
 
 
+@pytest.mark.slow
 def test_cache_after_trims_and_refills(smol, prompts, either_path):
     generator = hf_cb.ContinuousBatchGenerator(smol, max_batch_size=2)
     for prompt, budget in zip(prompts, [4, 5, 2, 3], strict=True):
@@ -51,6 +53,7 @@ def test_cache_after_trims_and_refills(smol, prompts, either_path):
     assert generator.stats.trim_count > 0 and generator.step()
 
 
+@pytest.mark.slow
 def test_seeds_and_logprobs(smol, prompts, monkeypatch):
     settings = {
         "do_sample": True,
@@ -69,6 +72,7 @@ def test_seeds_and_logprobs(smol, prompts, monkeypatch):
         torch.testing.assert_close(fast.logprobs[row, : len(tokens)], expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_bfloat16_takes_the_tuned_path(prompts, either_path):
     output = continuous(real_model(torch.bfloat16), prompts, max_new_tokens=8)
     assert output.stats.runner == "packed" and bool(output.stats.accelerators) == (

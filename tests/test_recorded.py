@@ -24,7 +24,7 @@ from hf_cb.replay.on_cpu import CpuReplayer
 from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error:the accelerator")]
+pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
 
 
@@ -32,6 +32,7 @@ PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
 def passes(monkeypatch):
     """Notes for each pass that may be replayed whether it was."""
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # for the kernels, whatever torch has
     seen, call = [], CpuReplayer.__call__
 
     def noting(*arguments):
@@ -49,6 +50,8 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.sample(3)
+@pytest.mark.core
 @pytest.mark.parametrize(
     "kind", "llama qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox cohere".split()
 )
@@ -59,6 +62,7 @@ def test_every_pass_is_replayed_with_refills_and_shared_prefixes(kind, passes):
     assert all(passes) and len(passes) >= stats.decode_steps and stats.prefill_tokens < 250
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: str(processor.lanes))
 def test_on_lesser_processors(processor, passes, monkeypatch):
     monkeypatch.setattr(compiler, "PROCESSOR", processor)
@@ -66,6 +70,7 @@ def test_on_lesser_processors(processor, passes, monkeypatch):
     assert passes and all(passes)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", ["weights", "autocast", "matrix unit"])
 def test_bfloat16_is_as_close_to_float32_as_stock_is(how, passes, monkeypatch):
     model = zoo.tiny_model("llama").bfloat16().float()
@@ -160,6 +165,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("between", ["calls", "steps"])
 def test_a_recording_never_serves_what_has_changed(change, between, passes, monkeypatch):
@@ -262,6 +268,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("seed", range(20))
 def test_random_chains_of_operations(seed):
     draw = random.Random(seed)

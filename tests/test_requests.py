@@ -21,7 +21,6 @@ from transformers import GenerationConfig
 from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.core.job import Job
 
-pytestmark = pytest.mark.core
 PROMPTS = make_prompts(4, 9, 2, 7, 5)
 BUDGETS = [7, 6, 1, 2, 4]
 
@@ -53,6 +52,7 @@ def test_run_as_they_finish_and_in_order(kind):
     assert generator.stats.generated_tokens == 20 and list(generator.run([])) == []
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("ordered", [False, True])
 def test_an_endless_stream_in_bounded_memory(model, ordered):
     read = itertools.count()
@@ -214,6 +214,7 @@ def test_bad_defaults(model):
         ContinuousBatchGenerator(model, logits_processor=[broken]).submit(Request([4]))
 
 
+@pytest.mark.core
 def test_a_generation_config_as_a_requests_option(model):
     request = Request(
         PROMPTS[0],

@@ -143,6 +143,7 @@ def run_until(lines, job, sign=signal.SIGKILL):
         os._exit(0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", ["generate", "batch"])
 def test_kill_9_at_seeded_lines(saved_model, tmp_path, kind, pytestconfig):
@@ -156,7 +157,7 @@ def test_kill_9_at_seeded_lines(saved_model, tmp_path, kind, pytestconfig):
 
     assert job(whole := tmp_path / "whole") is None
     total, draw = run_until(0, lambda: job(tmp_path / "counted")), random.Random(0)
-    for trial in range(100 if pytestconfig.getoption("all_models") else 4):
+    for trial in range(100 if pytestconfig.getoption("everything") else 4):
         folder = tmp_path / str(trial)
         # Half of the first kills fall in the merge.
         first = draw.randrange(1, total) if trial % 2 else total - draw.randrange(1, 120)
@@ -175,6 +176,7 @@ def test_sigterm_leaves_no_lock(saved_model, tmp_path):
     assert names_in(tmp_path) == FILES
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "batch"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
     """Through the check and the merge. The model is left out, and each line says that it failed."""

@@ -7,7 +7,6 @@ from scipy.stats import chi2_contingency, chisquare
 
 from hf_cb.decoding.noise import draw, noise_key
 
-pytestmark = pytest.mark.core
 PROMPTS = make_prompts(9, 3, 6, 4, 6)
 SAMPLED = {"do_sample": True, "max_new_tokens": 8}
 

@@ -16,9 +16,9 @@ from helpers import (
 
 import hf_cb
 
-pytestmark = pytest.mark.core
 
-
+@pytest.mark.sample(8)
+@pytest.mark.core
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
 def test_random_batches_equal_each_prompt_alone(kind, seed, either_path):
@@ -34,6 +34,8 @@ def test_random_batches_equal_each_prompt_alone(kind, seed, either_path):
     assert stats.computed_tokens == stats.generated_tokens == sum(output.lengths)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.core
 @pytest.mark.parametrize("kind", ["llama", "bloom", "lfm2"])
 def test_cache_holds_a_fresh_prefill_after_every_step(kind, either_path):
     model = shared_model(kind)
@@ -61,6 +63,7 @@ def test_packed_positions_and_logits(model, watch):
     assert [one.inputs["logits_to_keep"].tolist() for one in passes] == [[3, 6], [0, 2], [0, 1]]
 
 
+@pytest.mark.core
 def test_padded_masks_and_positions(watch):
     model = shared_model("gpt_neo")
     passes = watch(model)
@@ -127,6 +130,7 @@ def test_memory_follows_use_not_budget(model):
     )
 
 
+@pytest.mark.sample(1)
 def test_cache_grows_with_a_large_budget(model, either_path):
     prompts = make_prompts(9, 7)
     eos = list(range(3, 40))

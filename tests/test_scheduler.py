@@ -17,8 +17,6 @@ from hf_cb.scheduling.slots import spread
 from hf_cb.scheduling.throttle import Throttle
 from hf_cb.scheduling.tree import Sharing, Tree, in_running_order
 
-pytestmark = pytest.mark.core
-
 
 def names(job):
     """For each position, a number that stands for all the tokens up to it, as a key does."""
@@ -188,6 +186,7 @@ def next_turn(draw, job, id):
     return Job(id, (*start[:200], *more), draw.choice([1, 2, 3, 20, 70]))
 
 
+@pytest.mark.sample(12)
 @pytest.mark.parametrize("seed", range(160))
 def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     draw = random.Random(seed)
@@ -270,6 +269,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     assert not any(store.extents for store in scheduler.layout.stores.values())
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("keeps", [Keeping.NOTHING, Keeping.ANSWERS])
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cache_stays_within_its_memory(seed, keeps, monkeypatch):
@@ -343,6 +343,7 @@ def test_the_least_recently_used_goes_first(monkeypatch):
     assert found == [False, False, False, True, False, True, True, False]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("pool", [FULL, Window(6)])
 def test_a_thousand_turns_leave_few_pieces_and_are_seldom_copied(pool, monkeypatch):
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", 1000)

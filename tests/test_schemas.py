@@ -63,6 +63,7 @@ def tokens_of(generator, **options):
     return [c.error or c.tokens for c in generator.run(requests(**options), ordered=True)]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_each_row_has_its_own_schema_and_rows_are_refilled(kind, either_path):
     model = text_model(kind)
@@ -221,6 +222,7 @@ def test_generate_refuses_a_schema_by_name():
             call()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_row_that_is_prefilled_again_keeps_its_place_in_the_schema(kind, watch):
     model, options = new_text_model(kind), {"do_sample": True, "seed": 1}

@@ -9,8 +9,6 @@ from passes import as_a_librarys
 
 import hf_cb
 
-pytestmark = pytest.mark.core
-
 CONTEXT, OTHER, *ANSWERS = make_prompts(40, 1, 1, 2, 7, 20)
 PAIRS = [(context, answer) for answer in ANSWERS for context in (CONTEXT, OTHER, CONTEXT[:30])]
 
@@ -37,6 +35,8 @@ def assert_plain(model, pairs, scores):
         assert_top(score.top_tokens, score.top_logprobs, logprobs)
 
 
+@pytest.mark.sample(6)
+@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:strategy='continuous' falls back")
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "bloom", "bamba", "mamba", "bart"])
 @pytest.mark.parametrize("chunk", [None, 6])
@@ -82,6 +82,7 @@ def test_a_hook_that_knows_positions_gets_plain_passes():
     assert_plain(model, PAIRS[-3:-2], generator.score(PAIRS[-3:-2], top_logprobs=3))
 
 
+@pytest.mark.core
 def test_an_encoder_reads_the_context():
     model = zoo_media.tiny_model("t5")
     (score,) = hf_cb.ContinuousBatchGenerator(model).score([(CONTEXT, ANSWERS[2])])

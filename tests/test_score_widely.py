@@ -37,7 +37,7 @@ def pytest_generate_tests(metafunc):
     if "any_kind" in metafunc.fixturenames:
         every = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
         metafunc.parametrize(
-            "any_kind", every if metafunc.config.getoption("all_models") else SAMPLE
+            "any_kind", every if metafunc.config.getoption("everything") else SAMPLE
         )
 
 
@@ -70,6 +70,7 @@ def checked(model, pairs, generator=None, reference=None, **options):
     return generator.stats
 
 
+@pytest.mark.sample(1)
 @pytest.mark.filterwarnings("error:the accelerator")
 def test_every_architecture(any_kind, either_path):
     model = zoo.tiny_model(any_kind)
@@ -91,6 +92,7 @@ def random_pairs(draw, count):
     return pairs
 
 
+@pytest.mark.sample(1)
 @pytest.mark.core
 @pytest.mark.parametrize("seed", range(20))
 def test_random_sharing_limits_and_turns(seed, monkeypatch):
@@ -192,6 +194,7 @@ def test_scoring_between_two_steps_disturbs_no_request(keep_cache):
     assert [tokens] == alone(model, [LONG], 3)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "lfm2", "bart"])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_the_likeliest_tokens_of_a_sample_are_those_of_its_score(kind, copies, either_path):

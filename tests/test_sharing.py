@@ -22,13 +22,12 @@ from hf_cb.scheduling.plan import Allowance, Prefill, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.tree import Sharing
 
-pytestmark = pytest.mark.core
-
 
 def with_tails(prefix, count, first):
     return [[*prefix, first + i, *make_prompts(i % 3, seed=i)[0]] for i in range(count)]
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])
 @pytest.mark.parametrize("rows", [1, 3, 8])
 def test_repeated_prompts_in_any_order(kind, rows):
@@ -45,6 +44,7 @@ def test_num_return_sequences(model):
     assert output.stats.prefill_tokens == 14
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "kind", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "lfm2"]
 )
@@ -69,6 +69,7 @@ def test_a_long_prefix_is_stored_once(model, either_path):
     )
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "kind", ["llama", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3", "llama4_text"]
 )
@@ -90,6 +91,7 @@ def test_a_late_request_finds_a_live_prefix(model):
     assert generator.stats.prefill_tokens == 40 + 1 + 2 + 3
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("kind", ["llama", "bloom", "gemma3_text", "lfm2", "bamba"])
 @pytest.mark.parametrize(("length", "steps"), [(20, 1), (20, 3), (140, 1), (140, 3), (600, 3)])
 def test_requests_that_come_one_by_one_share_a_start(kind, length, steps, either_path):
@@ -118,6 +120,8 @@ def with_small_steps(kind):
     return model
 
 
+@pytest.mark.sample(2)
+@pytest.mark.core
 @pytest.mark.parametrize("kind", ["zamba2", "nemotron_h"])
 @pytest.mark.parametrize("chunk", [1, 2, 8, None])
 def test_no_part_of_a_prompt_passes_for_a_decode_step(kind, chunk):

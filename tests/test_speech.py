@@ -65,6 +65,7 @@ def unpadded(rows):
     return [[token for token in row if token != zoo.PAD] for row in rows.tolist()]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "options", [{}, {"language": "de", "task": "translate"}, {"prompt_ids": [92, 5, 6]}], ids=str
 )
@@ -106,6 +107,7 @@ def long_clips():
     return [{"input_features": s, "attention_mask": torch.ones_like(s[:, 0]).int()} for s in sounds]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("is_conditioned", [False, True])
 def test_long_audio_refills_in_each_window(whisper, is_conditioned, runs):
     rows, budgets, progress = long_clips(), [6, 9, 5, 8], []
@@ -120,6 +122,7 @@ def test_long_audio_refills_in_each_window(whisper, is_conditioned, runs):
     assert unpadded(output) == expected
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "thresholds",
     [
@@ -202,6 +205,7 @@ def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, runs
     assert runs[0] == first_run and len({result["text"] for result in expected}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("max_bytes", "first_run"), [(1 << 20, 3), (10_000, 2)])
 def test_the_pipeline_with_long_audio(whisper, runs, max_bytes, first_run, monkeypatch):
     monkeypatch.setattr("hf_cb.integrations.speech_pipeline.MAX_BYTES", max_bytes)
@@ -222,6 +226,7 @@ def test_the_pipeline_with_clips_of_any_length(runs):
     assert runs == [3]
 
 
+@pytest.mark.slow
 def test_whisper_tiny_with_its_real_weights(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     name = "openai/whisper-tiny"
@@ -234,6 +239,7 @@ def test_whisper_tiny_with_its_real_weights(monkeypatch):
     assert output.stats.runner == "packed"
 
 
+@pytest.mark.slow
 def test_the_manual():
     names = {}
     for block in snippets("docs/encoders.md", "python"):

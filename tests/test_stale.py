@@ -37,6 +37,8 @@ CHANGES = {
 }
 
 
+@pytest.mark.sample(9)
+@pytest.mark.core
 @core
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_calls(change, either_path):
@@ -108,6 +110,7 @@ def test_offloaded_weights_cannot_be_checked():
         assert output.stats.reused_tokens == 0
 
 
+@pytest.mark.sample(1)
 @core
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_training_loop(kind, either_path):
@@ -144,6 +147,7 @@ def last_answer(generator, prompt):
     return [update.token for update in updates if update.id == "last"]
 
 
+@pytest.mark.sample(8)
 @core
 @pytest.mark.parametrize("steps", [2, 99])
 @pytest.mark.parametrize("keeps", [True, False])

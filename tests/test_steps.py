@@ -12,9 +12,9 @@ from helpers import alone, make_prompts, shared_model, snapshot, traced
 from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.core.job import Job
 
-pytestmark = pytest.mark.core
 
-
+@pytest.mark.sample(1)
+@pytest.mark.core
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])
 def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind, watch):
     model = shared_model(kind)
@@ -86,6 +86,7 @@ def stream(model, step):
     return dict(tokens), dict(ends)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("kind", "points"), [("llama", None), ("lfm2", 150), ("bart", 40)])
 @pytest.mark.filterwarnings("ignore:strategy=")
 def test_ctrl_c_anywhere_in_a_step_changes_nothing(kind, points, monkeypatch):
@@ -159,6 +160,7 @@ def test_a_change_of_autocast_between_steps_is_an_error_and_loses_nothing(model,
     assert [completion.tokens for completion in generator.run([])] == alone(model, [prompt], 4)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "bart"])
 @pytest.mark.parametrize("at", [0, 1, 3])
 @pytest.mark.parametrize("is_submitted_in_it", [False, True])

@@ -78,6 +78,7 @@ def assert_served(calls):
     )
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("config", "trainer"),
     [
@@ -183,6 +184,7 @@ def test_rollout_func_with_tools(caller, calls):
     assert trainer.state.global_step == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("config", "trainer"),
     [
@@ -210,6 +212,7 @@ def test_a_tool_loop_prefills_only_what_each_turn_adds(caller, calls, config, tr
         assert (stats.prefill_tokens, stats.reused_tokens) == (jobs[0].width - known, 2 * known)
 
 
+@pytest.mark.slow
 def test_the_example_with_tools(caller, tmp_path, capsys):
     (model, tokenizer, _), bias = caller
     model.generation_config.update(**bias)
@@ -240,6 +243,7 @@ TRAINERS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", TRAINERS)
 def test_other_trainers(parts, calls, saved_model, name):
     (model, tokenizer, common), (module, config, needs) = parts, TRAINERS[name]

@@ -29,7 +29,6 @@ from hf_cb.model.kept import kept_for
 from hf_cb.runners.accelerators import Accelerators
 from hf_cb.scheduling import sizing
 
-pytestmark = pytest.mark.core
 FAMILIES = ["llama", "gemma3_text", "lfm2", "bamba"]
 
 
@@ -46,6 +45,8 @@ def extended(histories, size, seed=1):
     return [history + new for history, new in zip(histories, more, strict=True)]
 
 
+@pytest.mark.sample(4)
+@pytest.mark.core
 @pytest.mark.parametrize("kind", [*FAMILIES, "llama4_text", "deepseek_v3", "bloom", "mamba2"])
 def test_a_later_turn_prefills_only_what_is_new(kind, either_path):
     model = zoo.tiny_model(kind)
@@ -58,6 +59,7 @@ def test_a_later_turn_prefills_only_what_is_new(kind, either_path):
         assert stats.reused_tokens + stats.prefill_tokens == sum(map(len, prompts))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("agreed", [75, 97, 100, 110, 140, 168])
 def test_a_turn_that_departs_in_the_middle(kind, agreed):
@@ -84,6 +86,7 @@ def test_a_long_answer_that_is_dropped_leaves_the_window_of_its_prompt(monkeypat
     assert turn(model, [[*prompt[:-2], 0, 0]])[1].reused_tokens == 48
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_same_prompt_again_and_samples_of_one_prompt(kind):
     model, prompts = zoo.tiny_model(kind), make_prompts(80) * 3
@@ -107,6 +110,7 @@ def test_an_answer_is_prefilled_again_where_decoding_has_another_formula(kind, r
     assert output.stats.reused_tokens == reused
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", range(12))
 def test_conversations_that_branch_stop_early_and_outgrow_the_strip(seed, monkeypatch):
     draw = random.Random(seed)
@@ -154,6 +158,7 @@ def test_a_cancelled_answer_is_kept_too(kind):
     assert turn(model, [[*history, 5]])[1].prefill_tokens == 2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_ctrl_c_anywhere_leaves_nothing_wrong_in_the_store(kind):
     model, (start,), draw = zoo.tiny_model(kind), make_prompts(40), random.Random(0)
@@ -222,12 +227,13 @@ def test_a_call_that_can_keep_nothing_says_so_once(make, options):
 # Memory
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "lfm2"])
 def test_memory_stays_flat_and_is_given_back(kind, monkeypatch, request):
     """A small bound fills early. Then a leak of one object in a turn would show."""
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", 400)
     model, held, histories = zoo.tiny_model(kind), [], []
-    turns = 1000 if request.config.getoption("all_models") else 100
+    turns = 1000 if request.config.getoption("everything") else 100
     continuous(model, make_prompts(20, 30), max_new_tokens=2, keep_cache=True)
     release(model)
 

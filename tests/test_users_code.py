@@ -20,7 +20,7 @@ from transformers.models.llama import modeling_llama
 
 import hf_cb
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
+pytestmark = pytest.mark.filterwarnings("ignore:strategy=")
 PROMPTS = make_prompts(30, 3, 14, 7)
 V = 3 * torch.randn(64, generator=torch.Generator().manual_seed(0))
 STRENGTH = 0.0
@@ -50,6 +50,7 @@ def steer_the_last(self, hidden):
     return hidden
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_module_that_begins_to_steer_the_last_position(kind, either_path):
     model, wrapper = wrapped(steer_the_last, kind, vector=None)
@@ -82,6 +83,8 @@ BY_PLACE = {
 }
 
 
+@pytest.mark.sample(8)
+@pytest.mark.core
 @pytest.mark.parametrize("edit", [*BY_PLACE, "only reshaped"])
 def test_a_forward_that_is_replaced_on_a_class(edit, monkeypatch, either_path):
     model, own, change = (
@@ -151,6 +154,7 @@ def with_a_setting(place, monkeypatch):
     return model, setters[place]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("place", SETTINGS)
 def test_kept_keys_follow_a_layers_setting(place, monkeypatch, either_path):
     model, set_to = with_a_setting(place, monkeypatch)
@@ -161,6 +165,7 @@ def test_kept_keys_follow_a_layers_setting(place, monkeypatch, either_path):
     assert turn(model, histories)[1].reused_tokens == 0
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("place", SETTINGS)
 def test_a_new_request_follows_a_layers_setting(place, monkeypatch, either_path):
     model, set_to = with_a_setting(place, monkeypatch)
@@ -185,6 +190,8 @@ def test_a_new_closure_for_each_value(monkeypatch, either_path):
             assert assert_as_alone(model, PROMPTS[1:], 3).stats.runner == "packed"
 
 
+@pytest.mark.sample(2)
+@pytest.mark.core
 @pytest.mark.parametrize("place", ["rotate_half", "act_fn", "silu", "linear"])
 def test_a_patched_function_that_reads_a_setting(place, monkeypatch, either_path):
     model, setting = zoo.tiny_model("llama"), SimpleNamespace(factor=1.0)

@@ -13,7 +13,6 @@ from hf_cb.api import intake
 from hf_cb.core.job import Job
 from hf_cb.decoding.stop_strings import spelling_of
 
-pytestmark = pytest.mark.core
 PROMPTS = make_prompts(*[4] * 12)
 
 

@@ -24,6 +24,7 @@ def train(model, size=0.3):
             weight.data += size * torch.randn(weight.shape, generator=draw).to(weight)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("kind", "count"), [("llama", 1), ("phi3", 1), ("gpt2", 1), ("mixtral", 2), ("lfm2", 2)]
@@ -38,6 +39,7 @@ def test_only_a_proven_verdict_outlives_new_weights(kind, count, probes, either_
     assert len(probes) == count
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["LilyConfig", "ShadowConfig"])
 @pytest.mark.parametrize("size", [0.3, 1e-4])
 def test_a_fresh_adapter_that_is_then_trained(name, size, either_path):
@@ -60,6 +62,7 @@ def quantize_per_tensor(model):
     quantize_(model, Int8DynamicActivationInt8WeightConfig(granularity=PerTensor(), version=2))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("forgets", [False, True])
 def test_activations_that_come_to_be_quantised_per_tensor(
     forgets, monkeypatch, tmp_path, probes, either_path
@@ -84,6 +87,7 @@ def test_attention_that_stops_being_causal(place, either_path):
     assert_as_alone(model, PROMPTS, 3)
 
 
+@pytest.mark.sample(1)
 def test_a_sweep_over_an_adapters_scale_probes_once(probes, either_path):
     from peft import LoraConfig, get_peft_model
 

@@ -24,7 +24,7 @@ SAMPLING = {"do_sample": True, "top_k": 0, "max_new_tokens": 6, "return_dict_in_
 
 def pytest_generate_tests(metafunc):
     if "any_kind" in metafunc.fixturenames:
-        kinds = zoo_media.VISION_TYPES if metafunc.config.getoption("all_models") else FAMILIES
+        kinds = zoo_media.VISION_TYPES if metafunc.config.getoption("everything") else FAMILIES
         metafunc.parametrize("any_kind", [kind for kind in kinds if kind != "mllama"])
 
 
@@ -57,6 +57,7 @@ def tower_batches(passes):
     return sizes
 
 
+@pytest.mark.sample(3)
 def test_rows_refill_and_are_as_alone(any_kind, either_path):
     stats = vision.check(shared(any_kind))
     assert stats.fallback_reason is None and stats.peak_batch_size == 3
@@ -67,6 +68,7 @@ def test_cross_attention_gets_each_row_alone():
     assert "Mllama" in stats.fallback_reason and stats.runner in ("alone", "cohorts")
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", range(10))
 def test_any_mix_of_rows_texts_and_chunks(seed, either_path):
     draw = random.Random(seed)
@@ -134,6 +136,7 @@ def test_image_tokens_that_do_not_match_name_their_row(kind, change, watch):
     assert not passes
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["qwen3_vl", "smolvlm", "gemma3", "paligemma", "lfm2_vl"])
 def test_requests_with_images_join_running_ones(kind):
     model = shared(kind)
@@ -171,6 +174,7 @@ def test_a_later_turn_reuses_the_picture_until_the_tower_changes(watch):
     assert_rows_as_alone(model, [other, turn], [4, 4], {"keep_cache": True})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3", "qwen3_5"])
 def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch, either_path):
     """Its answer holds the image token, which then stands for no picture."""

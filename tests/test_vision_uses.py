@@ -58,6 +58,7 @@ def test_chats_with_images(folder):
     assert_chats_as_alone(*load(folder), CHATS)
 
 
+@pytest.mark.slow
 def test_real_weights():
     model, processor = load(vision.REAL_MODEL)
     processor.image_processor.do_image_splitting = False
@@ -79,6 +80,7 @@ def test_a_pipelines_list_is_one_run(folder, calls):  # noqa: F811
     assert [stats.peak_batch_size for _, stats in calls] == [4] * 4
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("uses_function", [False, True])
 def test_grpo(folder, calls, tmp_path, uses_function):  # noqa: F811
     model, processor = load(folder)

@@ -58,6 +58,7 @@ def lora():
     return model.eval()
 
 
+@pytest.mark.sample(1)
 def test_lora_and_a_switch_of_adapter():
     model = lora()
     first = assert_as_alone(model, PROMPTS, 6)
@@ -86,6 +87,7 @@ def test_an_adapter_for_each_row():
         )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("method", [PromptTuningConfig, PrefixTuningConfig])
 @pytest.mark.filterwarnings("ignore")
 def test_virtual_tokens(method):
@@ -95,6 +97,7 @@ def test_virtual_tokens(method):
     assert assert_as_alone(model, PROMPTS, 5).stats.fallback_reason
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("how", ["module", "forward", "in place"])
 def test_compiled(how):
     model, graphs = zoo.tiny_model("llama"), []
@@ -173,6 +176,7 @@ PLACES = [
 ]
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.filterwarnings("error:the accelerator")
