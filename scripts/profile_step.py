@@ -18,9 +18,9 @@ from bench.contenders import caller
 from bench.models import eos_tokens, load_model, load_tokenizer
 from bench.timing import in_calls
 
-from hf_cb import engine
 from hf_cb.backends.cpu import openmp, program
 from hf_cb.cache import Pools
+from hf_cb.engine import ledger, loop
 from hf_cb.model.host import Host
 from hf_cb.replay import lowering
 from hf_cb.replay.replayer import Replayer
@@ -35,7 +35,7 @@ KERNELS = {
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "the rest of a replay": [(Replayer, "__call__")],
     "the model's own forward": [(Host, "forward")],
-    "sampling and stopping": [(engine, "sample"), (engine, "mark_finished")],
+    "sampling and stopping": [(loop, "sample"), (ledger, "mark_finished")],
     "moves in the cache": [(Pools, "follow")],
 }
 REST, ADDED = "scheduling and set-up", "added"

@@ -54,7 +54,7 @@ def test_equals_each_prompt_alone(any_kind, either_path):
 @pytest.mark.slow
 def test_the_probe_lets_160_architectures_refill_and_the_published_table_says_which():
     kinds = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
-    runners = {kind: choose_runner(Host(zoo.tiny_model(kind))).runner for kind in kinds}
+    runners = {kind: choose_runner(Host(zoo.tiny_model(kind))).kind for kind in kinds}
     assert sum(runner.refills for runner in runners.values()) >= 160
     names = {kind: runner.name for kind, runner in runners.items()}
     assert names | dict.fromkeys(architectures.UNBUILDABLE, "untested") == PUBLISHED

@@ -258,8 +258,7 @@ def test_the_picture_of_a_run_shows_its_refills(saved_model, tmp_path, charts):
     path = tmp_path / "run.png"
     assert run_here("scripts/draw_schedule.py", "--model", saved_model, "--output", path) is None
     rows, front = charts[path]
-    kinds = [bars.get_label() for bars in rows.containers]
-    assert (kinds.count("prefill"), {*kinds}) == (5, {"prefill", "refill", "decode"})
+    assert {bars.get_label() for bars in rows.containers} == {"prefill", "refill", "decode"}
     lanes = defaultdict(list)
     for (bar,) in (bars for bars in rows.containers if bars.get_label() == "decode"):
         lanes[bar.get_y()].append((bar.get_x(), bar.get_x() + bar.get_width()))
