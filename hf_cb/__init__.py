@@ -33,7 +33,8 @@ def _is_starting_the_command() -> bool:
 if not _is_starting_the_command():
     from .api.asynchronous import AsyncBatchGenerator
     from .api.generator import ContinuousBatchGenerator
-    from .api.release import release
+    from .api.kept import last_stats as last_stats
+    from .api.kept import release
     from .cache import TrimmableStaticCache
     from .core.request import Completion, Request, Score, Update
     from .core.stats import Stats

@@ -1,4 +1,7 @@
-"""For lm-evaluation-harness: importing this adds the model "hf-cb", and `python -m hf_cb.lm_eval` is its command."""
+"""Importing this module adds the model "hf-cb" to lm-evaluation-harness.
+
+`python -m hf_cb.lm_eval` runs the harness's command with it.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,14 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from .api.fallback.reasons import reason_for_stock
+from .api.fallback.attempt import CannotRun
+from .api.fallback.reasons import fallback_for_options
 from .api.generator import ContinuousBatchGenerator
 from .api.settings import Settings
 from .core.lazy import cached_property
 from .core.request import Request
 from .decoding.stopping import OnHost
-from .model.stock import NeedsStock
+from .model.stock import Fallback
 
 __all__ = ["ContinuousLM"]
 # That the harness hands over; its progress bar and its cache advance by this many.
@@ -35,7 +39,7 @@ def _warn(words: str) -> None:
 
 @register_model("hf-cb")
 class ContinuousLM(HFLM):
-    """The stock `hf` model, which here refills rows and prefills shared text once.
+    """This is the harness's `hf` model, but it refills rows and prefills shared text once.
 
     `rows` is our `max_batch_size`, a name that the harness uses. An encoder-decoder model runs as
     in `hf`.
@@ -136,10 +140,10 @@ class ContinuousLM(HFLM):
         # The harness's own is the padded width plus the budget.
         widths = [len(p) if self.has_own_max_length else context.shape[1] for p in prompts]
         budgets = [max_length - width for width in widths]
-        try:
-            answers = self._together(prompts, budgets, stop, options)
-        except NeedsStock as need:
-            _warn(f"runs one prompt at a time, since {need}")
+        answers = self._together(prompts, budgets, stop, options)
+        if isinstance(answers, Fallback):
+            cure = f". To run them together, {answers.cure}" if answers.cure else ""
+            _warn(f"runs one prompt at a time, since {answers.reason}{cure}")
             answers = []
             for prompt, budget in zip(prompts, budgets, strict=True):
                 own = options | {"attention_mask": torch.ones_like(prompt[None])}
@@ -155,13 +159,13 @@ class ContinuousLM(HFLM):
         budgets: list[int],
         stop: list[str],
         options: dict[str, Any],
-    ) -> list[list[int]]:
+    ) -> list[list[int]] | Fallback:
         options = options | {"use_cache": True}
         if not options.get("temperature") and not options.get("do_sample"):
             options |= {"do_sample": False, "temperature": None}  # the harness means "greedy"
         settings = Settings(self.generator.model, options | {"tokenizer": self.tokenizer})
-        if reason := reason_for_stock(settings):
-            raise NeedsStock(reason)
+        if fallback := fallback_for_options(settings):
+            return fallback
         requests = [
             Request(
                 prompt,
@@ -174,8 +178,11 @@ class ContinuousLM(HFLM):
             )
             for prompt, budget in zip(prompts, budgets, strict=True)
         ]
-        with self._autocast():
-            completions = list(self.generator.run(requests, ordered=True))
+        try:
+            with self._autocast():
+                completions = list(self.generator.run(requests, ordered=True))
+        except CannotRun as refusal:
+            return Fallback(str(refusal))
         if error := next((one.error for one in completions if one.error), None):
             raise ValueError(error)
         return [completion.tokens for completion in completions]

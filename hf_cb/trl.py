@@ -1,4 +1,4 @@
-"""For TRL: `GRPOTrainer(..., rollout_func=hf_cb.trl.rollout_func)`."""
+"""This module gives TRL a rollout function: `GRPOTrainer(..., rollout_func=hf_cb.trl.rollout_func)`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ __all__ = ["rollout_func"]
 
 
 def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
-    """One completion for each prompt, with the trainer's own sampling settings, and its tokens' log-probabilities."""
+    """Generate a completion for each prompt with the trainer's settings, and return its log-probabilities too."""
     from trl.models import unwrap_model_for_generation
 
     prompt_ids, images, others = trainer._tokenize_prompts(prompts)

@@ -9,7 +9,7 @@ from helpers import alone, continuous, make_prompts, tensor
 from test_turns import extended, turn
 
 import hf_cb
-from hf_cb.api.release import release
+from hf_cb.api.kept import release
 from hf_cb.model.checksum import COLUMNS, Checksum
 
 core = pytest.mark.core

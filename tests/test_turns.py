@@ -24,7 +24,7 @@ from test_small_calls import large
 from transformers import GenerationConfig
 
 import hf_cb
-from hf_cb.api.release import release
+from hf_cb.api.kept import release
 from hf_cb.model.kept import kept_for
 from hf_cb.runners.accelerators import Accelerators
 from hf_cb.scheduling import sizing

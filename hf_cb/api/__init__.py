@@ -1,1 +1,1 @@
-"""`generate`'s arguments or a `Request` to a job; a finished job to stock's output or a `Completion`."""
+"""This layer holds what users call: `generate` and the generators, with their options, results and fallbacks."""

@@ -1,4 +1,7 @@
-"""The request interface under asyncio. The event loop only passes messages; see `worker.py`."""
+"""`AsyncBatchGenerator` is the request interface under asyncio.
+
+The event loop only passes messages. The model runs in the thread of `worker.py`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class AsyncBatchGenerator:
-    """One batch for many coroutines. The arguments are `ContinuousBatchGenerator`'s.
+    """This lets many coroutines share one batch. It takes `ContinuousBatchGenerator`'s arguments.
 
     Use it in `async with`. The model runs in a thread of its own, in the torch modes of that line.
     """
@@ -33,73 +36,73 @@ class AsyncBatchGenerator:
         **default_options: Any,
     ) -> None:
         self._make_worker = partial(Worker, model, tokenizer, **default_options)
-        self._line: _Line | None = None
+        self._channel: _Channel | None = None
 
     @property
     def stats(self) -> Stats:
-        """Of the current or last block."""
-        worker = self._line and self._line.worker
+        """The figures of the current or last `async with` block."""
+        worker = self._channel and self._channel.worker
         return worker.stats if worker else Stats()
 
     async def __aenter__(self) -> AsyncBatchGenerator:
-        if self._line and not self._line.has_ended.is_set():
+        if self._channel and not self._channel.has_ended.is_set():
             raise RuntimeError("this generator is in an `async with` block already")
-        self._line = line = _Line(self._make_worker)
+        self._channel = channel = _Channel(self._make_worker)
         try:
-            if error := await line.started.get():
+            if error := await channel.started.get():
                 raise error
         except BaseException:
-            await line.close()
+            await channel.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """Requests that are still open end as "cancelled"."""
-        if self._line:
-            await self._line.close()
+        """Stop the thread. Requests that are still open end as "cancelled"."""
+        if self._channel:
+            await self._channel.close()
 
     async def complete(self, request: Request) -> Completion:
-        """Cancelling the task cancels the request. A bad request's reason is "error"."""
+        """Answer a request. Cancelling the task cancels it, and a bad one ends with the reason "error"."""
         async with aclosing(self._updates(request, is_streamed=False)) as updates:
             completion = (await anext(updates)).completion
         assert completion
         return completion
 
     def stream(self, request: Request) -> AsyncGenerator[Update, None]:
-        """An update for each token; the last has the completion. Closing it cancels the request."""
+        """Yield an update for each token, the last with the completion. Closing cancels the request."""
         return self._updates(request, is_streamed=True)
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """Hold all requests between two steps, so that the block can change the model. None is dropped."""
-        line = self._open_line()
-        if line.pauser is asyncio.current_task():  # it has the model already
+        channel = self._open_channel()
+        if channel.pauser is asyncio.current_task():  # it has the model already
             yield
             return
         has_begun = asyncio.Event()
-        pause = line.pause(has_begun.set)
+        pause = channel.pause(has_begun.set)
         try:
             await has_begun.wait()
-            line.pauser = asyncio.current_task()
+            channel.pauser = asyncio.current_task()
             yield
         finally:
-            line.resume(pause)
+            channel.resume(pause)
 
-    def _open_line(self) -> _Line:
-        line = self._line
-        if line is None or not line.is_open or line.loop is not asyncio.get_running_loop():
+    def _open_channel(self) -> _Channel:
+        channel = self._channel
+        if channel is None or not channel.is_open or channel.loop is not asyncio.get_running_loop():
             raise RuntimeError(
                 "use this generator inside its `async with` block, and on that block's event loop"
             )
-        return line
+        return channel
 
     async def _updates(self, request: Request, is_streamed: bool) -> AsyncGenerator[Update, None]:
-        line = self._open_line()
-        if line.pauser is asyncio.current_task():
+        channel = self._open_channel()
+        if channel.pauser is asyncio.current_task():
             raise RuntimeError("a request cannot end inside `paused()`; await it after that block")
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
         ticket, has_ended = Ticket(request, is_streamed, outcomes.put_nowait), False
-        line.post(ticket)
+        channel.post(ticket)
         try:
             while not has_ended:
                 outcome = await outcomes.get()
@@ -108,13 +111,13 @@ class AsyncBatchGenerator:
                     raise outcome
                 yield outcome
         finally:
-            if not has_ended and line.is_open:
+            if not has_ended and channel.is_open:
                 ticket.is_abandoned = True
-                line.post(ticket)
+                channel.post(ticket)
 
 
-class _Line:
-    """The way between an event loop and a worker, for one `async with` block."""
+class _Channel:
+    """This carries messages between an event loop and a worker, for one `async with` block."""
 
     def __init__(self, make_worker: Callable[[], Worker]) -> None:
         self.loop = asyncio.get_running_loop()
@@ -132,7 +135,7 @@ class _Line:
         self._thread.start()
 
     def post(self, ticket: Ticket) -> None:
-        """Those of one turn of the loop go together, so a `gather` arrives as one batch."""
+        """Send a ticket. Those of one turn of the loop go together, so a `gather` arrives as one batch."""
         if not self._unsent:
             self.loop.call_soon(self._flush)
         self._unsent.append(ticket)

@@ -1,11 +1,15 @@
-"""One `generate(strategy="continuous")` call, from its arguments to its result."""
+"""This module answers one `generate(strategy="continuous")` call, from its arguments to its result.
+
+It reads the options and the prompts, makes a job for each row of the result, runs them, and lays
+the tokens out as stock does. Any of those steps may return a `Fallback`, and then stock runs the call.
+"""
 
 from __future__ import annotations
 
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -16,76 +20,68 @@ from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
-from ..inputs.images import Pictured, Row, picture_inputs
+from ..inputs.images import JobsByPrompt
+from ..inputs.jobs import make_job
+from ..inputs.model_inputs import image_inputs, quoted
+from ..inputs.padding import Batch, RowNames, add_negative_prompts
+from ..inputs.reader import read_batch
 from ..model.compat import Model
 from ..model.host import lock_of
-from ..model.stock import NeedsStock
-from .batch import Batch, read_batch, read_mask
+from ..model.stock import Fallback
 from .fallback import run_stock
-from .fallback.reasons import quoted, reason_for_stock, reason_of_pictures
+from .fallback.attempt import attempt
+from .fallback.reasons import fallback_for_images, fallback_for_options
 from .options import is_list, per_prompt
 from .output import build_output, pad_token
 from .run import StockCall, start_call
-from .seeds import noise_keys, seed_of_call, unused_on_fallback
+from .seeds import noise_keys, seed_of_call
 from .settings import Settings
-from .sources import read_sources
 
 
 def generate(
-    model: Model, arguments: dict[str, Any], warns: bool = True, reason: str | None = None
+    model: Model, arguments: dict[str, Any], warns: bool = True, fallback: Fallback | None = None
 ) -> Any:
-    """With a `reason`, stock runs the batch as it came."""
+    """Answer a call of `generate`.
+
+    Args:
+        warns: Whether a fallback is worth a warning. It is not if the caller has given one.
+        fallback: If the caller knows of one, stock runs the batch as it came.
+    """
     with lock_of(model):
         settings = _settings(model, arguments)
         settings.warns_of_fallback = warns
-        reason, must_stay_whole = reason or reason_for_stock(settings), bool(reason)
-        if not reason:
-            try:
-                batch = _read(arguments, settings)
-                must_stay_whole = True  # from here on, a reason is the model's or the user's code's
-                with unused_on_fallback():
-                    return _refill(batch, settings, seed_of_call(settings, "seed" in arguments))
-            except NeedsStock as need:
-                reason = str(need)
-        return run_stock(arguments, settings, reason, must_stay_whole)
+        if fallback:
+            return run_stock(arguments, settings, fallback, must_stay_whole=True)
+        batch: Batch | Fallback | None = fallback_for_options(settings)
+        if batch is None:
+            batch = attempt(lambda: _read(arguments, settings.model_inputs, settings))
+        if isinstance(batch, Fallback):
+            return run_stock(arguments, settings, batch, must_stay_whole=False)
+        output = attempt(lambda: _answer(batch, settings, "seed" in arguments))
+        if isinstance(output, Fallback):  # the reason lies in the model or in the user's code
+            return run_stock(arguments, settings, output, must_stay_whole=True)
+        return output
 
 
-def generate_each(model: Model, arguments: dict[str, Any], rows: list[dict[str, Any]]) -> list[Any]:
-    """The results of one call for each row's inputs, from one run. Or it raises `NeedsStock`."""
-    with lock_of(model), unused_on_fallback():
+def generate_each(
+    model: Model, arguments: dict[str, Any], rows: list[dict[str, Any]]
+) -> list[Any] | Fallback:
+    """Answer one call for each row's inputs, all in one run, as a pipeline needs."""
+    with lock_of(model):
         settings = _settings(model, arguments)
-        require_own_calls(settings)
-        batches, rules = [_read(row, settings) for row in rows], settings.rules()
-        budgets = _budgets(settings, len(rows))
-        if is_list(settings.seed):
-            seeds = per_prompt("seed", settings.seed, len(rows), minimum=0)
-        else:
-            seeds = [seed_of_call(settings, "seed" in arguments) for _ in rows]
-        jobs: list[Job] = []
-        copies = settings.config.num_return_sequences
-        pictured: list[Pictured] = []
-        for row, batch, budget, seed in zip(rows, batches, budgets, seeds, strict=True):
-            jobs += _make_jobs(batch, settings, rules, [budget], seed, first=len(jobs))
-            pictured += _pictured(row, batch, jobs[-copies:], settings)
-        stats = _run(StockCall(jobs, width=None), settings, pictured)
-        return [
-            build_output(_prompts(batch, settings), jobs[i : i + copies], settings, stats)
-            for batch, i in zip(batches, range(0, len(jobs), copies), strict=True)
-        ]
+        return fallback_for_each(settings) or attempt(
+            lambda: _answer_each(rows, settings, "seed" in arguments)
+        )
 
 
-def require_own_calls(settings: Settings) -> None:
-    """Raises `NeedsStock` unless the rows of one run can stand for a call each."""
-    if reason := reason_for_stock(settings):
-        raise NeedsStock(reason)
+def fallback_for_each(settings: Settings) -> Fallback | None:
+    """Say why the rows of one run cannot stand for a call each, if they cannot."""
+    if fallback := fallback_for_options(settings):
+        return fallback
     of_one_call = settings.callbacks.with_state() + ["streamer"] * bool(settings.streamer)
     if of_one_call := of_one_call + ["max_time"] * (settings.config.max_time is not None):
-        raise NeedsStock(f"each prompt has {quoted(of_one_call)} to itself")
-
-
-def _read(arguments: dict[str, Any], settings: Settings) -> Batch:
-    read = read_sources if settings.model.config.is_encoder_decoder else read_batch
-    return read(arguments, settings)
+        return Fallback(f"each prompt has {quoted(of_one_call)} to itself")
+    return None
 
 
 def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
@@ -97,37 +93,62 @@ def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
     return settings
 
 
-def _refill(batch: Batch, settings: Settings, seed: Any) -> Any:
-    prompts, callbacks = _prompts(batch, settings), settings.callbacks.with_state()
-    if settings.streamer is not None and len(prompts) != 1:
-        raise NeedsStock("a `streamer` sees all rows at once")
-    lockstep = Lockstep(prompts, pad_token(settings) or 0) if callbacks else None
-    budgets = _budgets(settings, len(batch.spans))
-    jobs = _make_jobs(batch, settings, settings.rules(lockstep), budgets, seed)
+def _read(
+    arguments: dict[str, Any], model_inputs: dict[str, Any], settings: Settings, first: int = 0
+) -> Batch | Fallback:
+    images = image_inputs(model_inputs, settings.model)
+    batch = read_batch(arguments, images, settings.read_options, RowNames(first=first))
+    if isinstance(batch, Batch) and settings.model.config.is_encoder_decoder:
+        settings.callbacks = settings.callbacks._replace(begin=batch.width)
+    return batch
+
+
+def _answer(batch: Batch, settings: Settings, has_own_seed: bool) -> Any:
+    seed = seed_of_call(settings, has_own_seed)
+    ids, callbacks = _repeated_ids(batch, settings), settings.callbacks.with_state()
+    if settings.streamer is not None and len(ids) != 1:
+        return Fallback("a `streamer` sees all rows at once", "stream with AsyncBatchGenerator")
+    lockstep = Lockstep(ids, pad_token(settings) or 0) if callbacks else None
+    budgets = _budgets(settings, len(batch.prompts))
+    jobs = _jobs_of(batch, settings, settings.rules(lockstep), budgets, seed)
+    if isinstance(jobs, Fallback):
+        return jobs
     calls_back = bool(callbacks) or settings.streamer is not None
-    pictured = _pictured(settings.model_inputs, batch, jobs, settings)
-    stats = _run(StockCall(jobs, batch.width, calls_back), settings, pictured, prompts)
-    return build_output(prompts, jobs, settings, stats)
+    call = StockCall(_flat(jobs), batch.width, calls_back)
+    if isinstance(stats := _run(call, jobs, settings, ids), Fallback):
+        return stats
+    return build_output(ids, call.jobs, settings, stats)
 
 
-def _pictured(
-    inputs: dict[str, Any], batch: Batch, jobs: list[Job], settings: Settings
-) -> list[Pictured]:
-    """The batch, if it has images."""
-    if not (tensors := picture_inputs(inputs, settings.model)):
-        return []
-    if reason := reason_of_pictures(settings):
-        raise NeedsStock(reason)
-    copies = settings.config.num_return_sequences
-    samples = (jobs[first : first + copies] for first in range(0, len(jobs), copies))
-    rows = [
-        Row(f"row {cast(int, own[0].id) // copies}", own, span)
-        for own, span in zip(samples, batch.spans, strict=True)
+def _answer_each(
+    rows: list[dict[str, Any]], settings: Settings, has_own_seed: bool
+) -> list[Any] | Fallback:
+    batches: list[Batch] = []
+    for row in rows:
+        if isinstance(batch := _read(row, row, settings, first=len(batches)), Fallback):
+            return batch
+        batches.append(batch)
+    rules, budgets = settings.rules(), _budgets(settings, len(rows))
+    if is_list(settings.seed):
+        seeds = per_prompt("seed", settings.seed, len(rows), minimum=0)
+    else:
+        seeds = [seed_of_call(settings, has_own_seed) for _ in rows]
+    jobs: JobsByPrompt = {}
+    for batch, budget, seed in zip(batches, budgets, seeds, strict=True):
+        own = _jobs_of(batch, settings, rules, [budget], seed, first=len(jobs))
+        if isinstance(own, Fallback):
+            return own
+        jobs |= own
+    if isinstance(stats := _run(StockCall(_flat(jobs), width=None), jobs, settings), Fallback):
+        return stats
+    return [
+        build_output(_repeated_ids(batch, settings), jobs[batch.prompts[0]], settings, stats)
+        for batch in batches
     ]
-    return [Pictured(rows, tensors)]
 
 
-def _prompts(batch: Batch, settings: Settings) -> torch.Tensor:
+def _repeated_ids(batch: Batch, settings: Settings) -> torch.Tensor:
+    """The padded prompts, once for each row of the result."""
     return batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
 
 
@@ -137,58 +158,49 @@ def _budgets(settings: Settings, count: int) -> Sequence[int | None]:
     return per_prompt("max_new_tokens", settings.budgets, count, minimum=1)
 
 
-def _make_jobs(
+def _jobs_of(
     batch: Batch,
     settings: Settings,
     rules: Rules,
     budgets: Sequence[int | None],
     seed: Any,
     first: int = 0,
-) -> list[Job]:
-    """One job for each row of the result. Their ids count from `first`."""
-    count, copies = len(batch.spans), settings.config.num_return_sequences
-    keys, negatives = noise_keys(seed, count, copies), _negative_prompts(settings, count)
-    jobs: list[Job] = []
-    for row, (ids, span) in enumerate(zip(batch.ids.tolist(), batch.spans, strict=True)):
-        prompt, source = batch.sourced[row] if batch.sourced else (tuple(ids[span]), None)
-        own = budgets[row]
-        embeds = None if batch.embeds is None else batch.embeds[row, span].detach()
-        budget = settings.budget(batch.width, batch.width - len(ids), own)
-        budget = min(budget, own or budget)
-        for key in keys[row * copies : (row + 1) * copies]:
-            inputs = embeds, negatives[row], source
-            jobs.append(Job(first + len(jobs), prompt, budget, rules, key, *inputs))
-            jobs[-1].stop_strings = settings.stop_strings
+) -> JobsByPrompt | Fallback:
+    """Make `num_return_sequences` jobs of each prompt. `first` prompts come before this batch."""
+    copies = settings.config.num_return_sequences
+    keys = noise_keys(seed, len(batch.prompts), copies)
+    negative_ids, mask = settings.negative_prompts
+    if negative_ids is not None and settings.config.guidance_scale != 1:
+        if settings.config.guidance_scale is None:
+            raise ValueError("`negative_prompt_ids` needs a `guidance_scale`")
+        if fallback := add_negative_prompts(batch.prompts, negative_ids, mask):
+            return fallback
+    jobs: JobsByPrompt = {}
+    for row, (prompt, own) in enumerate(zip(batch.prompts, budgets, strict=True)):
+        budget = settings.budget(batch.width, batch.width - batch.ids.shape[1], own)
+        options = settings.job_options(min(budget, own or budget), rules)
+        jobs[prompt] = [
+            make_job(first * copies + index, prompt, options, keys[index])
+            for index in range(row * copies, (row + 1) * copies)
+        ]
+    if any(prompt.images for prompt in jobs):
+        return fallback_for_images(settings) or jobs
     return jobs
 
 
-def _negative_prompts(settings: Settings, count: int) -> Sequence[tuple[int, ...] | None]:
-    ids, mask = settings.negative_prompts
-    if ids is None or settings.config.guidance_scale == 1:
-        return [None] * count
-    if settings.config.guidance_scale is None:
-        raise ValueError("`negative_prompt_ids` needs a `guidance_scale`")
-    if len(ids) not in (1, count):
-        raise ValueError(
-            f"`negative_prompt_ids` has {len(ids)} rows for {count} prompts; pass one for each"
-        )
-    mask = torch.ones_like(ids) if mask is None else mask
-    spans = read_mask("negative_prompt_attention_mask", mask, ids.shape)
-    prompts = [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)]
-    return prompts * (count // len(ids))
+def _flat(jobs: JobsByPrompt) -> list[Job]:
+    return [job for samples in jobs.values() for job in samples]
 
 
 def _run(
-    call: StockCall,
-    settings: Settings,
-    pictured: list[Pictured],
-    prompts: torch.Tensor | None = None,
-) -> Stats:
-    """`prompts` are for the streamer."""
-    jobs, run, streamer = call.jobs, start_call(call, settings, pictured), settings.streamer
-    engine = run.engine
-    if streamer is not None and prompts is not None:
-        streamer.put(prompts.cpu())
+    call: StockCall, by_prompt: JobsByPrompt, settings: Settings, ids: torch.Tensor | None = None
+) -> Stats | Fallback:
+    """Run the jobs to their end. A streamer gets the prompt's `ids` first, as under stock."""
+    if isinstance(run := start_call(call, by_prompt, settings), Fallback):
+        return run
+    jobs, engine, streamer = call.jobs, run.engine, settings.streamer
+    if streamer is not None and ids is not None:
+        streamer.put(ids.cpu())
     for job in jobs:
         run.submit(job)
     with tqdm(total=len(jobs), unit="row", disable=not settings.progress_bar) as progress:

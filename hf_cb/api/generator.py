@@ -1,4 +1,4 @@
-"""The request interface."""
+"""`ContinuousBatchGenerator` is the request interface: requests go in at any time, and completions come out."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from ..core.stats import Stats
 from ..decoding.schema import Schemas, schema_text
 from ..decoding.scores import unzipped
 from ..decoding.text import Transcript
+from ..inputs.pairs import Side
+from ..inputs.reader import tokenizer_in
 from ..model.host import unwrap
+from ..model.kept import kept_for
 from ..model.monitor import Monitor
-from .adapters import acts_in_generate, generate_through, peft_model_in
+from ..model.stock import Fallback
 from .call import generate
-from .fallback.reasons import reason_for_stock
-from .intake import Defaults, Intake, cannot_run
-from .numbering import Numbering
-from .own_generate import as_the_model_does
-from .prompts import tokenizer_in
+from .fallback.attempt import CannotRun, without_stock
+from .fallback.reasons import fallback_for_options
+from .intake import Defaults, Intake, Numbering
+from .own_generate import acts_in_generate, as_peft_does, as_the_model_does, peft_model_in
 from .run import Run
-from .scores import Side, score
+from .scoring import score
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ LOOK_AHEAD = 8  # batches that `run` reads at once, to sort them and to find com
 
 
 class ContinuousBatchGenerator:
-    """Continuous batching on a model that you hold.
+    """A generator answers requests by continuous batching, on a model that you hold.
 
     `default_options` are any options of `generate`, and `json_schema`. The tokenizer may be a
     processor. Use one generator from one thread; several generators may share a model.
@@ -67,11 +69,11 @@ class ContinuousBatchGenerator:
 
     @property
     def stats(self) -> Stats:
-        """Of the current or last `run`, of the last `score`, or of the steps since `reset`."""
+        """The figures of the current or last `run`, of the last `score`, or of the steps since `reset`."""
         return self._stats
 
     def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
-        """The same as `model.generate(..., strategy="continuous")`."""
+        """Do what `model.generate(..., strategy="continuous")` does, with this generator's defaults."""
         if options.pop("json_schema", self._defaults.schema) is not None:
             raise ValueError(
                 "`json_schema` applies to requests, not to generate(); use run() or submit()"
@@ -79,18 +81,19 @@ class ContinuousBatchGenerator:
         arguments = {**self._defaults.options, "inputs": inputs, **options}
         if self._peft is None:
             return as_the_model_does(self.model, arguments, generate)
-        return generate_through(self._peft, self.model, arguments)
+        return as_peft_does(self._peft, self.model, arguments, generate)
 
     def score(
         self, pairs: Iterable[tuple[Side, Side]], top_logprobs: int | None = None
     ) -> list[Score]:
-        """How likely each continuation is after its context, in input order.
+        """Say how likely each continuation is after its context, in input order.
 
         A pair is two lists of token ids, or two strings. What contexts share is prefilled once.
         """
         settings = Settings(self.model, self._defaults.options)
         top = settings.top_count if top_logprobs is None else top_logprobs
-        scores, self._stats = score(settings, self._peft, pairs, top)
+        with without_stock():
+            scores, self._stats = score(settings, self._peft, pairs, top)
         return scores
 
     def run(self, requests: Iterable[Request], ordered: bool = False) -> Iterator[Completion]:
@@ -106,6 +109,7 @@ class ContinuousBatchGenerator:
         if not (self._started and self._started[0]):
             self.reset()
         run, intake = self._start()
+        kept_for(self.model).last_stats = run.engine.stats
         self._run = this_run = object()
         source, order = iter(requests), deque(run.jobs())
         self._order = order if ordered else None
@@ -120,7 +124,7 @@ class ContinuousBatchGenerator:
         total = len(requests) if isinstance(requests, Sized) else None
         is_quiet = not intake.settings.progress_bar
         try:
-            with tqdm(total=total, unit="request", disable=is_quiet) as progress:
+            with without_stock(), tqdm(total=total, unit="request", disable=is_quiet) as progress:
                 for jobs in run.steps(feed):
                     ended = [job for job in jobs if job.finish_reason]
                     for job in ended:
@@ -131,7 +135,8 @@ class ContinuousBatchGenerator:
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
                     if self._run is not this_run:  # it was reset
                         break
-            run.engine.host.wait_for_ranks()
+            with without_stock():
+                run.engine.host.wait_for_ranks()
         finally:
             if self._run is this_run:
                 self.reset()
@@ -149,8 +154,9 @@ class ContinuousBatchGenerator:
             return []
         self._acknowledge()
         run, _ = self._started
-        self._stats = run.engine.stats
-        jobs = run.step(is_streamed=True)
+        self._stats = kept_for(self.model).last_stats = run.engine.stats
+        with without_stock():
+            jobs = run.step(is_streamed=True)
         updates = [self._update(job, run.has_new_token(job)) for job in jobs]
         try:
             self._delivered = jobs
@@ -179,15 +185,16 @@ class ContinuousBatchGenerator:
     def _start(self) -> tuple[Run, Intake]:
         if self._started is None:
             settings = Settings(self.model, self._defaults.options)
-            if reason := reason_for_stock(settings):
-                raise cannot_run(reason)
+            if fallback := fallback_for_options(settings):
+                raise CannotRun.since(fallback)
             if acts_in_generate(self._peft):
-                raise cannot_run("this adapter acts in PEFT's own generate")
+                raise CannotRun.since(Fallback("this adapter acts in PEFT's own generate"))
             if shared := settings.callbacks.with_state():
                 raise ValueError(
                     f"`{shared[0]}` may keep state, so it cannot be a default; give each Request its own"
                 )
-            run = Run(settings, monitor=self._monitor)
+            with without_stock():
+                run = Run(settings, monitor=self._monitor)
             run.announce()
             intake = Intake(run.engine, self._defaults, settings)
             self._started, self._stats = (run, intake), run.engine.stats
@@ -200,7 +207,9 @@ class ContinuousBatchGenerator:
         try:
             if id in self._by_id:
                 raise ValueError(f"request {id!r} is still running; ids must differ")
-            job = self._by_id[id] = intake.job(request, id, self._numbering.arrivals)
+            with without_stock():
+                job = intake.job(request, id, self._numbering.arrivals)
+            self._by_id[id] = job
         except (ValueError, TypeError) as error:
             if strict:
                 raise
@@ -232,7 +241,7 @@ class ContinuousBatchGenerator:
         return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, *extras)
 
     def _acknowledge(self) -> None:
-        """Only a later call proves that the last `step` returned."""
+        """Tell the engine that the last `step` was delivered. Only a later call proves that it returned."""
         if self._delivered:
             self._start()[0].acknowledge(self._delivered)
             for job in self._delivered:

@@ -1,35 +1,38 @@
-"""A `Request` to a job."""
+"""This module takes a `Request` in: it merges its options, reads its prompt, and makes a job of the two."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from ..core.job import Job
+from ..core.prompt import Prompt
 from ..core.request import Request
 from ..core.rules import Rules
-from ..core.source import Source
 from ..decoding import noise_key
 from ..decoding.processors import row_options_in
-from ..decoding.schema import GuidedJob, Schemas, schema_text
+from ..decoding.schema import Schemas, schema_text
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
-from ..inputs.images import Pictured, Row, attach_pictures
-from ..inputs.jobs import check_job
-from ..model.stock import NeedsStock
+from ..inputs.images import place_images
+from ..inputs.jobs import JobOptions, check_job, make_job
+from ..inputs.padding import RowNames
+from ..inputs.reader import encode_source_request, read_request, tokenizer_in
+from ..inputs.sources import SourceReader
+from ..model.stock import Fallback
+from .fallback.attempt import CannotRun
 from .fallback.notices import fall_back, warn_of_undecided_cache
-from .fallback.reasons import reason_for_stock, reason_of_pictures
-from .fallback.uncached import require_harmless_cache, require_short_enough
+from .fallback.reasons import fallback_for_images, fallback_for_options
+from .fallback.uncached import fallback_for_no_cache, fallback_for_uncached_rope
 from .options import is_list, whole_number
-from .prompts import Prompt, read_prompt, tokenizer_in
+from .own_generate import split_call
 from .seeds import fresh_seed
 from .settings import Settings
-from .source_requests import read_row, split_call
-from .sources import SourceReader
 
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
 _OF_THE_RUN = (
@@ -50,142 +53,160 @@ _OF_A_BATCH = (
 
 
 class Defaults(NamedTuple):
-    """What a generator was given."""
+    """The defaults are what a generator was given, and what a request's options replace."""
 
     options: dict[str, Any]  # of `generate`
     processor: Any  # or a tokenizer, or None
     schema: str | None
 
 
-class _Kind(NamedTuple):
-    """What requests with equal options share."""
+class _Shared(NamedTuple):
+    """Requests with equal options share this, and so are sampled as one batch."""
 
     settings: Settings
     rules: Rules
     schemas: Schemas | None
 
 
+class _OwnOptions:
+    """These options of a request become part of its job, and do not keep it from sharing rules.
+
+    They are taken out of `options`, and what is left there decides the rules.
+    """
+
+    def __init__(self, options: dict[str, Any], defaults: Defaults) -> None:
+        self.budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
+        self.seed = None if seed is None else whole_number("`seed`", seed, 0)
+        self.schema = defaults.schema
+        if "json_schema" in options:
+            self.schema = schema_text(options.pop("json_schema"))
+        self.row_options, self.stop_strings = row_options_in(options), options.get("stop_strings")
+        # The rules need to know that these are set, so stand-ins stay behind.
+        options |= dict.fromkeys(self.row_options, 0.5)
+        options |= {"stop_strings": "a"} if self.stop_strings else {}
+
+    def job_options(self, shared: _Shared, width: int) -> JobOptions:
+        settings, rules, schemas = shared
+        guide = schemas.guide(self.schema) if schemas and self.schema else None
+        budget = settings.budget(width, own=self.budget)
+        options = settings.job_options(budget, rules, self.stop_strings)
+        return replace(options, row_options=self.row_options, guide=guide)
+
+    def noise_key(self, settings: Settings, arrival: int) -> int:
+        if self.seed is not None:
+            return noise_key(self.seed, 0, 0)
+        seed = fresh_seed(settings) if settings.seed is None else settings.seed
+        return noise_key(seed, arrival, 0)
+
+
 class Intake:
-    """It lasts as long as its engine. `settings` are those of the defaults alone."""
+    """This makes jobs of requests for one engine. Its `settings` are those of the defaults alone."""
 
     def __init__(self, engine: Engine, defaults: Defaults, settings: Settings) -> None:
         self._engine, self._defaults, self.settings = engine, defaults, settings
-        self._kinds: dict[str, _Kind] = {}
+        self._by_options: dict[str, _Shared] = {}
         self._decoder = _decoder_of(settings.tokenizer)
         self._sources = SourceReader(engine.host, keeps_encoded=False)
 
     def job(self, request: Request, id: Hashable, arrival: int) -> Job:
-        """Raises if the request is bad."""
+        """Make a job that the engine can run. A bad request raises, and changes nothing for others."""
         name = f"request {id!r}"
         if not isinstance(request, Request):
             raise ValueError(f"{name} is a {type(request).__name__}; wrap it in hf_cb.Request")
         options = {key: value for key, value in request.options.items() if value is not None}
-        budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
-        schema = self._defaults.schema
-        if "json_schema" in options:
-            schema = schema_text(options.pop("json_schema"))
-        processor = options.get("tokenizer", self._defaults.processor)
-        row_options, strings = row_options_in(options), options.get("stop_strings")
-        # With stand-ins for these values, requests that differ only in them have the same rules.
-        options |= dict.fromkeys(row_options, 0.5) | ({"stop_strings": "a"} if strings else {})
-        if self.settings.model.config.is_encoder_decoder:
-            kind, ids, source = self._read_source(
-                request, options, processor, schema is not None, name
-            )
-            read = Prompt(ids)
-        else:
-            kind, source = self._kind(options, has_schema=schema is not None), None
-            read = read_prompt(request.prompt_ids, processor, kind.settings, name)
-        (settings, rules, schemas), (prompt, pictures, columns) = kind, read
-        if seed is not None:
-            key = noise_key(whole_number("`seed`", seed, 0), 0, 0)
-        else:
-            seed = fresh_seed(settings) if settings.seed is None else settings.seed
-            key = noise_key(seed, arrival, 0)
-        make = partial(GuidedJob, guide=schemas.guide(schema)) if schemas and schema else Job
-        job = make(id, prompt, settings.budget(len(prompt), own=budget), rules, key, source=source)
-        job.row_options = row_options
-        if settings.spelling:
-            job.stop_strings = (
-                settings.spelling.spell(strings) if strings else settings.stop_strings
-            )
-        require_short_enough(self._engine, settings, [job])
-        check_job(self._engine, job, name)
-        if pictures:
-            self._show(Pictured([Row(name, [job], columns)], pictures), settings)
+        own = _OwnOptions(options, self._defaults)
+        shared, prompt = self._read(request, options, own.schema is not None, name)
+        job = make_job(id, prompt, own.job_options(shared, len(prompt.ids)))
+        self._admit(job, prompt, shared.settings)
+        # Last, since it may draw from torch's generator, on which later requests depend.
+        job.noise_key = own.noise_key(shared.settings, arrival)
         return job
 
     def failed_job(self, id: Hashable, error: Exception) -> Job:
-        rules = Rules(keeps_logprobs=self.settings.output_logprobs)
-        job = Job(id, (), 0, replace(rules, top_count=self.settings.top_count))
+        """Make a job that has ended already, by which a bad request gets its completion."""
+        rules = Rules(
+            keeps_logprobs=self.settings.output_logprobs, top_count=self.settings.top_count
+        )
+        job = make_job(id, Prompt(f"request {id!r}", ()), JobOptions(0, rules))
         job.fail(str(error))
         return job
 
     def transcript(self, request: Request, job: Job) -> Transcript | None:
-        """For the job's text, if there is a tokenizer."""
+        """Start decoding the job's text, if there is a tokenizer."""
         own = None if job.error else request.options.get("tokenizer")
         decoder = self._decoder if own is None else _decoder_of(tokenizer_in(own))
         return Transcript(decoder) if decoder else None
 
-    def _show(self, pictured: Pictured, settings: Settings) -> None:
+    def _read(
+        self, request: Request, options: dict[str, Any], has_schema: bool, name: str
+    ) -> tuple[_Shared, Prompt]:
+        model, given = self.settings.model, request.prompt_ids
+        processor = options.get("tokenizer", self._defaults.processor)
+        if not model.config.is_encoder_decoder:
+            shared = self._shared(options, has_schema)
+            return shared, read_request(given, processor, shared.settings.read_options, name)
+        decoder_ids = options.pop("decoder_input_ids", None)
+        row = encode_source_request(given, decoder_ids, processor, self.settings.read_options, name)
+        inputs, merged = split_call(model, row, self._merged(options), name)
+        start = inputs.get("decoder_input_ids")
+        begin = None if start is None else start.shape[1]
+        shared = self._shared(options, has_schema, merged, begin)
+        batch = self._sources.read(inputs, shared.settings.read_options, RowNames(name))
+        if isinstance(batch, Fallback):
+            raise CannotRun.since(batch)
+        return shared, batch.prompts[0]
+
+    def _admit(self, job: Job, prompt: Prompt, settings: Settings) -> None:
+        """Raise unless the engine can run the job, and give it its images."""
         engine = self._engine
-        if reason := reason_of_pictures(settings):
-            raise cannot_run(reason)
-        obstacle = attach_pictures(engine, [pictured], [])
-        require_harmless_cache(engine, settings, pictured.rows[0].jobs)
+        _refuse(fallback_for_uncached_rope(engine, settings, [job]))
+        check_job(engine, job, prompt.name)
+        if not prompt.images:
+            return
+        _refuse(fallback_for_images(settings))
+        if isinstance(obstacle := place_images(engine, {prompt: [job]}, []), Fallback):
+            raise CannotRun(obstacle.reason)
+        _refuse(fallback_for_no_cache(engine, settings, [job]))
         if obstacle:
             if settings.config.use_cache is False:
-                raise cannot_run(f"{obstacle}, and `use_cache=False` is set")
-            fall_back(engine.stats, f"some requests run one at a time, since {obstacle}", settings)
-            pictured.rows[0].jobs[0].runs_alone = True
+                _refuse(Fallback(f"{obstacle}, and `use_cache=False` is set"))
+            reason = f"some requests run one at a time, since {obstacle}"
+            fall_back(engine.stats, Fallback(reason), settings)
+            job.runs_alone = True
 
-    def _read_source(
-        self, request: Request, options: dict[str, Any], processor: Any, has_schema: bool, name: str
-    ) -> tuple[_Kind, tuple[int, ...], Source]:
-        row = read_row(request.prompt_ids, options, processor, self.settings, name)
-        inputs, merged = split_call(self.settings.model, row, self._merged(options), name)
-        given = inputs.get("decoder_input_ids")
-        kind = self._kind(options, has_schema, merged, None if given is None else given.shape[1])
-        try:
-            batch = self._sources.read(inputs, kind.settings, name)
-        except NeedsStock as need:
-            raise cannot_run(str(need)) from None
-        assert batch.sourced
-        return kind, *batch.sourced[0]
-
-    def _kind(
+    def _shared(
         self,
         options: dict[str, Any],
         has_schema: bool,
         merged: dict[str, Any] | None = None,
         begin: int | None = None,
-    ) -> _Kind:
-        """Requests with equal options get the same rules, and so are sampled together.
+    ) -> _Shared:
+        """Return the settings and rules for these options, the same objects for equal ones.
 
         `merged` are all that follow from those and the defaults. For `begin`, see `Callbacks`.
         """
-        new = partial(self._new_kind, merged or self._merged(options), has_schema, begin)
+        new = partial(self._new_shared, merged or self._merged(options), has_schema, begin)
         if not all(map(_is_plain, options.values())):
             return new()
         key = repr((sorted(options.items()), has_schema, begin))
-        if key not in self._kinds:
-            if len(self._kinds) >= MAX_SETTINGS:
-                self._kinds.clear()
-            self._kinds[key] = new()
-        return self._kinds[key]
+        if key not in self._by_options:
+            if len(self._by_options) >= MAX_SETTINGS:
+                self._by_options.clear()
+            self._by_options[key] = new()
+        return self._by_options[key]
 
-    def _new_kind(self, merged: dict[str, Any], has_schema: bool, begin: int | None) -> _Kind:
+    def _new_shared(self, merged: dict[str, Any], has_schema: bool, begin: int | None) -> _Shared:
         settings = self._settings_for(merged)
         settings.callbacks = settings.callbacks._replace(begin=begin)
         if not has_schema:
-            return _Kind(settings, settings.rules(fails_alone=True), None)
+            return _Shared(settings, settings.rules(fails_alone=True), None)
         schemas = Schemas(settings.tokenizer, settings.eos)
         # Stock puts the user's processors before top-k and the like, which must see the bans.
         settings.callbacks.processors.insert(0, schemas)
         rules = settings.rules(fails_alone=True)
         stoppers = [*rules.stoppers, schemas.check]
         rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
-        return _Kind(settings, rules, schemas)
+        return _Shared(settings, rules, schemas)
 
     def _merged(self, options: dict[str, Any]) -> dict[str, Any]:
         for name in options:
@@ -211,15 +232,38 @@ class Intake:
             raise ValueError(
                 f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()"
             )
-        if reason := reason_for_stock(settings):
-            raise cannot_run(reason)
-        require_harmless_cache(self._engine, settings, [])
+        _refuse(fallback_for_options(settings) or fallback_for_no_cache(self._engine, settings, []))
         warn_of_undecided_cache(settings)
         return settings
 
 
-def cannot_run(reason: str) -> NeedsStock:
-    return NeedsStock(f"requests cannot run here, since {reason}; use generate()")
+class Numbering:
+    """This gives a request without an id its place in the order of arrival, or the next free number."""
+
+    def __init__(self) -> None:
+        self.arrivals = 0
+        self._taken: set[int] = set()  # only numbers that are still to come
+        self._lowest = 0  # no number from `arrivals` up to here is free
+
+    def id_of(self, request: object) -> Hashable:
+        if isinstance(request, Request) and request.id is not None:
+            return request.id
+        self._lowest = max(self._lowest, self.arrivals)
+        while self._lowest in self._taken:
+            self._lowest += 1
+        return self._lowest
+
+    def count(self, id: Hashable) -> None:
+        """Take note of a request that has arrived."""
+        self._taken.discard(self.arrivals)
+        self.arrivals += 1
+        if isinstance(id, Integral) and int(id) >= self.arrivals:
+            self._taken.add(int(id))
+
+
+def _refuse(fallback: Fallback | None) -> None:
+    if fallback:
+        raise CannotRun.since(fallback)
 
 
 def _decoder_of(tokenizer: object) -> Decoder | None:

@@ -1,4 +1,4 @@
-"""What we do with each option of `generate`. One that is not listed here is never silently ignored."""
+"""These tables say what we do with each option of `generate`. None is silently ignored."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ HONOURED = frozenset(
 )
 
 # They cannot change the tokens: stock reads them only in other modes, or to choose how keys
-# are stored. For `use_cache`, see `uncached.py`.
+# are stored. For `use_cache`, see `fallback/uncached.py`.
 WITHOUT_EFFECT = frozenset(
     """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty
     low_memory num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
@@ -85,8 +85,14 @@ def refusal(name: str, why: str) -> ValueError:
     return ValueError(f"strategy='continuous' cannot honour `{name}`: {why}")
 
 
+def switched_off(name: str) -> str:
+    """The keyword that turns off an option which only stock runs, such as `num_beams=1`."""
+    values = FOR_STOCK.get(name) or (compat.config_defaults().get(name),)
+    return f"{name}={None if values is _EXACT_CACHES else values[0]}"
+
+
 def arguments_for_stock() -> set[str]:
-    """With any that a newer transformers has added."""
+    """The arguments of `generate` that only stock takes, with any that a newer transformers has added."""
     named = inspect.signature(GenerationMixin.generate).parameters
     return {*named, *STOCK_ARGUMENTS} - HONOURED_ARGUMENTS - {"self", "kwargs"}
 

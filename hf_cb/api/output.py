@@ -1,4 +1,4 @@
-"""Lays ended jobs out as stock `generate` does."""
+"""This module lays finished jobs out as stock `generate` does."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from .settings import Settings
 
 @dataclass
 class ContinuousOutput(GenerateDecoderOnlyOutput):
+    """This is stock's output for a decoder-only model, with our fields added."""
+
     logprobs: torch.Tensor | None = None
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
@@ -31,6 +33,8 @@ class ContinuousOutput(GenerateDecoderOnlyOutput):
 
 @dataclass
 class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
+    """This is stock's output for an encoder-decoder model, with our fields added."""
+
     logprobs: torch.Tensor | None = None
     stats: Stats | None = None
     finish_reasons: list[str] | None = None
@@ -43,7 +47,7 @@ OUR_FIELDS = tuple(ContinuousOutput.__annotations__)
 
 
 def pad_token(settings: Settings) -> int | None:
-    """Stock's choice, which falls back on the first EOS token, or else the tokenizer's."""
+    """Return the config's pad token, else its first EOS token as stock does, else the tokenizer's."""
     pad = compat.pad_token(settings.config)
     return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..core.job import Job
 from ..engine import Engine, Limits
-from ..inputs.images import Pictured, attach_pictures
+from ..inputs.images import JobsByPrompt, place_images
 from ..inputs.jobs import check_job
+from ..inputs.model_inputs import quoted
 from ..model.hooks import find_hooks
 from ..model.host import Host
+from ..model.kept import kept_for
 from ..model.monitor import Monitor
 from ..model.ranks import needs_sync
-from ..model.stock import NeedsStock
+from ..model.stock import Fallback, NeedsStock
 from ..probe.choose import stock_steps
 from ..probe.verdicts import repays_probe
+from .fallback.attempt import attempt
 from .fallback.notices import (
     also_unkept,
     cannot_keep,
@@ -23,13 +26,12 @@ from .fallback.notices import (
     warn_of_foreign_fields,
     warn_of_undecided_cache,
 )
-from .fallback.reasons import quoted
-from .fallback.uncached import require_harmless_cache
+from .fallback.uncached import fallback_for_no_cache
 from .settings import Settings
 
 
 class StockCall(NamedTuple):
-    """What stock would have been given. Requests have no such thing."""
+    """This describes the batch that stock would have been given. Requests have no such thing."""
 
     jobs: list[Job]
     width: int | None  # of their batch, with padding; None if each is a call of its own
@@ -43,7 +45,7 @@ class StockCall(NamedTuple):
 
 
 class Run:
-    """Holds the engine and, once a request needs stock's steps, a second one that runs such jobs.
+    """A run holds the engine and, once a request needs stock's steps, a second one for such jobs.
 
     It is for a `call`, or else for a generator, whose `monitor` outlasts its runs.
     """
@@ -80,7 +82,8 @@ class Run:
         elif why_not_kept:
             cannot_keep(settings, why_not_kept)
         if reasons:
-            fall_back(engine.stats, "; ".join(reasons), settings)
+            fall_back(engine.stats, Fallback("; ".join(reasons)), settings)
+        kept_for(settings.model).last_stats = engine.stats
         self._announced = status
 
     def __len__(self) -> int:
@@ -145,28 +148,25 @@ class Run:
         self.announce()
 
 
-def start_call(call: StockCall, settings: Settings, pictured: Sequence[Pictured] = ()) -> Run:
-    """A run that can take these jobs. Or it raises `NeedsStock`."""
+def start_call(call: StockCall, jobs: JobsByPrompt, settings: Settings) -> Run | Fallback:
+    """Start a run that can take the jobs of this call."""
     witnesses = settings.callbacks.with_state() + ["streamer"] * (settings.streamer is not None)
     is_synced = needs_sync(settings.model, settings.synced_gpus)
-    stays = call.lone_job and not (settings.config.prefill_chunk_size or is_synced)
+    # A lone row can follow any hook, since it can always take stock's steps.
+    follows_hooks = bool(call.lone_job) and not (settings.config.prefill_chunk_size or is_synced)
     # A callback may set a hook to act otherwise, and what it has seen by then cannot be taken back.
-    if witnesses and not stays and find_hooks(settings.model.modules()):
-        raise NeedsStock(f"it has {quoted(witnesses)}, and the model has a hook")
+    if witnesses and not follows_hooks and find_hooks(settings.model.modules()):
+        reason = f"it has {quoted(witnesses)}, and the model has a hook"
+        return Fallback(reason, "do without one or the other")
     run = Run(settings, call)
     engine = run.engine
-    for row, job in enumerate(call.jobs[:: settings.config.num_return_sequences]):
-        check_job(engine, job, f"row {row}")
-    try:
-        if (objection := engine.choice.objection) and objection.needs_batch and not stays:
-            raise NeedsStock(objection.reason)
-        _show_pictures(engine, call, pictured)
-        require_harmless_cache(engine, settings, call.jobs, is_lone=bool(call.lone_job))
-        reasons = _show_callbacks_the_batch(engine, settings, len(call.jobs))
-    except NeedsStock:
+    for prompt, samples in jobs.items():
+        check_job(engine, samples[0], prompt.name)
+    reasons = attempt(lambda: _fit_engine(engine, call, jobs, settings, follows_hooks))
+    if isinstance(reasons, Fallback):
         if engine.host.ranks:
             engine.host.ranks.call_all_to_stock()
-        raise
+        return reasons
     run.announce(*reasons)
     warn_of_undecided_cache(settings)
     keeps = settings.keep_cache and not engine.status.why_not_kept
@@ -175,21 +175,33 @@ def start_call(call: StockCall, settings: Settings, pictured: Sequence[Pictured]
     return run
 
 
-def _show_pictures(engine: Engine, call: StockCall, pictured: Sequence[Pictured]) -> None:
-    if pictured and (obstacle := attach_pictures(engine, pictured, call.jobs)):
+def _fit_engine(
+    engine: Engine, call: StockCall, jobs: JobsByPrompt, settings: Settings, follows_hooks: bool
+) -> list[str] | Fallback:
+    """Set the engine up for the call's images and callbacks. Returns the reasons that cost refill."""
+    if (objection := engine.choice.objection) and objection.needs_batch and not follows_hooks:
+        return Fallback(objection.reason)
+    has_images = any(prompt.images for prompt in jobs)
+    if has_images and (obstacle := place_images(engine, jobs, call.jobs)):
+        if isinstance(obstacle, Fallback):
+            return obstacle
         if find_hooks(engine.host.modules) and not call.lone_job:
-            raise NeedsStock(f"{obstacle}, and has a hook")
+            return Fallback(f"{obstacle}, and has a hook")
         engine.use_stock_steps(obstacle)
+    uncached = fallback_for_no_cache(engine, settings, call.jobs, is_lone=bool(call.lone_job))
+    return uncached or _show_callbacks_the_batch(engine, settings, len(call.jobs))
 
 
-def _show_callbacks_the_batch(engine: Engine, settings: Settings, rows: int) -> list[str]:
-    """Returns the reason, if that costs refill."""
+def _show_callbacks_the_batch(
+    engine: Engine, settings: Settings, rows: int
+) -> list[str] | Fallback:
+    """Run all rows in lockstep if a callback may keep state by row, and return the reason."""
     callbacks = " and ".join(f"`{name}`" for name in settings.callbacks.with_state())
     if not callbacks or rows <= 1:
         return []
     if engine.choice.kind.max_rows == 1:
         why = engine.choice.why_not_faster
-        raise NeedsStock(f"{callbacks} must see all rows, but padding may change them, since {why}")
+        return Fallback(f"{callbacks} must see all rows, but padding may change them, since {why}")
     engine.run_all_at_once(rows)
     return [
         f"{callbacks} may keep state by row, so all rows run in lockstep, whatever max_batch_size "

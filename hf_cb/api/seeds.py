@@ -1,4 +1,4 @@
-"""The seed of a call."""
+"""These functions turn the `seed` option into the keys that decide each row's samples."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..decoding import noise_key
-from ..model.stock import NeedsStock
 from .options import is_list, per_prompt
 from .settings import Settings
 
@@ -26,23 +23,12 @@ _calls: weakref.WeakKeyDictionary[Trainer, tuple[int, int]] = (
 
 
 def fresh_seed(settings: Settings) -> int:
-    """From torch's global generator, so `torch.manual_seed` makes a call repeatable. Greedy calls leave it alone."""
+    """Draw from torch's generator, so that `torch.manual_seed` repeats a call. Greedy calls do not."""
     return int(torch.randint(2**62, (), device="cpu")) if settings.config.do_sample else 0
 
 
-@contextmanager
-def unused_on_fallback() -> Iterator[None]:
-    """If the call goes to stock after all, stock finds torch's generator as the caller left it."""
-    state = torch.get_rng_state()
-    try:
-        yield
-    except NeedsStock:
-        torch.set_rng_state(state)
-        raise
-
-
 def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
-    """A seed in a trainer's config is the same on every step and rank, so there we mix those into it."""
+    """Return the call's seed. One from a trainer's config never changes, so we mix in the step and rank."""
     if settings.seed is None:
         return fresh_seed(settings)
     if is_keyword or not settings.config.do_sample:
@@ -60,7 +46,7 @@ def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
 
 
 def noise_keys(seed: Any, prompts: int, copies: int) -> list[int]:
-    """One for each row of the result."""
+    """Return a noise key for each row of the result."""
     if is_list(seed):
         seeds = [(one, 0) for one in per_prompt("seed", seed, prompts, minimum=0)]
     else:

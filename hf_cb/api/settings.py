@@ -1,4 +1,4 @@
-"""The options of one call or one request, merged and checked."""
+"""This module merges and checks the options of one call or one request."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device
 from ..decoding.stop_strings import Spelling, spelling_of
 from ..decoding.stopping import met_criteria
+from ..inputs.jobs import JobOptions
+from ..inputs.padding import ReadOptions
 from ..model import compat
 from ..model.compat import Model
 from .options import OURS, arguments_for_stock, is_list, sort_fields, top_count, whole_number
@@ -31,7 +33,7 @@ STRATEGY = "continuous"
 
 
 def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
-    """Stock's precedence: the keyword, then the `generation_config` passed, then the model's own."""
+    """Read one option as stock does: the keyword, else the config that was passed, else the model's."""
     if name in options:
         return options[name]
     value = getattr(options.get("generation_config"), name, None)
@@ -41,8 +43,12 @@ def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
 
 
 class Settings:
+    """Settings are the keyword arguments of `generate`, merged with the generation config as in stock.
+
+    `config` has stock's options, attributes have ours, and `model_inputs` has what is left for the model.
+    """
+
     def __init__(self, model: Model, options: dict[str, Any]) -> None:
-        """`options` are the keyword arguments of `generate`. What is left of them, for the model, is `model_inputs`."""
         self.model, self.started = model, time.perf_counter()
         self.has_own_generate = type(model).generate is not GenerationMixin.generate
         self.device = scores_device(model)
@@ -95,6 +101,18 @@ class Settings:
             return "output_logprobs"
         return "top_logprobs" if self.top_count else None
 
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.model, self.config, self.device, self.eos)
+
+    def job_options(self, budget: int, rules: Rules, stop_strings: Any = None) -> JobOptions:
+        """Gather the options that become part of a job, for a row of `generate` or a request alike.
+
+        `stop_strings` are a request's own, which replace those of the config.
+        """
+        own = self.spelling.spell(stop_strings) if self.spelling and stop_strings else None
+        return JobOptions(budget, rules, own or self.stop_strings)
+
     @cached_property
     def spelling(self) -> Spelling | None:
         return spelling_of(self.tokenizer) if self.has_stop_strings else None
@@ -138,7 +156,7 @@ class Settings:
         self.warns_of_fallback = True
 
     def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:
-        """Raises if one of stock's processors refuses its argument."""
+        """Build the rules for choosing tokens. Raises if one of stock's processors refuses its argument."""
         config, criteria = self.config, self.callbacks.criteria
         stoppers: list[Stopper] = [self.spelling.stopped] if self.spelling else []
         if lockstep:

@@ -1,4 +1,4 @@
-"""The thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
+"""This module is the thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Outcome = Update | BaseException
 
 @dataclass(eq=False)
 class Ticket:
-    """One coroutine's wait for one request. It is sent to the worker again when it is abandoned."""
+    """A ticket is one coroutine's wait for one request. It is sent again when it is abandoned."""
 
     request: Request
     is_streamed: bool
@@ -30,7 +30,7 @@ class Ticket:
 
 @dataclass(eq=False)
 class Pause:
-    """Asks the worker to leave the model alone from the end of its step until `is_over` is set."""
+    """A pause asks the worker to leave the model alone from the end of its step until `is_over` is set."""
 
     begin: Callable[[], None]  # for the worker to call
     is_over: threading.Event = field(default_factory=threading.Event)
@@ -41,7 +41,7 @@ Mail = list[tuple[Ticket, Outcome]]
 
 
 class Worker(ContinuousBatchGenerator):
-    """A generator that drives itself."""
+    """A worker is a generator that takes tickets from an inbox, steps, and sends the updates back."""
 
     _tickets: dict[Job, Ticket]  # of the jobs whose end is not yet reported
 
@@ -99,14 +99,14 @@ class Worker(ContinuousBatchGenerator):
         return mail
 
     def _cancel(self, jobs: list[Job]) -> None:
-        """By job, and not by id, which another request may have too."""
+        """Cancel by job, and not by id, which another request may have too."""
         self._acknowledge()
         for job in jobs:
             self._start()[0].cancel(job)
 
 
 def modes_of_this_thread() -> Callable[[], ExitStack]:
-    """A way to enter them in another. torch keeps them for each thread, and a new one has none."""
+    """Return a function that enters this thread's torch modes in another, since a new one has none."""
     in_inference_mode, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
     casts = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}

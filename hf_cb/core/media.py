@@ -1,4 +1,4 @@
-"""The images of one prompt, and where they lie in it."""
+"""These records hold the images of one prompt, and say where they lie in it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Picture:
-    """The least that the vision tower can take: an image, or one tile of it."""
+    """A picture is the least that the vision tower can take: an image, or one tile of it."""
 
     inputs: dict[str, Tensor]  # as a processor lays them out, for this picture alone
     digest: bytes  # of their content
@@ -25,7 +25,7 @@ class Picture:
 
 @dataclass(eq=False)
 class Media:
-    """Only stock's steps can run one that has no `places`."""
+    """This is the attachment of a prompt that has images. Without `places`, only stock's steps can run it."""
 
     pictures: list[Picture]
     by_token: dict[str, Tensor]  # other inputs, `[1, tokens, ...]`
@@ -35,7 +35,7 @@ class Media:
     axes: list[list[int]] = field(default_factory=list)  # of positions, if the model has several
 
     def block_at(self, position: int) -> range | None:
-        """The one that a cut before this position would split."""
+        """Return the block that a cut before this position would split, if any."""
         return next((block for block in self.blocks if block.start < position < block.stop), None)
 
     def shown(self, first: int, last: int) -> Iterator[tuple[Picture, slice]]:
@@ -47,7 +47,7 @@ class Media:
             start, stop = start - picture.tokens, stop - picture.tokens
 
     def positions(self, first: int, last: int, axis: int = -1) -> list[int]:
-        """Text has the same on the last axes, and counts on from the end of the prompt."""
+        """Return the model's positions on one axis. Those of the answer count on from the prompt's last."""
         if not self.axes:
             return list(range(first, last))
         known = self.axes[axis]

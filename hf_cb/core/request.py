@@ -1,4 +1,4 @@
-"""What goes into the request interface, and what comes out."""
+"""These records go into the request interface, and come out of it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Chat = Sequence[Mapping[str, Any]]
 
 
 class Request:
-    """One prompt, and the options in which it differs from the generator's defaults.
+    """A request is one prompt, and the options in which it differs from the generator's defaults.
 
     The prompt is a string, a list of chat messages, token ids without padding, or a tokenizer's
     output for one row. The options are those of `generate`, and `json_schema`.
@@ -42,7 +42,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """An ended request. `tokens` are the new ones, EOS included; `error` says why it failed."""
+    """A completion is the answer to a request. `tokens` are the new ones, EOS included; `error` says why it failed."""
 
     id: Hashable
     tokens: list[int]
@@ -59,7 +59,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Score:
-    """What the model makes of a continuation. Each list has one entry for each of its tokens."""
+    """A score says how likely a continuation is. Each list has one entry for each of its tokens."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -70,7 +70,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Update:
-    """What one step did for one request. `token` is None if the request ended without a new one."""
+    """An update says what one step did for one request. `token` is None if it ended without one."""
 
     id: Hashable
     token: int | None

@@ -1,4 +1,4 @@
-"""What an encoder reads."""
+"""These records describe what the encoder of an encoder-decoder model reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """One row of an encoder's input, without padding.
+    """A source is the attachment of a prompt that goes to an encoder: one row, without padding.
 
     To the scheduler it is the start of a prompt. So its cross-attention keys are a piece like any
     other: shared, counted, kept and evicted alike. They lie in the slots of those positions.
@@ -29,7 +29,7 @@ class Source:
 
 
 class SourceView(Enum):
-    """How a layer looks at a source, as a window says how it looks at the tokens before."""
+    """This says how a layer attends to a source, as a window does for earlier tokens."""
 
     AMONG = 1  # its positions see one another
     ACROSS = 2  # the decoder's tokens see it

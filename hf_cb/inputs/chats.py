@@ -1,4 +1,4 @@
-"""Applies a chat template, to messages in the form that the template reads.
+"""This module checks a chat, and encodes it in the form that the model's chat template reads.
 
 A message's `content` may be a string or a list of parts, and most templates read only one of the
 two. Given the other, they raise, pass over the text, or print the list as Python does.
@@ -14,12 +14,37 @@ from typing import Any
 Message = Mapping[str, Any]
 _Render = Callable[..., str]
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
+TEXT_ONLY = "requests take only text and images; use generate() for other inputs"
+
+
+def check_chat(messages: Sequence[Any], name: str) -> bool:
+    """Raise for faults that a template would pass over, and return whether the chat has images."""
+    has_images = False
+    for index, message in enumerate(messages):
+        if not (isinstance(message, Mapping) and "role" in message):
+            raise ValueError(f"message {index} of {name} must be a dict with a `role`")
+        content = message.get("content")
+        if not isinstance(content, str | list | tuple) and message["role"] == "user":
+            raise ValueError(f"message {index} of {name} needs text as its `content`")
+        for part in content if isinstance(content, list | tuple) else ():
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            if kind in ("image", "image_url"):
+                has_images = True
+                # A processor would fetch an address, and all rows would wait for that.
+                if isinstance(part.get("image"), str | None) or part.keys() & {"url", "path"}:
+                    raise ValueError(
+                        f"message {index} of {name} must hold its image, loaded: "
+                        "{'type': 'image', 'image': a PIL image}"
+                    )
+            elif kind not in ("text", "str") and not (isinstance(part, Mapping) and "text" in part):
+                raise ValueError(f"message {index} of {name} has a part {kind!r}, but {TEXT_ONLY}")
+    return has_images
 
 
 def encode_chat(
     chat: Sequence[Message], encoder: Any, has_images: bool, thinks: bool = True
 ) -> Mapping[str, Any]:
-    """The result of `apply_chat_template`, with the generation prompt. With images, as tensors.
+    """Apply the chat template, with the generation prompt. With images, the result holds tensors.
 
     `encoder` is a tokenizer or a processor. Unless `thinks`, the template's thinking is turned off.
     """

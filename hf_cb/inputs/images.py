@@ -1,122 +1,109 @@
-"""Gives each job the pictures of its row, and checks them against its tokens."""
+"""This module gives each prompt its own images, and works out where they lie among its tokens.
+
+Only the vision tower knows how many tokens stand for an image, so this happens once an engine is
+there. A *picture* is the least that the tower takes: an image, or one tile of it.
+"""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
 
 import torch
 
 from ..core.job import Job
 from ..core.media import Media, Picture
+from ..core.prompt import ImageInputs, Prompt
+from ..core.rules import Rules
 from ..engine import Engine
 from ..model import compat
-from ..model.compat import Model
 from ..model.digest import digest
 from ..model.host import Host
-from ..model.pictures import (
-    PIXELS,
-    Tensors,
-    cut_flat,
-    cut_nested,
-    inputs_for_stock,
-    is_nested,
-    tower_arguments,
-    tower_of,
-)
-from ..model.stock import NeedsStock
+from ..model.pictures import cut_flat, cut_nested, inputs_for_stock, is_nested, tower_of
+from ..model.stock import Fallback
 from ..probe.choose import obstacle_to_pictures
 from ..runners.gallery import Gallery
+from .jobs import JobOptions, copy_media, make_job
+from .model_inputs import BY_TOKEN, CROSS_MASK, TOKEN_TYPES
 
-TYPES = ("token_type_ids", "mm_token_type_ids")
-CROSS_MASK = "cross_attention_mask"  # `[rows, tokens, images, ...]`
-_BY_TOKEN = (*TYPES, CROSS_MASK)
-
-
-class Row(NamedTuple):
-    name: str  # for errors
-    jobs: list[Job]  # its samples
-    columns: slice  # where its prompt lies between the padding
+JobsByPrompt = dict[Prompt, list[Job]]
 
 
-class Pictured(NamedTuple):
-    """A processor's batch."""
+def place_images(engine: Engine, jobs: JobsByPrompt, work: list[Job]) -> Fallback | str | None:
+    """Fill in the `media` and `keys` of the prompts that have images, and of their jobs.
 
-    rows: list[Row]
-    inputs: Tensors  # from `picture_inputs`
+    Args:
+        jobs: They have passed `check_job`, since the model may be run on their ids.
+        work: The jobs whose size decides whether the vision tower gets the accelerators.
 
-
-def picture_inputs(inputs: dict[str, Any], model: Model) -> Tensors:
-    """Those of a model's inputs that we can cut between rows. `labels` come along, unread."""
-    tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
-    if PIXELS not in tensors or model.config.is_encoder_decoder:
-        return {}
-    own = tower_arguments(model)
-    if not own and is_nested(tensors):
-        slots = tensors[PIXELS].shape[:2]
-        own = {name for name, tensor in tensors.items() if tensor.shape[:2] == slots}
-        own -= {"input_ids", "attention_mask", "position_ids"}
-    known = {*own, *_BY_TOKEN, "labels"} if PIXELS in own else set()
-    return {name: tensor for name, tensor in tensors.items() if name in known}
-
-
-def attach_pictures(engine: Engine, batches: Sequence[Pictured], jobs: list[Job]) -> str | None:
-    """Returns why the rows must run one at a time, if they must. It may raise `NeedsStock`.
-
-    `jobs` are all those of a call, whose work decides whether the tower gets the accelerators.
+    Returns:
+        None if the rows refill; or why they must run one at a time; or a `Fallback`.
     """
-    gallery = engine.gallery_for(jobs)
+    gallery = engine.gallery_for(work)
 
-    def attach() -> str | None:
-        for batch in batches:
-            _attach(engine, gallery, *batch)
-        rows = [row for batch in batches for row in batch.rows if row.jobs[0].media]
-        is_due = rows and engine.choice.kind.refills
-        obstacle = _prepare(engine, gallery, [row.jobs[0] for row in rows]) if is_due else None
-        for first, *others in (row.jobs for row in rows):
-            for job in others:
-                job.media, job.keys = first.media, first.keys
+    def place() -> Fallback | str | None:
+        with_images = (prompt for prompt in jobs if prompt.images)
+        for _, batch in groupby(with_images, lambda prompt: id(_images(prompt).tensors)):
+            if fallback := _cut_batch(engine, gallery, list(batch)):
+                return fallback
+        prompts = [prompt for prompt in jobs if prompt.media]
+        is_due = prompts and engine.choice.kind.refills
+        obstacle = _lay_out(engine, gallery, prompts) if is_due else None
+        for prompt in prompts:
+            for job in jobs[prompt]:
+                copy_media(prompt, job)
         return obstacle
 
-    return engine.host.borrow(attach) if batches else None
+    return engine.host.borrow(place)
 
 
-def _attach(engine: Engine, gallery: Gallery, rows: list[Row], inputs: Tensors) -> None:
-    host = engine.host
-    by_token = {name: inputs[name] for name in _BY_TOKEN if name in inputs}
-    tensors = {name: t for name, t in inputs.items() if name not in (*_BY_TOKEN, "labels")}
-    nested = is_nested(tensors)
-    pictures = cut_nested(tensors, len(rows)) if nested else [cut_flat(tensors)]
-    if tower_of(host.model) and (engine.choice.kind.refills or len(rows) > 1):
-        pictures = _matched(gallery, rows, pictures)
-    elif len(pictures) != len(rows):
-        raise NeedsStock("its images cannot be cut between rows")
+def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> Fallback | None:
+    """Cut the tensors of one processor's batch between its rows."""
+    host, inputs = engine.host, _images(prompts[0]).tensors
+    by_token = {name: inputs[name] for name in BY_TOKEN if name in inputs}
+    tensors = {name: t for name, t in inputs.items() if name not in (*BY_TOKEN, "labels")}
+    if is_nested(tensors):
+        pictures = cut_nested(tensors, len(prompts))
+    else:
+        pictures = None if (flat := cut_flat(tensors)) is None else [flat]
+    can_match = tower_of(host.model) and (engine.choice.kind.refills or len(prompts) > 1)
+    if pictures is not None and can_match:
+        pictures = _matched(gallery, prompts, pictures)
+    if pictures is None or len(pictures) != len(prompts):
+        return Fallback("its images cannot be cut between rows")
 
-    for index, (row, own) in enumerate(zip(rows, pictures, strict=True)):
-        cut = {name: tensor[index : index + 1, row.columns] for name, tensor in by_token.items()}
-        if any(tensor.shape[:2] != (1, row.jobs[0].width) for tensor in cut.values()):
+    token = getattr(host.model.config, "image_token_id", None)
+    for row, (prompt, own) in enumerate(zip(prompts, pictures, strict=True)):
+        columns = _images(prompt).columns
+        cut = {name: tensor[row : row + 1, columns] for name, tensor in by_token.items()}
+        if any(tensor.shape[:2] != (1, len(prompt.ids)) for tensor in cut.values()):
             raise ValueError(f"`{'`, `'.join(cut)}` must have an entry for each of `input_ids`")
         if CROSS_MASK in cut:
             cut[CROSS_MASK] = cut[CROSS_MASK][:, :, : len(own)]
-        if not own and any(cut[name].any() for name in TYPES if name in cut):
-            raise NeedsStock(f"{row.name} has token types, and no image")
+        types = [cut[name] for name in TOKEN_TYPES if name in cut]
+        if not own and any(tensor.any() for tensor in types):
+            return Fallback(f"{prompt.name} has token types, and no image")
         if own:
-            job, token = row.jobs[0], getattr(host.model.config, "image_token_id", None)
-            marks = [id == token for id in job.prompt]
-            is_marked = all(cut[name][0].bool().tolist() == marks for name in TYPES if name in cut)
-            job.media, job.keys = Media(own, cut, is_marked), ()
+            marks = [id == token for id in prompt.ids]
+            is_marked = all(tensor[0].bool().tolist() == marks for tensor in types)
+            prompt.media, prompt.keys = Media(own, cut, is_marked), ()
+    return None
+
+
+def _images(prompt: Prompt) -> ImageInputs:
+    assert prompt.images
+    return prompt.images
 
 
 # Which pictures are whose
 
 
-def _matched(gallery: Gallery, rows: list[Row], cut: list[list[Picture]]) -> list[list[Picture]]:
-    """`cut` has the pictures of each row, or of all rows together."""
+def _matched(gallery: Gallery, rows: list[Prompt], cut: list[list[Picture]]) -> list[list[Picture]]:
+    """Match pictures to the rows' image tokens. `cut` has those of each row, or of all together."""
     token = gallery.host.model.config.image_token_id
-    counts = {row.name: row.jobs[0].prompt.count(token) for row in rows}
+    counts = {row.name: row.ids.count(token) for row in rows}
 
     def match() -> list[list[Picture]]:
         measured = [[gallery.measured(picture) for picture in some] for some in cut]
@@ -127,8 +114,6 @@ def _matched(gallery: Gallery, rows: list[Row], cut: list[list[Picture]]) -> lis
 
     try:
         return match()
-    except NeedsStock:
-        raise
     except ValueError:  # before we blame the input: rates may be old, or pictures may not add up
         gallery.rates.clear()
         first = [gallery.measured(picture) for picture in max(cut, key=len)[:2]]
@@ -137,7 +122,7 @@ def _matched(gallery: Gallery, rows: list[Row], cut: list[list[Picture]]) -> lis
 
 
 def _deal(counts: dict[str, int], pictures: list[Picture]) -> Iterator[list[Picture]]:
-    """To each row, the pictures that its image tokens stand for."""
+    """Give each row the pictures that its image tokens stand for."""
     left = pictures[::-1]
     last = next((name for name in reversed(counts) if counts[name]), next(iter(counts)))
     for name, count in counts.items():
@@ -157,47 +142,47 @@ def _deal(counts: dict[str, int], pictures: list[Picture]) -> Iterator[list[Pict
 # Where they lie
 
 
-def _prepare(engine: Engine, gallery: Gallery, jobs: list[Job]) -> str | None:
-    """For a runner that refills. Returns why it cannot take these jobs, if it cannot."""
+def _lay_out(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> str | None:
+    """Prepare the prompts for a runner that refills. Returns why it cannot take them, if it cannot."""
     host = engine.host
-    if not tower_of(host.model) or any(CROSS_MASK in _media(job).by_token for job in jobs):
+    if not tower_of(host.model) or any(CROSS_MASK in _media(prompt).by_token for prompt in prompts):
         return "it reads images in a way of its own, such as by cross-attention"
     place = partial(_place, host, engine.choice.kind.cuts_typed_prompts)
-    if obstacle := next(filter(None, map(place, jobs)), None):
+    if obstacle := next(filter(None, map(place, prompts)), None):
         return obstacle
-    for job in jobs:
-        gallery.expect(_media(job))
-    job = max(jobs, key=lambda job: (len(_media(job).pictures) > 1, -job.width))
-    media = _media(job)
+    for prompt in prompts:
+        gallery.expect(_media(prompt))
+    prompt = max(prompts, key=lambda prompt: (len(_media(prompt).pictures) > 1, -len(prompt.ids)))
+    media = _media(prompt)
     topic = repr([sorted([*media.pictures[0].inputs, *media.by_token]), len(media.pictures) > 1])
-    return obstacle_to_pictures(host, engine.choice.kind, topic, partial(_shortened, job, place))
+    return obstacle_to_pictures(host, engine.choice.kind, topic, partial(_shortened, prompt, place))
 
 
-def _media(job: Job) -> Media:
-    assert job.media
-    return job.media
+def _media(prompt: Prompt) -> Media:
+    assert prompt.media
+    return prompt.media
 
 
-def _shortened(job: Job, place: Callable[[Job], object]) -> Job:
-    """To two pictures at most and a little text, for the probe."""
-    media = _media(job)
+def _shortened(prompt: Prompt, place: Callable[[Prompt], object]) -> Job:
+    """Make a sample for the probe, of two pictures at most and a little text."""
+    media = _media(prompt)
     pictures = media.pictures[:2]
     end = media.places[sum(picture.tokens for picture in pictures) - 1] + 1
-    rest = range(media.places[-1] + 1, job.width)[-3:]
+    rest = range(media.places[-1] + 1, len(prompt.ids))[-3:]
     columns = [*range(end), *rest]
-    short = Job(job.id, tuple(job.prompt[column] for column in columns), job.budget)
+    short = Prompt(prompt.name, tuple(prompt.ids[column] for column in columns))
     by_token = {name: tensor[:, columns] for name, tensor in media.by_token.items()}
     short.media = Media(pictures, by_token, media.is_marked)
     place(short)
-    return short
+    return make_job(0, short, JobOptions(1, Rules()))
 
 
-def _place(host: Host, cuts_typed_prompts: bool, job: Job) -> str | None:
-    """Fill in a job's media and keys. Returns why only stock's steps can run it, if so."""
-    media, token = _media(job), host.model.config.image_token_id
-    is_picture = [id == token for id in job.prompt]
+def _place(host: Host, cuts_typed_prompts: bool, prompt: Prompt) -> str | None:
+    """Fill in a prompt's media and keys. Returns why only stock's steps can run it, if so."""
+    media, token = _media(prompt), host.model.config.image_token_id
+    is_picture = [id == token for id in prompt.ids]
     media.places = [position for position, flag in enumerate(is_picture) if flag]
-    media.axes = _axes(host, job)
+    media.axes = _axes(host, prompt)
     if is_picture[-1] and (media.by_token or media.axes):
         return "a prompt ends in an image, whose positions or token types its answer inherits"
     if media.axes and host.rope:
@@ -205,31 +190,35 @@ def _place(host: Host, cuts_typed_prompts: bool, job: Job) -> str | None:
 
     # Token types that do not just mark the images may make all of the prompt attend both ways.
     if not media.is_marked or (media.by_token and not (cuts_typed_prompts or media.axes)):
-        media.blocks = [range(job.width)]
+        media.blocks = [range(len(prompt.ids))]
     else:
         runs = (
-            list(run) for flag, run in groupby(range(job.width), is_picture.__getitem__) if flag
+            list(run)
+            for flag, run in groupby(range(len(prompt.ids)), is_picture.__getitem__)
+            if flag
         )
         media.blocks = [range(run[0], run[-1] + 1) for run in runs]
 
-    keys, types = list(job.prompt), digest(media.by_token) if not media.is_marked else b""
+    keys, types = list(prompt.ids), digest(media.by_token) if not media.is_marked else b""
     for block in media.blocks:
         content = hashlib.sha256(
-            repr((job.prompt[block.start : block.stop], *media.by_token)).encode()
+            repr((prompt.ids[block.start : block.stop], *media.by_token)).encode()
         )
         for picture, tokens in media.shown(block.start, block.stop):
             content.update(picture.digest + repr((tokens.start, types)).encode())
         # No token id is negative, and the first key of a block already tells it from any other.
         keys[block.start : block.stop] = [~int.from_bytes(content.digest(), "big")] * len(block)
-    job.keys = tuple(keys)
+    prompt.keys = tuple(keys)
     return None
 
 
-def _axes(host: Host, job: Job) -> list[list[int]]:
+def _axes(host: Host, prompt: Prompt) -> list[list[int]]:
     """The positions that stock gives this prompt, if they have several axes."""
     if not compat.has_own_positions(host.model):
         return []
-    ids = host.tensor([list(job.prompt)])
-    inputs = inputs_for_stock(_media(job), host.device) | {"attention_mask": torch.ones_like(ids)}
+    ids = host.tensor([list(prompt.ids)])
+    inputs = inputs_for_stock(_media(prompt), host.device) | {
+        "attention_mask": torch.ones_like(ids)
+    }
     positions = compat.first_positions(host.model, ids, inputs)
     return positions[:, 0].tolist() if positions.ndim == 3 else []

@@ -1,9 +1,56 @@
-"""Whether a job fits the model and its device."""
+"""These functions make a job of a prompt, and check that it fits the model and its device."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
 from ..core.job import Job
+from ..core.prompt import Prompt
+from ..core.rules import Rules
+from ..decoding.schema import Guide, GuidedJob
 from ..engine import Engine
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """These options say how a prompt is to be answered.
+
+    Jobs with the same `rules` are sampled as one batch, and may differ in all the other fields.
+    """
+
+    budget: int  # of new tokens
+    rules: Rules
+    stop_strings: tuple[str | bytes, ...] = ()
+    row_options: Mapping[str, float] = field(default_factory=dict)  # such as `temperature`
+    guide: Guide | None = None  # holds the answer to a JSON schema
+
+
+def make_job(id: Hashable, prompt: Prompt, options: JobOptions, noise_key: int = 0) -> Job:
+    """Make the job that answers a prompt. Its `noise_key` decides its samples."""
+    job = (GuidedJob if options.guide else Job)(
+        id,
+        prompt.ids,
+        options.budget,
+        options.rules,
+        noise_key,
+        embeds=prompt.embeds,
+        negative_prompt=prompt.negative_ids,
+        source=prompt.source,
+        row_options=dict(options.row_options),
+        stop_strings=options.stop_strings,
+    )
+    if isinstance(job, GuidedJob):
+        job.guide = options.guide
+    copy_media(prompt, job)
+    return job
+
+
+def copy_media(prompt: Prompt, job: Job) -> None:
+    """Give a job its prompt's images and keys. Those are known only after the job has been checked."""
+    job.media = prompt.media
+    if prompt.keys is not None:
+        job.keys = prompt.keys
 
 
 def check_tokens(ids: tuple[int, ...], vocabulary: int, name: str) -> None:

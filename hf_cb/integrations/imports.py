@@ -1,4 +1,4 @@
-"""Waits for a module to be imported, so that we need not import it ourselves."""
+"""This module waits for another to be imported, so that we can patch it without importing it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class WhenImported:
-    """Calls `action` with the module: at once, or as soon as someone else has imported it."""
+    """This calls `action` with the module: at once, or as soon as someone else has imported it."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self.name, self.action = name, action

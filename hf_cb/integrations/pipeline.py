@@ -1,4 +1,4 @@
-"""Lets all the prompts of a pipeline reach one run.
+"""This module lets all the prompts of a pipeline reach one run.
 
 Without a `batch_size` it calls `generate` once for each. So we read its inputs ahead, answer them
 all in the first of those calls, and hand back one answer in each. The rest is the pipeline's own.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -16,21 +16,25 @@ import torch
 from transformers import GenerationMixin
 
 from ..api.call import generate, generate_each
-from ..api.fallback.reasons import matters
-from ..api.own_generate import KEYWORD, entrances
+from ..api.own_generate import KEYWORD
 from ..api.settings import read_option
-from ..inputs.images import picture_inputs
+from ..inputs.model_inputs import image_inputs, is_extra
 from ..model import compat
 from ..model.compat import Model
-from ..model.stock import NeedsStock
+from ..model.stock import Fallback
 
 DATASET_ROWS = 1024  # read at once. A list is read whole
+# The `generate` functions of models that we have wrapped besides the common one, as Whisper's.
+wrapped_generates: list[Callable[..., Any]] = []
 
 
 def read_ahead(
     pipeline: Any, kind: type, inputs: object, results: Any, reader: type[ReadAhead]
 ) -> None:
-    """`results` is the iterator that postprocesses; it reads from one that calls `generate`."""
+    """Put a `reader` in the place of the pipeline's loader, or warn if that cannot be done.
+
+    `results` is the iterator that postprocesses. It reads from one that calls `generate`.
+    """
     calls: Any = getattr(results, "loader", None)
     if not hasattr(calls, "params"):  # another library has replaced them
         return
@@ -57,11 +61,11 @@ def read_ahead(
 def _reaches_us(model: Any) -> bool:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
     function = getattr(getattr(inner, "generate", None), "__func__", None)
-    return function is GenerationMixin.generate or function in entrances
+    return function is GenerationMixin.generate or function in wrapped_generates
 
 
 class ReadAhead:
-    """Stands in for the loader of tokenized prompts."""
+    """This stands in for a pipeline's loader of tokenized prompts, and answers its calls of `generate`."""
 
     min_inputs, max_inputs = 2, sys.maxsize
     options_key: str | None = None  # of the pipeline's parameters, under which generate's are
@@ -104,36 +108,39 @@ class ReadAhead:
                 {name: row[name].to(self.device) for name in self.inputs_of(row, arguments)}
                 for row in self.rows.values()
             ]
-            try:
-                answers = generate_each(model, arguments, rows)
+            if isinstance(answers := generate_each(model, arguments, rows), Fallback):
+                self.refuse(answers)
+            else:
                 self.answers, self.rows = dict(zip(self.rows, answers, strict=True)), {}
-            except NeedsStock as need:
-                self.is_refused = True
-                warn_of_single_calls(str(need))
         if self.current in self.answers:
             return self.answers.pop(self.current)
         return generate(model, arguments, warns=not self.is_refused)
 
+    def refuse(self, fallback: Fallback) -> None:
+        """Leave the remaining inputs to a call each, and warn once."""
+        self.is_refused = True
+        warn_of_single_calls(fallback.reason, fallback.cure)
 
-class PicturesAhead(ReadAhead):
-    """For the image-text-to-text pipeline."""
+
+class ImagesAhead(ReadAhead):
+    """This reads ahead for the image-text-to-text pipeline."""
 
     max_inputs = 256  # each is some megabytes
     options_key = "generate_kwargs"
 
     def can_join(self, item: Mapping[str, Any]) -> bool:
         inputs = {name: value for name, value in item.items() if name != "text"}
-        others = inputs.keys() - picture_inputs(inputs, self.model).keys()
-        is_plain = not any(matters(name, inputs[name], self.model) for name in others)
+        others = inputs.keys() - image_inputs(inputs, self.model).keys()
+        is_plain = not any(is_extra(name, inputs[name], self.model) for name in others)
         return is_plain and len(inputs.get("input_ids", ())) == 1
 
     def inputs_of(self, row: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
         return [name for name, value in row.items() if torch.is_tensor(value)]
 
 
-def warn_of_single_calls(reason: str) -> None:
+def warn_of_single_calls(reason: str, cure: str | None = None) -> None:
     warnings.warn(
         f"strategy='continuous' gets this pipeline's prompts one at a time, since {reason}. "
-        "Pass `batch_size` to hand it more at once",
+        "Pass `batch_size` to hand it more at once" + (f", or {cure}" if cure else ""),
         stacklevel=2,
     )

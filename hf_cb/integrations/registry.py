@@ -1,4 +1,4 @@
-"""Adds `strategy="continuous"` and `cache_implementation="trimmable_static"` to transformers."""
+"""This module adds `strategy="continuous"` and `cache_implementation="trimmable_static"` to transformers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from transformers import GenerationMixin
 from transformers.generation import configuration_utils
 
 from ..api.call import generate
-from ..api.own_generate import KEYWORD, entrances
+from ..api.own_generate import KEYWORD
 from ..api.settings import read_option
 from ..cache import TrimmableStaticCache
 from ..model import compat, stock
@@ -26,7 +26,7 @@ CACHE_NAME = "trimmable_static"
 Method = Callable[..., Any]
 _PIPELINES = [
     ("text_generation", "TextGenerationPipeline", pipeline.ReadAhead),
-    ("image_text_to_text", "ImageTextToTextPipeline", pipeline.PicturesAhead),
+    ("image_text_to_text", "ImageTextToTextPipeline", pipeline.ImagesAhead),
     ("automatic_speech_recognition", "AutomaticSpeechRecognitionPipeline", ClipsAhead),
 ]
 _undo: list[Callable[[], object]] = []
@@ -40,7 +40,7 @@ def register() -> None:
     _undo.append(stock.beneath.clear)
     _wrap(GenerationMixin, "generate", _with_strategy)
     _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
-    _undo.append(entrances.clear)
+    _undo.append(pipeline.wrapped_generates.clear)
     _undo.append(WhenImported(speech.MODULE, _wrap_speech).cancel)
     for module, name, reader in _PIPELINES:
         wrap = functools.partial(_wrap_pipeline, name, reader)
@@ -59,7 +59,7 @@ def unregister() -> None:
 
 
 def _wrap(owner: type, name: str, wrap: Callable[[Method], Method]) -> None:
-    """If another library wraps ours, undoing this leaves ours in place, with nothing to do."""
+    """Wrap a method. If another library wraps ours in turn, undoing leaves ours in place, idle."""
     original, is_inherited = getattr(owner, name), name not in vars(owner)
     current, found = wrap(original), inspect.getattr_static(owner, name)
 
@@ -113,7 +113,7 @@ def _wrap_speech(module: ModuleType) -> None:
     _wrap(kind, compat.PREPARE_PROMPTS, speech_rows.with_own_prompts)
     _wrap(kind, "generate_with_fallback", speech_rows.with_own_retries)
     _wrap(kind, compat.NEEDS_RETRY, speech_rows.noting_retries)
-    entrances.append(kind.generate)
+    pipeline.wrapped_generates.append(kind.generate)
 
 
 def _wrap_pipeline(name: str, reader: type[pipeline.ReadAhead], module: ModuleType) -> None:

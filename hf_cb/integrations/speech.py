@@ -1,4 +1,4 @@
-"""Whisper's `generate`, which is a loop around the common one: a call for each window of audio.
+"""This module serves Whisper's `generate`, which calls the common one for each window of audio.
 
 Those calls refill rows like any other. Here we carry through that loop what it knows nothing of:
 options with a value for each row, and our fields of the result.
@@ -20,6 +20,7 @@ from ..api.own_generate import KEYWORD, Answer
 from ..api.settings import read_option
 from ..decoding import noise_key
 from ..model.compat import Model
+from ..model.stock import Fallback
 from .speech_rows import Rows, current
 
 MODULE, CLASS = "transformers.models.whisper.generation_whisper", "WhisperGenerationMixin"
@@ -29,7 +30,7 @@ CLIPS_AT_ONCE = 8  # whose language is detected
 def transcribe(
     original: Callable[..., Any], model: Model, arguments: dict[str, Any], answer: Answer
 ) -> Any:
-    """`answer` runs one of the calls that `original` makes."""
+    """Run Whisper's `original` loop, with `answer` for each call that it makes."""
     windows = _Windows(model, arguments, answer)
     context = copy_context()
     context.run(current.set, windows.rows)
@@ -54,7 +55,7 @@ def in_small_batches(detect: Callable[..., torch.Tensor]) -> Callable[..., torch
 
 
 class _Windows:
-    """Of one call of the loop."""
+    """This answers the windows of one transcription, each with the options of the rows that are left."""
 
     def __init__(self, model: Model, arguments: dict[str, Any], answer: Answer) -> None:
         self._answer = answer
@@ -88,7 +89,7 @@ class _Windows:
             arguments[name] = [values[row] for row in self.rows.decoding]
         if self._retries and arguments["generation_config"].do_sample and not self._is_seeded:
             reason = "Whisper's temperature fallback draws from torch's generator"
-            self.latest = self._answer(model, arguments, reason=reason)
+            self.latest = self._answer(model, arguments, fallback=Fallback(reason, "pass a `seed`"))
         else:
             self.latest = self._answer(model, arguments)
         return self.latest

@@ -1,4 +1,4 @@
-"""Lets the clips of a speech pipeline reach one run, as `pipeline.py` does for prompts."""
+"""This module lets the clips of a speech pipeline reach one run, as `pipeline.py` does for prompts."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..api.call import generate, generate_each, require_own_calls
+from ..api.call import fallback_for_each, generate, generate_each
 from ..api.options import is_list
 from ..api.own_generate import as_the_model_does, prepares_calls
 from ..api.settings import Settings, read_option
 from ..model import compat
 from ..model.compat import Model
 from ..model.hooks import find_hooks
-from ..model.stock import NeedsStock
-from .pipeline import ReadAhead, warn_of_single_calls
+from ..model.stock import Fallback
+from .pipeline import ReadAhead
 
 MAX_BYTES = 1 << 28  # of inputs, read at once: about 250 windows
 Row = dict[str, torch.Tensor]
 
 
 class ClipsAhead(ReadAhead):
-    """With `chunk_length_s`, each chunk is a clip."""
+    """This reads ahead for the speech pipeline. With `chunk_length_s`, each chunk is a clip."""
 
     min_inputs = 1
 
@@ -42,17 +42,16 @@ class ClipsAhead(ReadAhead):
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
         if len(self.rows) > 1 and self.current in self.rows and not self.is_refused:
-            try:
-                self.answers |= self._answer_many(model, arguments)
+            if isinstance(answers := self._answer_many(model, arguments), Fallback):
+                self.refuse(answers)
+            else:
+                self.answers |= answers
                 self.rows = {i: row for i, row in self.rows.items() if i not in self.answers}
-            except NeedsStock as need:
-                self.is_refused = True
-                warn_of_single_calls(str(need))
         if self.current in self.answers:
             return self.answers.pop(self.current)
         return as_the_model_does(model, arguments, partial(generate, warns=not self.is_refused))
 
-    def _answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any]:
+    def _answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any] | Fallback:
         key = compat.encoder_input(model)
         names = [name for name in (key, "attention_mask") if arguments.get(name) is not None]
         rows = {i: {n: row[n].to(self.device) for n in names} for i, row in self.rows.items()}
@@ -61,7 +60,7 @@ class ClipsAhead(ReadAhead):
             answers = _through_own_generate(model, arguments, list(rows.values()))
         else:
             answers = generate_each(model, arguments, [arguments | row for row in rows.values()])
-        return dict(zip(rows, answers, strict=True))
+        return answers if isinstance(answers, Fallback) else dict(zip(rows, answers, strict=True))
 
 
 def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[int, Row]:
@@ -79,17 +78,20 @@ def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[i
     }
 
 
-def _through_own_generate(model: Model, arguments: dict[str, Any], rows: list[Row]) -> list[Any]:
+def _through_own_generate(
+    model: Model, arguments: dict[str, Any], rows: list[Row]
+) -> list[Any] | Fallback:
     unfit = ["temperature"] * is_list(arguments.get("temperature"))
     whole = ("return_token_timestamps", "no_speech_threshold", "condition_on_prev_tokens")
     if unfit := unfit + [name for name in whole if read_option(name, model, arguments)]:
-        raise NeedsStock(f"it sets `{unfit[0]}`")
+        return Fallback(f"it sets `{unfit[0]}`")
     if find_hooks(model.modules()):
-        raise NeedsStock("the model has a hook")
+        return Fallback("the model has a hook")
     settings = Settings(model, {**arguments, "temperature": None})
-    require_own_calls(settings)
+    if fallback := fallback_for_each(settings):
+        return fallback
     if settings.config.return_dict_in_generate or settings.config.num_return_sequences > 1:
-        raise NeedsStock("each clip has more than one sequence as its result")
+        return Fallback("each clip has more than one sequence as its result")
     batch: dict[str, Any] = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
     if isinstance(settings.seed, int):  # as in a call for each
         batch["seed"] = [settings.seed] * len(rows)

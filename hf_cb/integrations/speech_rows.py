@@ -1,4 +1,4 @@
-"""Keeps the rows of Whisper's loop over long audio apart.
+"""This module keeps the rows of Whisper's loop over long audio apart.
 
 Stock's loop lets the first row decide whether all get their earlier text, counts a prompt's padding
 against `max_length`, and mixes up its rows when some end or are decoded again. These wrappers of its
@@ -24,7 +24,7 @@ MASK = "decoder_attention_mask"
 
 @dataclass
 class Rows:
-    """Of one call of the loop. A row is known by its place in that call."""
+    """This tracks the rows of one transcription. A row is known by its place in the user's batch."""
 
     decoding: list[int] = field(default_factory=list)  # those in the next call of `generate`
     limits: dict[int, int] = field(default_factory=dict)  # each one's `max_length`, which grows

@@ -1,4 +1,4 @@
-"""Names a picture or a source by its content, so that equal ones share their keys."""
+"""This module names a picture or a source by its content, so that equal ones share their keys."""
 
 from __future__ import annotations
 

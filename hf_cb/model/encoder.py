@@ -1,4 +1,4 @@
-"""The encoder of the user's model, called as stock calls it."""
+"""This module calls the encoder of the user's model, as stock calls it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class Encoder:
+    """This runs the encoder on its own, and knows its width, its vocabulary and its longest input."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.module: nn.Module = host.model.get_encoder()
@@ -28,13 +30,13 @@ class Encoder:
 
     @cached_property
     def width(self) -> int:
-        """Of its output."""
+        """The hidden size of its output."""
         config = getattr(self.module, "config", self.host.model.config)
         return int(getattr(config, "hidden_size", None) or config.get_text_config().hidden_size)
 
     @cached_property
     def vocabulary(self) -> int:
-        """Of one that reads text."""
+        """The number of token ids that it knows, if it reads text."""
         table = getattr(self.module, "embed_tokens", None) or self.host.model.get_input_embeddings()
         return int(getattr(table, "num_embeddings", None) or self.host.vocabulary)
 
@@ -51,7 +53,7 @@ class Encoder:
         return self.as_found(lambda: self.host.call(forward, patches))
 
     def as_found(self, action: Callable[[], T]) -> T:
-        """BigBird swaps its layers for good when it meets a short input. No other row may feel that."""
+        """Run an action, and undo any swap of layers. BigBird swaps its own when it meets a short input."""
         modules = list(self.module.modules())
         children = [(table, dict(table)) for table in map(compat.children_of, modules)]
         attributes = [(table, dict(table)) for table in map(vars, modules)]

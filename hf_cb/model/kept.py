@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from ..core.stats import Stats
+
 
 @dataclass
 class ModelRecord:
@@ -25,6 +27,7 @@ class ModelRecord:
     store: Any = None  # the keys and values that `keep_cache` has kept
     # Tokens for each patch of an image, by its geometry. A wrong one is noticed, and measured anew.
     image_rates: dict[Hashable, Fraction] = field(default_factory=dict)
+    last_stats: Stats | None = None  # of its latest call, for `hf_cb.last_stats`
 
 
 by_model: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDictionary()

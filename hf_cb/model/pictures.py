@@ -1,4 +1,4 @@
-"""Takes a processor's image tensors apart into pictures, and joins pictures again."""
+"""These functions take a processor's image tensors apart into pictures, and join pictures again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import torch
 from ..core.media import Media, Picture
 from .compat import Model
 from .digest import digest
-from .stock import NeedsStock
 
 Tensors = dict[str, torch.Tensor]
 
@@ -36,11 +35,11 @@ def is_nested(tensors: Tensors) -> bool:
     return tensors[PIXELS].ndim >= 5 and SIZES not in tensors
 
 
-def cut_nested(tensors: Tensors, rows: int) -> list[list[Picture]]:
-    """The pictures of each row. A slot of zeros is padding."""
+def cut_nested(tensors: Tensors, rows: int) -> list[list[Picture]] | None:
+    """Return each row's pictures, or None if the tensors do not fit. A slot of zeros is padding."""
     pixels = tensors[PIXELS]
     if len(pixels) != rows or any(t.shape[:2] != pixels.shape[:2] for t in tensors.values()):
-        raise NeedsStock("its images cannot be cut between rows")
+        return None
 
     def picture(row: int, slot: int) -> Picture:
         inputs = {name: t[row : row + 1, slot : slot + 1] for name, t in tensors.items()}
@@ -53,15 +52,15 @@ def cut_nested(tensors: Tensors, rows: int) -> list[list[Picture]]:
     ]
 
 
-def cut_flat(tensors: Tensors) -> list[Picture]:
-    """Where no axis says which row an image belongs to."""
+def cut_flat(tensors: Tensors) -> list[Picture] | None:
+    """Return the pictures of tensors that have no axis of rows, or None if those do not fit."""
     images = len(tensors.get(GRID, tensors[PIXELS]))
     groups = tensors[GROUPS].tolist() if GROUPS in tensors else [1] * images
     sizes = dict.fromkeys(tensors, groups) | {GROUPS: [1] * len(groups)}
     if GRID in tensors:
         sizes[PIXELS] = tensors[GRID].prod(-1).tolist()
     if any(sum(sizes[n]) != len(t) or len(sizes[n]) != len(groups) for n, t in tensors.items()):
-        raise NeedsStock("its images cannot be cut between rows")
+        return None
     pictures = []
     for parts in zip(*(tensor.split(sizes[name]) for name, tensor in tensors.items()), strict=True):
         inputs = dict(zip(tensors, parts, strict=True))

@@ -1,4 +1,4 @@
-"""Keeps processes that share a sharded model at equally many forward passes."""
+"""This module keeps processes that share a sharded model at equally many forward passes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ TO_STOCK = 1 << 20  # a vote that outweighs those of all processes
 
 
 def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
-    """Stock's reading of `synced_gpus`."""
+    """Whether processes must keep in step, by stock's reading of `synced_gpus`."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
     return (
@@ -40,7 +40,7 @@ class Ranks:
         self.passes += 1
 
     def needs_idle_pass(self) -> bool:
-        """For a process that has no work left."""
+        """Whether a process with no work left must run a pass, because others are still busy."""
         others_are_busy = self._vote(0)
         self.passes = self.passes + 1 if others_are_busy else 0
         return others_are_busy

@@ -1,9 +1,10 @@
-"""The way to stock `generate`, whether or not our strategy is registered."""
+"""This module calls stock `generate`, registered or not, and defines the reasons for doing so."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from transformers import GenerationMixin
@@ -18,8 +19,19 @@ beneath: list[Callable[..., Any]] = []
 is_inside: ContextVar[bool] = ContextVar("is_inside_stock", default=False)
 
 
-class NeedsStock(ValueError):
-    """Only stock, on the batch as it came, gives the right answer. The message is the reason."""
+@dataclass(frozen=True)
+class Fallback:
+    """A function returns this if only stock `generate` can give the right answer to a call."""
+
+    reason: str  # a clause that can follow "since"
+    cure: str | None = None  # what the user can do to keep refill, as an imperative
+
+
+class NeedsStock(Exception):
+    """This carries the reason for a fallback up from inside a pass, where none can be returned.
+
+    It never reaches the user: `api/fallback/attempt.py` catches it.
+    """
 
 
 def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +39,7 @@ def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:
 
 
 def as_stock(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Meanwhile a strategy in a config is not read."""
+    """Call a function, and meanwhile let `generate` ignore a `strategy` in a generation config."""
     context = copy_context()  # unlike a reset, leaving it cannot be cut short by Ctrl-C
     context.run(is_inside.set, True)
     return context.run(function, *args, **kwargs)

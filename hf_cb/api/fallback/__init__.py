@@ -1,4 +1,4 @@
-"""Calls that go to stock `generate`, with as many of our own options as can still be honoured."""
+"""This package decides when a call goes to stock `generate`, and runs it there with our options."""
 
 from .run import run_stock
 

@@ -1,4 +1,4 @@
-"""Cuts a batch into the groups that stock runs. Mostly there is one: the batch as it came."""
+"""This module cuts a batch into the groups that stock runs. Mostly there is one: the batch as it came."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
+from ...inputs.model_inputs import PROMPT_INPUTS, is_extra
+from ...inputs.padding import read_mask
 from ...model import compat
 from ...model.hooks import find_hooks
 from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
-from ...model.stock import NeedsStock
+from ...model.stock import Fallback
 from ...probe.choose import choose_runner
 from ...runners.base import Kind
-from ..batch import PROMPT_INPUTS, read_mask
 from ..options import refusal
 from ..settings import Settings
-from .reasons import matters, peft_routing
+from .attempt import attempt
+from .reasons import peft_routing
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
 _BY_ROW = {
@@ -37,12 +39,14 @@ _BY_STEP = ("output_scores", "output_logits")
 
 @dataclass
 class Group:
+    """A group is the rows that go into one call of stock."""
+
     rows: list[int]  # of the prompts
     columns: slice | None = None  # all that is left without their padding
 
 
-class Inputs:
-    """The tensors of a call."""
+class CallTensors:
+    """This holds the tensors of a call, and knows how they may be cut between rows."""
 
     def __init__(self, arguments: dict[str, Any], settings: Settings) -> None:
         self.arguments, self.settings = arguments, settings
@@ -69,7 +73,7 @@ class Inputs:
         }
 
     def groups(self, budgets: list[int] | None, must_stay_whole: bool) -> list[Group]:
-        """Rows with different `budgets` cannot share a group."""
+        """Cut the call into groups. Rows with different `budgets` cannot share one."""
         size = self.settings.max_batch_size or self.count
         whole = [Group(list(range(self.count)))]
         has_budgets = budgets is not None and len(set(budgets)) > 1
@@ -119,7 +123,7 @@ class Inputs:
     def _has_rows(self) -> bool:
         settings = self.settings
         inputs = settings.model_inputs.items()
-        names = {name for name, value in inputs if matters(name, value, settings.model)}
+        names = {name for name, value in inputs if is_extra(name, value, settings.model)}
         return (
             {*names, *self.tensors} <= _BY_ROW | _encoders(settings.model)
             and all(len(tensor) == self.count for tensor in self.tensors.values())
@@ -143,23 +147,21 @@ class Inputs:
         if not is_text or not set(self.tensors) <= _BY_TOKEN - {"position_ids"}:
             return None
         try:
-            return read_mask("attention_mask", mask, mask.shape)
+            spans = read_mask("attention_mask", mask, mask.shape)
         except ValueError:
             return None
+        return None if isinstance(spans, Fallback) else spans
 
     def _slow_runner(self) -> Kind | None:
-        """That of a model whose rows cannot share a padded batch."""
+        """Return the model's runner, if padding would change the answers of its rows."""
         model = self.settings.model
         # A model that is told its positions and has only plain attention is spared the probe.
         takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
         kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
         if takes_positions and set(kinds) <= {"full_attention", "sliding_attention"}:
             return None
-        try:
-            runner = choose_runner(Host(model)).kind
-        except NeedsStock:
-            return None
-        return None if runner.refills else runner
+        runner = attempt(lambda: choose_runner(Host(model)).kind)
+        return None if isinstance(runner, Fallback) or runner.refills else runner
 
 
 def _encoders(model: compat.Model) -> set[str]:

@@ -1,4 +1,4 @@
-"""Stock's own loop of greedy search and sampling, with our options around it."""
+"""This module puts our options around stock's own loop of greedy search and sampling."""
 
 from __future__ import annotations
 
@@ -37,8 +37,11 @@ def is_plain_loop(settings: Settings) -> bool:
     )
 
 
-class Loop:
-    """Goes to stock as `custom_generate`. Its steps read nothing back from the device."""
+class StockLoop:
+    """This goes to stock as `custom_generate`, and adds seeds, budgets and log-probabilities.
+
+    Its steps read nothing back from the device.
+    """
 
     def __init__(
         self, settings: Settings, budgets: list[int] | None, keys: list[int] | None
@@ -103,7 +106,7 @@ class Loop:
 class _Criteria(StoppingCriteriaList):
     """Still a list of stock's criteria, since its loop looks at their types."""
 
-    def __init__(self, criteria: StoppingCriteriaList, loop: Loop) -> None:
+    def __init__(self, criteria: StoppingCriteriaList, loop: StockLoop) -> None:
         super().__init__(criteria)
         self.loop = loop
 

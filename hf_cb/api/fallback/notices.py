@@ -1,25 +1,27 @@
-"""Telling the user that a call does less than they asked."""
+"""These functions warn the user that a call does less than they asked."""
 
 from __future__ import annotations
 
 import warnings
 
 from ...core.stats import Stats
+from ...model.stock import Fallback
 from ..settings import Settings
 
 
-def fall_back(stats: Stats, reason: str, settings: Settings) -> None:
-    """Python's default warning filter shows each distinct reason once."""
+def fall_back(stats: Stats, fallback: Fallback, settings: Settings) -> None:
+    """Warn that rows do not refill, and name the cure. Python shows each distinct warning once."""
+    words = fallback.reason + (f". To keep refill, {fallback.cure}" if fallback.cure else "")
     if not settings.allow_fallback:
-        raise ValueError(f"allow_fallback=False, but this call cannot refill rows: {reason}")
-    stats.fallback_reason = reason
+        raise ValueError(f"allow_fallback=False, but this call cannot refill rows: {words}")
+    stats.fallback_reason = fallback.reason
     if settings.warns_of_fallback:
-        notice = f"strategy='continuous' falls back and cannot refill rows: {reason}"
+        notice = f"strategy='continuous' falls back and cannot refill rows: {words}"
         warnings.warn(notice, stacklevel=2)
 
 
 def cannot_keep(settings: Settings, reason: str) -> None:
-    """The tokens are right all the same, so this is no error unless the caller wants it to be."""
+    """Warn that `keep_cache` has no effect. The tokens are right all the same, so it is no error."""
     notice = f"`keep_cache` has no effect, since {reason}"
     if not settings.allow_fallback:
         raise ValueError(f"allow_fallback=False, but {notice}")
@@ -27,12 +29,12 @@ def cannot_keep(settings: Settings, reason: str) -> None:
 
 
 def also_unkept(reason: str, settings: Settings) -> str:
-    """The reason for a fallback that has no store."""
+    """Add to a fallback's reason that it keeps no cache, if one was asked for."""
     return reason + "; `keep_cache` has no effect there" * settings.keep_cache
 
 
 def warn_of_foreign_fields(settings: Settings) -> None:
-    """Stock ignores them too, but one may be an option of ours, misspelt."""
+    """Warn of unknown entries in the config. Stock ignores them, but one may be ours, misspelt."""
     for name in () if settings.has_own_generate else settings.foreign_fields:
         notice = f"`{name}` in the generation config is no option of generate, and has no effect"
         warnings.warn(notice, stacklevel=2)

@@ -1,4 +1,4 @@
-"""Joins what stock returned for each group, and adds our fields."""
+"""This module joins what stock returned for each group, and adds our fields."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from transformers.generation import (
 from ...core.stats import Stats
 from ..output import ContinuousEncoderDecoderOutput, ContinuousOutput, pad_token
 from ..settings import Settings
-from .groups import Inputs
-from .loop import Loop, is_plain_loop
+from .groups import CallTensors
+from .loop import StockLoop, is_plain_loop
 
 _OURS = {
     GenerateDecoderOnlyOutput: ContinuousOutput,
@@ -28,7 +28,7 @@ _OURS = {
 
 @dataclass
 class Part:
-    """One group's result."""
+    """A part is the result of one group."""
 
     output: Any
     prompts: torch.Tensor
@@ -41,9 +41,9 @@ class Part:
 
 
 def read_part(
-    output: Any, arguments: dict[str, Any], settings: Settings, loop: Loop | None
+    output: Any, arguments: dict[str, Any], settings: Settings, loop: StockLoop | None
 ) -> Part | None:
-    """None if it is not laid out as sequences of tokens, as a decoding function is free to choose."""
+    """Read stock's output. Returns None unless it is rows of tokens: a custom loop may return anything."""
     sequences = getattr(output, "sequences", output)
     if not torch.is_tensor(sequences) or sequences.ndim != 2:
         return None
@@ -79,7 +79,7 @@ def _prompt_width(sequences: torch.Tensor, arguments: dict[str, Any], settings: 
         if start is None:
             return 1
         return int(start.shape[1]) + int(start[0, 0] != sequences[0, 0])  # stock may add its own
-    ids = Inputs(arguments, settings).ids
+    ids = CallTensors(arguments, settings).ids
     return int(arguments.get("inputs_embeds") is None) if ids is None else ids.shape[1]
 
 
@@ -94,8 +94,18 @@ def _why_cut_short(steps: int, width: int, arguments: dict[str, Any], settings: 
     return "time" if is_late else "stop"
 
 
+def count_work(parts: list[Part], settings: Settings, stats: Stats) -> None:
+    stats.live_reason = "stock generate runs this call (see `fallback_reason`)"
+    for part in parts:
+        stats.decode_steps += part.tokens.shape[1]
+        stats.computed_tokens += part.tokens.numel()
+        stats.peak_batch_size = max(stats.peak_batch_size, len(part.tokens))
+        stats.generated_tokens += sum(part.lengths)
+    stats.add_time(time.perf_counter() - settings.started)
+
+
 def finish(
-    parts: list[Part], inputs: Inputs, is_cut: bool, settings: Settings, stats: Stats
+    parts: list[Part], inputs: CallTensors, is_cut: bool, settings: Settings, stats: Stats
 ) -> Any:
     config, first = settings.config, parts[0]
     count = inputs.count * config.num_return_sequences if is_cut else len(first.tokens)
@@ -104,12 +114,7 @@ def finish(
         part.rows = part.rows if is_cut else list(range(count))
         for row, length, reason in zip(part.rows, part.lengths, part.reasons, strict=True):
             lengths[row], reasons[row] = length, reason
-        stats.decode_steps += part.tokens.shape[1]
-        stats.live_reason = "stock generate runs this call (see `fallback_reason`)"
-        stats.computed_tokens += part.tokens.numel()
-        stats.peak_batch_size = max(stats.peak_batch_size, len(part.tokens))
-    stats.generated_tokens = sum(lengths)
-    stats.add_time(time.perf_counter() - settings.started)
+    count_work(parts, settings, stats)
 
     def join(tables: list[Any], filler: float) -> torch.Tensor:
         steps = max(table.shape[1] for table in tables)
@@ -162,7 +167,7 @@ def _filler(settings: Settings) -> int:
     return pad or 0
 
 
-def _prompts(parts: list[Part], inputs: Inputs, count: int) -> torch.Tensor:
+def _prompts(parts: list[Part], inputs: CallTensors, count: int) -> torch.Tensor:
     """As they came, also for rows that lost their padding or had no time to start."""
     known, settings = parts[0].prompts, inputs.settings
     if not settings.model.config.is_encoder_decoder and inputs.ids is not None:

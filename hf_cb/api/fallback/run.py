@@ -1,4 +1,4 @@
-"""Runs a call's groups through stock `generate`."""
+"""This module runs a call through stock `generate`, group by group."""
 
 from __future__ import annotations
 
@@ -8,24 +8,26 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ...core.stats import Stats
-from ...model.stock import stock_generate
+from ...model.kept import kept_for
+from ...model.stock import Fallback, stock_generate
 from ..options import OURS, per_prompt, refusal
 from ..seeds import noise_keys, seed_of_call
 from ..settings import Settings
-from .groups import Group, Inputs
-from .loop import Loop, is_plain_loop
+from .groups import CallTensors, Group
+from .loop import StockLoop, is_plain_loop
 from .notices import also_unkept, fall_back
-from .result import Part, finish, read_part
+from .result import Part, count_work, finish, read_part
 
 
 def run_stock(
-    arguments: dict[str, Any], settings: Settings, reason: str, must_stay_whole: bool
+    arguments: dict[str, Any], settings: Settings, fallback: Fallback, must_stay_whole: bool
 ) -> Any:
-    config, stats, inputs = settings.config, Stats(runner="stock"), Inputs(arguments, settings)
+    """Answer a call by stock. Unless it `must_stay_whole`, its batch may be cut into groups."""
+    config, stats, inputs = settings.config, Stats(runner="stock"), CallTensors(arguments, settings)
     is_plain, copies = is_plain_loop(settings), config.num_return_sequences
     is_seeded = settings.seed is not None and config.do_sample
     if not is_plain and (is_seeded or settings.logprobs_option):
-        why = f"{reason}, so stock chooses the tokens"
+        why = f"{fallback.reason}, so stock chooses the tokens"
         if is_seeded:
             raise refusal("seed", f"{why}; use torch.manual_seed")
         raise refusal(str(settings.logprobs_option), why)
@@ -36,8 +38,9 @@ def run_stock(
         keys = noise_keys(seed_of_call(settings, "seed" in arguments), inputs.count, copies)
     can_mix_budgets = is_plain and config.forced_eos_token_id is None
     groups = inputs.groups(None if can_mix_budgets else budgets, must_stay_whole)
-    notice = f"{reason}, so stock generate runs {_manner(groups, inputs)}"
-    fall_back(stats, also_unkept(notice, settings), settings)
+    notice = f"{fallback.reason}, so stock generate runs {_manner(groups, inputs)}"
+    fall_back(stats, Fallback(also_unkept(notice, settings), fallback.cure), settings)
+    kept_for(settings.model).last_stats = stats
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
     is_cut = len(groups) > 1 or groups[0].columns is not None
@@ -61,12 +64,12 @@ def run_stock(
             own["max_new_tokens"] = settings.budget(width, width if inputs.ids is None else 0)
         loop = None
         if is_plain and is_watched:
-            loop = Loop(settings, limits, [keys[row] for row in rows] if keys else None)
+            loop = StockLoop(settings, limits, [keys[row] for row in rows] if keys else None)
             own |= {"custom_generate": loop} | ({"stop_strings": None} if has_stops else {})
         output = stock_generate(settings.model, **own)
-        if not (loop or is_cut or is_described) or not (
-            part := read_part(output, own, settings, loop)
-        ):
+        part = read_part(output, own, settings, loop)
+        if not (part and (loop or is_cut or is_described)):
+            count_work([part] if part else [], settings, stats)
             return output
         part.rows = rows
         parts.append(part)
@@ -75,7 +78,7 @@ def run_stock(
     return finish(parts, inputs, is_cut, settings, stats)
 
 
-def _manner(groups: list[Group], inputs: Inputs) -> str:
+def _manner(groups: list[Group], inputs: CallTensors) -> str:
     if groups[0].columns:
         return "the prompts of each width together, as padding would change their answers"
     manner, rows = "it in smaller batches", len(groups[0].rows)

@@ -1,4 +1,7 @@
-"""`use_cache=False`. Trainers set it out of habit, so we keep a cache unless that changes the answer."""
+"""These functions decide whether a call with `use_cache=False` may keep a cache all the same.
+
+Trainers set that option out of habit, so we ignore it unless it changes the answer.
+"""
 
 from __future__ import annotations
 
@@ -11,33 +14,44 @@ from ...model.compat import tensors_in
 from ...model.hooks import find_hooks
 from ...model.host import ChangedByTrial, Host
 from ...model.rope import unscaled_length
-from ...model.stock import NeedsStock
+from ...model.stock import Fallback
 from ...probe.choose import TOLERANCE, is_reduced_precision
 from ...probe.verdicts import Choice, kept_or_made
 from ...runners.cohorts import Cohort
 from ...runners.kinds import STOCK_STEPS
 from ..settings import Settings
 
+_CURE = "pass `use_cache=True`"
 
-def require_harmless_cache(
+
+def fallback_for_no_cache(
     engine: Engine, settings: Settings, jobs: list[Job], is_lone: bool = False
-) -> None:
-    """Raises `NeedsStock`."""
+) -> Fallback | None:
+    """Say how `use_cache=False` would change the answers of these jobs, if it is set and would."""
     if settings.config.use_cache is not False or any(job.embeds is not None for job in jobs):
-        return  # stock too uses a cache for embeddings
-    require_short_enough(engine, settings, jobs)
+        return None  # stock too uses a cache for embeddings
+    if fallback := fallback_for_uncached_rope(engine, settings, jobs):
+        return fallback
     if any(job.media and not job.media.is_marked for job in jobs):
-        raise NeedsStock("`use_cache=False` may let an answer attend both ways, as its prompt does")
+        return Fallback(
+            "`use_cache=False` may let an answer attend both ways, as its prompt does", _CURE
+        )
     host = engine.host
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
     if engine.choice.objection or (is_lone and find_hooks(host.modules)):
-        raise NeedsStock("`use_cache=False` changes what the model's hooks or its own code see")
+        return Fallback(
+            "`use_cache=False` changes what the model's hooks or its own code see", _CURE
+        )
     if differs_from_a_plain_pass(engine):
-        raise NeedsStock("`use_cache=False` changes this model's logits")
+        return Fallback("`use_cache=False` changes this model's logits", _CURE)
+    return None
 
 
 def differs_from_a_plain_pass(engine: Engine) -> bool:
-    """Where the packing is proven, only positions could differ, and those follow from no weight."""
+    """Whether a cache changes the logits.
+
+    Where the packing is proven, only positions could differ, and those follow from no weight.
+    """
     host, choice = engine.host, engine.choice
 
     def probe() -> Choice:
@@ -53,17 +67,22 @@ def differs_from_a_plain_pass(engine: Engine) -> bool:
         return True
 
 
-def require_short_enough(engine: Engine, settings: Settings, jobs: list[Job]) -> None:
+def fallback_for_uncached_rope(
+    engine: Engine, settings: Settings, jobs: list[Job]
+) -> Fallback | None:
     """Past its switch, a RoPE that depends on the length turns all earlier keys anew in each pass."""
     rope = engine.host.rope
     if settings.config.use_cache is False and rope and rope.refill_length is None:
         switch = min(unscaled_length(module.config) for module in rope.modules)
         if any(job.width + job.budget - 1 > switch for job in jobs):
-            raise NeedsStock(f"`use_cache=False` changes this model's RoPE past {switch} tokens")
+            return Fallback(
+                f"`use_cache=False` changes this model's RoPE past {switch} tokens", _CURE
+            )
+    return None
 
 
 def _changes_logits(host: Host) -> bool:
-    """As it does where tokens attend both ways."""
+    """Compare cached steps with one whole pass. They differ where tokens attend both ways."""
     text = [host.text_config.vocab_size // 4 + step for step in range(6)]
     ids = host.tensor([text])
     try:
