@@ -11,10 +11,10 @@ from processors import PROCESSORS
 
 from hf_cb.backends.cpu import attention, compiler, halves, maths, product
 from hf_cb.backends.cpu.language import Pointer, loop
-from hf_cb.backends.cpu.multiply import multiply
+from hf_cb.backends.cpu.multiply import multiply, multiply_quantised
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 from hf_cb.backends.cpu.tables import Heads, tables_of
-from hf_cb.backends.products import library_product
+from hf_cb.backends.products import Scaling, library_product
 from hf_cb.core.window import FULL
 from hf_cb.scheduling.block_table import BlockTable
 
@@ -30,7 +30,7 @@ def test_products(method, processor, dtype, monkeypatch):
         draw = random.Random(seed)
         torch.manual_seed(seed)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)  # noqa: B023
-        depth, width = draw.choice([32, 96, 1056, 37]), draw.randint(1, 70)
+        depth, width = draw.choice([32, 96, 1056, 37, 1, 13, 16, 515]), draw.randint(1, 70)
         weight = (
             torch.randn(width * depth + 1).to(dtype)[1:].view(width, depth)
         )  # as mapped files lie
@@ -75,7 +75,7 @@ def test_weights_are_halved_only_if_no_bit_is_lost():
     for change in (0, 1):
         weights[0][77, 3] *= 1 + change
         assert halves.refresh(weights, copies) == [True, True]
-        assert copies[0].view(torch.bfloat16).float().equal(weights[0].flatten())
+        assert copies[0].float().equal(weights[0])
     weights[1][129, 63] = torch.nextafter(weights[1][129, 63], torch.tensor(9.0))
     assert halves.refresh(weights, copies) == [True, False]
 
@@ -116,6 +116,36 @@ def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeyp
     heads, slots = Heads(torch.float32, 3, 3, 64, 64, False), shared + rows * own
     tables, ones = tables_of(block_table, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
     header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
-    new = [attention.Source(ones.data_ptr(), 576, 64)] * 3
+    new = [attention.NewStates(ones.data_ptr(), 576, 64)] * 3
     stages = attention.attention_stages(heads, header.ctypes.data, cached, new, float_bits(1), 0, 0)
     assert min(results_by_thread(stages[1 if shared else 2], torch.from_numpy(tables.partials))) > 0
+
+
+@pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: str(processor.lanes))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quantised_products(processor, dtype, monkeypatch):
+    monkeypatch.setattr(compiler, "PROCESSOR", processor)
+    for seed, rows in enumerate([*range(1, 15), 97]):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)  # noqa: B023
+        groups, size, width = draw.randint(1, 5), draw.choice([32, 96, 8]), draw.randint(1, 70)
+        integers, zeros = (
+            torch.randint(-128, 128, (width, n), dtype=torch.int8) for n in (groups * size, groups)
+        )
+        scaling = Scaling((torch.randn(width, groups) / 256).to(dtype), draw.choice([None, zeros]))
+        x, bias = torch.randn(rows, groups * size).to(dtype), torch.randn(width).to(dtype)
+        expected = F.linear(x.double(), scaling.expand(integers).double(), bias.double())
+        ours = multiply_quantised(x, integers, bias, scaling)
+        atol, rtol = (2e-4, 1e-5) if dtype is torch.float32 else (5e-2, 1e-2)
+        torch.testing.assert_close(ours.double(), expected, atol=atol, rtol=rtol)
+
+
+def test_a_copy_that_is_not_exact_is_rounded_as_autocast_rounds_it():
+    weight = torch.randn(9, 64)
+    weight[0, :3] = torch.tensor([torch.nan, torch.inf, 3.4e38])
+    (copy,) = halves.room_for([weight])
+    for _ in range(2):
+        assert halves.refresh([weight], [copy]) == [False]
+        torch.testing.assert_close(copy, weight.bfloat16(), atol=0, rtol=0, equal_nan=True)
+        weight[5, 40] += 1

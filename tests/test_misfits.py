@@ -136,13 +136,12 @@ def test_a_table_that_is_also_the_head_has_one_length():
         Playback(recorded, [table[:6].clone()])
 
 
-def test_a_half_size_copy_of_another_size_is_replaced():
-    held = dense_tensors()
-    playback = Playback(recorded := lowered(dense, held), held)
-    room = torch.zeros(64 * 64, dtype=torch.int16)
-    copies = {recorded.weights[0]: room[:64]}
-    playback.use_halves(copies)
-    assert playback.halved and not room.any()
+def test_a_copy_of_another_weight_at_the_same_address_is_replaced():
+    held, room = dense_tensors(), torch.zeros(64, 64, dtype=torch.bfloat16)
+    kept = {(held[1].data_ptr(), (1, 64)): room[:1]}
+    playback = Playback(lowered(dense, held), held, kept)
+    playback.use_halves()
+    assert playback.halved and len(kept) == 1 and not room.any()
     torch.testing.assert_close(played(playback), expected_of(*held), atol=1e-4, rtol=1e-4)
 
 

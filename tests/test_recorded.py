@@ -123,7 +123,7 @@ def test_a_replayed_step_runs_no_module_and_one_program_for_all_layers(model, mo
 
 def test_the_last_layer_works_only_on_tokens_whose_logits_are_read(model):
     continuous(model, PROMPTS, max_new_tokens=1)
-    steps = list(kept_for(model).recordings.values())[-1].lowered.steps
+    steps = list(kept_for(model).recordings.values())[-1].steps
     counts = [
         step.count for step in steps for node, _ in step.kernels if isinstance(node.op, Linear)
     ]
@@ -192,7 +192,7 @@ def test_half_size_weights_are_kept_and_follow_one_row_written_through_data(monk
     assert [len(weights) for (weights,) in made] == [29, 0]
     model.lm_head.weight.data[-1] *= 1.001  # bfloat16 cannot hold that
     assert_as_alone(model, PROMPTS[:1], 24)
-    assert len(next(iter(kept_for(model).recordings.values())).halves) == 28
+    assert len(kept_for(model).copies) == 28
 
 
 def test_many_rows_and_bfloat16_hold_no_copy(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +12,22 @@ from ..model import compat
 
 DTYPES = (torch.float32, torch.bfloat16)
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+class Scaling(NamedTuple):
+    """A scaling turns the integers of a quantised weight into numbers, by `(integer - zero) * scale`.
+
+    Both tensors are `[outputs, groups]`, and each row of integers is cut into that many equal groups.
+    """
+
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+
+    def expand(self, integers: torch.Tensor) -> torch.Tensor:
+        grouped = integers.reshape(*self.scales.shape, -1).float()
+        if self.zeros is not None:
+            grouped -= self.zeros[..., None]
+        return (grouped * self.scales[..., None]).flatten(1)
 
 
 def library_product(

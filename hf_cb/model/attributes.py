@@ -250,7 +250,9 @@ class Attributes:
         self.facts.append(function.__code__)
         cells = function.__closure__ or ()
         if package_of(function) in LIBRARIES:
-            self._read(tuple(filter(_is_setting_or_function, (_value_of(c, None) for c in cells))))
+            self._read(
+                tuple(part for cell in cells for part in _settings_in(_value_of(cell, None)))
+            )
             return
         self.is_complete = False
         if package_of(function) in sys.stdlib_module_names:
@@ -338,8 +340,14 @@ def _value_of(holder: Any, key: object) -> object:
         return _ABSENT
 
 
-def _is_setting_or_function(value: object) -> bool:
-    return isinstance(value, int | float | str | FunctionType | MethodType | partial)
+def _settings_in(value: object) -> tuple[object, ...]:
+    """Pick what bears on a pass from a value in a library's closure, such as a trainer's wrapper."""
+    if isinstance(value, torch.autocast):
+        return compat.settings_of(value)
+    if isinstance(value, int | float | str | torch.dtype | FunctionType | MethodType | partial):
+        return (value,)
+    wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
+    return (wrapped,) if wrapped else ()
 
 
 def _is_users_file(file: ModuleType) -> bool:

@@ -43,6 +43,21 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass t
 CLASS_CACHES = ("_cached_value", "_abc_impl")
 # Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
 HAS_BIAS, MAKE_BIAS = "has_relative_attention_bias", "compute_bias"
+# The hooks and wrappers of trainers that only do torch's operations, by module and name. A
+# recording holds all that they do.
+COMPUTING_WRAPPERS = frozenset(
+    [
+        ("torch.amp.autocast_mode", "decorate_autocast"),
+        ("accelerate.utils.operations", "forward"),  # of `convert_outputs_to_fp32`
+        ("accelerate.utils.operations", "ConvertOutputsToFp32"),
+        ("trl.trainer.utils", "_fused_forward"),
+        ("trl.trainer.grpo_trainer", "cast_forward_to_fp32"),
+        ("trl.trainer.grpo_trainer", "cast_outputs_to_original_dtype"),
+        ("trl.models.utils", "make_inputs_require_grad"),
+        ("peft.peft_model", "make_inputs_require_grad"),
+        ("peft.utils.other", "make_inputs_require_grad"),
+    ]
+)
 GROWS_TABLE = "make_weights"  # a method of position embeddings that have no last position
 
 
@@ -288,6 +303,11 @@ def leaves_of(kind: type[T], nest: object) -> list[T]:
 
 def tensors_in(nest: object) -> list[torch.Tensor]:
     return leaves_of(torch.Tensor, nest)
+
+
+def settings_of(autocast: torch.autocast) -> tuple[object, ...]:
+    """Those that it was made with, and not those that it saves when it is entered."""
+    return autocast.device, autocast.fast_dtype, autocast._enabled
 
 
 def has_modes() -> bool:

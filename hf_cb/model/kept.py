@@ -24,10 +24,16 @@ class ModelRecord:
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # of the probes
     recordings: dict[Hashable, Any] = field(default_factory=dict)  # of passes, to replay
+    copies: dict[Hashable, Any] = field(default_factory=dict)  # of weights, in bfloat16
     store: Any = None  # the keys and values that `keep_cache` has kept
     # Tokens for each patch of an image, by its geometry. A wrong one is noticed, and measured anew.
     image_rates: dict[Hashable, Fraction] = field(default_factory=dict)
     last_stats: Stats | None = None  # of its latest call, for `hf_cb.last_stats`
+
+    def drop_recordings(self) -> None:
+        """Free them, with the copies of weights that they read."""
+        self.recordings.clear()
+        self.copies.clear()
 
 
 by_model: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDictionary()

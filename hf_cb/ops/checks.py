@@ -10,7 +10,7 @@ import torch
 
 from ..backends.base import Backend, Call
 from ..backends.portable import Portable
-from ..backends.products import DTYPES, Multiply
+from ..backends.products import DTYPES, Multiply, Scaling
 from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
 from ..scheduling.block_table import BlockTable
@@ -61,6 +61,23 @@ def product_agrees(multiply: Multiply, dtype: torch.dtype) -> bool:
             return all(is_close(multiply(x, weight, bias), next(expected), dtype) for x in inputs)
 
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
+    if (multiply, dtype) not in _verdicts:
+        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
+    return _verdicts[multiply, dtype]
+
+
+def quantised_product_agrees(multiply: Callable[..., torch.Tensor], dtype: torch.dtype) -> bool:
+    """Check it as `product_agrees` does a plain one, once in a process."""
+
+    def check() -> bool:
+        integers, zeros = ((noise(70, depth) * 20).to(torch.int8) for depth in (96, 3))
+        scaling = Scaling(noise(70, 3, seed=1).to(dtype), zeros)
+        inputs = [noise(rows, 96, seed=2).to(dtype) for rows in (5, 13)]
+        expected = (x.float() @ scaling.expand(integers).T for x in inputs)
+        results = (multiply(x, integers, None, scaling) for x in inputs)
+        with torch.autocast("cpu", enabled=False):
+            return all(is_close(result, next(expected), dtype) for result in results)
+
     if (multiply, dtype) not in _verdicts:
         _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
     return _verdicts[multiply, dtype]

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..backends.products import DTYPES, Multiply, library_product
+from ..model import compat
 from ..model.code import is_users
 from ..model.patches import Patch, replace_forward
 from .base import Op
@@ -38,9 +39,9 @@ class Linear(Op):
         return x.new_zeros((len(x), len(weight)))
 
     def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.linear import LinearKernel  # it imports LLVM
+        from .cpu.linear import kernel_for  # it imports LLVM
 
-        return LinearKernel(*views)
+        return kernel_for(*views)
 
 
 class FastLinears:
@@ -65,6 +66,7 @@ def _is_plain_linear(module: Any) -> TypeGuard[LinearLayer]:
         kind in _TRUSTED
         and kind.forward.__globals__["__name__"] == _TRUSTED[kind]
         and "forward" not in vars(module)
+        and not compat.inner_tensors(module.weight)
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -53,6 +53,7 @@ class Pack:
     is_trial = False  # it may take its time to check the model
     latest: Call | None = None  # of `attend`
     patch_key: Hashable = None
+    modules: Sequence[torch.nn.Module] = ()  # the model's, for a replay's ops to find their layers
     keep: torch.Tensor  # the tokens whose logits are wanted; set when the model's pass begins
 
     def __init__(

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..model import compat
+
 
 class TensorForm(NamedTuple):
     """A form is all of a tensor but its values and its address."""
@@ -61,6 +63,11 @@ class Constant:
     part: int = 0  # of the function's results
     form: TensorForm | None = None  # as it was recorded; None if it follows from the arguments'
 
+    @property
+    def parts(self) -> list[Constant]:
+        """The constants that it is made from."""
+        return compat.leaves_of(Constant, [self.arguments, self.keywords])
+
 
 @dataclass(frozen=True)
 class View:
@@ -86,6 +93,11 @@ class View:
     def constant(self) -> Constant:
         assert isinstance(self.base, Constant)
         return self.base
+
+    @property
+    def has_dense_rows(self) -> bool:
+        """Whether it is a `[tokens, n]` whose `n` elements lie side by side."""
+        return self.axis == 0 and len(self.shape) == 2 and 1 in (self.shape[1], self.strides[1])
 
     def example(self) -> torch.Tensor:
         """Make a tensor of this form, whose values are not set."""

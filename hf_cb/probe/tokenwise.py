@@ -29,7 +29,7 @@ _REARRANGING = frozenset("unsqueeze squeeze permute transpose".split())
 # These name none, and cannot mix tokens without changing how many there are.
 _EVEN = frozenset(
     """mm addmm bmm baddbmm mv addmv int_mm scaled_mm weight_int8pack_mm weight_int4pack_mm
-    weight_int4pack_mm_for_cpu clone to_copy copy masked_fill where native_layer_norm fused_rms_norm
+    weight_int4pack_mm_for_cpu gemv_4bit gemm_4bit clone to_copy copy masked_fill where native_layer_norm fused_rms_norm
     embedding isin floor_divide rsub gelu softplus leaky_relu threshold hardtanh hardswish
     log_sigmoid_forward prelu_kernel""".split()
 )

@@ -69,7 +69,7 @@ def check_replayable(function: Callable[[], None], device: torch.device) -> None
     if not trace.can_replay:
         raise CannotReplay(
             "it reads values back from the device, as routed experts do, or uses tensors that are "
-            "quantised or lie on another device"
+            "of a subclass or lie on another device"
         )
 
 

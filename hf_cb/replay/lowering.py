@@ -11,12 +11,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..backends.cpu.program import Argument, Late, Program, Stage, float_bits, kernel
-from ..model import compat
 from ..ops.cpu.base import Kernel, Site
 from ..ops.views import Buffer, Constant, View
 from .graph import Node, Operation, Recording
 from .pointwise import Instruction, Number, Place, instructions_for, run_instructions
-from .rewrites import as_linear
+from .rewrites import as_linear, is_cast_of_weight
 
 # The tokens that a step works on. The wanted ones come first in every buffer, and what leads only to
 # logits is done for them alone: most of the last layer, for most tokens of a prompt.
@@ -65,7 +64,12 @@ class Lowered:
             (one, Late(count)) for node, one, count in placed if not node.op.is_tokenwise
         ]
         self.weights = [one.weight.constant for one in self.kernels if one.weight]
-        self.free_axes = _free_axes(self.steps)
+        axes = _free_axes(self.steps)
+        self.free_axes = {constant: axis for constant, axis in axes.items() if axis is not None}
+        self.casts = list(filter(is_cast_of_weight, axes))
+        self.constants = {
+            view.base for step in self.steps for view in step.inputs
+        }  # that steps read
         self._programs: dict[Regime, list[Program | Step]] = {}
 
     def programs(self, regime: Regime) -> list[Program | Step]:
@@ -128,8 +132,8 @@ class Lowered:
         return Late(self._name(view.base), view.offset * view.dtype.itemsize) if view else 0
 
 
-def _free_axes(steps: list[Step]) -> dict[Constant, int]:
-    """Find the tensors in which a pass only looks things up, each with the axis of any length.
+def _free_axes(steps: list[Step]) -> dict[Constant, int | None]:
+    """List all constants. One in which a pass only looks things up has an axis of any length.
 
     PyTorch checks the indices of an embedding, and a kernel checks its own when it is bound.
     """
@@ -139,8 +143,7 @@ def _free_axes(steps: list[Step]) -> dict[Constant, int]:
         if isinstance(constant, Constant):
             is_new = constant not in axes
             axes[constant].add(axis)
-            given = [constant.arguments, constant.keywords]
-            for source in compat.leaves_of(Constant, given) if is_new else ():
+            for source in constant.parts if is_new else ():
                 note(source)
 
     for step in steps:
@@ -149,11 +152,7 @@ def _free_axes(steps: list[Step]) -> dict[Constant, int]:
             free[step.inputs[0]] = 0
         for view in step.inputs:
             note(view.base, free.get(view))
-    return {
-        constant: axis
-        for constant, (axis, *others) in axes.items()
-        if axis is not None and not others
-    }
+    return {constant: None if others else axis for constant, (axis, *others) in axes.items()}
 
 
 def _needed(

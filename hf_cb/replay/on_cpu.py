@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from ..backends.cpu.compiler import processor
 from ..backends.cpu.product import FEW_ROWS
-from ..model import compat
 from ..model.host import Host
 from ..model.identity import Identity
-from ..model.kept import file_under
-from ..model.patches import without
+from ..model.kept import file_under, kept_for
+from ..model.patches import with_patches, without
+from ..ops import quantised
 from ..ops.checks import passes
 from ..ops.errors import CannotReplay
 from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
-from ..ops.views import Constant
 from .lowering import Lowered
 from .playback import Playback
 from .recorder import Recorder
@@ -29,15 +27,7 @@ PASSES_BEFORE_HALVES = 16
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the logits, relative to their spread
 
 
-@dataclass(eq=False)
-class Recorded:
-    """This is all that a CPU replay keeps from call to call."""
-
-    lowered: Lowered
-    halves: dict[Constant, torch.Tensor] = field(default_factory=dict)
-
-
-class CpuReplayer(Replayer[Recorded]):
+class CpuReplayer(Replayer[Lowered]):
     """This replayer runs a recording as programs of the CPU kernels."""
 
     def __init__(
@@ -52,7 +42,7 @@ class CpuReplayer(Replayer[Recorded]):
 
     def replay(
         self,
-        recorded: Recorded,
+        lowered: Lowered,
         forward: Forward,
         pack: Pack,
         ids: list[int],
@@ -60,29 +50,37 @@ class CpuReplayer(Replayer[Recorded]):
         keep: list[int],
     ) -> torch.Tensor:
         def run() -> torch.Tensor:
-            if not (playback := self._playbacks.get(recorded)):
-                playback = Playback(recorded.lowered, self.tables + self.host.identity.tensors)
-                file_under(self._playbacks, recorded, playback, MAX_KEPT)
+            if not (playback := self._playbacks.get(lowered)):
+                playback = self._playback(lowered)
+                file_under(self._playbacks, lowered, playback, MAX_KEPT)
             playback.hold_first(self.tables)
             self._narrow += len(ids) <= FEW_ROWS
             # An encoder's passes keep nothing, and are seldom narrow.
             if keep and self._narrow > PASSES_BEFORE_HALVES and not playback.has_tried_halves:
-                playback.use_halves(recorded.halves)
+                playback.use_halves()
+            pack.modules = self.host.modules
             return playback.run(pack, ids, positions, keep)
 
         return _without_autocast(run)
 
     @property
     def has_copies(self) -> bool:
-        return any(map(_has_copies, self._playbacks.values()))
+        return any(playback.has_copies for playback in self._playbacks.values())
 
     def depends_on(self, identity: Identity) -> Hashable:
         return self.name, self.has_products, processor()
 
+    def is_opaque(self, layer: torch.nn.Module) -> bool:
+        return quantised.is_quantised_layer(layer)
+
+    def _playback(self, lowered: Lowered) -> Playback:
+        host = self.host
+        return Playback(lowered, self.tables + host.identity.tensors, kept_for(host.model).copies)
+
     def detach(self) -> None:
         self._playbacks = {}
 
-    def record(self, forward: Forward, pack: Pack, identity: Identity) -> Recorded:
+    def record(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered:
         """The check has made-up tokens, so that its verdict does not depend on the first call."""
         host, size = self.host, self.host.text_config.vocab_size
         ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
@@ -93,12 +91,15 @@ class CpuReplayer(Replayer[Recorded]):
         if getattr(pack.backend, "has_declined", False):
             raise CannotReplay("our attention kernels do not serve all of its layers")
 
-        recorder = Recorder(held := self.tables + identity.tensors, pack)
+        recorder = Recorder(self.tables + identity.tensors, pack)
         given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
-        lowered = Lowered(recorder.record(partial(forward, *given)), self.has_products)
+        recorder.pack.modules = replayed.modules = host.modules
+        patches = quantised.recording_patches(host.modules, self.has_products)
+        recording = recorder.record(partial(with_patches, patches, partial(forward, *given)))
+        lowered = Lowered(recording, self.has_products)
 
         def agrees() -> bool:
-            playback = Playback(lowered, held)
+            playback = self._playback(lowered)
             logits = _without_autocast(lambda: playback.run(replayed, ids, positions, keep))
             ours, theirs = (one.pools.layers[live.calls - 1].values for one in (replayed, live))
             distance = max(_distance(logits, expected), _distance(ours, theirs))
@@ -106,18 +107,7 @@ class CpuReplayer(Replayer[Recorded]):
 
         if not passes("fusion", agrees):
             raise CannotReplay("its recording failed the check against a live pass")
-        return Recorded(lowered)
-
-
-def _has_copies(playback: Playback) -> bool:
-    held = {tensor.untyped_storage().data_ptr() for tensor in playback.held}
-    made = (t for constant, t in playback.constants.items() if _reads_the_model(constant))
-    return bool(playback.halved) or any(t.untyped_storage().data_ptr() not in held for t in made)
-
-
-def _reads_the_model(constant: Constant) -> bool:
-    inner = compat.leaves_of(Constant, [constant.arguments, constant.keywords])
-    return isinstance(constant.source, int) or any(map(_reads_the_model, inner))
+        return lowered
 
 
 def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:

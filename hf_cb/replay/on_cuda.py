@@ -20,6 +20,7 @@ from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
 from ..cache.memory import upload
 from ..cache.pools import LayerForm
 from ..core.window import Window
+from ..model import compat
 from ..model.identity import Identity
 from ..ops.base import Op
 from ..ops.checks import is_close, passes
@@ -130,6 +131,8 @@ class GraphReplayer(Replayer[Graphs]):
         return identity.addresses
 
     def record(self, forward: Forward, pack: Pack, identity: Identity) -> Graphs:
+        if any(map(compat.inner_tensors, identity.tensors)):
+            raise CannotReplay("a model with quantised weights is replayed only on a CPU")
         device = self.host.device
         idle = StaticPack(Bucket(2, 2, False), pack, device)
         check_replayable(partial(self._run, forward, idle, None), device)

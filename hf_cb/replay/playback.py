@@ -9,17 +9,16 @@ import torch
 
 from ..backends.cpu import halves, product
 from ..backends.cpu.program import Program
-from ..cache.memory import free_bytes
 from ..model import compat
 from ..ops.cpu.base import Binding
 from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
 from ..ops.views import Buffer, Constant, View
+from . import copies
 from .graph import Node, Operation
 from .lowering import SCRATCH, Count, Lowered, Regime, Slot, Step
 
 CHANGED = "its tensors no longer have the forms that were recorded"
-CPU = torch.device("cpu")
 
 
 class Playback:
@@ -29,8 +28,13 @@ class Playback:
     in any method. Keys that were cached in another form raise a `ValueError`.
     """
 
-    def __init__(self, lowered: Lowered, held: list[torch.Tensor]) -> None:
-        """`held` are the model's tensors, as the recorder had them."""
+    def __init__(
+        self,
+        lowered: Lowered,
+        held: list[torch.Tensor],
+        kept: dict[Hashable, torch.Tensor] | None = None,
+    ) -> None:
+        """`held` are the model's tensors, as the recorder had them. For `kept`, see `copies.py`."""
         if len(held) != len(lowered.recording.held):
             raise CannotReplay(CHANGED)
         self.lowered, self.held = lowered, list(held)
@@ -46,6 +50,17 @@ class Playback:
             if tensor is not held[constant.source]:  # the two were tied
                 raise CannotReplay(CHANGED)
             self._bind(constant, tensor)
+        self._kept = {} if kept is None else kept
+        copies.drop_others(self._kept, held)
+        self._use_kept_casts()
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether it has made anything from the model's tensors that is more than a view of one."""
+        plain = (tensor for tensor in self.held if not compat.inner_tensors(tensor))
+        held = {tensor.untyped_storage().data_ptr() for tensor in plain}
+        made = (t for constant, t in self.constants.items() if _is_made_from_the_model(constant))
+        return bool(self.halved) or any(t.untyped_storage().data_ptr() not in held for t in made)
 
     def hold_first(self, tensors: list[torch.Tensor]) -> None:
         """In the place of the first ones. No constant may have been made from those."""
@@ -57,34 +72,29 @@ class Playback:
 
     def _bind(self, constant: Constant, tensor: torch.Tensor) -> None:
         """Keep a view of our own, whose form and memory outlast an assignment to `tensor.data`."""
-        if constant.form and not constant.form.fits(tensor, self.lowered.free_axes.get(constant)):
-            raise CannotReplay(CHANGED)
-        self.constants[constant] = tensor.detach()
+        _check(constant, tensor, self.lowered.free_axes.get(constant))
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        self.constants[constant] = tensor.detach() if is_plain else tensor
 
-    def use_halves(self, copies: dict[Constant, torch.Tensor]) -> None:
-        """`copies` are kept from run to run. They are compared with the weights, so none is stale."""
-        weights = {
-            w: self._value(w) for w in self.lowered.weights if halves.may_halve(self._value(w))
-        }
-        self.halved = frozenset()
-        new = {
-            name: weight
-            for name, weight in weights.items()
-            if name not in copies or not halves.is_room_for(copies[name], weight)
-        }
-        if sum(weight.nbytes for weight in new.values()) > free_bytes(CPU) * 0.8:
-            self.has_tried_halves = True
-            return
-        copies |= zip(new, halves.room_for(list(new.values())), strict=True)
-        exact = halves.refresh(list(weights.values()), [copies[name] for name in weights])
-        self.halved = frozenset(
-            name for name, is_exact in zip(weights, exact, strict=True) if is_exact
+    def _use_kept_casts(self) -> None:
+        """Take autocast's casts of the weights from the kept copies."""
+        casts = {c: self.constants[c.arguments[0]] for c in self.lowered.casts}
+        casts = {cast: weight for cast, weight in casts.items() if halves.can_copy(weight)}
+        found = copies.refreshed(self._kept, list(casts.values()), False) if casts else []
+        for cast, copy in zip(casts, found, strict=True):
+            if copy is not None:
+                self._bind(cast, copy)
+
+    def use_halves(self) -> None:
+        """In narrow passes from now on, read half-size copies of the weights that have exact ones."""
+        weights = {w: t for w in self.lowered.weights if halves.may_halve(t := self._value(w))}
+        found = zip(
+            weights, copies.refreshed(self._kept, list(weights.values()), True), strict=True
         )
-        for name in copies.keys() - self.halved:
-            del copies[name]
-        self.memory |= {("half", name): copy for name, copy in copies.items()}  # for our lifetime
-        self.values |= {("half", name): copy.data_ptr() for name, copy in copies.items()}
-        self.has_tried_halves = True
+        exact = {name: copy for name, copy in found if copy is not None}
+        self.memory |= {("half", name): copy for name, copy in exact.items()}  # for our lifetime
+        self.values |= {("half", name): copy.data_ptr() for name, copy in exact.items()}
+        self.halved, self.has_tried_halves = frozenset(exact), True
 
     def run(
         self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
@@ -183,9 +193,31 @@ class Playback:
 
     def _value(self, constant: Constant) -> torch.Tensor:
         if constant not in self.constants:
-            assert callable(constant.source)
-            given = constant.arguments, constant.keywords
-            arguments, keywords = compat.tree_map_only(Constant, self._value, given)
-            results = compat.tree_leaves(constant.source(*arguments, **keywords))
-            self._bind(constant, results[constant.part])
+            self._compute(constant, {})
         return self.constants[constant]
+
+    def _compute(self, constant: Constant, between: dict[Constant, torch.Tensor]) -> torch.Tensor:
+        """Keep only what passes read. The results `between` may be as large as weights, as DoRA's are."""
+        if (known := self.constants.get(constant, between.get(constant))) is not None:
+            return known
+        assert callable(constant.source)
+        given = constant.arguments, constant.keywords
+        arguments, keywords = compat.tree_map_only(
+            Constant, lambda part: self._compute(part, between), given
+        )
+        tensor = compat.tree_leaves(constant.source(*arguments, **keywords))[constant.part]
+        if constant in self.lowered.constants:
+            self._bind(constant, tensor)
+        else:
+            _check(constant, tensor, None)
+        return between.setdefault(constant, tensor)
+
+
+def _check(constant: Constant, tensor: torch.Tensor, free_axis: int | None) -> None:
+    if constant.form and not constant.form.fits(tensor, free_axis):
+        raise CannotReplay(CHANGED)
+
+
+def _is_made_from_the_model(constant: Constant) -> bool:
+    parts = constant.parts
+    return any(isinstance(one.source, int) or _is_made_from_the_model(one) for one in parts)

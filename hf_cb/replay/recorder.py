@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.window import Window
 from ..model import compat
@@ -48,16 +49,18 @@ class Recorder(compat.TorchDispatchMode):
             torch.zeros(1, self.tokens, dtype=torch.long, device="cpu") for _ in "12"
         )
         self.keep = torch.arange(self.wanted, device="cpu")
-        self._alive: list[object] = []  # so that no address or id is used twice
-        self._constants = {id(t): Constant(index, form=form_of(t)) for index, t in enumerate(held)}
-        self._held = [self._constants[id(tensor)] for tensor in held]
+        self._alive: list[object] = []  # the buffers' tensors, so that no address is used twice
+        self._constants = WeakIdKeyDictionary()  # by tensor; they may be as large as weights
+        self._constants.update((t, Constant(i, form=form_of(t))) for i, t in enumerate(held))
+        self._held = [self._constants[tensor] for tensor in held]
+        self._quantised = {id(part) for tensor in held for part in compat.inner_tensors(tensor)}
         self._buffers: dict[int, tuple[Buffer, int, int]] = {}  # with the tokens' count and stride
-        self._is_paused = False
+        self.is_paused = False
         self._given = self._new(self.ids, self.tokens), self._new(self.positions, self.tokens)
         self._inputs = {name: self._new(t, self.tokens) for name, t in self.pack.inputs.items()}
 
     def record(self, forward: Callable[[], torch.Tensor]) -> Recording:
-        with _NoReading(), self:
+        with _NoReading(self), self:
             logits = forward()
         counts = set(map(self._tokens_of, self.pack.outputs.values()))
         if self._tokens_of(logits) != self.wanted or counts - {self.tokens}:
@@ -73,9 +76,9 @@ class Recorder(compat.TorchDispatchMode):
         if len(counts) != 1:
             raise CannotReplay(UNEVEN)
         arguments = tuple(None if tensor is None else self._view(tensor) for tensor in tensors)
-        self._is_paused = True
+        self.is_paused = True
         result = op.blank(*tensors)
-        self._is_paused = False
+        self.is_paused = False
         tokens = self.tokens if self.tokens in counts else self.wanted
         results = [self._new(result, tokens)]
         self.operations.append(Node(op, arguments, results, tokens == self.tokens))
@@ -83,16 +86,17 @@ class Recorder(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused:
+        if self.is_paused:
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # a tensor of Python's numbers
-            self._constants[id(args[0])] = Constant(args[0].clone().clone, form=form_of(args[0]))
-            self._alive.append(args[0])
+            self._constants[args[0]] = Constant(args[0].clone().clone, form=form_of(args[0]))
         if func is aten.index.Tensor and args[1][-1] is self.keep:
             return self._keep_wanted(func(*args), args[0], len(args[1]) - 1)
         given = compat.tensors_in([args, kwargs])
         if odd := [kind.__name__ for kind in types if kind is not torch.Tensor]:
             raise CannotReplay(f"it computes with a tensor of the class `{odd[0]}`")
+        if not self._quantised.isdisjoint(map(id, given)):
+            raise CannotReplay("it expands a quantised weight outside of a linear layer")
         if compat.reads_data(func, given):
             raise CannotReplay(READS_DATA)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -102,7 +106,6 @@ class Recorder(compat.TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
         made = compat.tree_leaves(result)
-        self._alive.append(made)
         if all(isinstance(tensor, torch.Tensor) for tensor in made):
             self._note(func, args, kwargs, given, made)
         elif func.namespace != "prim":  # those ask for a device or a layout
@@ -120,7 +123,7 @@ class Recorder(compat.TorchDispatchMode):
             arguments, keywords = compat.tree_map_only(torch.Tensor, self._constant, (args, kwargs))
             for part, tensor in enumerate(made):
                 constant = Constant(func, arguments, keywords, part, form_of(tensor))
-                self._constants.setdefault(id(tensor), constant)
+                self._constants.setdefault(tensor, constant)
         elif changed or not all(map(self._tokens_of, made)):
             numbers = compat.leaves_of(int, [args, kwargs])
             if len(counts) > 1 or self.tokens in numbers or self.wanted in numbers:
@@ -143,9 +146,10 @@ class Recorder(compat.TorchDispatchMode):
         return found and found[1]
 
     def _constant(self, tensor: torch.Tensor) -> Constant:
-        if id(tensor) not in self._constants or not tensor.is_cpu:
+        if tensor not in self._constants or not tensor.is_cpu:
             raise CannotReplay("it uses a tensor that the model does not hold on the CPU")
-        return self._constants[id(tensor)]
+        constant: Constant = self._constants[tensor]
+        return constant
 
     def _new(self, tensor: torch.Tensor, tokens: int) -> View:
         storage = tensor.untyped_storage()
@@ -200,7 +204,12 @@ class _RecordingPack(Pack):
 class _NoReading(TorchFunctionMode):
     """This mode stops the functions that hand a tensor's numbers to Python without an operation."""
 
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+        is_export = func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+        if is_export and not self.recorder.is_paused:
             raise CannotReplay(READS_DATA)
         return func(*args, **kwargs or {})

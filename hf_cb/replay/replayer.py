@@ -4,27 +4,25 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 
 from ..model import compat
-from ..model.code import is_users, package_of
 from ..model.host import Host
 from ..model.identity import Identity
 from ..model.kept import file_under, kept_for
-from ..model.patches import without
+from ..model.patches import undoing, without
 from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
+from .obstacles import obstacle_in
 
 # The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
 Forward = Callable[[Pack, dict[str, torch.Tensor], torch.Tensor, torch.Tensor], torch.Tensor]
 R = TypeVar("R")
 
-MAX_KEPT = 2  # for a model: a trainer may take turns with its adapter on and off
-# Their layers do nothing but torch's operations. Those of other libraries may launch kernels of
-# their own, or move weights, which a recording would miss.
-_RECORDABLE = ("torch", "transformers", "transformers_modules", "kernels", "peft")
+MAX_KEPT = 8  # recordings of a model: with its adapter on and off, and under different patches
 
 
 class Replayer(ABC, Generic[R]):
@@ -74,14 +72,12 @@ class Replayer(ABC, Generic[R]):
 
     def _obstacle(self, identity: Identity) -> str | None:
         """Say why no recording could be trusted, if that is so."""
-        if any(map(compat.inner_tensors, identity.tensors)):
-            return "its weights are quantised"  # it would keep them in full size, as constants
         if not (identity.is_complete or self.host.is_undisturbed):
             return (
                 "it has modules or patched functions of your own, whose settings your code could "
                 "change between two steps (a `generate` call without callbacks is replayed)"
             )
-        return _other_library(self.host)
+        return obstacle_in(self.host.modules, self.is_opaque)
 
     def _look_up(
         self, forward: Forward, pack: Pack, identity: Identity, patches: Hashable
@@ -101,6 +97,10 @@ class Replayer(ABC, Generic[R]):
                 found = "a pass changes the model's attributes, which a replay would not"
         file_under(known, key, found, MAX_KEPT)
         return found
+
+    def is_opaque(self, layer: torch.nn.Module) -> bool:
+        """Whether a replay runs this layer's own code."""
+        return False
 
     def depends_on(self, identity: Identity) -> Hashable:
         """What else a recording fixes."""
@@ -126,21 +126,11 @@ class Replayer(ABC, Generic[R]):
         """Return the logits, or else say why this one pass has to run live."""
 
 
-def _other_library(host: Host) -> str | None:
-    """Name a library's hook, wrapper or layer that runs in a pass, and that a replay would skip."""
-    for module in (None, *host.modules):
-        for hook in compat.hooks_of(module):
-            if not is_users(hook) and package_of(hook) != "transformers":
-                return f"a hook of `{package_of(hook)}` has to run in every pass"
-    for module in host.modules:
-        if "forward" in vars(module) and not is_users(vars(module)["forward"]):
-            return f"a library has wrapped the forward of its `{type(module).__name__}`"
-    for kind in dict.fromkeys(type(module) for module in host.modules):
-        if not is_users(kind.forward) and package_of(kind.forward) not in _RECORDABLE:
-            return f"its `{kind.__name__}` layers run the code of `{package_of(kind.forward)}`"
-    return None
-
-
 def without_cached_casts(action: Callable[[], R]) -> R:
-    """A recording would outlive the weights that autocast keeps."""
+    """A recording would outlive the weights that autocast keeps.
+
+    A wrapper that enters autocast switches the cache on again, so it is also emptied.
+    """
+    torch.clear_autocast_cache()
+    action = partial(undoing, action, torch.clear_autocast_cache)
     return without(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), action)

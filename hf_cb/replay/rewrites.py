@@ -1,4 +1,4 @@
-"""This module finds the ops that a recording shows as PyTorch's own operations."""
+"""This module recognises PyTorch's operations in a recording for which we have something faster."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def as_linear(operation: Operation | Node) -> Node | None:
     if operation.function not in (aten.mm.default, aten.addmm.default):
         return None
     *biases, x, matrix = operation.arguments
-    if x.axis != 0 or x.strides[1] != 1 or x.dtype not in DTYPES or matrix.axis is not None:
+    if not x.has_dense_rows or x.dtype not in DTYPES or matrix.axis is not None:
         return None
     if x.shape[1] != matrix.shape[0] or any(one.dtype is not x.dtype for one in (matrix, *biases)):
         return None  # the recorder skips the product, and so has not met PyTorch's error
@@ -28,6 +28,13 @@ def as_linear(operation: Operation | Node) -> Node | None:
     by_output = Constant(_by_output, (matrix.base,))
     weight = View(by_output, matrix.dtype, matrix.shape[::-1], (matrix.shape[0], 1))
     return Node(Linear(), (x, weight, biases[0] if biases else None), operation.results)
+
+
+def is_cast_of_weight(constant: Constant) -> bool:
+    """Whether it is one of the model's own tensors in bfloat16, as autocast makes it."""
+    if constant.source is not aten._to_copy.default:
+        return False
+    return constant.keywords == {"dtype": torch.bfloat16} and type(constant.parts[0].source) is int
 
 
 def _by_output(matrix: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
 from ..model.patches import Patch
-from ..ops.checks import Checked, is_close, noise, passes, product_agrees
+from ..ops import quantised
+from ..ops.checks import Checked, is_close, noise, passes, product_agrees, quantised_product_agrees
 from ..ops.linear import FastLinears
 from ..scheduling.block_table import BlockTable
 from .payoff import WorkEstimate
@@ -130,8 +131,17 @@ class Accelerators:
     def _patch_layers(self, multiply: Multiply) -> bool:
         if agrees := product_agrees(multiply, self.host.model.dtype):
             self._linears = FastLinears(self.host.modules, multiply)
-            self.patches = self._linears.patches
+            self.patches = self._linears.patches + self._quantised_patches()
         return agrees
+
+    def _quantised_patches(self) -> list[Patch]:
+        if self._linears and self._linears.multiply is library_product:
+            return []
+        from ..backends.cpu.multiply import multiply_quantised
+
+        patches = quantised.live_patches(self.host.modules, multiply_quantised)
+        agrees = patches and quantised_product_agrees(multiply_quantised, self.host.model.dtype)
+        return patches if agrees else []
 
     def _for_cuda(self) -> list[str]:
         if "triton" not in self.switches or not passes(

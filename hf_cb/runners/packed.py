@@ -173,7 +173,7 @@ class PackedRunner(Runner):
         if reason := self.accelerators.why_no_replay:
             if self._replayer:  # memory has run out
                 self._replayer = None
-                kept_for(self.host.model).recordings.clear()
+                kept_for(self.host.model).drop_recordings()
             return reason
         if self.host.rope:
             return "its RoPE depends on the length of each row"

@@ -204,7 +204,7 @@ class DecoderRunner(PackedRunner):
                 return logits
         elif self._replayers:  # memory has run out
             self._replayers = {}
-            kept_for(self.host.model).recordings.clear()
+            kept_for(self.host.model).drop_recordings()
         return forward(pack, {"input_ids": tensor([ids])}, tensor([index]), tensor(wanted))
 
 

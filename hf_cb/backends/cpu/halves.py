@@ -1,7 +1,7 @@
 """This module makes half-size copies of float32 weights, for passes in which memory sets the pace.
 
-Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero. Only such
-weights get a copy, which then holds exactly the same numbers.
+Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero. The copy
+of such a weight holds exactly the same numbers. Any other is rounded, as by autocast.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .compiler import processor
-from .language import INT16, INT32, Pointer, Value, Variable, loop, when
+from .language import INT32, Pointer, Value, Variable, bfloat16_bits, loop, when
 from .maths import LINE
 from .product import DEPTH_STEP
 from .program import Program, Stage, Team, kernel
@@ -18,9 +18,17 @@ from .program import Program, Stage, Team, kernel
 SAMPLE = 4096  # weights that decide whether a copy is worth allocating
 
 
+def can_copy(weight: torch.Tensor) -> bool:
+    """Whether it is a matrix that `refresh` can read."""
+    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout is torch.strided
+    if not (is_plain and weight.is_cpu and weight.dtype is torch.float32 and weight.ndim == 2):
+        return False
+    return weight.is_contiguous() and weight.shape[1] % DEPTH_STEP == 0
+
+
 def may_halve(weight: torch.Tensor) -> bool:
-    """For a contiguous matrix."""
-    if weight.dtype is not torch.float32 or weight.shape[1] % DEPTH_STEP:
+    """Whether its copy is likely to be exact."""
+    if not can_copy(weight):
         return False
     return not (weight.view(torch.int32).numpy().ravel()[:SAMPLE] & 0xFFFF).any()
 
@@ -30,11 +38,8 @@ def room_for(weights: list[torch.Tensor]) -> list[torch.Tensor]:
     sizes = [weight.numel() for weight in weights]
     room = np.empty(sum(sizes) + LINE, np.int16)
     first = -room.ctypes.data % LINE // 2
-    return list(torch.from_numpy(room[first : first + sum(sizes)]).split(sizes))
-
-
-def is_room_for(copy: torch.Tensor, weight: torch.Tensor) -> bool:
-    return copy.shape == (weight.numel(),) and copy.itemsize == 2 and copy.is_contiguous()
+    parts = torch.from_numpy(room[first : first + sum(sizes)]).view(torch.bfloat16).split(sizes)
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
 
 
 def refresh(weights: list[torch.Tensor], copies: list[torch.Tensor]) -> list[bool]:
@@ -57,21 +62,18 @@ def _refresh(
 ) -> None:
     lanes = processor().lanes
     for row, _ in team.share(rows, turns=1):
-        source, target = (
-            Pointer(weight, torch.int32) + row * depth,
-            Pointer(copy, torch.bfloat16) + row * depth,
-        )
-        differences = Variable(source.load(lanes) & 0)
+        source, target = Pointer(weight) + row * depth, Pointer(copy, torch.bfloat16) + row * depth
+        differences = Variable(source.load(lanes).as_type(INT32) & 0)
         for at in loop(0, depth, lanes):
             (source + at + 1024).prefetch()
             (target + at + 1024).prefetch()
-            differences.set(
-                differences | (source + at).load(lanes) ^ (target + at).load(lanes).as_type(INT32)
-            )
+            own, copied = ((side + at).load(lanes).as_type(INT32) for side in (source, target))
+            differences.set(differences | own ^ copied)
         bits = differences.now()
         with when((bits & 0xFFFF).differs(0).any()):
             Pointer(lost, torch.int32).store(bits.pick([0]) | 1)
         with when(bits.differs(0).any()):
             for at in loop(0, depth, lanes):
-                upper = ((source + at).load(lanes) >> 16).converted("trunc", INT16)
-                Pointer((target + at).address, torch.int32).store(upper)
+                numbers, copied = ((side + at).load(lanes) for side in (source, target))
+                with when(bfloat16_bits(numbers).differs(copied.as_type(INT32) >> 16).any()):
+                    (target + at).store(numbers)

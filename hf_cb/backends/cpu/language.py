@@ -15,9 +15,15 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-INT16, INT32, INT64 = map(ir.IntType, (16, 32, 64))
+INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
-_ELEMENTS = {torch.float32: FLOAT, torch.bfloat16: INT16, torch.int64: INT64, torch.int32: INT32}
+_ELEMENTS = {
+    torch.float32: FLOAT,
+    torch.bfloat16: INT16,
+    torch.int8: INT8,
+    torch.int64: INT64,
+    torch.int32: INT32,
+}
 
 
 class _BFloat(ir.Type):
@@ -130,7 +136,10 @@ class Variable(Value):
 
 @dataclass(frozen=True)
 class Pointer:
-    """A pointer loads and stores elements. A load widens bfloat16 to float32, and a store rounds it."""
+    """A pointer loads and stores elements. A load widens bfloat16 and int8 to float32.
+
+    A store rounds to bfloat16.
+    """
 
     address: Value
     dtype: torch.dtype = torch.float32
@@ -148,22 +157,28 @@ class Pointer:
 
     def load(self, lanes: int) -> Value:
         kind = ir.VectorType(_ELEMENTS[self.dtype], lanes)
-        loaded = Value(writing.builder.load(self.to(kind), align=2))
+        loaded = Value(writing.builder.load(self.to(kind), align=1))
+        if self.dtype is torch.int8:
+            return loaded.converted("sitofp", FLOAT)
         if self.dtype is torch.bfloat16:  # it is the upper half of a float32
             return (loaded.converted("zext", INT32) << 16).as_type(FLOAT)
         return loaded
 
     def store(self, value: Value) -> None:
         if self.dtype is torch.bfloat16:
-            bits = value.as_type(INT32)
-            nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-            value = where(value.equals(value), nearest_even, 0x7FC0).converted("trunc", INT16)
+            value = bfloat16_bits(value).converted("trunc", INT16)
         raw = value.raw
         writing.builder.store(raw, self.to(raw.type), align=2)
 
     def prefetch(self) -> None:
         """Into the second-level cache. Any address is safe."""
         call("llvm.prefetch.p0", ir.VoidType(), self.to(INT16), INT32(0), INT32(2), INT32(1))
+
+
+def bfloat16_bits(value: Value) -> Value:
+    """Round floats as PyTorch does. Each result is the lower half of an int32."""
+    bits = value.as_type(INT32)
+    return where(value.equals(value), (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
 
 
 def scratch(count: Value | int) -> Pointer:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..products import DTYPES, Scaling
 from .compiler import processor
 from .language import (
     BFLOAT,
@@ -43,6 +44,7 @@ class Form(NamedTuple):
     dtype: torch.dtype  # of x, the bias and the result
     weights: torch.dtype
     is_few: bool
+    scales: torch.dtype | None = None  # of a quantised weight, whose integers are int8
 
     @property
     def rows(self) -> int:
@@ -62,7 +64,7 @@ class Form(NamedTuple):
     @property
     def in_pairs(self) -> bool:
         """Whether the processor multiplies two bfloat16 in a word at once."""
-        return self.dtype is torch.bfloat16 and processor().has("avx512bf16")
+        return self.dtype is self.weights is torch.bfloat16 and processor().has("avx512bf16")
 
     def as_words(self, start: Pointer) -> Pointer:
         """What reads words: pairs as they are, or else each element as a float32."""
@@ -73,6 +75,18 @@ def serves(dtype: torch.dtype, depth: int, is_few: bool) -> bool:
     """Intel's matrix unit is several times faster than vectors, and oneDNN has kernels for it."""
     has_better = dtype is torch.bfloat16 and processor().has("amx-bf16") and not is_few
     return not (has_better or depth % DEPTH_STEP or depth > MAX_DEPTH)
+
+
+def serves_quantised(integers: torch.Tensor, scaling: Scaling) -> bool:
+    """Whether the kernels can read this quantised weight."""
+    scales, zeros = scaling
+    if integers.dtype is not torch.int8 or scales.dtype not in DTYPES or scales.ndim != 2:
+        return False
+    if zeros is not None and (zeros.dtype is not torch.int8 or zeros.shape != scales.shape):
+        return False
+    (width, depth), (rows, groups) = integers.shape, scales.shape
+    fits = rows == width and 0 < depth <= MAX_DEPTH and depth % (groups * DEPTH_STEP) == 0
+    return fits and all(t is None or (t.is_cpu and t.is_contiguous()) for t in (integers, *scaling))
 
 
 def room_for(rows: int, depth: int) -> int:
@@ -95,9 +109,14 @@ def multiply(
     weight: Argument,
     bias: Argument,
     out: Argument,
+    scaling: tuple[Argument, Argument, Argument] = (0, 0, 0),
 ) -> Stage:
-    """The weight is a contiguous `[outputs, inputs]`. A bias at address 0 is none."""
-    return Stage(kernel(_multiply, form=form), (laid_out, rows, *shape, weight, bias, out))
+    """The weight is a contiguous `[outputs, inputs]`. A bias at address 0 is none.
+
+    A quantised weight's `scaling` is its scales, its zeros (or 0), and the groups in a row.
+    """
+    arguments = laid_out, rows, *shape, weight, bias, out, *scaling
+    return Stage(kernel(_multiply, form=form), arguments)
 
 
 def _lay_out(
@@ -122,12 +141,16 @@ def _multiply(
     weight: Value,
     bias: Value,
     out: Value,
+    scales: Value,
+    zeros: Value,
+    row_groups: Value,
     *,
     form: Form,
 ) -> None:
     """A unit of work is a block of rows times a few outputs."""
     words, matrix = depth // (1 + form.in_pairs), form.as_words(Pointer(weight, form.weights))
-    widens = matrix.dtype is not torch.float32 and not form.is_few  # once, for all of a unit's rows
+    # Weights are widened once for all of a unit's rows, unless that costs more than to do it often.
+    widens = form.scales or (matrix.dtype is not torch.float32 and not form.is_few)
     wide = scratch(words * form.outputs if widens else 0)
     group_size = words * form.rows
     groups, columns = (
@@ -142,12 +165,15 @@ def _multiply(
         first, last = tiles * block // blocks, tiles * (block + 1) // blocks
         count = minimum(width - column, form.outputs)
         own = matrix + column * words
-        if widens:
+        if form.scales:
+            span = column * row_groups, (column + count) * row_groups
+            _expand(matrix, Pointer(scales, form.scales), zeros, span, depth // row_groups, wide)
+        elif widens:
             for at in loop(0, count * words, DEPTH_STEP):
                 (wide + at).store((own + at).load(DEPTH_STEP))
-            own = wide
+        own = wide if widens else own
         weights = [own + minimum(count - 1, i) * words for i in range(form.outputs)]
-        start = _biases(Pointer(bias, form.dtype), column, count, form.outputs)
+        start = load_biases(Pointer(bias, form.dtype), column, count, form.outputs)
         ahead = Variable((matrix + later % columns * form.outputs * words).address)
         for tile in loop(first, last):
             group = tile * REGISTERS_OF_X
@@ -159,7 +185,27 @@ def _multiply(
                         at = group * form.rows + row
                         with when(at < rows):
                             target = Pointer(out, form.dtype) + at * width + column
-                            _store_first(target, result + start, count)
+                            store_first(target, result + start, count)
+
+
+def _expand(
+    integers: Pointer,
+    scales: Pointer,
+    zeros: Value,
+    span: tuple[Value, Value],
+    size: Value,
+    wide: Pointer,
+) -> None:
+    """Write the numbers of this span of a quantised weight's groups, each of `size` integers."""
+    for has_zeros in (False, True):
+        with when(zeros.differs(0) if has_zeros else zeros.equals(0)):
+            for group in loop(*span):
+                source, target = integers + group * size, wide + (group - span[0]) * size
+                scale = scales[group]
+                zero = Pointer(zeros, torch.int8)[group] if has_zeros else None
+                for at in loop(0, size, DEPTH_STEP):
+                    numbers = (source + at).load(DEPTH_STEP)
+                    (target + at).store((numbers if zero is None else numbers - zero) * scale)
 
 
 def _tile(
@@ -199,7 +245,7 @@ def _dot_pairs(a: Value, b: Value, sums: Value) -> Value:
     return call("llvm.x86.avx512bf16.dpbf16ps.512", sums.raw.type, sums.raw, *pairs)
 
 
-def _biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:
+def load_biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:
     found = scratch(lanes)
     found.store(floats(0, lanes))
     for i in loop(0, where(bias.address.equals(0), 0, count)):
@@ -207,7 +253,7 @@ def _biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:
     return found.load(lanes)
 
 
-def _store_first(target: Pointer, vector: Value, count: Value) -> None:
+def store_first(target: Pointer, vector: Value, count: Value) -> None:
     with when(count.equals(vector.lanes)):
         target.store(vector)
     with when(count < vector.lanes):

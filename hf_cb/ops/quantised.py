@@ -1,0 +1,161 @@
+"""These ops stand for quantised layers, so that no expanded copy of a weight gets into a recording.
+
+Our product reads torchao's weight-only integers where they lie, and rounds no activation. Any other
+quantised layer is one opaque node, which runs the layer's own code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..backends.products import DTYPES, Scaling
+from ..model import compat
+from ..model.code import is_users, package_of
+from ..model.patches import Patch, replace_forward, within
+from .base import Op
+from .errors import CannotReplay
+from .pack import Pack, current_pack
+
+if TYPE_CHECKING:
+    from .cpu.base import Kernel
+
+# Multiplies an input, the integers and a bias, under this scaling.
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Scaling], torch.Tensor]
+_LIBRARIES = ("torchao", "bitsandbytes")
+
+
+class QuantisedLinear(Op):
+    """This op computes `x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
+
+    is_tokenwise = True
+
+    def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        x, integers, bias, *scaling = tensors
+        return nn.functional.linear(x, Scaling(*scaling).expand(integers).to(x.dtype), bias)
+
+    def blank(self, *tensors: Any) -> torch.Tensor:
+        x, integers, *_ = tensors
+        return x.new_zeros((len(x), len(integers)))
+
+    def kernel(self, *views: Any) -> Kernel | None:
+        from .cpu.linear import quantised_kernel_for  # it imports LLVM
+
+        return quantised_kernel_for(*views)
+
+
+@dataclass(frozen=True)
+class OpaqueLayer(Op):
+    """This op runs a layer's own forward on one tensor.
+
+    It gets all tokens, as in a live pass, since some layers scale their input by all of them.
+    """
+
+    index: int  # among the model's modules
+    autocast: torch.dtype | None
+
+    def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        layer = pack.modules[self.index]
+        autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
+        return within(autocast, partial(type(layer).forward, layer, *tensors))
+
+    def blank(self, *tensors: Any) -> torch.Tensor:
+        return super().blank(self.run(current_pack(), *tensors))
+
+
+def is_quantised_layer(module: nn.Module) -> bool:
+    """Whether it is a library's own layer, with no layers inside, that holds a quantised weight."""
+    if compat.children_of(module) or "forward" in vars(module):
+        return False
+    parts = (type(module), *map(type, module.parameters(recurse=False)))
+    return any(package_of(part) in _LIBRARIES for part in parts) and not is_users(
+        type(module).forward
+    )
+
+
+def live_patches(modules: list[nn.Module], product: Product) -> list[Patch]:
+    """Give our product to the layers whose weights it can read."""
+    layers = (one for one in modules if _weight_only(one) and is_quantised_layer(one))
+    return [
+        replace_forward(
+            layer, partial(_forward, layer, product, partial(type(layer).forward, layer))
+        )
+        for layer in layers
+    ]
+
+
+def recording_patches(modules: list[nn.Module], has_products: bool) -> list[Patch]:
+    """Make each quantised layer one node of a recording."""
+    patches = []
+    for index, layer in enumerate(modules):
+        if is_quantised_layer(layer):
+            forward = partial(_as_opaque_node, index)
+            if has_products:
+                forward = partial(_forward, layer, _as_node, forward)
+            patches.append(replace_forward(layer, forward))
+    return patches
+
+
+class _Weight(NamedTuple):
+    integers: torch.Tensor
+    scaling: Scaling
+    keeps_dtype: bool  # under autocast too, its result has the dtype of its input
+
+
+def _weight_only(layer: nn.Module) -> _Weight | None:
+    """Read the weight of a plain linear layer, if torchao has quantised that and not the input."""
+    weight: Any = getattr(layer, "weight", None)
+    if package_of(type(weight)) != "torchao" or type(layer) is not nn.Linear:
+        return None
+    if is_users(nn.Linear.forward) or is_users(nn.functional.linear):
+        return None
+    name, parts = type(weight).__name__, vars(weight)
+    settings = ("act_quant_kwargs", "act_pre_scale", "activation_quantization")
+    if any(parts.get(setting) is not None for setting in settings):
+        return None
+    if name not in ("Int8Tensor", "IntxUnpackedToInt8Tensor") or "qdata" not in parts:
+        return None
+    integers, scales, zeros = parts["qdata"], parts["scale"], parts.get("zero_point")
+    (width, depth), (rows, size) = integers.shape, parts["block_size"]
+    if name == "Int8Tensor" and size == depth:
+        zeros = None  # torchao leaves them out there
+    if rows != 1 or not integers.is_cpu or scales.shape != (width, depth // size):
+        return None
+    return _Weight(integers, Scaling(scales, zeros), name == "Int8Tensor")
+
+
+def _forward(
+    layer: Any, product: Product, otherwise: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    weight = _weight_only(layer)
+    if not weight or kwargs or len(args) != 1 or type(x := args[0]) is not torch.Tensor:
+        return otherwise(*args, **kwargs)
+    cast, (width, depth) = _autocast(), weight.integers.shape
+    dtype, bias = cast or x.dtype, layer.bias
+    fits = x.is_cpu and x.dtype in DTYPES and dtype in DTYPES and x.shape[-1:] == (depth,)
+    if not (fits and (cast or layer.weight.dtype is dtype)):
+        return otherwise(x)
+    rows, bias = x.to(dtype).reshape(-1, depth), None if bias is None else bias.to(dtype)
+    result = product(rows.contiguous(), weight.integers, bias, weight.scaling)
+    return result.view(*x.shape[:-1], width).to(x.dtype if weight.keeps_dtype else dtype)
+
+
+def _as_node(
+    x: torch.Tensor, integers: torch.Tensor, bias: torch.Tensor | None, scaling: Scaling
+) -> torch.Tensor:
+    return current_pack().apply(QuantisedLinear(), x, integers, bias, *scaling)
+
+
+def _as_opaque_node(index: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if kwargs or not all(map(torch.is_tensor, args)):
+        raise CannotReplay("one of its quantised layers takes more than tensors")
+    return current_pack().apply(OpaqueLayer(index, _autocast()), *args)
+
+
+def _autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
