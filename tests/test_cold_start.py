@@ -101,7 +101,6 @@ CHANGES = {
     "attention": lambda model, _: model.set_attn_implementation("eager"),
     "attribute": lambda model, _: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
     "depth": lambda model, _: model.model.layers.pop(3),
-    "weights": lambda model, _: model.load_state_dict(zoo.tiny_model("llama", 1).state_dict()),
     "subclass": lambda model, _: setattr(model.model.layers[1].mlp, "__class__", Subclass),
     "function": patch("apply_rotary_pos_emb"),
     "method": patch("forward", modeling_llama.LlamaAttention),

@@ -32,7 +32,8 @@ PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
 def passes(monkeypatch):
     """Notes for each pass that may be replayed whether it was."""
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # for the kernels, whatever torch has
+    # For the kernels, whatever torch has. A function of the user's in torch would end replay.
+    monkeypatch.setattr(torch, "get_num_threads", as_a_librarys(lambda: 2))
     seen, call = [], CpuReplayer.__call__
 
     def noting(*arguments):

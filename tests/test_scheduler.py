@@ -253,7 +253,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         assert len(plan.jobs) <= allowance.rows and (
             prefill == Prefill.WHOLE or tokens <= allowance.tokens + 2 * traits.steps_differ
         )
-        if allowance.one_prefill_pass and plan.decoding and prefill != "packed":
+        if allowance.one_prefill_pass and plan.decoding and prefill != Prefill.PACKED:
             assert len(plan.prompts) <= 1
         if runs_out:
             throttle.tighten(len(scheduler.running), tokens)

@@ -99,7 +99,7 @@ def test_random_sharing_limits_and_turns(seed, monkeypatch):
     draw = random.Random(seed)
     model = zoo.tiny_model(["llama", "gemma3_text", "lfm2", "bamba", "bloom"][seed % 5])
     monkeypatch.setenv("HF_CB_ACCELERATORS", draw.choice(["off", "always"]))
-    monkeypatch.setattr(scheduler, "MAX_MARKED", draw.choice([1, 5, 256]))
+    monkeypatch.setattr(scheduler, "MAX_SCORED", draw.choice([1, 5, 256]))
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([12, 512]))
     if draw.random() < 0.3:
         monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 700_000)

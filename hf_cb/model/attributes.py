@@ -49,6 +49,7 @@ _NOT_OF_A_PASS = (GenerationConfig, logging.Logger, logging.LoggerAdapter)
 _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)
 # What a library's file may hold without anyone having put it there. A mock is the user's.
 _IMPORTED = LIBRARIES | sys.stdlib_module_names - {"unittest"} | {"tqdm", "packaging", "PIL"}
+_OUTSIDE_A_PASS = ("generate", "__init__", "__setstate__")  # torch.compile wraps the last two
 _ABSENT = object()
 
 
@@ -249,6 +250,9 @@ class Attributes:
         """By its code, since a trainer wraps `forward` in a new closure around every call."""
         self.facts.append(function.__code__)
         cells = function.__closure__ or ()
+        if package_of(function) == "torch" and (original := compat.uncompiled(function)):
+            self._read(original)  # our passes skip the compiler
+            return
         if package_of(function) in LIBRARIES:
             self._read(
                 tuple(part for cell in cells for part in _settings_in(_value_of(cell, None)))
@@ -285,7 +289,7 @@ class Attributes:
             vars(holder).setdefault("__warningregistry__", {})
         self._namespaces.append(names := vars(holder))
         for name, value in names.items():
-            if callable(value) and not isinstance(value, type) and name != "generate":
+            if callable(value) and not isinstance(value, type) and name not in _OUTSIDE_A_PASS:
                 if _is_patched_in(value):
                     self.is_complete = False
                     self._read((name, value))

@@ -222,6 +222,16 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any
     return module._forward_pre_hooks, module._forward_hooks
 
 
+CAST = torch.ops.aten._to_copy.default
+PRE_HOOKS = "_forward_pre_hooks"  # the attribute that holds the first of those tables
+
+
+def call_attribute(module: nn.Module) -> str:
+    """Name the method that runs a module's forward together with its hooks."""
+    is_compiled = vars(module).get("_compiled_call_impl") is not None
+    return "_compiled_call_impl" if is_compiled else "_call_impl"
+
+
 def parts_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """The module's live tables of parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
@@ -256,7 +266,12 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 def is_compiled(module: nn.Module) -> bool:
     attributes = vars(module)
     in_place = attributes.get("_compiled_call_impl") is not None
-    return in_place or hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+    return in_place or uncompiled(attributes.get("forward")) is not None
+
+
+def uncompiled(function: object) -> Any:
+    """Return what `torch.compile` has made this function of, if it has."""
+    return getattr(function, "_torchdynamo_orig_callable", None)
 
 
 def inside_compiled(wrapper: object) -> nn.Module | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..backends.products import DTYPES
+from ..model import compat
 from ..ops.linear import Linear
 from ..ops.views import Constant, View
 from .graph import Node, Operation
@@ -32,7 +33,7 @@ def as_linear(operation: Operation | Node) -> Node | None:
 
 def is_cast_of_weight(constant: Constant) -> bool:
     """Whether it is one of the model's own tensors in bfloat16, as autocast makes it."""
-    if constant.source is not aten._to_copy.default:
+    if constant.source is not compat.CAST:
         return False
     return constant.keywords == {"dtype": torch.bfloat16} and type(constant.parts[0].source) is int
 
