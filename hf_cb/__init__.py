@@ -16,6 +16,7 @@ __all__ = [
     "Stats",
     "TrimmableStaticCache",
     "Update",
+    "last_stats",
     "register",
     "release",
     "unregister",
@@ -33,8 +34,7 @@ def _is_starting_the_command() -> bool:
 if not _is_starting_the_command():
     from .api.asynchronous import AsyncBatchGenerator
     from .api.generator import ContinuousBatchGenerator
-    from .api.kept import last_stats as last_stats
-    from .api.kept import release
+    from .api.kept import last_stats, release
     from .cache import TrimmableStaticCache
     from .core.request import Completion, Request, Score, Update
     from .core.stats import Stats

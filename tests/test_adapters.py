@@ -22,8 +22,7 @@ def test_a_generator_takes_adapter_names(is_default):
     generator = hf_cb.ContinuousBatchGenerator(
         model, max_batch_size=2, **names if is_default else {}
     )
-    with pytest.warns(UserWarning, match="adapter_names"):
-        output = generator.generate(**batch, **{} if is_default else names)
+    output = generator.generate(**batch, **{} if is_default else names, allow_fallback=False)
     assert output.equal(model.generate(**batch, **names))
     assert not output.equal(model.generate(**batch)) and "generate" not in vars(generator.model)
 

@@ -70,7 +70,10 @@ def own_loop(model, input_ids, logits_processor, stopping_criteria, generation_c
 CALLS = {
     "num_beams": lambda _: {"num_beams": 3, "num_return_sequences": 2},
     "output_attentions": lambda _: {"output_attentions": True},
-    "output_hidden_states": lambda _: {"output_hidden_states": True},
+    "output_hidden_states": lambda _: {
+        "output_hidden_states": [1],
+        "return_dict_in_generate": True,
+    },
     "prompt_lookup_num_tokens": lambda _: pad([[25, 26, 27] * 3]) | {"prompt_lookup_num_tokens": 2},
     "assistant_model": lambda _: pad(PROMPTS[:1]) | {"assistant_model": shared_model("gpt2")},
     "past_key_values": lambda model: {"past_key_values": filled_cache(model)},
@@ -196,12 +199,12 @@ def test_callbacks_on_a_model_that_runs_one_prompt_at_a_time():
     assert output.sequences.equal(model.generate(**pad(PROMPTS), **options))
 
 
-@pytest.mark.parametrize("more", [{"output_hidden_states": True}, {"cache_config": {}}])
+@pytest.mark.parametrize("more", [{"output_attentions": True}, {"cache_config": {}}])
 def test_our_options_in_stocks_loop(model, tokenizer, more):
     options = {"do_sample": True, "temperature": 0.7, "seed": 5, "num_return_sequences": 2}
     options |= {"max_new_tokens": [2, 7, 3, 6], "output_logprobs": True, "eos_token_id": EOS}
     options |= {"stop_strings": ["a", "b"], "tokenizer": tokenizer}
-    options |= {"output_scores": "output_hidden_states" in more}
+    options |= {"output_scores": "output_attentions" in more}
     output, refilled = (continuous(model, PROMPTS, **options, **m) for m in (more, {}))
     assert output.stats.runner == "stock" and output.sequences.equal(refilled.sequences)
     assert (output.lengths, output.finish_reasons) == (refilled.lengths, refilled.finish_reasons)

@@ -113,7 +113,7 @@ def test_a_bad_pair_is_named(model, pair, message):
 
 
 @pytest.mark.filterwarnings("ignore:strategy='continuous' falls back")
-@pytest.mark.parametrize("for_stock", [{}, {"output_hidden_states": True}])
+@pytest.mark.parametrize("for_stock", [{}, {"output_attentions": True}])
 def test_top_logprobs_of_generate(model, for_stock, either_path):
     prompts, options = make_prompts(9, 3, 5), {"do_sample": True, "temperature": 0.7, "top_k": 2}
     output = continuous(

@@ -76,17 +76,6 @@ def test_lora_and_a_switch_of_adapter():
     assert [completion.tokens for completion in done] == completions(second)
 
 
-def test_an_adapter_for_each_row():
-    model, given = (
-        lora(),
-        {"adapter_names": ["default", "other", "__base__", "other"], "max_new_tokens": 5},
-    )
-    with pytest.warns(UserWarning, match="adapter_names"):
-        assert model.generate(**pad(PROMPTS), strategy="continuous", **given).equal(
-            model.generate(**pad(PROMPTS), **given)
-        )
-
-
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("method", [PromptTuningConfig, PrefixTuningConfig])
 @pytest.mark.filterwarnings("ignore")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,17 +26,22 @@ from ..inputs.jobs import make_job
 from ..inputs.model_inputs import image_inputs, quoted
 from ..inputs.padding import Batch, RowNames, add_negative_prompts
 from ..inputs.reader import read_batch
+from ..inputs.variants import VariantOptions
+from ..model import adapters
 from ..model.compat import Model
 from ..model.host import lock_of
+from ..model.patches import with_patches
 from ..model.stock import Fallback
 from .fallback import run_stock
 from .fallback.attempt import attempt
 from .fallback.reasons import fallback_for_images, fallback_for_options
-from .options import is_list, per_prompt
-from .output import build_output, pad_token
+from .options import is_list, per_prompt, refusal
+from .output import build_output, pad_token, repeated_ids
+from .own_generate import prepares_calls
 from .run import StockCall, start_call
 from .seeds import noise_keys, seed_of_call
 from .settings import Settings
+from .variants import options_by_row
 
 
 def generate(
@@ -52,12 +58,14 @@ def generate(
         settings.warns_of_fallback = warns
         if fallback:
             return run_stock(arguments, settings, fallback, must_stay_whole=True)
-        batch: Batch | Fallback | None = fallback_for_options(settings)
-        if batch is None:
-            batch = attempt(lambda: _read(arguments, settings.model_inputs, settings))
+        # We take over PEFT's `adapter_names`. If stock runs after all, it needs PEFT's hooks again.
+        names, without_hooks = adapters.routing_of(model) or (None, [])
+        batch = with_patches(without_hooks, partial(_read_call, arguments, settings))
         if isinstance(batch, Fallback):
             return run_stock(arguments, settings, batch, must_stay_whole=False)
-        output = attempt(lambda: _answer(batch, settings, "seed" in arguments))
+        variants = settings.variants | ({"adapter_names": names} if names else {})
+        answer = partial(_answer, batch, settings, variants, "seed" in arguments)
+        output = with_patches(without_hooks, partial(attempt, answer))
         if isinstance(output, Fallback):  # the reason lies in the model or in the user's code
             return run_stock(arguments, settings, output, must_stay_whole=True)
         return output
@@ -86,11 +94,19 @@ def fallback_for_each(settings: Settings) -> Fallback | None:
 
 def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
     settings = Settings(model, arguments)
-    if (option := settings.logprobs_option) and not settings.config.return_dict_in_generate:
+    option = "capture" if settings.variants["capture"] else settings.logprobs_option
+    if option == "capture" and prepares_calls(model):
+        raise refusal(option, f"{type(model).__name__} has a `generate` of its own; use requests")
+    if option and not settings.config.return_dict_in_generate:
         raise ValueError(
             f"`{option}` needs `return_dict_in_generate=True`, or there is nowhere to put them"
         )
     return settings
+
+
+def _read_call(arguments: dict[str, Any], settings: Settings) -> Batch | Fallback:
+    read = partial(_read, arguments, settings.model_inputs, settings)
+    return fallback_for_options(settings) or attempt(read)
 
 
 def _read(
@@ -103,9 +119,9 @@ def _read(
     return batch
 
 
-def _answer(batch: Batch, settings: Settings, has_own_seed: bool) -> Any:
+def _answer(batch: Batch, settings: Settings, variants: dict[str, Any], has_own_seed: bool) -> Any:
     seed = seed_of_call(settings, has_own_seed)
-    ids, callbacks = _repeated_ids(batch, settings), settings.callbacks.with_state()
+    ids, callbacks = repeated_ids(batch, settings), settings.callbacks.with_state()
     if settings.streamer is not None and len(ids) != 1:
         return Fallback("a `streamer` sees all rows at once", "stream with AsyncBatchGenerator")
     lockstep = Lockstep(ids, pad_token(settings) or 0) if callbacks else None
@@ -114,10 +130,10 @@ def _answer(batch: Batch, settings: Settings, has_own_seed: bool) -> Any:
     if isinstance(jobs, Fallback):
         return jobs
     calls_back = bool(callbacks) or settings.streamer is not None
-    call = StockCall(_flat(jobs), batch.width, calls_back)
+    call = StockCall(_flat(jobs), batch.width, calls_back, _variants(variants, jobs, settings))
     if isinstance(stats := _run(call, jobs, settings, ids), Fallback):
         return stats
-    return build_output(ids, call.jobs, settings, stats)
+    return build_output(batch, call.jobs, settings, stats)
 
 
 def _answer_each(
@@ -139,17 +155,10 @@ def _answer_each(
         if isinstance(own, Fallback):
             return own
         jobs |= own
-    if isinstance(stats := _run(StockCall(_flat(jobs), width=None), jobs, settings), Fallback):
+    call = StockCall(_flat(jobs), None, variants=_variants(settings.variants, jobs, settings))
+    if isinstance(stats := _run(call, jobs, settings), Fallback):
         return stats
-    return [
-        build_output(_repeated_ids(batch, settings), jobs[batch.prompts[0]], settings, stats)
-        for batch in batches
-    ]
-
-
-def _repeated_ids(batch: Batch, settings: Settings) -> torch.Tensor:
-    """The padded prompts, once for each row of the result."""
-    return batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
+    return [build_output(batch, jobs[batch.prompts[0]], settings, stats) for batch in batches]
 
 
 def _budgets(settings: Settings, count: int) -> Sequence[int | None]:
@@ -186,6 +195,13 @@ def _jobs_of(
     if any(prompt.images for prompt in jobs):
         return fallback_for_images(settings) or jobs
     return jobs
+
+
+def _variants(
+    given: dict[str, Any], jobs: JobsByPrompt, settings: Settings
+) -> list[VariantOptions]:
+    copies = settings.config.num_return_sequences
+    return options_by_row(given, len(jobs), copies, settings.keeps_hidden_states)
 
 
 def _flat(jobs: JobsByPrompt) -> list[Job]:

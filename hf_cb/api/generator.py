@@ -16,6 +16,7 @@ from ..core.stats import Stats
 from ..decoding.schema import Schemas, schema_text
 from ..decoding.scores import unzipped
 from ..decoding.text import Transcript
+from ..inputs.model_inputs import quoted
 from ..inputs.pairs import Side
 from ..inputs.reader import tokenizer_in
 from ..model.host import unwrap
@@ -30,6 +31,7 @@ from .own_generate import acts_in_generate, as_peft_does, as_the_model_does, pef
 from .run import Run
 from .scoring import score
 from .settings import Settings
+from .variants import activations_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -84,13 +86,18 @@ class ContinuousBatchGenerator:
         return as_peft_does(self._peft, self.model, arguments, generate)
 
     def score(
-        self, pairs: Iterable[tuple[Side, Side]], top_logprobs: int | None = None
+        self, pairs: Iterable[tuple[Side, Side]], top_logprobs: int | None = None, **options: Any
     ) -> list[Score]:
         """Say how likely each continuation is after its context, in input order.
 
         A pair is two lists of token ids, or two strings. What contexts share is prefilled once.
+        The `options` are those for adapters, steering and captures, as `generate` takes them.
         """
         settings = Settings(self.model, self._defaults.options)
+        if unknown := options.keys() - settings.variants.keys():
+            known = quoted(["top_logprobs", *settings.variants])
+            raise ValueError(f"`score` has no option `{min(unknown)}`; it takes {known}")
+        settings.variants |= options
         top = settings.top_count if top_logprobs is None else top_logprobs
         with without_stock():
             scores, self._stats = score(settings, self._peft, pairs, top)
@@ -237,7 +244,7 @@ class ContinuousBatchGenerator:
         transcript = self._transcripts.get(job)
         text = transcript.whole(job.tokens) if transcript else None
         top_tokens, top_logprobs = unzipped(job.tops) if job.rules.top_count else (None, None)
-        extras = text, top_tokens, top_logprobs, job.weight_versions
+        extras = text, top_tokens, top_logprobs, job.weight_versions, activations_of(job)
         return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, *extras)
 
     def _acknowledge(self) -> None:

@@ -24,15 +24,17 @@ from ..inputs.jobs import JobOptions, check_job, make_job
 from ..inputs.padding import RowNames
 from ..inputs.reader import encode_source_request, read_request, tokenizer_in
 from ..inputs.sources import SourceReader
+from ..inputs.variants import VariantMaker, VariantOptions
 from ..model.stock import Fallback
 from .fallback.attempt import CannotRun
 from .fallback.notices import fall_back, warn_of_undecided_cache
-from .fallback.reasons import fallback_for_images, fallback_for_options
+from .fallback.reasons import fallback_for_images, fallback_for_options, fallback_for_variants
 from .fallback.uncached import fallback_for_no_cache, fallback_for_uncached_rope
 from .options import is_list, whole_number
 from .own_generate import split_call
 from .seeds import fresh_seed
 from .settings import Settings
+from .variants import OF_A_PROMPT
 
 MAX_SETTINGS = 256  # distinct sets of options that are remembered
 _OF_THE_RUN = (
@@ -47,6 +49,8 @@ _OF_A_BATCH = (
     "streamer",
     "output_scores",
     "output_logits",
+    "output_hidden_states",
+    "adapter_names",
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
 )
@@ -74,7 +78,9 @@ class _OwnOptions:
     They are taken out of `options`, and what is left there decides the rules.
     """
 
-    def __init__(self, options: dict[str, Any], defaults: Defaults) -> None:
+    def __init__(self, options: dict[str, Any], defaults: Defaults, settings: Settings) -> None:
+        own = {name: options.pop(name, settings.variants[name]) for name in OF_A_PROMPT}
+        self.variant = VariantOptions(**own)
         self.budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
         self.seed = None if seed is None else whole_number("`seed`", seed, 0)
         self.schema = defaults.schema
@@ -114,10 +120,12 @@ class Intake:
         if not isinstance(request, Request):
             raise ValueError(f"{name} is a {type(request).__name__}; wrap it in hf_cb.Request")
         options = {key: value for key, value in request.options.items() if value is not None}
-        own = _OwnOptions(options, self._defaults)
+        own = _OwnOptions(options, self._defaults, self.settings)
         shared, prompt = self._read(request, options, own.schema is not None, name)
         job = make_job(id, prompt, own.job_options(shared, len(prompt.ids)))
         self._admit(job, prompt, shared.settings)
+        if own.variant.given:
+            self._give_variant(job, own.variant, shared.settings)
         # Last, since it may draw from torch's generator, on which later requests depend.
         job.noise_key = own.noise_key(shared.settings, arrival)
         return job
@@ -168,11 +176,22 @@ class Intake:
             raise CannotRun(obstacle.reason)
         _refuse(fallback_for_no_cache(engine, settings, [job]))
         if obstacle:
-            if settings.config.use_cache is False:
-                _refuse(Fallback(f"{obstacle}, and `use_cache=False` is set"))
-            reason = f"some requests run one at a time, since {obstacle}"
-            fall_back(engine.stats, Fallback(reason), settings)
-            job.runs_alone = True
+            self._set_apart(job, obstacle, settings)
+
+    def _give_variant(self, job: Job, options: VariantOptions, settings: Settings) -> None:
+        _refuse(fallback_for_variants(settings))
+        maker = VariantMaker(self._engine)
+        maker.give(job, options)
+        if not job.runs_alone and (obstacle := maker.obstacle_to_mixing(job)):
+            self._set_apart(job, obstacle, settings)
+
+    def _set_apart(self, job: Job, obstacle: str, settings: Settings) -> None:
+        """Give the job stock's steps, while the others go on refilling."""
+        if settings.config.use_cache is False:
+            _refuse(Fallback(f"{obstacle}, and `use_cache=False` is set"))
+        reason = f"some requests run one at a time, since {obstacle}"
+        fall_back(self._engine.stats, Fallback(reason), settings)
+        job.runs_alone = True
 
     def _shared(
         self,

@@ -19,6 +19,11 @@ OURS = (
     "allow_fallback",
     "progress_bar",
     "keep_cache",
+    "adapter_name",
+    "adapter_names",
+    "steer",
+    "capture",
+    "capture_positions",
 )
 
 # They act as they would on each prompt alone.
@@ -28,7 +33,7 @@ HONOURED = frozenset(
     encoder_no_repeat_ngram_size bad_words_ids renormalize_logits forced_bos_token_id forced_eos_token_id
     remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias
     guidance_scale watermarking_config num_return_sequences output_scores output_logits return_dict_in_generate
-    pad_token_id bos_token_id eos_token_id decoder_start_token_id prefill_chunk_size""".split()
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id prefill_chunk_size output_hidden_states""".split()
 )
 
 # They cannot change the tokens: stock reads them only in other modes, or to choose how keys
@@ -63,7 +68,6 @@ FOR_STOCK: dict[str, tuple[object, ...]] = {
     "assistant_early_exit": (),
     "token_healing": (False,),
     "output_attentions": (False,),
-    "output_hidden_states": (False,),
     "cache_implementation": _EXACT_CACHES,
     "cache_config": (),
     "compile_config": (),

@@ -15,8 +15,10 @@ from transformers.utils import ModelOutput
 from ..core.job import Job
 from ..core.stats import Stats
 from ..decoding.scores import unzipped
+from ..inputs.padding import Batch
 from ..model import compat
 from .settings import Settings
+from .variants import activations_by_name, hidden_states
 
 
 @dataclass
@@ -29,6 +31,7 @@ class ContinuousOutput(GenerateDecoderOnlyOutput):
     lengths: list[int] | None = None
     top_tokens: torch.Tensor | None = None
     top_logprobs: torch.Tensor | None = None
+    activations: dict[str, list[torch.Tensor]] | None = None
 
 
 @dataclass
@@ -41,6 +44,7 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
     lengths: list[int] | None = None
     top_tokens: torch.Tensor | None = None
     top_logprobs: torch.Tensor | None = None
+    activations: dict[str, list[torch.Tensor]] | None = None
 
 
 OUR_FIELDS = tuple(ContinuousOutput.__annotations__)
@@ -52,9 +56,15 @@ def pad_token(settings: Settings) -> int | None:
     return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
 
 
+def repeated_ids(batch: Batch, settings: Settings) -> torch.Tensor:
+    """The padded prompts, once for each row of the result."""
+    return batch.ids.long().repeat_interleave(settings.config.num_return_sequences, dim=0)
+
+
 def build_output(
-    prompts: torch.Tensor, jobs: list[Job], settings: Settings, stats: Stats
+    batch: Batch, jobs: list[Job], settings: Settings, stats: Stats
 ) -> torch.Tensor | ModelOutput:
+    prompts = repeated_ids(batch, settings)
     steps = max((len(job.tokens) for job in jobs), default=0)
     pad = pad_token(settings)
     if pad is None and any(len(job.tokens) < steps for job in jobs):
@@ -74,11 +84,14 @@ def build_output(
     config = settings.config
     if not config.return_dict_in_generate:
         return sequences
-    tops = {}
+    more: dict[str, Any] = {}
+    if settings.keeps_hidden_states:
+        columns = [own for own in batch.columns for _ in range(config.num_return_sequences)]
+        more["hidden_states"] = hidden_states(jobs, columns, batch.width, steps, prompts.device)
     if count := settings.top_count:
         tokens, values = zip(*(unzipped(job.tops) for job in jobs), strict=True)
-        tops["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
-        tops["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
+        more["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
+        more["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
     has_encoder = settings.model.config.is_encoder_decoder
     output = (ContinuousEncoderDecoderOutput if has_encoder else ContinuousOutput)(
         sequences=sequences,
@@ -94,7 +107,8 @@ def build_output(
         stats=stats,
         finish_reasons=[str(job.finish_reason) for job in jobs],
         lengths=[len(job.tokens) for job in jobs],
-        **tops,
+        activations=activations_by_name(jobs),
+        **more,
     )
     return _of_tensors(output) if has_encoder and settings.has_own_generate else output
 

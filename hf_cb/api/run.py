@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..core.job import Job
@@ -10,6 +10,7 @@ from ..engine import Engine, Limits
 from ..inputs.images import JobsByPrompt, place_images
 from ..inputs.jobs import check_job
 from ..inputs.model_inputs import quoted
+from ..inputs.variants import VariantMaker, VariantOptions
 from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.kept import kept_for
@@ -26,6 +27,7 @@ from .fallback.notices import (
     warn_of_foreign_fields,
     warn_of_undecided_cache,
 )
+from .fallback.reasons import fallback_for_variants
 from .fallback.uncached import fallback_for_no_cache
 from .settings import Settings
 
@@ -36,6 +38,7 @@ class StockCall(NamedTuple):
     jobs: list[Job]
     width: int | None  # of their batch, with padding; None if each is a call of its own
     calls_back: bool = False  # the user's code runs between its passes
+    variants: Sequence[VariantOptions] = ()  # of each job
 
     @property
     def lone_job(self) -> Job | None:
@@ -188,8 +191,27 @@ def _fit_engine(
         if find_hooks(engine.host.modules) and not call.lone_job:
             return Fallback(f"{obstacle}, and has a hook")
         engine.use_stock_steps(obstacle)
+    if any(options.given for options in call.variants) and (
+        fallback := _give_variants(engine, call, settings)
+    ):
+        return fallback
     uncached = fallback_for_no_cache(engine, settings, call.jobs, is_lone=bool(call.lone_job))
     return uncached or _show_callbacks_the_batch(engine, settings, len(call.jobs))
+
+
+def _give_variants(engine: Engine, call: StockCall, settings: Settings) -> Fallback | None:
+    if fallback := fallback_for_variants(settings):
+        return fallback
+    maker = VariantMaker(engine, settings.keeps_hidden_states)
+    if settings.keeps_hidden_states and not maker.survey.has_hidden_states:
+        return Fallback("its hidden states are not one row for each token", "use `capture`")
+    for job, options in zip(call.jobs, call.variants, strict=True):
+        maker.give(job, options)
+    obstacle = next(filter(None, map(maker.obstacle_to_mixing, call.jobs)), None)
+    if obstacle and settings.variants["adapter_names"] is not None:  # stock takes no such list
+        engine.use_stock_steps(obstacle)
+        return None
+    return Fallback(obstacle) if obstacle else None
 
 
 def _show_callbacks_the_batch(

@@ -28,6 +28,7 @@ from ..model import compat
 from ..model.compat import Model
 from .options import OURS, arguments_for_stock, is_list, sort_fields, top_count, whole_number
 from .own_generate import own_options
+from .variants import OF_A_PROMPT
 
 STRATEGY = "continuous"
 
@@ -79,6 +80,7 @@ class Settings:
         self.config, self.model_inputs = compat.merge_options(
             model, rest.pop("generation_config", None), rest
         )
+        self.model_inputs.pop("output_hidden_states", None)  # the config has it too
         if getattr(self.config, "json_schema", None) is not None:
             raise ValueError("`json_schema` goes on an hf_cb.Request, not in a generation config")
         fields, self.foreign_fields = sort_fields(self.config)
@@ -100,6 +102,10 @@ class Settings:
         if self.output_logprobs:
             return "output_logprobs"
         return "top_logprobs" if self.top_count else None
+
+    @property
+    def keeps_hidden_states(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_hidden_states)
 
     @property
     def read_options(self) -> ReadOptions:
@@ -153,6 +159,7 @@ class Settings:
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
         self.keep_cache = bool(ours["keep_cache"])
+        self.variants = {name: ours[name] for name in (*OF_A_PROMPT, "adapter_names")}
         self.warns_of_fallback = True
 
     def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:

@@ -11,6 +11,7 @@ from .media import Media
 from .request import FinishReason
 from .rules import Rules
 from .source import Source
+from .variant import Variant
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +44,7 @@ class Job:
     # They are the ids, unless those do not tell all. Positions past them are never shared.
     keys: tuple[int, ...] = field(init=False)
     media: Media | None = None
+    variant: Variant | None = None
     scored: range = range(0)  # positions of the prompt whose logits go to `rules.scorer`
     runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
 
@@ -52,9 +54,10 @@ class Job:
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    activations: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by site and position
     awaited: int = 0  # 1 while the next step is planned, and the newest token is on the device
     finish_reason: FinishReason | None = None
-    error: str | None = None
+    error: str | None = None  # if a pass sets it, the job fails in place of its next token
 
     # Stock's processors that cannot serve several rows, built on demand.
     own_processors: dict[int, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)

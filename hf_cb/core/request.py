@@ -55,6 +55,8 @@ class Completion:
     top_logprobs: list[list[float]] | None = None
     # For each token, how many changes of the model the generator had seen by then.
     weight_versions: list[int] = field(default_factory=list, compare=False)
+    # With `capture`: a `[positions, width]` tensor on the CPU for each of those modules.
+    activations: dict[str, torch.Tensor] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Score:
     is_greedy: list[bool]
     top_tokens: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
+    activations: dict[str, torch.Tensor] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

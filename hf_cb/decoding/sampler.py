@@ -63,8 +63,8 @@ class PendingDraws(NamedTuple):
                 token, logprob, *top = islice(numbers, group.table.shape[1])
                 if job.finish_reason:  # it ended after this step was planned
                     continue
-                if token < 0:
-                    job.fail(NOT_FINITE)
+                if job.error or token < 0:
+                    job.fail(job.error or NOT_FINITE)
                     continue
                 kept = [
                     None if rows is None else rows[row] for rows in (group.scores, group.logits)

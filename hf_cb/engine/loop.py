@@ -13,6 +13,7 @@ from ..decoding import Draw, sample
 from ..model.host import Host
 from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
+from ..probe.survey import Survey, survey_of
 from ..probe.verdicts import Choice
 from ..runners.accelerators import SMALL_CALL
 from ..runners.gallery import Gallery
@@ -95,13 +96,22 @@ class Engine:
 
     def gallery_for(self, jobs: list[Job]) -> Gallery:
         """The gallery that will encode the pictures of these jobs, for the model as it is now."""
+        self._glance()
+        if jobs:  # measuring their pictures takes the vision tower
+            self._work.accelerators.expect(jobs, self.max_rows)
+        return self._work.runner.gallery
+
+    def survey(self, asks_for_hidden_states: bool) -> Survey:
+        """Find the modules that can be steered or captured, in the model as it is now."""
+        self._glance()
+        host, kind = self.host, self.choice.kind
+        return host.borrow(partial(survey_of, host, kind, asks_for_hidden_states))
+
+    def _glance(self) -> None:
         self._recovery.begin()
         if self._follower:
             self.host.borrow(self._follower.glance)
-        if jobs:  # measuring their pictures takes the vision tower
-            self._work.accelerators.expect(jobs, self.max_rows)
         self._recovery.end()
-        return self._work.runner.gallery
 
     # Jobs
 

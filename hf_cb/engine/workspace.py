@@ -109,6 +109,7 @@ class Workspace:
         """Hand new jobs to the scheduler. Their work may switch the accelerators on."""
         self.accelerators.expect(jobs, self.max_rows)
         self.stats.accelerators = self.accelerators.names
+        self.runner.variants.expect(jobs)
         self.scheduler.adopt(self._traits())
         self.scheduler.add(jobs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Batch:
     prompts: list[Prompt]
     ids: torch.Tensor  # with their padding. It has no columns if there are only embeddings
     width: int  # of the ids or the embeddings, with padding
+    columns: list[slice] = field(default_factory=list)  # of each prompt, without an encoder
 
 
 class RowNames(NamedTuple):
@@ -91,7 +92,7 @@ def read_padded(
         )
         for row, (tokens, span) in enumerate(zip(ids.tolist(), spans, strict=True))
     ]
-    return Batch(prompts, ids, shape[1])
+    return Batch(prompts, ids, shape[1], spans)
 
 
 def add_negative_prompts(

@@ -18,7 +18,7 @@ from ..cache import TrimmableStaticCache
 from ..model import compat, stock
 from ..model.compat import Model
 from ..model.host import cache_argument
-from . import pipeline, speech, speech_rows
+from . import adapters, pipeline, speech, speech_rows
 from .imports import WhenImported
 from .speech_pipeline import ClipsAhead
 
@@ -42,6 +42,7 @@ def register() -> None:
     _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
     _undo.append(pipeline.wrapped_generates.clear)
     _undo.append(WhenImported(speech.MODULE, _wrap_speech).cancel)
+    _undo.append(WhenImported(adapters.MODULE, _wrap_peft).cancel)
     for module, name, reader in _PIPELINES:
         wrap = functools.partial(_wrap_pipeline, name, reader)
         _undo.append(WhenImported(f"transformers.pipelines.{module}", wrap).cancel)
@@ -114,6 +115,11 @@ def _wrap_speech(module: ModuleType) -> None:
     _wrap(kind, "generate_with_fallback", speech_rows.with_own_retries)
     _wrap(kind, compat.NEEDS_RETRY, speech_rows.noting_retries)
     pipeline.wrapped_generates.append(kind.generate)
+
+
+def _wrap_peft(module: ModuleType) -> None:
+    for name in adapters.CLASSES:
+        _wrap(getattr(module, name), "generate", adapters.with_checked_names)
 
 
 def _wrap_pipeline(name: str, reader: type[pipeline.ReadAhead], module: ModuleType) -> None:

@@ -24,6 +24,7 @@ class ModelRecord:
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # of the probes
     recordings: dict[Hashable, Any] = field(default_factory=dict)  # of passes, to replay
+    surveys: dict[Hashable, Any] = field(default_factory=dict)  # of what can be steered
     copies: dict[Hashable, Any] = field(default_factory=dict)  # of weights, in bfloat16
     store: Any = None  # the keys and values that `keep_cache` has kept
     # Tokens for each patch of an image, by its geometry. A wrong one is noticed, and measured anew.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
 from ..model.patches import owner
 from ..scheduling.block_table import BlockTable
+from ..scheduling.plan import Segment
 from .attention import Attention
 from .base import Op
 
@@ -54,6 +55,9 @@ class Pack:
     latest: Call | None = None  # of `attend`
     patch_key: Hashable = None
     modules: Sequence[torch.nn.Module] = ()  # the model's, for a replay's ops to find their layers
+    # If it has variants, and is no made-up pass: its segments, and the adapters that they choose.
+    segments: Sequence[Segment] = ()
+    choices: Collection[int] | None = None
     keep: torch.Tensor  # the tokens whose logits are wanted; set when the model's pass begins
 
     def __init__(
@@ -72,7 +76,8 @@ class Pack:
         self.masks = self.calls = 0  # asked for so far
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
-        self.patch_key = like and like.patch_key
+        if like:
+            self.patch_key, self.modules = like.patch_key, like.modules
 
     def inputs_for(self, tokens: int) -> dict[str, torch.Tensor]:
         """Make further inputs for a pass of another size, by repeating these."""
@@ -123,7 +128,8 @@ def sample_pack(backend: Backend, windows: list[Window], like: Pack | None = Non
     pools.sizes[FULL] = len(SAMPLE_POSITIONS)
     pack = Pack(_two_prompts, pools, backend, windows)
     if like:
-        pack.patch_key, pack.inputs = like.patch_key, like.inputs_for(len(SAMPLE_POSITIONS))
+        pack.begin(windows, like)
+        pack.inputs = like.inputs_for(len(SAMPLE_POSITIONS))
     return pack
 
 

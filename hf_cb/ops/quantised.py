@@ -135,7 +135,7 @@ def _forward(
     weight = _weight_only(layer)
     if not weight or kwargs or len(args) != 1 or type(x := args[0]) is not torch.Tensor:
         return otherwise(*args, **kwargs)
-    cast, (width, depth) = _autocast(), weight.integers.shape
+    cast, (width, depth) = autocast_dtype(), weight.integers.shape
     dtype, bias = cast or x.dtype, layer.bias
     fits = x.is_cpu and x.dtype in DTYPES and dtype in DTYPES and x.shape[-1:] == (depth,)
     if not (fits and (cast or layer.weight.dtype is dtype)):
@@ -154,8 +154,8 @@ def _as_node(
 def _as_opaque_node(index: int, *args: Any, **kwargs: Any) -> torch.Tensor:
     if kwargs or not all(map(torch.is_tensor, args)):
         raise CannotReplay("one of its quantised layers takes more than tensors")
-    return current_pack().apply(OpaqueLayer(index, _autocast()), *args)
+    return current_pack().apply(OpaqueLayer(index, autocast_dtype()), *args)
 
 
-def _autocast() -> torch.dtype | None:
+def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

@@ -100,7 +100,7 @@ def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
         if _tower_mixes(runner, job.media.pictures[0]):
             return "the features of an image depend on the other images in its batch"
         runner.gallery.max_pictures = 1  # stock had them together
-        logits = _drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
+        logits = drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
     except NeedsStock:
         raise
     except Unsupported as error:
@@ -275,10 +275,10 @@ def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor
     }
     # Sources are never cut, and two must meet in one pass.
     tokens = max(job.width + 1 if job.source else CHUNK for job in answers)
-    return _drive(runner, answers, tokens), runner
+    return drive(runner, answers, tokens), runner
 
 
-def _drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
+def drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
     """The logits before each token of these answers, with so many prompt `tokens` in a step."""
     jobs = list(answers)
     scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing=Sharing.NOTHING))

@@ -36,7 +36,7 @@ UNEVEN = "does not treat all rows and positions alike"
 HAS_EFFECTS = "changes what it holds in each pass"
 IMPURE = (
     "does more than tensor arithmetic: it keeps, counts, prints or sets something, or reads a size "
-    "or a value (remove it while you generate, to keep refill)"
+    "or a value (to keep refill, use `capture` and `steer` in its place)"
 )
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

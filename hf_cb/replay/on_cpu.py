@@ -85,6 +85,7 @@ class CpuReplayer(Replayer[Lowered]):
         host, size = self.host, self.host.text_config.vocab_size
         ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
         positions, keep = SAMPLE_POSITIONS, [2, 4]
+        pack.modules = host.modules
         live, replayed = (sample_pack(pack.backend, pack.windows, pack) for _ in "12")
         inputs = {"input_ids": host.tensor([ids])}
         expected = forward(live, inputs, host.tensor([positions]), host.tensor(keep))
@@ -93,7 +94,6 @@ class CpuReplayer(Replayer[Lowered]):
 
         recorder = Recorder(self.tables + identity.tensors, pack)
         given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
-        recorder.pack.modules = replayed.modules = host.modules
         patches = quantised.recording_patches(host.modules, self.has_products)
         recording = recorder.record(partial(with_patches, patches, partial(forward, *given)))
         lowered = Lowered(recording, self.has_products)

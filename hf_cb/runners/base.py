@@ -19,6 +19,7 @@ from ..scheduling.plan import Keeping, Plan, Traits
 from ..scheduling.tree import Piece
 from .accelerators import Accelerators
 from .gallery import Gallery
+from .variants import Variants
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Runner(ABC):
         self.kind, self.host, self.stats, self.accelerators = kind, host, stats, accelerators
         self.length_watch = LengthWatch()
         self.gallery = Gallery(host, accelerators)
+        self.variants = Variants(host, mixes_adapters=kind.max_rows != 1)
         # Why the latest pass ran the model's own Python, or None if it was replayed.
         self.live_reason: str | None = (
             f"only the packed runner replays passes, and this call takes the {kind.name!r} one"
@@ -119,6 +121,7 @@ class Runner(ABC):
         """The model has changed. Drop what was derived from it, but for the keys and values."""
         self.accelerators.forget_weights()
         self.gallery.forget_weights()
+        self.variants.forget_weights()
 
     @property
     def has_copies(self) -> bool:

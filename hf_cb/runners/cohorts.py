@@ -20,7 +20,7 @@ from ..model.host import ChangedByTrial, Host
 from ..model.patches import Patch, with_patches
 from ..model.pictures import inputs_for_stock
 from ..model.stock import stock_generate
-from ..scheduling.plan import Plan, Traits
+from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.tree import Piece
 from .base import Prefilled, Results, Runner, bytes_in
 
@@ -33,6 +33,7 @@ _PLAIN: dict[str, Any] = {
 } | dict.fromkeys(
     "cache_implementation prefill_chunk_size stop_strings token_healing max_length min_new_tokens".split()
 )
+_NOBODY = Job(None, (0,), 1)  # stands for a job that has left its cohort
 
 
 class Cohort:
@@ -127,7 +128,10 @@ class CohortRunner(Runner):
         ]
         logits: dict[Job, torch.Tensor] = {}
         for jobs, cohort in self.cohorts:
-            cohort.feed([job.tokens[-1] if job.tokens else 0 for job in jobs])
+            rows = [job if job in decoding else _NOBODY for job in jobs]
+            segments = [Segment(job, job.cached, job.length, []) for job in rows]
+            newest = [job.tokens[-1] if job.tokens else 0 for job in jobs]
+            self.variants.around(segments, partial(cohort.feed, newest))
             logits.update(zip(jobs, cohort.logits, strict=True))
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
@@ -136,11 +140,11 @@ class CohortRunner(Runner):
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
-        rows, starting = (
+        of_rows, starting = (
             torch.stack([logits[job] for job in jobs]) if jobs else None
             for jobs in ([segment.job for segment in plan.decoding], plan.starting)
         )
-        return Results(rows, prompts, starting)
+        return Results(of_rows, prompts, starting)
 
     def _start(self, jobs: list[Job]) -> Cohort:
         if source := jobs[0].source:  # only runners of one row get such jobs
@@ -150,12 +154,13 @@ class CohortRunner(Runner):
             inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
         if jobs[0].media:  # it is alone
             inputs |= inputs_for_stock(jobs[0].media, self.host.device)
-        cohort = Cohort(
-            self.host, inputs, max(job.budget for job in jobs), self.accelerators.patches
-        )
+        budget, width = max(job.budget for job in jobs), jobs[0].width
+        start = partial(Cohort, self.host, inputs, budget, self.accelerators.patches)
+        cohort = self.variants.around([Segment(j, j.source_size, width, []) for j in jobs], start)
         self.stats.prefill_tokens += sum(job.width for job in jobs)
-        for tokens in zip(*(job.tokens for job in jobs), strict=True):  # of jobs that were evicted
-            cohort.feed(list(tokens))
+        for at in range(width, jobs[0].length):  # the tokens of jobs that were evicted
+            feed = partial(cohort.feed, [job.tokens[at - width] for job in jobs])
+            self.variants.around([Segment(job, at, at + 1, []) for job in jobs], feed)
         return cohort
 
 

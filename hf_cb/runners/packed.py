@@ -138,9 +138,16 @@ class PackedRunner(Runner):
 
     def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
         """The logits of the `wanted` tokens."""
-        host, pack = self.host, self._pack(plan, segments)
+        pack = self._pack(plan, segments)
+        logits = self._logits(pack, self.variants.load(pack, segments), segments, wanted)
+        self.variants.collect(pack)
+        return logits
+
+    def _logits(
+        self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
+    ) -> torch.Tensor:
+        host, horizons = self.host, None
         positions = [position for s in segments for position in s.job.positions(s.first, s.last)]
-        horizons, patches = None, list[Patch]()
         if host.rope:
             horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)]
         if _is_embedded(segments[0]):
@@ -151,10 +158,11 @@ class PackedRunner(Runner):
             ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
             inputs = {}
             if shown_in(segments):
-                inputs, patches = self.gallery.lend(segments)
+                inputs, for_images = self.gallery.lend(segments)
+                patches = [*patches, *for_images]
                 pack = PicturePack(pack, segments, self._layer_windows)
                 self.live_reason = "a pass with images is not replayed"
-            elif (logits := self._replay(pack, ids, positions, wanted)) is not None:
+            elif (logits := self._replay(pack, patches, ids, positions, wanted)) is not None:
                 return logits
             inputs["input_ids"] = host.tensor([ids])
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
@@ -182,7 +190,12 @@ class PackedRunner(Runner):
         return None
 
     def _replay(
-        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
+        self,
+        pack: Pack,
+        patches: list[Patch],
+        ids: list[int],
+        positions: list[int],
+        wanted: list[int],
     ) -> torch.Tensor | None:
         """Return the logits, or else set `live_reason` and return None."""
         self.live_reason = self._why_no_replay()
@@ -201,7 +214,9 @@ class PackedRunner(Runner):
 
             self._replayer = CpuReplayer(self.host, "products" in names, work.rows, work.passes)
         assert self._replayer
-        logits = self._replayer(self.run_model, pack, ids, positions, wanted)
+        logits = self._replayer(
+            partial(self.run_model, patches=patches), pack, ids, positions, wanted
+        )
         self.live_reason = self._replayer.live_reason
         return logits
 

@@ -118,7 +118,8 @@ class PaddedRunner(Runner):
         if first and cache.recurrent:
             before = pieces[-1] if first > pieces[-1].start else pieces[-2]
             cache.load([cast(State, states.get(before, before.state))])
-        logits = self._extend(job, cache, first, last, segment.wanted or 1)
+        extend = partial(self._extend, job, cache, first, last, segment.wanted or 1)
+        logits = self.variants.around([segment], extend, segment.wanted or 1)
         self.stats.prefill_tokens += last - first
         # A copy, since a model that takes no `logits_to_keep` returns those of all positions.
         return Prefilled(logits.clone() if segment.wanted else None, cache.state() or None)
@@ -151,14 +152,16 @@ class PaddedRunner(Runner):
         if any(job.media for job in jobs):
             positions = host.tensor([list(j.positions(j.cached, j.length)) for j in jobs])
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
-        logits = host.forward(
+        forward = partial(
+            host.forward,
             self.accelerators.patches,
             lengths,
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),
             attention_mask=(behind <= newest).long() if self.batch.attends else None,
             position_ids=positions,
             cache=self.batch,
-        ).logits[:, -1]
+        )
+        logits = self.variants.around(plan.decoding, forward).logits[:, -1]
         self.batch.block_table.cache_clear()
         return logits
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -112,7 +113,9 @@ class DecoderRunner(PackedRunner):
 
     # The decoder
 
-    def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
+    def _logits(
+        self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
+    ) -> torch.Tensor:
         ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
         places = [at - s.job.source_size for s in segments for at in range(s.first, s.last)]
         positions = self.decoder_positions
@@ -120,13 +123,18 @@ class DecoderRunner(PackedRunner):
         self._tabulate(positions, max(places) + 1, most, self.host.max_positions)
         if any(positions.pad in s.job.prompt[:-1] for s in segments):
             raise NeedsStock("a decoder prompt holds the pad token, which shifts its positions")
-        pack = self._pack(plan, segments)
-        return self._pass(positions, self._decode, pack, ids, places, wanted)
+        decode = partial(self._decode, patches=patches)
+        return self._pass(positions, decode, pack, ids, places, wanted)
 
     def _decode(
-        self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor
+        self,
+        pack: Pack,
+        inputs: dict[str, torch.Tensor],
+        index: torch.Tensor,
+        keep: torch.Tensor,
+        patches: Sequence[Patch] = (),
     ) -> torch.Tensor:
-        patches = self.decoder_positions.patches(index)
+        patches = [*self.decoder_positions.patches(index), *patches]
         logits = self._decoder_pass(pack, inputs["input_ids"], index, patches)
         if not pack.calls:
             raise Unsupported("it does not use transformers' attention interface")
@@ -194,7 +202,8 @@ class DecoderRunner(PackedRunner):
             if positions not in self._replayers:
                 from ..replay.on_cpu import CpuReplayer  # it imports LLVM
 
-                options = "products" in accelerators.names, work.rows, work.passes, forward.__name__
+                name = "decoder" if positions is self.decoder_positions else "encoder"
+                options = "products" in accelerators.names, work.rows, work.passes, name
                 self._replayers[positions] = CpuReplayer(self.host, *options)
             replayer = self._replayers[positions]
             replayer.tables = positions.tables

@@ -34,7 +34,7 @@ _BY_ROW = {
 }
 # With these options for stock, rows still do not depend on each other, and their results can be joined.
 _CAN_BE_CUT = {"num_beams", "cache_implementation", "cache_config", "compile_config"}
-_BY_STEP = ("output_scores", "output_logits")
+_BY_STEP = ("output_scores", "output_logits", "output_hidden_states")
 
 
 @dataclass

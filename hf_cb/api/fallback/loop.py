@@ -24,7 +24,7 @@ from ..settings import Settings
 
 # Of the options that only stock runs, those that leave it in that loop.
 _SAME_LOOP = {
-    *"output_attentions output_hidden_states cache_implementation cache_config compile_config".split(),
+    *"output_attentions cache_implementation cache_config compile_config".split(),
     *CACHE_ARGUMENTS,
 }
 

@@ -27,6 +27,13 @@ def fallback_for_options(settings: Settings) -> Fallback | None:
         return Fallback(f"{name} reads `{model.main_input_name}`, not text")
     if compat.has_own_loop(model):
         return Fallback(f"{name} has a decoding loop of its own")
+    if settings.keeps_hidden_states and (
+        has_encoder or settings.config.output_hidden_states is not True
+    ):
+        reason = (
+            "it sets `output_hidden_states` on a model with an encoder, or for some layers only"
+        )
+        return Fallback(reason, "use `capture` in its place")
     if settings.stop_length is not None and settings.config.forced_eos_token_id is not None:
         reason = "a `MaxLengthCriteria` and `forced_eos_token_id` count to different lengths"
         return Fallback(reason, "pass `max_length` in place of the criterion")
@@ -50,6 +57,13 @@ def fallback_for_images(settings: Settings) -> Fallback | None:
         return Fallback(
             "it has images, and all processes must run the sharded vision tower equally often"
         )
+    return None
+
+
+def fallback_for_variants(settings: Settings) -> Fallback | None:
+    """Say why adapters, steering and captures cannot go with these options, if that is so."""
+    if settings.config.guidance_scale not in (None, 1):
+        return Fallback("`guidance_scale` runs passes of its own", "pass `guidance_scale=1`")
     return None
 
 

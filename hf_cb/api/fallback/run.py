@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ...core.stats import Stats
+from ...inputs.variants import VariantOptions
+from ...model import adapters
 from ...model.kept import kept_for
+from ...model.patches import Patch, with_patches
 from ...model.stock import Fallback, stock_generate
 from ..options import OURS, per_prompt, refusal
 from ..seeds import noise_keys, seed_of_call
 from ..settings import Settings
+from ..variants import options_by_row
 from .groups import CallTensors, Group
 from .loop import StockLoop, is_plain_loop
 from .notices import also_unkept, fall_back
@@ -25,6 +30,8 @@ def run_stock(
     """Answer a call by stock. Unless it `must_stay_whole`, its batch may be cut into groups."""
     config, stats, inputs = settings.config, Stats(runner="stock"), CallTensors(arguments, settings)
     is_plain, copies = is_plain_loop(settings), config.num_return_sequences
+    variants = options_by_row(settings.variants, inputs.count, copies)
+    patches = adapter_for_all(variants, settings, fallback)
     is_seeded = settings.seed is not None and config.do_sample
     if not is_plain and (is_seeded or settings.logprobs_option):
         why = f"{fallback.reason}, so stock chooses the tokens"
@@ -66,7 +73,7 @@ def run_stock(
         if is_plain and is_watched:
             loop = StockLoop(settings, limits, [keys[row] for row in rows] if keys else None)
             own |= {"custom_generate": loop} | ({"stop_strings": None} if has_stops else {})
-        output = stock_generate(settings.model, **own)
+        output = with_patches(patches, partial(stock_generate, settings.model, **own))
         part = read_part(output, own, settings, loop)
         if not (part and (loop or is_cut or is_described)):
             count_work([part] if part else [], settings, stats)
@@ -76,6 +83,25 @@ def run_stock(
         if is_cut:
             part.output = None  # with its cache
     return finish(parts, inputs, is_cut, settings, stats)
+
+
+def adapter_for_all(
+    rows: list[VariantOptions], settings: Settings, fallback: Fallback
+) -> list[Patch]:
+    """Switch on the adapter that all these rows name. Refuse all else that only our passes can do."""
+    why = f"{fallback.reason}, so the model runs as in stock"
+    why += f"; {fallback.cure}" if fallback.cure else ""
+    if unfit := [name for row in rows for name in row.given if name != "adapter_name"]:
+        raise refusal(unfit[0], why)
+    name, *others = {row.adapter_name for row in rows} or {None}
+    if others:
+        raise refusal("adapter_names", why)
+    if name is None:
+        return []
+    adapters.check_name(settings.model, name)
+    layers = adapters.outermost_layers(settings.model).values()
+    adapters.check_switchable(settings.model, layers, [name])
+    return adapters.activating(layers, name)
 
 
 def _manner(groups: list[Group], inputs: CallTensors) -> str:

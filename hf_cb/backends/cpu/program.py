@@ -64,7 +64,7 @@ class Team:
     thread: Value
     threads: Value
 
-    def argument(self, index: int) -> Value:
+    def argument(self, index: Value | int) -> Value:
         return self.stage[_HEAD + index]
 
     def share(self, units: Value, turns: int) -> Iterator[tuple[Value, Value]]:

@@ -1,0 +1,119 @@
+"""These kernels compute `up @ (down @ x) * scale`, where each token has its own adapter's factors.
+
+The first stage multiplies by `down`, and the second by `up`. In both, a unit of work is a block of
+tokens times a few rows of the factor, so in a decode step each weight is read by one thread only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..products import DTYPES
+from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, when
+from .maths import fold, four_sums
+from .program import Argument, Stage, Team, as_float, kernel
+
+DEPTH_STEP = 16  # the inputs of a layer must be a multiple of this
+RANK_STEP = 8
+BLOCK = 32  # tokens in a unit of work
+OUTPUTS = 64  # in a unit of the second stage
+
+
+class Operands(NamedTuple):
+    """These are the addresses and sizes of one mixed product. Steps count elements between tokens."""
+
+    x: Argument
+    x_step: Argument
+    choices: Argument
+    choices_step: Argument
+    out: Argument
+    room: Argument  # of `room_for` bytes
+    tokens: Argument
+    depth: Argument
+    width: Argument
+    most_rank: Argument
+    adapters: Argument  # how many follow
+
+
+class Adapter(NamedTuple):
+    """This is one adapter's entry in a stage's arguments. One of rank 0 adds nothing."""
+
+    down: Argument
+    up: Argument
+    rank: Argument
+    scale: Argument
+
+
+def serves(dtype: torch.dtype, depth: int, width: int) -> bool:
+    return dtype in DTYPES and depth % DEPTH_STEP == 0 and width % 4 == 0
+
+
+def room_for(tokens: int, most_rank: int) -> int:
+    return 4 * tokens * (most_rank + 3)
+
+
+def stages(dtype: torch.dtype, operands: Operands, adapters: list[Adapter]) -> list[Stage]:
+    arguments = (*operands, *(number for adapter in adapters for number in adapter))
+    return [Stage(kernel(body, dtype=dtype), arguments) for body in (_down, _up)]
+
+
+class _Given:
+    """This holds a stage's arguments, as its kernel sees them."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        values = map(team.argument, range(len(Operands._fields)))
+        self.x, self.x_step, self.choices, self.choices_step, self.out, self.room, *sizes = values
+        self.tokens, self.depth, self.width, self.most_rank, self.adapters = sizes
+
+    def work(self, parts: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Go through this thread's tokens, each with its part of the factor and its `Adapter`."""
+        for unit, _ in self.team.share((self.tokens + BLOCK - 1) // BLOCK * parts, turns=4):
+            first = unit // parts * BLOCK
+            for token in loop(first, minimum(first + BLOCK, self.tokens)):
+                choice = Pointer(self.choices, torch.int64)[token * self.choices_step]
+                choice = maximum(minimum(choice, self.adapters - 1), 0)
+                start = choice * len(Adapter._fields) + len(Operands._fields)
+                adapter = [self.team.argument(start + i) for i in range(len(Adapter._fields))]
+                yield token, unit % parts, adapter
+
+    def between(self, token: Value) -> Pointer:
+        """Point to a token's product with `down`."""
+        return Pointer(self.room) + token * (self.most_rank + 3)
+
+
+def _down(team: Team, *, dtype: torch.dtype) -> None:
+    given = _Given(team)
+    for token, part, (down, _, rank, scale) in given.work((given.most_rank + 3) // 4):
+        with when(part * 4 < rank):
+            x = Pointer(given.x, dtype) + token * given.x_step
+            places = (minimum(part * 4 + i, rank - 1) for i in range(4))
+            rows = [Pointer(down, dtype) + place * given.depth for place in places]
+            sums = _four_dots(rows, x, given.depth, DEPTH_STEP)
+            (given.between(token) + part * 4).store(sums * as_float(scale))
+
+
+def _up(team: Team, *, dtype: torch.dtype) -> None:
+    given = _Given(team)
+    for token, part, (_, up, rank, _) in given.work((given.width + OUTPUTS - 1) // OUTPUTS):
+        x, whole = given.between(token), rank // RANK_STEP * RANK_STEP
+        for output in loop(part * OUTPUTS, minimum(part * OUTPUTS + OUTPUTS, given.width), 4):
+            rows = [Pointer(up, dtype) + (output + i) * rank for i in range(4)]
+            sums = Variable(_four_dots(rows, x, whole, RANK_STEP))
+            for at in loop(whole, rank):
+                low, high = (rows[i][at].pick([0, 1], rows[i + 1][at]) for i in (0, 2))
+                sums.set(fma(low.pick(range(4), high), x[at], sums))
+            (Pointer(given.out, dtype) + token * given.width + output).store(sums)
+
+
+def _four_dots(rows: list[Pointer], x: Pointer, count: Value, lanes: int) -> Value:
+    """Multiply four rows by `x`. The `count` of their elements is a multiple of `lanes`."""
+    sums = [Variable(floats(0, lanes)) for _ in rows]
+    for at in loop(0, count, lanes):
+        inputs = (x + at).load(lanes)
+        for row, own in zip(rows, sums, strict=True):
+            own.set(fma((row + at).load(lanes), inputs, own))
+    return fold(four_sums(*sums), 4)

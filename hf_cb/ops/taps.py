@@ -1,0 +1,160 @@
+"""A tap steers a module's output, or captures it, with other settings for each token of a pass."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..cache.memory import is_out_of_memory
+from ..core.variant import Edit, Site, Variant
+from ..model import compat
+from ..model.patches import Patch, owner, replace_forward, with_patches
+from ..scheduling.plan import Segment
+from .base import Op
+from .pack import Pack, current_pack
+
+HIDDEN_STATE = "hidden state "  # with a number, it names an entry of `Pack.outputs`
+
+
+class Taps(NamedTuple):
+    """This lists the taps of a pass: those that any of its jobs needs, and perhaps more.
+
+    A steered site reads its vectors from `Pack.inputs`, and a captured one fills `Pack.outputs`.
+    Both use the site's name.
+    """
+
+    steered: frozenset[Site] = frozenset()
+    edited: frozenset[Site] = frozenset()
+    captured: frozenset[Site] = frozenset()
+    keeps_hidden_states: bool = False
+
+    @classmethod
+    def of(cls, variants: Iterable[Variant]) -> Taps:
+        variants = list(variants)
+        return cls(
+            frozenset(site for variant in variants for site in variant.vectors),
+            frozenset(site for variant in variants for site in variant.edits),
+            frozenset(site for variant in variants for site in variant.captures.values()),
+            any(variant.keeps_hidden_states for variant in variants),
+        )
+
+    @property
+    def sites(self) -> frozenset[Site]:
+        return self.steered | self.edited | self.captured
+
+    @property
+    def reach_the_head(self) -> bool:
+        """Whether the head must then get all tokens, and not only those whose logits are wanted."""
+        return any(site.is_in_head for site in self.sites)
+
+    def patches(self, model: nn.Module) -> list[Patch]:
+        patches = [
+            around_call(model.get_submodule(site.name), partial(_tap, self, site))
+            for site in self.sites
+        ]
+        if self.keeps_hidden_states or self.reach_the_head:
+            patches.append(around_call(model, partial(_tap_model, self)))
+        return patches
+
+
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Patch:
+    """Wrap a module's forward together with its hooks. The wrapper gets those as its first argument."""
+    name = compat.call_attribute(module)
+    return replace_forward(module, partial(wrapper, getattr(module, name)), name)
+
+
+def first_tensor(output: object) -> tuple[Any, Tensor | None]:
+    """Find a module's output, or its first tensor, with the index or key at which that lies."""
+    if isinstance(output, Tensor):
+        return None, output
+    items: Iterable[tuple[Any, object]] = ()
+    if isinstance(output, dict):
+        items = output.items()
+    elif isinstance(output, tuple | list):
+        items = enumerate(output)
+    return next(((key, item) for key, item in items if isinstance(item, Tensor)), (None, None))
+
+
+def _with_tensor(output: Any, key: Any, tensor: Tensor) -> Any:
+    if key is None:
+        return tensor
+    if isinstance(output, tuple):
+        items = (*output[:key], tensor, *output[key + 1 :])
+        return type(output)(*items) if hasattr(output, "_fields") else items
+    output = copy.copy(output)
+    output[key] = tensor
+    return output
+
+
+def _tap(taps: Taps, site: Site, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output, pack = call(*args, **kwargs), current_pack()
+    key, tensor = first_tensor(output)
+    assert tensor is not None
+    by_token = tensor.movedim(site.axis, 1) if site.axis > 1 else tensor
+    hidden = unchanged = by_token.reshape(1, -1, site.width)
+    if site in taps.steered:
+        hidden = hidden + pack.inputs[site.name].to(hidden)
+    if site in taps.edited:
+        hidden = pack.apply(OwnEdits(site), hidden)
+    if site in taps.captured:
+        pack.outputs[site.name] = hidden.clone()  # a later layer may work in place
+    if hidden is unchanged:
+        return output
+    changed = hidden.reshape(by_token.shape)
+    if site.axis > 1:
+        changed = changed.movedim(1, site.axis).contiguous()
+    return _with_tensor(output, key, changed)
+
+
+def _tap_model(taps: Taps, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    keep = kwargs.pop("logits_to_keep", 0) if taps.reach_the_head else 0
+    if taps.keeps_hidden_states:
+        kwargs["output_hidden_states"] = True
+    output = call(*args, **kwargs)
+    for index, state in enumerate(output.hidden_states if taps.keeps_hidden_states else ()):
+        current_pack().outputs[f"{HIDDEN_STATE}{index}"] = state.reshape(1, -1, state.shape[-1])
+    if not isinstance(keep, int):  # those who give a count take the last logits themselves
+        output["logits"] = output.logits[:, keep]
+    return output
+
+
+@dataclass(frozen=True)
+class OwnEdits(Op):
+    """This op calls each job's `steer` function for one site, on the tokens of that job."""
+
+    site: Site
+
+    def run(self, pack: Pack, *tensors: Any) -> Tensor:
+        hidden, start = tensors[0].clone(memory_format=torch.contiguous_format), 0
+        for segment in pack.segments:
+            job, end = segment.job, start + segment.last - segment.first
+            edit = job.variant.edits.get(self.site) if job.variant else None
+            if edit and not (job.finish_reason or job.error):
+                try:
+                    hidden[0, start:end] = self._edited(edit, hidden[0, start:end], segment)
+                except Exception as error:
+                    if not job.rules.fails_alone or is_out_of_memory(error):
+                        raise
+                    job.error = f"`steer` raised {error!r}"  # it ends at its next token
+            start = end
+        return hidden
+
+    def _edited(self, edit: Edit, hidden: Tensor, segment: Segment) -> Tensor:
+        first = segment.first - segment.job.source_size
+        positions = torch.arange(first, first + len(hidden), device=hidden.device)
+        # It may call parts of the model, which must then run without our patches.
+        outside: list[Patch] = [(vars(owner), "active", False)]
+        edited = with_patches(outside, partial(edit, hidden.clone(), positions))
+        if not isinstance(edited, Tensor) or edited.shape != hidden.shape:
+            found = list(edited.shape) if isinstance(edited, Tensor) else repr(edited)
+            raise ValueError(
+                f"the function that steers `{self.site.name}` must return a tensor of the shape "
+                f"that it was given, {list(hidden.shape)}, not {found}"
+            )
+        return edited
