@@ -21,6 +21,7 @@ from bench.judge import agreement, useful_tokens
 from bench.models import eos_tokens, load_config, load_model, load_tokenizer
 from bench.processes import PEERS, measure
 from bench.scaling import scaling, scaling_table
+from bench.setups import QUANTISED
 from bench.timing import in_calls
 
 Rows = list[list[Any]]
@@ -69,7 +70,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
         reference = _kept(arguments, work, lambda: reference or alone())
     for name, tokens in rows.items():
-        same = reference and agreement(tokens, reference, work, model)
+        is_same_model = "+" not in name
+        same = agreement(tokens, reference, work, model) if reference and is_same_model else None
         result["contenders"][name]["agreement"] = same
     if {"hf-cb", "baseline"} <= rows.keys():
         pairs = zip(rows["hf-cb"], rows["baseline"], strict=True)
@@ -84,6 +86,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _turns(arguments: argparse.Namespace) -> list[str]:
     """Contenders alternate, so that a busy spell hits all. Beside a peer, slow stock runs once."""
     peers = [name for name in PEERS if getattr(arguments, name)]
+    peers += [f"hf-cb+{setup}" for setup in arguments.setups]
+    peers += [f"openvino+{s}" for s in arguments.setups if s in QUANTISED and arguments.openvino]
     again = ["hf-cb", *peers] if peers else arguments.contenders
     return [*arguments.contenders, *peers, *again * (arguments.rounds - 1)]
 

@@ -27,6 +27,8 @@ from hf_cb.replay.replayer import Replayer
 
 KERNELS = {
     "product": "matrix products",
+    "shallow": "products with few inputs, as LoRA's second",
+    "lora": "mixed adapters",
     "decode": "attention of rows",
     "block": "attention of prompts and shared starts",
     "attention": "writing the cache, merging attention",
@@ -99,7 +101,7 @@ def main() -> None:
     )
     work = workloads.load(arguments, tokenizer, vocabulary)
     eos = eos_tokens(arguments.model)
-    call = caller("hf-cb", model, tokenizer, arguments.batch_size)
+    call = caller("hf-cb", model, tokenizer, arguments.batch_size, *arguments.setups[:1])
     with ExitStack() as stack:
         instrument(clock, stack)
         call(vars(work.for_warming_up(vocabulary)) | {"replies": []})

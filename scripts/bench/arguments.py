@@ -8,6 +8,7 @@ from pathlib import Path
 from .contenders import CONTENDERS
 from .models import SHAPES
 from .processes import PEERS
+from .setups import SETUPS
 from .workloads import BY_NAME
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,7 @@ OTHER_MODELS = {
 }
 # The workloads that are more than plain text to a decoder, and their contenders by default.
 SCENARIOS = {
+    "grpo": ("padded", "hf-cb"),
     "agent": ("alone", "padded", "hf-cb"),
     "choices": ("alone", "hf-cb"),
     "pictures": ("alone", "padded", "hf-cb"),
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--budgets", type=int, nargs="+", help="new tokens for each prompt, repeated as needed")
     add("--callback", action="store_true", help="pass an idle logits processor, to time lockstep")
     add("--contenders", nargs="+", choices=CONTENDERS)
+    add("--setups", nargs="+", choices=SETUPS, default=[], help="also run hf-cb on these models")
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI; see `make openvino`")
     add("--ctranslate2", action="store_true", help="also run CTranslate2, which must be installed")
     add("--baseline", type=Path, metavar="FOLDER", help="also run the hf-cb of this other checkout")
@@ -83,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 def _conflicts(given: argparse.Namespace) -> dict[str, object]:
     name, contenders = given.workload, set(given.contenders)
     is_synthetic, is_on_cpu = name == "uniform", given.device == "cpu"
+    is_sampled = name in ("rollout", "grpo")
     has_peers = any(getattr(given, peer) for peer in PEERS)
     has_reference = (given.references or "alone" in contenders) and not given.scaling
     return {
@@ -109,6 +113,15 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
         "--baseline must be a folder that holds hf_cb": (
             given.baseline and not (given.baseline / "hf_cb").is_dir()
         ),
+        "--setups need the contender hf-cb, and a workload of one call on text": (
+            given.setups and (name in SCENARIOS or "hf-cb" not in contenders or given.scaling)
+        ),
+        "--workload grpo has the contenders padded and hf-cb, and no other engine or option": (
+            name == "grpo"
+            and (
+                has_peers or given.callback or given.batch_size or contenders - set(SCENARIOS[name])
+            )
+        ),
         "--rounds needs the contender hf-cb": given.rounds > 1 and "hf-cb" not in contenders,
         "--scaling times hf-cb alone, and takes no other engine": given.scaling and has_peers,
         f"--scaling and --floor are not defined for {name}": (
@@ -119,10 +132,10 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
             and (given.budgets or given.callback or contenders - set(SCENARIOS[name]))
         ),
         "--references needs greedy decoding, and no --scaling": (
-            given.references and (name == "rollout" or given.scaling)
+            given.references and (is_sampled or given.scaling)
         ),
         "--require-exact-token-match needs hf-cb, alone or --references, and greedy decoding": (
             given.require_exact_token_match
-            and (name == "rollout" or not has_reference or "hf-cb" not in contenders)
+            and (is_sampled or not has_reference or "hf-cb" not in contenders)
         ),
     }

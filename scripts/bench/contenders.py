@@ -15,6 +15,7 @@ from transformers import ContinuousBatchingConfig, LogitsProcessorList
 
 import hf_cb
 
+from .setups import SETUPS, SetUp
 from .timing import Outcome
 from .workloads import Workload
 
@@ -165,7 +166,14 @@ CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {
 
 
 def caller(
-    name: str, model: Any, tokenizer: Any, size: int | None
+    name: str, model: Any, tokenizer: Any, size: int | None, setup: str = ""
 ) -> Callable[[dict[str, Any]], Outcome]:
-    """A contender as `timing.in_calls` takes it."""
-    return lambda fields: CONTENDERS[name](model, tokenizer, Workload(**fields), size)
+    """A contender as `timing.in_calls` takes it. A `setup` changes the model for good."""
+    model, options, is_autocast = SETUPS[setup](model) if setup else SetUp(model)
+
+    def call(fields: dict[str, Any]) -> Outcome:
+        work = Workload(**fields | {"options": fields["options"] | options(len(fields["prompts"]))})
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=is_autocast):
+            return CONTENDERS[name](model, tokenizer, work, size)
+
+    return call

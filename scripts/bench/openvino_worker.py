@@ -19,6 +19,7 @@ def _export(model: str, weights: str) -> Path:
     folder = Path(sys.prefix, "exported", weights, model.strip("/").replace("/", "--"))
     if not (folder / "openvino_detokenizer.xml").exists():
         options = ["--model", model, "--weight-format", weights]
+        options += ["--group-size", "32", "--ratio", "1"] * (weights == "int4")
         options += "--task", "text-generation-with-past", str(folder)
         subprocess.run(
             [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", *options],
@@ -33,7 +34,8 @@ class Contender:
         import openvino
 
         is_half = task["dtype"] == "bfloat16"
-        self.task, self.folder = task, _export(task["model"], "fp16" if is_half else "fp32")
+        weights = task["setup"] or ("fp16" if is_half else "fp32")
+        self.task, self.folder = task, _export(task["model"], weights)
         abilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.precision = "bf16" if is_half and "BF16" in abilities else "f32"
 
@@ -57,6 +59,8 @@ class Contender:
             "KV_CACHE_PRECISION": self.precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
+        if task["setup"]:  # with quantised weights it may round the activations, as by default
+            del exact["DYNAMIC_QUANTIZATION_GROUP_SIZE"]
         self.pipeline: Any = None  # frees the last one first
         self.pipeline = genai.ContinuousBatchingPipeline(
             self.folder, scheduler, "CPU", exact | {"INFERENCE_NUM_THREADS": task["threads"]}

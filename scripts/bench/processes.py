@@ -28,15 +28,17 @@ runpy.run_module("bench.worker", run_name="__main__")"""
 def measure(
     name: str, work: Workload, arguments: argparse.Namespace, vocabulary: int, eos: set[int]
 ) -> dict[str, Any]:
-    """The worker's result, or `{"error": ...}`."""
+    """The worker's result, or `{"error": ...}`. A set-up follows the name, as in `hf-cb+lora`."""
+    name, _, setup = name.partition("+")
     warm_up = work.for_warming_up(vocabulary)
     if name not in ("hf-cb", *PEERS) and arguments.device == "cpu":
         warm_up = warm_up.take(list(range(min(STOCK_WARM_UP_ROWS, len(work.prompts)))))
     shared = ("model", "dtype", "device", "batch_size", "seed", "warmup", "iterations")
     task = {key: getattr(arguments, key) for key in shared} | {"threads": torch.get_num_threads()}
-    task |= {"contender": "hf-cb" if name == "baseline" else name, "eos": eos}
+    task |= {"contender": "hf-cb" if name == "baseline" else name, "eos": eos, "setup": setup}
     python = arguments.openvino if name == "openvino" else sys.executable
-    start = ["-m", f"bench.{name}_worker" if name in PEERS else "bench.worker"]
+    worker = "bench.grpo_worker" if arguments.workload == "grpo" else "bench.worker"
+    start = ["-m", f"bench.{name}_worker" if name in ("openvino", "ctranslate2") else worker]
     if name == "baseline":  # it must come before the current folder, and so before PYTHONPATH
         start = ["-c", _FROM_CHECKOUT, str(arguments.baseline.resolve())]
     search = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]

@@ -99,6 +99,7 @@ def table(report: dict[str, Any]) -> str:
             f"{stats['cache_memory_bytes'] >> 20} MiB reserved); {stats['trim_count']} trims moved "
             f"{stats['trim_bytes_moved'] >> 20} MiB and took {stats['trim_seconds'] / stats['seconds']:.2%} of the "
             f"run; {stats['prefill_tokens']} prompt tokens prefilled{reused}; "
+            f"{stats.get('replayed_steps', 0)} of {stats['decode_steps']} steps replayed; "
             f"accelerators: {', '.join(stats['accelerators']) or 'none'}"
         )
     if size := results.get("ctranslate2", {}).get("batch_size"):

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 # Each row's raw new tokens, or the log-probabilities of its continuation; and the work done.
 Outcome = tuple[list[list[Any]], dict[str, Any]]
 # Of hf-cb's stats over several calls. The others are the last call's.
-_SUMMED = """seconds decode_steps computed_tokens prefill_tokens reused_tokens
+_SUMMED = """seconds decode_steps replayed_steps computed_tokens prefill_tokens reused_tokens
     trim_count trim_bytes_moved trim_seconds""".split()
 
 
@@ -28,10 +28,21 @@ class Contender(Protocol):
         """One call, on the fields of a `Workload`."""
 
 
+def read_task() -> dict[str, Any]:
+    """A worker's command line names the file of its task, and then that for its result."""
+    task: dict[str, Any] = pickle.loads(Path(sys.argv[1]).read_bytes())
+    return task
+
+
+def write_result(result: dict[str, Any]) -> None:
+    Path(sys.argv[2]).write_text(json.dumps(result))
+
+
 def serve(prepare: Callable[[dict[str, Any]], Contender]) -> None:
-    """Read a task from the file named first on the command line, and write its result to the second."""
-    task = pickle.loads(Path(sys.argv[1]).read_bytes())
+    """Do a worker's task."""
+    task = read_task()
     contender = prepare(task)
+    loaded = _memory("VmRSS")
 
     def timed(work: dict[str, Any]) -> tuple[float, Outcome]:
         contender.before()
@@ -48,9 +59,10 @@ def serve(prepare: Callable[[dict[str, Any]], Contender]) -> None:
     result = {
         "warm_up_seconds": warm_up,
         "seconds": [run[0] for run in runs],
-        "peak_memory_bytes": _peak_memory(),
+        "peak_memory_bytes": peak_memory(),
+        "loaded_memory_bytes": loaded,
     }
-    Path(sys.argv[2]).write_text(json.dumps(result | details | {"tokens": tokens}))
+    write_result(result | details | {"tokens": tokens})
 
 
 def in_calls(
@@ -81,7 +93,12 @@ def in_calls(
     return rows, details[-1] | totals
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
+    return _memory("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
+
+
+def _memory(field: str) -> int | None:
     with contextlib.suppress(OSError, IndexError):
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
+        status = Path("/proc/self/status").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
+    return None

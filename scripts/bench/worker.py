@@ -23,7 +23,9 @@ class Contender:
         self.task = task
         self.model = load_model(task["model"], task["dtype"], task["device"])
         tokenizer = load_tokenizer(task["model"])
-        self.call = caller(task["contender"], self.model, tokenizer, task["batch_size"])
+        self.call = caller(
+            task["contender"], self.model, tokenizer, task["batch_size"], task["setup"]
+        )
 
     def before(self) -> None:
         if self.task["work"]["replies"] and self.task["contender"] == "hf-cb":

@@ -114,6 +114,14 @@ def rollout(source: Source) -> Workload:
     return _generating(prompts, 384, {"do_sample": True, "temperature": 0.8, "top_k": 0})
 
 
+def grpo(source: Source) -> Workload:
+    """The samples of one training step. `grpo_worker` has the trainer make them, with its own options."""
+    (problem,) = source.problems(1)
+    return _generating(
+        [source.chat(problem["question"])] * source.count(8), 64, {"do_sample": True}
+    )
+
+
 def fewshot(source: Source) -> Workload:
     problems = source.problems(4 + source.count(32), "answer")
     prompts = [source.behind(problems[:4], problem) for problem in problems[4:]]
@@ -217,7 +225,7 @@ def _drawn(draw: random.Random) -> Image:
     return image
 
 
-_ALL = chat, rollout, fewshot, uniform, documents, single, agent, choices, pictures, seq2seq
+_ALL = chat, rollout, grpo, fewshot, uniform, documents, single, agent, choices, pictures, seq2seq
 BY_NAME: dict[str, Callable[[Source], Workload]] = {make.__name__: make for make in _ALL}
 
 
