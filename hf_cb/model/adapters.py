@@ -74,8 +74,7 @@ def _adapters_in(layer: Any) -> set[str]:
 
 def is_layer(module: nn.Module) -> bool:
     """Whether it is one of PEFT's layers, which choose among adapters by their names."""
-    is_pefts = any(package_of(kind) == "peft" for kind in type(module).__mro__)
-    return is_pefts and (_is_wrapper(module) or hasattr(type(module), "adapter_layer_names"))
+    return "_active_adapter" in vars(module) or hasattr(type(module), "adapter_layer_names")
 
 
 def _is_wrapper(layer: nn.Module) -> bool:
@@ -140,6 +139,8 @@ def factors_of(layer: Any, names: Iterable[str | None]) -> list[Factors | None] 
     parts = [*layer.lora_A.values(), *layer.lora_B.values()]
     if len(active) > 1 or not all(map(_is_bare_matrix, parts)):
         return None
+    if is_users(nn.Linear.forward) or is_users(nn.functional.linear) or any(compat.hook_tables(None)):
+        return None
     if any(map(any, map(compat.hook_tables, layer.lora_dropout.values()))):
         return None
     if len({part.weight.dtype for part in parts}) != 1:
@@ -156,9 +157,7 @@ def factors_of(layer: Any, names: Iterable[str | None]) -> list[Factors | None] 
 def _is_bare_matrix(part: Any) -> bool:
     if type(part) is not nn.Linear or part.bias is not None or "forward" in vars(part):
         return False
-    is_patched = is_users(nn.Linear.forward) or is_users(nn.functional.linear)
-    has_hooks = any((*compat.hook_tables(part), *compat.hook_tables(None)))
-    return type(part.weight) is nn.Parameter and not (has_hooks or is_patched)
+    return type(part.weight) is nn.Parameter and not any(compat.hook_tables(part))
 
 
 def routing_of(model: nn.Module) -> Routing | None:

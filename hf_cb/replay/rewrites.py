@@ -27,6 +27,8 @@ def as_linear(operation: Operation | Node) -> Node | None:
     if any(bias.shape != matrix.shape[1:] or bias.strides != (1,) for bias in biases):
         return None
     by_output = Constant(_by_output, (matrix.base,))
+    if matrix.constant.source is aten.t.default and matrix.strides == (1, matrix.shape[0]):
+        (by_output,) = matrix.constant.arguments  # as in `nn.Linear`, which has it that way already
     weight = View(by_output, matrix.dtype, matrix.shape[::-1], (matrix.shape[0], 1))
     return Node(Linear(), (x, weight, biases[0] if biases else None), operation.results)
 
