@@ -29,6 +29,8 @@ KERNELS = {
     "product": "matrix products",
     "shallow": "products with few inputs, as LoRA's second",
     "lora": "mixed adapters",
+    "experts": "products of experts",
+    "recurrent": "convolutions and recurrences",
     "decode": "attention of rows",
     "block": "attention of prompts and shared starts",
     "attention": "writing the cache, merging attention",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 from collections import defaultdict
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import transformers
 
@@ -17,7 +19,8 @@ from hf_cb import Stats
 
 ROOT = Path(__file__).parents[1]
 RUNNERS = {
-    "packed": "Refills rows, on the tuned path",
+    "replayed": "Refills rows, in one unpadded pass",
+    "packed": "Refills rows, in one unpadded pass",
     "padded": "Refills rows, with the model's own attention",
     "cohorts": "Falls back: prompts of equal width run together",
     "alone": "Falls back: one prompt at a time",
@@ -29,15 +32,19 @@ INTRODUCTION = """# Supported models
 
 `make models` writes this page. It builds a tiny random model of each causal architecture in transformers {version}, and
 of a selection of the others. It runs seven mixed rows three at a time, and compares tokens and scores with stock on
-each row alone. The product has no such list: it [probes](how-it-works.md#choosing-a-runner) the model that you pass.
+each row alone, with the accelerators on. The product has no such list: it
+[probes](how-it-works.md#choosing-a-runner) the model that you pass.
+
+A model that is *replayed* ran at least 90% of its decode steps from a [recording](how-it-works.md#the-recorded-pass),
+which is the fastest way on a CPU.
 """
 TABLE = """
 ## {title}
 
 **{refills} of {built} refill rows, {falls_back} fall back exactly, and {wrong} are wrong or crash.**
 
-| runner | what it does | count | model types |
-| --- | --- | --- | --- |
+| runner | replayed | what it does | count | model types |
+| --- | --- | --- | --- | --- |
 """
 
 
@@ -80,7 +87,8 @@ def run(section: Section) -> tuple[str, int]:
         if kind not in section.untested:
             try:
                 stats = section.check(kind)
-                group = stats.runner
+                is_replayed = 0 < stats.replayed_steps >= 0.9 * stats.decode_steps
+                group = "replayed" if is_replayed else stats.runner
                 if stats.fallback_reason:
                     why = re.split(", since |model, and ", stats.fallback_reason, maxsplit=1)[-1]
                     reasons[re.split(r" \(|, so stock", why)[0]].append(kind)
@@ -90,7 +98,7 @@ def run(section: Section) -> tuple[str, int]:
         groups[group].append(kind)
 
     counts = {
-        "refills": len(groups["packed"] + groups["padded"]),
+        "refills": len(groups["replayed"] + groups["packed"] + groups["padded"]),
         "falls_back": len(groups["cohorts"] + groups["alone"] + groups["stock"]),
         "wrong": len(groups["wrong"]),
     }
@@ -98,7 +106,8 @@ def run(section: Section) -> tuple[str, int]:
     text = TABLE.format(title=section.title, built=sum(counts.values()), **counts)
     for name, meaning in RUNNERS.items():
         if groups[name]:
-            text += f"| {name} | {meaning} | {len(groups[name])} | {', '.join(groups[name])} |\n"
+            runner = "packed | yes" if name == "replayed" else f"{name} | no"
+            text += f"| {runner} | {meaning} | {len(groups[name])} | {', '.join(groups[name])} |\n"
     whys = "".join(f"- {', '.join(kinds)}: {why}.\n" for why, kinds in reasons.items())
     return text + (whys and f"\nWhy some fall back:\n\n{whys}"), counts["wrong"]
 
@@ -115,7 +124,8 @@ def main() -> int:
     page, wrong = INTRODUCTION.format(version=transformers.__version__), 0
     for section in whole:
         if kinds := [kind for kind in section.kinds if kind in (arguments.only or [kind])]:
-            text, count = run(section._replace(kinds=kinds))
+            with patch.dict(os.environ, HF_CB_ACCELERATORS="always"):
+                text, count = run(section._replace(kinds=kinds))
             page, wrong = page + text, wrong + count
     arguments.output.write_text(page, encoding="utf-8")
     return wrong

@@ -223,7 +223,7 @@ class Counting(torch.nn.SiLU):
 
 @pytest.mark.parametrize("why", ["experts", "a library's hook"])
 def test_what_a_replay_would_skip_runs_live(why, passes):
-    model = zoo.tiny_model("mixtral" if why == "experts" else "llama")
+    model = zoo.tiny_model("jetmoe" if why == "experts" else "llama")
     if why != "experts":
         model.model.norm.register_forward_hook(as_a_librarys(lambda *_: None))
     assert "products" in assert_as_alone(model, PROMPTS, 4).stats.accelerators

@@ -199,7 +199,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     )
     monkeypatch.setattr("hf_cb.scheduling.store.MAX_SHORT_CHAIN", 4 * (seed % 3 == 0))
     monkeypatch.setattr("hf_cb.scheduling.store.MIN_COMMON", 16 if seed % 5 else 1)
-    recurrent = prefill == Prefill.CHUNKS and draw.random() < 0.7
+    recurrent = prefill != Prefill.WHOLE and draw.random() < 0.4
     monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
     monkeypatch.setattr(sizing, "MIN_KEPT_TOKENS", draw.choice([10, 1000]))
     traits = Traits(
@@ -211,7 +211,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         ),
         recurrent=recurrent,
         state_bytes=3 * recurrent,
-        steps_differ=recurrent and draw.random() < 0.5,
+        steps_differ=recurrent and prefill == Prefill.CHUNKS and draw.random() < 0.5,
         prefill=prefill,
         dense=draw.random() < 0.5,
         min_tokens_in_place=draw.choice([4, 40]),

@@ -14,6 +14,7 @@ from ..scheduling.block_table import BlockTable
 from ..scheduling.plan import Upkeep
 from ..scheduling.slots import spread
 from .memory import upload, zeros
+from .states import StatePool
 
 
 class HeadForm(NamedTuple):
@@ -60,9 +61,11 @@ class Pools:
     def __init__(self) -> None:
         self.layers: dict[int, Layer] = {}
         self.sizes: dict[Window, int] = {}  # slots in each pool
+        self.states = StatePool()
 
     def nbytes(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
+        keys = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
+        return keys + self.states.nbytes()
 
     def token_bytes(self) -> dict[Window, int]:
         """What a token costs in the layers with each window."""

@@ -183,10 +183,12 @@ class TrimmableStaticCache(Cache):
             raise ValueError(f"max_cache_len must be at least 1, not {max_cache_len}")
         super().__init__(
             layers=[
-                _trimmable_twin(layer, max_cache_len)
-                for layer in DynamicCache(config=config).layers
+                self._twin_of(layer, max_cache_len) for layer in DynamicCache(config=config).layers
             ]
         )
+
+    def _twin_of(self, layer: Any, max_cache_len: int) -> Any:
+        return _trimmable_twin(layer, max_cache_len)
 
     def trim_left(self, columns: int) -> int:
         """Drop the first `columns` columns of every row, and return the bytes that had to move (usually none).

@@ -98,7 +98,9 @@ class Workspace:
         """After the last job: hand what is kept to whichever run of this model comes next."""
         if self.scheduler.kept.pieces:
             try:
+                self.runner.forget_rows()
                 self.runner.pools.follow(self.scheduler.rest(self._memory))
+                self.runner.pools.states.shrink()
                 self.prefix_cache.put(self.scheduler, self.runner.pools)
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -112,6 +114,9 @@ class Workspace:
         self.runner.variants.expect(jobs)
         self.scheduler.adopt(self._traits())
         self.scheduler.add(jobs)
+        if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
+            rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
+            self.runner.pools.states.expected = 2 * rows + 1
 
     def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
         """The most that the next step may use."""
@@ -137,7 +142,9 @@ class Workspace:
         else:
             used = capacity = max((job.length for job in jobs), default=0)
         held = self.runner.held_bytes(scheduler.pieces() if plan.prompts or plan.joining else None)
-        stats.cache_memory_bytes = max(stats.cache_memory_bytes, held + scheduler.snapshot_bytes())
+        if not self.runner.pools.states.layers:  # or else the snapshots lie there
+            held += scheduler.snapshot_bytes()
+        stats.cache_memory_bytes = max(stats.cache_memory_bytes, held)
         stats.peak_cache_length = max(stats.peak_cache_length, used)
         stats.cache_capacity = max(stats.cache_capacity, capacity)
 

@@ -139,7 +139,11 @@ def factors_of(layer: Any, names: Iterable[str | None]) -> list[Factors | None] 
     parts = [*layer.lora_A.values(), *layer.lora_B.values()]
     if len(active) > 1 or not all(map(_is_bare_matrix, parts)):
         return None
-    if is_users(nn.Linear.forward) or is_users(nn.functional.linear) or any(compat.hook_tables(None)):
+    if (
+        is_users(nn.Linear.forward)
+        or is_users(nn.functional.linear)
+        or any(compat.hook_tables(None))
+    ):
         return None
     if any(map(any, map(compat.hook_tables, layer.lora_dropout.values()))):
         return None

@@ -43,7 +43,13 @@ _UNREAD = frozenset([*vars(nn.Module()), *compat.OF_TRAINING, compat.HOOKS_INSTA
 _UNREAD |= {"__getstate__", "rope_deltas"}  # we set these while the model is borrowed
 _UNREAD |= {"generate"}  # it is no part of a pass
 # Objects of these place, shard or log, and change no result. Their state changes in every pass.
-_BOOKKEEPERS = ("accelerate.", "deepspeed.", "torch.distributed.", "torch.utils.hooks")
+_BOOKKEEPERS: tuple[str, ...] = (
+    "accelerate.",
+    "deepspeed.",
+    "torch.distributed.",
+    "torch.utils.hooks",
+)
+_BOOKKEEPERS += ("transformers.core_model_loading",)  # how a checkpoint's weights were renamed
 _NOT_OF_A_PASS = (GenerationConfig, logging.Logger, logging.LoggerAdapter)
 # Every model calls into these, so a function that the user has put there is part of the model.
 _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)

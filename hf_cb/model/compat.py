@@ -197,6 +197,20 @@ def has_attention_interface(model: Model) -> bool:
     return model._can_set_attn_implementation()
 
 
+EXPERTS_FIELD = "_experts_implementation_internal"  # of a config; it names a function in a registry
+GROUPED_PRODUCT = "_grouped_mm"  # in torch
+
+
+def is_expert_parallel(layer: nn.Module) -> bool:
+    return getattr(layer, "_is_expert_parallel", False)
+
+
+def functions_of_experts(layer: Any) -> tuple[Any, Any]:
+    """Return a layer's gate, and the norm of its experts' results or None."""
+    has_norm = getattr(layer, "has_post_expert_norm", False)
+    return layer._apply_gate, layer._apply_post_expert_norm if has_norm else None
+
+
 def keeps_state_on_layers(model: Model) -> bool:
     """As RecurrentGemma does, outside its cache."""
     return any("recurrent_states" in vars(module) for module in model.modules())

@@ -25,6 +25,7 @@ class _Owner(threading.local):
     pack: object = None
     stage = ""  # of an encoder-decoder model
     skips_softcap = False
+    multiply_experts: Callable[..., Any] | None = None  # our kernel, if it is on
 
 
 owner = _Owner()

@@ -83,6 +83,21 @@ def quantised_product_agrees(multiply: Callable[..., torch.Tensor], dtype: torch
     return _verdicts[multiply, dtype]
 
 
+def expert_product_agrees(multiply: Callable[..., torch.Tensor], dtype: torch.dtype) -> bool:
+    """Check the product of routed experts likewise."""
+
+    def check() -> bool:
+        x, weight = noise(13, 1, 96).to(dtype), noise(3, 64, 96, seed=1).to(dtype)
+        index = noise(13, 3, seed=2).topk(2).indices
+        with torch.autocast("cpu", enabled=False):
+            expected = (weight[index].float() @ x.float()[..., None])[..., 0]
+            return is_close(multiply(x, index, weight, None), expected, dtype)
+
+    if (multiply, dtype) not in _verdicts:
+        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
+    return _verdicts[multiply, dtype]
+
+
 def attention_agrees(backend: Backend, like: Call) -> bool:
     """On the shapes of a real layer, with and without a window."""
     _, heads, _, key_dim = like.query.shape

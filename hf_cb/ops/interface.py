@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
@@ -18,7 +18,9 @@ from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, ReplacedName, owner
+from . import experts
 from .errors import Unsupported
+from .mixers import InPool
 from .pack import Pattern, current_pack
 
 NAME = "hf_cb_packed"
@@ -36,6 +38,7 @@ def register() -> None:
 
 
 def config_patches(host: Host, name: str) -> list[Patch]:
+    """Lead the model's attention to the function of this `name`, and its experts to our ops."""
     configs = {
         id(c): c
         for module in host.modules
@@ -48,12 +51,16 @@ def config_patches(host: Host, name: str) -> list[Patch]:
     # Stock's SDPA cannot soft-cap, and older versions just skip it. The reference is stock, so then we skip it too.
     return [
         *patches,
+        *experts.config_patches(host.modules),
         (vars(owner), "skips_softcap", compat.attention_name(host.text_config) == "sdpa"),
     ]
 
 
 class PassThroughCache(Cache):
-    """This cache holds nothing, since the pack stores keys and values when attention receives them."""
+    """This cache holds nothing, since the pack stores keys and values when attention receives them.
+
+    Recurrent layers that we have taken over find no state in it. Any other is refused.
+    """
 
     def __init__(self, length: Callable[[], int | PastLength]) -> None:
         super().__init__(layers=[])
@@ -69,6 +76,21 @@ class PassThroughCache(Cache):
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return 0
+
+    def get_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def get_recurrent_states_to_keep(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, state: object, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(state, InPool):
+            self._refuse()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported("its recurrent state would leak from one row of a pack into the next")
+
+    get_conv_state = update_conv_state = has_previous_state = _refuse
 
 
 class PastLength:

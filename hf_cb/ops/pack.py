@@ -11,6 +11,7 @@ import torch
 
 from ..backends.base import Backend, Call
 from ..cache import Pools
+from ..cache.states import Move, StateTable
 from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
 from ..model.patches import owner
@@ -58,6 +59,7 @@ class Pack:
     # If it has variants, and is no made-up pass: its segments, and the adapters that they choose.
     segments: Sequence[Segment] = ()
     choices: Collection[int] | None = None
+    state_table: StateTable  # if the model has recurrent layers
     keep: torch.Tensor  # the tokens whose logits are wanted; set when the model's pass begins
 
     def __init__(
@@ -73,7 +75,7 @@ class Pack:
     def begin(self, windows: list[Window], like: Pack | None = None) -> None:
         """Set up what every kind of pack has. It will run under the same patches as `like`."""
         self.windows = windows  # of the masks that the model asks for; filled in the first pass
-        self.masks = self.calls = 0  # asked for so far
+        self.masks = self.calls = self.states = 0  # asked for so far
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         if like:
@@ -96,6 +98,11 @@ class Pack:
             self.windows.append(read())
         self.masks += 1
         return self.windows[self.masks - 1]
+
+    def next_state(self) -> int:
+        """Number a recurrent op. As with attention, layers are told apart by their order."""
+        self.states += 1
+        return self.states - 1
 
     def attend(self, call: Call, window: Window) -> torch.Tensor:
         """Store the new keys and values, and attend. Layers are told apart by their order.
@@ -127,6 +134,8 @@ def sample_pack(backend: Backend, windows: list[Window], like: Pack | None = Non
     pools = Pools()
     pools.sizes[FULL] = len(SAMPLE_POSITIONS)
     pack = Pack(_two_prompts, pools, backend, windows)
+    first, second = (state.slot for state in pools.states.take(2))
+    pack.state_table = StateTable([Move(0, 3, 0, first), Move(3, 5, 0, second)], rows=0)
     if like:
         pack.begin(windows, like)
         pack.inputs = like.inputs_for(len(SAMPLE_POSITIONS))

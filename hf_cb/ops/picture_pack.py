@@ -11,6 +11,7 @@ from ..backends.base import Call
 from ..backends.portable import attend_by_mask
 from ..core.window import Window
 from ..scheduling.plan import Segment
+from .base import Op
 from .errors import Unsupported
 from .pack import Pack, Pattern
 
@@ -70,6 +71,9 @@ class ListeningPack(Pack):
     def __init__(self, windows: list[Window]) -> None:
         self.begin(windows)
         self.layers: list[Window] = []
+
+    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
+        return op.blank(*tensors)
 
     def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:
         assert isinstance(window, Window)

@@ -73,7 +73,7 @@ class Constant:
 class View:
     """A view is a whole constant, or the part of a buffer that belongs to one token.
 
-    The `axis` of tokens has size 1 here. Strides count within one token's elements.
+    The `axis` of tokens has only that token's `rows` here, mostly one. Strides count within one token's elements.
     """
 
     base: Buffer | Constant
@@ -90,6 +90,10 @@ class View:
         return self.base.size
 
     @property
+    def rows(self) -> int:
+        return 1 if self.axis is None else self.shape[self.axis]
+
+    @property
     def constant(self) -> Constant:
         assert isinstance(self.base, Constant)
         return self.base
@@ -97,7 +101,8 @@ class View:
     @property
     def has_dense_rows(self) -> bool:
         """Whether it is a `[tokens, n]` whose `n` elements lie side by side."""
-        return self.axis == 0 and len(self.shape) == 2 and 1 in (self.shape[1], self.strides[1])
+        is_matrix = self.axis == 0 and len(self.shape) == 2 and self.rows == 1
+        return is_matrix and 1 in (self.shape[1], self.strides[1])
 
     def example(self) -> torch.Tensor:
         """Make a tensor of this form, whose values are not set."""

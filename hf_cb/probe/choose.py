@@ -31,7 +31,7 @@ from ..runners.base import Kind, Runner
 from ..runners.cohorts import Cohort
 from ..runners.packed import PackedRunner
 from ..runners.padded import PaddedRunner
-from ..runners.padded_cache import TENSORS
+from ..runners.padded_cache import INDEXED, TENSORS
 from ..runners.results import hand_out
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
@@ -185,8 +185,13 @@ def _try_runners(host: Host) -> Choice:
     sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
     if kind.runner is PaddedRunner:  # one layer's keys and values, and the model's copy of them
-        costs = replace(costs, padding_bytes=4 * max(sizes, default=0) // length)
-    if any(
+        indexed = compat.tensors_in([vars(layer).get(INDEXED[0]) for layer in layers])
+        copied = 4 * max(sizes, default=0) + 2 * sum(tensor.nbytes for tensor in indexed)
+        costs = replace(costs, padding_bytes=copied // length)
+    if kind.runner is PackedRunner:  # our ops have one formula for prompts and for decoding
+        own = cast(Runner, outcome).pools.states.slot_bytes
+        costs = replace(costs, row_bytes=2 * own + sampling, state_bytes=own)
+    elif any(
         tensor.numel() for tensor in compat.tensors_in([vars(x).get(TENSORS[1]) for x in layers])
     ):
         costs = replace(costs, steps_differ=True)

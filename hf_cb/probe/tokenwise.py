@@ -90,6 +90,10 @@ class TokenAxes:
         held = math.lcm(*map(self.tokens_in, inputs))
         if name in _UNIFORM or all(self.tokens_in(tensor) == 1 for tensor in inputs + made):
             return True
+        if (name == "slice" and not made[0].numel()) or (name == "cat" and len(inputs) == 1):
+            return (
+                True  # a delta rule's layer splits nothing off its prompt, and joins the one part
+            )
         if any(self.tokens_in(tensor) != held for tensor in made):
             return False
         if name in _REARRANGING or (name == "slice" and made[0].shape == inputs[0].shape):

@@ -101,13 +101,24 @@ class CpuReplayer(Replayer[Lowered]):
         def agrees() -> bool:
             playback = self._playback(lowered)
             logits = _without_autocast(lambda: playback.run(replayed, ids, positions, keep))
-            ours, theirs = (one.pools.layers[live.calls - 1].values for one in (replayed, live))
-            distance = max(_distance(logits, expected), _distance(ours, theirs))
-            return distance <= TOLERANCE[theirs.dtype]
+            pairs = [
+                (logits, expected),
+                *zip(_last_cached(replayed), _last_cached(live), strict=True),
+            ]
+            dtypes = {buffer.dtype for buffer in lowered.slots} & TOLERANCE.keys()
+            tolerance = max(map(TOLERANCE.__getitem__, dtypes))
+            return max(_distance(*pair) for pair in pairs) <= tolerance
 
         if not passes("fusion", agrees):
             raise CannotReplay("its recording failed the check against a live pass")
         return lowered
+
+
+def _last_cached(pack: Pack) -> list[torch.Tensor]:
+    """Return the values of the last layer with attention, and the states of the last recurrent one."""
+    layers, states = pack.pools.layers, pack.pools.states.layers
+    found = [layers[max(layers)].values] if layers else []
+    return [*found, states[max(states)][1:3]] if states else found
 
 
 def _without_autocast(action: Callable[[], torch.Tensor]) -> torch.Tensor:

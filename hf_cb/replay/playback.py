@@ -181,7 +181,10 @@ class Playback:
         if isinstance(view.base, Constant):
             return self._value(view.base)
         shape, strides = list(view.shape), list(view.strides)
-        shape[view.axis or 0], strides[view.axis or 0] = count, view.base.size
+        shape[view.axis or 0], strides[view.axis or 0] = (
+            count * view.rows,
+            view.base.size // view.rows,
+        )
         return self._memory_of(view).view(view.dtype).as_strided(shape, strides, view.offset)
 
     def _slot_of(self, view: View) -> Slot:

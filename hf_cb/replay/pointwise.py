@@ -6,7 +6,7 @@ Each result is rounded as PyTorch rounds it, but what only the run itself reads 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,9 +20,10 @@ from ..backends.cpu.language import (
     intrinsic,
     loop,
     maximum,
+    minimum,
     scratch,
 )
-from ..backends.cpu.maths import fold, sigmoid, stretches, tanh
+from ..backends.cpu.maths import fold, sigmoid, softplus, stretches, tanh
 from ..backends.cpu.program import Team, as_float
 from ..backends.products import DTYPES
 from ..ops.views import View
@@ -51,10 +52,17 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "tanh": tanh,
+    "softplus": softplus,
+    "clamp": lambda x, low, high: minimum(maximum(x, low), high),
+    "rsub": lambda a, b: b - a,
+    "total": lambda *parts: sum(parts[1:], parts[0]),
     "gelu tanh": _gelu,
     "clone": _copy,
     "to_copy": _copy,
+    "copy": lambda _, x: x,
+    "fill": lambda _, x: x,
 }
+MAX_PARTS = 16  # that a sum adds up one by one, as it does the results of a token's experts
 _ONLY_LAYOUT = {"dtype", "layout", "device", "memory_format", "non_blocking"}
 
 
@@ -91,11 +99,11 @@ def instructions_for(operation: Operation) -> list[Instruction] | None:
         return None
     if name == "cat":
         return _concatenation(result, *arguments)
-    if name == "mean":
-        axes = [axis % len(arguments[0].shape) for axis in (arguments[1:] or [()])[0] or ()]
-        fits = axes == [len(result.shape) - 1] and len(result.shape) == len(arguments[0].shape)
-        fits = fits and arguments[0].strides[-1] == 1
-        return [Instruction(name, result, arguments[:1])] if fits else None
+    if name in ("mean", "sum"):
+        return _reduction(name, result, *arguments[:2])
+    if name == "clamp" and len(arguments) > 1:
+        x, low, high = (*arguments, None)[:3]
+        arguments = x, -math.inf if low is None else low, math.inf if high is None else high
     if name == "pow" and isinstance(arguments[1], int | float):
         name, arguments = f"pow {float(arguments[1])}", arguments[:1]
     if name == "gelu":
@@ -105,6 +113,24 @@ def instructions_for(operation: Operation) -> list[Instruction] | None:
     if len(arguments) != FUNCTIONS[name].__code__.co_argcount:
         return None
     return [Instruction(name, result, tuple(_broadcast(one, result) for one in arguments))]
+
+
+def _reduction(
+    name: str, result: View, x: View, axes: Sequence[int] | None = None
+) -> list[Instruction] | None:
+    """Reduce along the last axis, or else add up the few parts of another one."""
+    if not axes or len(axes) > 1 or (axis := axes[0] % len(x.shape)) == x.axis:
+        return None
+    if len(result.shape) < len(x.shape):
+        shape, strides = ((*one[:axis], 1, *one[axis:]) for one in (result.shape, result.strides))
+        result = replace(result, shape=shape, strides=strides)
+    if axis == len(x.shape) - 1:
+        return [Instruction(name, result, (x,))] if x.strides[-1] == 1 else None
+    if name != "sum" or x.shape[axis] > MAX_PARTS:
+        return None
+    offsets = (x.offset + part * x.strides[axis] for part in range(x.shape[axis]))
+    parts = (replace(x, shape=result.shape, offset=offset) for offset in offsets)
+    return [Instruction("total", result, tuple(parts))]
 
 
 def _concatenation(result: View, parts: list[View], axis: int = 0) -> list[Instruction]:
@@ -169,8 +195,9 @@ def _write(instruction: Instruction, addresses: list[Any], numbers: dict[Any, Va
         return floats((row_of(view, index) + at * step).load(lanes if step else 1), lanes)
 
     for index in _indices(result.shape[:-1]):
-        if name == "mean":
-            row_of(result, index).store(_mean(row_of(views[1], index), views[1].shape[-1]))
+        if name in ("mean", "sum"):
+            total = _sum(row_of(views[1], index), count := views[1].shape[-1])
+            row_of(result, index).store(total / count if name == "mean" else total)
             continue
         for at, lanes in stretches(result.shape[-1], 2 * processor().lanes if is_dense else 1):
             value = FUNCTIONS[name](*(read(view, index, at, lanes) for view in inputs))
@@ -185,8 +212,8 @@ def _indices(shape: tuple[int, ...]) -> Iterator[list[Value]]:
         yield from ([first, *rest] for rest in _indices(shape[1:]))
 
 
-def _mean(row: Pointer, count: int) -> Value:
+def _sum(row: Pointer, count: int) -> Value:
     sums = Variable(floats(0, math.gcd(count, 4 * processor().lanes)))
     for at in loop(0, count, sums.lanes):
         sums.set(sums + (row + at).load(sums.lanes))
-    return fold(sums) / count
+    return fold(sums)

@@ -25,7 +25,12 @@ from .graph import Node, Operation, Recording
 aten = torch.ops.aten
 
 READS_DATA = "what it computes depends on the values in a tensor"
-UNEVEN = "one of its layers sorts or mixes the tokens of a pass, as routed experts do"
+UNEVEN = "one of its layers sorts or mixes the tokens of a pass"
+# These make a tensor of a given shape with one value all over.
+_UNIFORM = dict.fromkeys([aten.new_ones.default, aten.ones.default], 1) | dict.fromkeys(
+    [aten.new_empty.default, aten.new_zeros.default, aten.empty.memory_format, aten.zeros.default],
+    0,
+)
 
 
 class Recorder(compat.TorchDispatchMode):
@@ -76,6 +81,8 @@ class Recorder(compat.TorchDispatchMode):
         if len(counts) != 1:
             raise CannotReplay(UNEVEN)
         arguments = tuple(None if tensor is None else self._view(tensor) for tensor in tensors)
+        if any(view.rows > 1 for view in arguments if view):
+            raise CannotReplay(UNEVEN)
         self.is_paused = True
         result = op.blank(*tensors)
         self.is_paused = False
@@ -106,7 +113,10 @@ class Recorder(compat.TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
         made = compat.tree_leaves(result)
-        if all(isinstance(tensor, torch.Tensor) for tensor in made):
+        if func in _UNIFORM and (counts := {self.tokens, self.wanted} & {*result.shape}):
+            view, value = self._new(result, max(counts)), _UNIFORM[func]
+            self.operations.append(Operation(aten.fill_.Scalar, (view, value), {}, [view]))
+        elif all(isinstance(tensor, torch.Tensor) for tensor in made):
             self._note(func, args, kwargs, given, made)
         elif func.namespace != "prim":  # those ask for a device or a layout
             raise CannotReplay(READS_DATA)
@@ -124,18 +134,23 @@ class Recorder(compat.TorchDispatchMode):
             for part, tensor in enumerate(made):
                 constant = Constant(func, arguments, keywords, part, form_of(tensor))
                 self._constants.setdefault(tensor, constant)
-        elif changed or not all(map(self._tokens_of, made)):
+        elif (changed and made[0].numel()) or not all(map(self._tokens_of, made)):
             numbers = compat.leaves_of(int, [args, kwargs])
-            if len(counts) > 1 or self.tokens in numbers or self.wanted in numbers:
+            if len(counts) > 1:
                 raise CannotReplay(UNEVEN)
             arguments, keywords = compat.tree_map_only(torch.Tensor, self._view, (args, kwargs))
             results = [self._view(t) if changed else self._new(t, max(counts)) for t in made]
-            self.operations.append(Operation(func, arguments, keywords, results))
+            operation = Operation(func, arguments, keywords, results)
+            rows, *others = {v.rows for v in (*operation.inputs, *results) if v.axis is not None}
+            sizes = {self.tokens, self.wanted, max(counts) * rows}
+            if others or not sizes.isdisjoint(numbers):
+                raise CannotReplay(UNEVEN)
+            self.operations.append(operation)
 
     def _keep_wanted(self, result: torch.Tensor, whole: torch.Tensor, axis: int) -> torch.Tensor:
         """A replay puts the wanted tokens first, so this is a copy of the first few."""
         source = self._view(whole)
-        if source.axis != axis:
+        if source.axis != axis or source.rows > 1:
             raise CannotReplay(UNEVEN)
         results = [self._new(result, self.wanted)]
         self.operations.append(Operation(aten.clone.default, (source,), {}, results))
@@ -153,9 +168,10 @@ class Recorder(compat.TorchDispatchMode):
 
     def _new(self, tensor: torch.Tensor, tokens: int) -> View:
         storage = tensor.untyped_storage()
-        if tensor.shape.count(tokens) != 1 or not 0 < tensor.nbytes == storage.nbytes():
+        if not 0 < tensor.nbytes == storage.nbytes():
             raise CannotReplay(UNEVEN)
-        stride = tensor.stride(tensor.shape.index(tokens))
+        axis = _axis_of(tensor, tokens)
+        stride = tensor.stride(axis) * (tensor.shape[axis] // tokens)
         buffer = Buffer(tensor.dtype, tensor.numel() // tokens)
         self._buffers[storage.data_ptr()] = buffer, tokens, stride
         self._alive.append(tensor)
@@ -164,13 +180,13 @@ class Recorder(compat.TorchDispatchMode):
     def _view(self, tensor: torch.Tensor) -> View:
         shape, found = list(tensor.shape), self._buffers.get(tensor.untyped_storage().data_ptr())
         if not found:
-            if self.tokens in shape or self.wanted in shape:  # it depends on the size of the pass
-                raise CannotReplay(UNEVEN)
+            if any(size % count == 0 for size in shape for count in (self.tokens, self.wanted)):
+                raise CannotReplay(UNEVEN)  # it depends on the size of the pass
             return View(self._constant(tensor), tensor.dtype, tuple(shape), tensor.stride())
         buffer, tokens, step = found
-        if shape.count(tokens) != 1 or tensor.stride(axis := shape.index(tokens)) != step:
+        shape[axis := _axis_of(tensor, tokens)] //= tokens
+        if tensor.stride(axis) * shape[axis] != step or (shape[axis] > 1 and step != buffer.size):
             raise CannotReplay(UNEVEN)
-        shape[axis] = 1
         strides = [stride * (size > 1) for size, stride in zip(shape, tensor.stride(), strict=True)]
         # Leave the tokens' axis out of the buffer. What lies inside it must not reach the next token.
         parts = [
@@ -183,10 +199,21 @@ class Recorder(compat.TorchDispatchMode):
         return View(buffer, tensor.dtype, tuple(shape), tuple(strides), offset, axis)
 
 
+def _axis_of(tensor: torch.Tensor, tokens: int) -> int:
+    """Find the one axis that runs over the tokens. It may have several rows for each."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size % tokens == 0]
+    if len(axes) != 1:
+        raise CannotReplay(UNEVEN)
+    return axes[0]
+
+
 def _telling_counts(tensors: list[torch.Tensor]) -> list[int]:
-    """Pick two primes that divide no size of these, so that the tokens' axis is known by its size."""
+    """Pick two primes that divide no size of these, so that the tokens' axis is known by its size.
+
+    Smaller ones turn up in slices, such as those of a RoPE with several axes.
+    """
     sizes = {size for tensor in tensors for size in tensor.shape if size}
-    primes = (n for n in count(11) if all(n % factor for factor in range(2, n)))
+    primes = (n for n in count(37) if all(n % factor for factor in range(2, n)))
     return list(islice((prime for prime in primes if all(size % prime for size in sizes)), 2))
 
 

@@ -12,10 +12,19 @@ from ..backends.portable import Portable
 from ..backends.products import Multiply, library_product
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
+from ..model.experts import layers_in as layers_of_experts
 from ..model.host import Host
-from ..model.patches import Patch
+from ..model.patches import Patch, owner
 from ..ops import quantised
-from ..ops.checks import Checked, is_close, noise, passes, product_agrees, quantised_product_agrees
+from ..ops.checks import (
+    Checked,
+    expert_product_agrees,
+    is_close,
+    noise,
+    passes,
+    product_agrees,
+    quantised_product_agrees,
+)
 from ..ops.linear import FastLinears
 from ..scheduling.block_table import BlockTable
 from .payoff import WorkEstimate
@@ -131,7 +140,9 @@ class Accelerators:
     def _patch_layers(self, multiply: Multiply) -> bool:
         if agrees := product_agrees(multiply, self.host.model.dtype):
             self._linears = FastLinears(self.host.modules, multiply)
-            self.patches = self._linears.patches + self._quantised_patches()
+            self.patches = (
+                self._linears.patches + self._quantised_patches() + self._expert_patches()
+            )
         return agrees
 
     def _quantised_patches(self) -> list[Patch]:
@@ -142,6 +153,15 @@ class Accelerators:
         patches = quantised.live_patches(self.host.modules, multiply_quantised)
         agrees = patches and quantised_product_agrees(multiply_quantised, self.host.model.dtype)
         return patches if agrees else []
+
+    def _expert_patches(self) -> list[Patch]:
+        if self._linears and self._linears.multiply is library_product:
+            return []
+        from ..backends.cpu.experts import multiply
+
+        is_due = bool(layers_of_experts(self.host.modules))
+        agrees = is_due and expert_product_agrees(multiply, self.host.model.dtype)
+        return [(vars(owner), "multiply_experts", multiply)] if agrees else []
 
     def _for_cuda(self) -> list[str]:
         if "triton" not in self.switches or not passes(

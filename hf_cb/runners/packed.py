@@ -10,9 +10,10 @@ from operator import is_
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, LinearAttentionCacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..core.job import Job
 from ..core.lazy import cached_property
 from ..core.stats import Stats
 from ..core.window import Window
@@ -20,16 +21,17 @@ from ..model import compat
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.patches import Patch, owner
-from ..ops import interface
+from ..ops import interface, mixers
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
 from ..replay.replayer import Replayer
-from ..scheduling.plan import Plan, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, Segment, Traits
 from ..scheduling.tree import Sharing
 from .accelerators import Accelerators
 from .base import Kind, Prefilled, Results, Runner
 from .gallery import shown_in
+from .states import RowStates
 
 
 class PackedRunner(Runner):
@@ -41,30 +43,49 @@ class PackedRunner(Runner):
         super().__init__(kind, host, stats, accelerators)
         if not host.cache_argument:
             raise Unsupported("its forward takes no cache")
-        if not compat.has_attention_interface(host.model):
+        layers = DynamicCache(config=host.text_config).layers
+        self.is_recurrent = any(isinstance(one, LinearAttentionCacheLayerMixin) for one in layers)
+        self._attends = not self.is_recurrent or any(
+            isinstance(one, CacheLayerMixin) for one in layers
+        )
+        if self._attends and not compat.has_attention_interface(host.model):
             raise Unsupported("it does not use transformers' attention interface")
         own = ALL_ATTENTION_FUNCTIONS.get(compat.attention_name(host.text_config))
         if own is not None and not getattr(own, "__module__", "").startswith("transformers."):
             raise Unsupported(
                 "it has an attention function of the user's, which ours must not replace"
             )
-        layers = DynamicCache(config=host.text_config).layers
-        if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
-            raise Unsupported("its recurrent state would leak from one row of a pack into the next")
         self.cache_windows = {getattr(layer, "sliding_window", None) for layer in layers} - {None}
         interface.register()
-        self.config_patches = interface.config_patches(host, self.attention_name)
+        self._look_at_layers()
         self.windows: list[Window] = []
         self.layer_count: int | None = None  # once a pass has been through them all
         self._replayer: Replayer[Any] | None = None
         self.live_reason = None
 
+    def _look_at_layers(self) -> None:
+        host = self.host
+        self.model_patches = interface.config_patches(host, self.attention_name)
+        if self.is_recurrent:
+            self.model_patches += mixers.patches(host.modules, host.device)
+            if any(map(mixers.limits_steps, host.modules)):
+                self.keeps = Keeping.PROMPTS
+
     def forget_rows(self) -> None:
         self._prepared: tuple[list[Segment], Pack] | None = None
+        self._states = RowStates()
+
+    def follow(self, plan: Plan) -> None:
+        super().follow(plan)
+        if self.is_recurrent:
+            self._states.follow(plan)
+
+    def state_of(self, job: Job) -> object:
+        return self._states.of(job)
 
     def forget_weights(self) -> None:
         super().forget_weights()
-        self.config_patches = interface.config_patches(self.host, self.attention_name)
+        self._look_at_layers()
         self._replayer = None
         if not self.pools.layers:
             self.windows, self.layer_count = [], None
@@ -79,13 +100,15 @@ class PackedRunner(Runner):
             costs,
             # With such a RoPE, a prefix's keys depend on the length of the whole prompt.
             sharing=Sharing.PROMPTS if self.host.rope else Sharing.PREFIXES,
+            recurrent=self.is_recurrent,
             dense=backend.dense,
             min_tokens_in_place=backend.min_tokens_in_place,
         )
 
     @property
     def plans_ahead(self) -> bool:
-        return self.accelerators.runs_behind and self.host.is_undisturbed and not self.host.rope
+        is_plain = not (self.host.rope or self.is_recurrent)
+        return self.accelerators.runs_behind and self.host.is_undisturbed and is_plain
 
     def prepare(self, plan: Plan) -> None:
         segments = plan.decoding + plan.prompts
@@ -117,6 +140,7 @@ class PackedRunner(Runner):
             )
         rows, last, _ = self._run_pass(plan, plan.decoding, prompts)
         prefilled.update(zip(map(id, prompts), last, strict=True))
+        self._states.end_step()
         return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
 
     def _has_stray_token(self, segment: Segment) -> bool:
@@ -133,12 +157,20 @@ class PackedRunner(Runner):
             wanted += range(end - count, end)
         of_rows, *of_prompts = self._forward(plan, segments, wanted).split([len(rows), *counts])
         self.stats.prefill_tokens += end - len(rows)
-        prefilled = [Prefilled(logits if len(logits) else None) for logits in of_prompts]
+        prefilled = [
+            Prefilled(logits if len(logits) else None, self._states.after(segment))
+            for segment, logits in zip(prompts, of_prompts, strict=True)
+        ]
         return Results(of_rows if rows else None, prefilled)
 
     def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
         """The logits of the `wanted` tokens."""
         pack = self._pack(plan, segments)
+        if self.is_recurrent:
+            pack.state_table = self._states.table(self.pools.states, segments)
+        if self.keeps is Keeping.PROMPTS:
+            flags = [[at < s.job.width] for s in segments for at in range(s.first, s.last)]
+            pack.inputs[mixers.IS_PROMPT] = self.host.tensor(flags)[None].float()
         logits = self._logits(pack, self.variants.load(pack, segments), segments, wanted)
         self.variants.collect(pack)
         return logits
@@ -185,6 +217,8 @@ class PackedRunner(Runner):
             return reason
         if self.host.rope:
             return "its RoPE depends on the length of each row"
+        if self.is_recurrent and self.accelerators.runs_behind:
+            return "recurrent layers are replayed only on a CPU"
         if self.kind.counts_from_cache:
             return "it counts positions from the length of its cache"
         return None
@@ -233,13 +267,13 @@ class PackedRunner(Runner):
         pack.keep = keep
         faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
-            [*self.config_patches, *faster, *patches, (vars(owner), "pack", pack)],
+            [*self.model_patches, *faster, *patches, (vars(owner), "pack", pack)],
             horizons,
             **{"position_ids": positions} | inputs,
             cache=interface.PassThroughCache(lambda: self._past_length(positions)),
             logits_to_keep=keep,
         ).logits[0]
-        if not pack.calls:
+        if not (pack.calls if self._attends else pack.states):
             raise Unsupported("it does not use transformers' attention interface")
         if not self.cache_windows <= {window.size for window in self.windows}:
             raise WindowOnlyInCache("its sliding window is in its cache alone")

@@ -20,6 +20,7 @@ from ..model import compat
 from ..model.host import Host
 from ..model.patches import with_patches
 from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..ops.mixers import limits_steps
 from ..scheduling.plan import Keeping, Plan, Prefill, Segment, Traits
 from ..scheduling.tree import Piece, Sharing
 from .accelerators import Accelerators
@@ -38,7 +39,7 @@ class PaddedRunner(Runner):
             raise Unsupported("it has a cache of its own")
         super().__init__(kind, host, stats, accelerators)
         self.can_repeat = not self.batch.recurrent  # that state advances in place
-        if any(map(_clamps_only_prompts, host.modules)):
+        if any(map(limits_steps, host.modules)):
             self.keeps = Keeping.PROMPTS
 
     def traits(self, costs: Traits) -> Traits:
@@ -55,9 +56,7 @@ class PaddedRunner(Runner):
         try:
             self.batch = PaddedCache(self.host.text_config, self.pools, self.length_watch)
         except ValueError as error:
-            raise Unsupported(
-                "its cache holds more than keys, values and recurrent state"
-            ) from error
+            raise Unsupported("its cache has layers of a kind that we do not know") from error
         self.holders: list[Job] = []  # whose recurrent state each row of the batch holds
         self.joining: dict[Job, State] = {}
 
@@ -171,11 +170,3 @@ class PaddedRunner(Runner):
         rows = {job: row for row, job in enumerate([*self.holders, *self.joining])}
         self.batch.load(states, self.host.tensor([rows[job] for job in jobs]))
         self.holders, self.joining = jobs, {}
-
-
-def _clamps_only_prompts(module: torch.nn.Module) -> bool:
-    """Mamba-2 limits its step size in a prompt and not in decoding.
-
-    The state after an answer then differs from the one after a prompt with the same tokens.
-    """
-    return tuple(vars(module).get("time_step_limit") or (0, torch.inf)) != (0, torch.inf)

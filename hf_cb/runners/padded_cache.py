@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..backends.base import Call
@@ -24,8 +25,21 @@ TENSORS = ("conv_states", "recurrent_states")
 FLAGS = (
     "is_conv_states_initialized is_recurrent_states_initialized has_previous_state conv_kernel_size"
 )
+# A sparse indexer's keys count from a row's first real token, so they too go with the row as a state.
+INDEXED = ("compressed_states", "compression_tails")
+_WITH_INDEXER = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 # A model's recurrent state, for one row or for many: layer -> attribute -> key -> value.
 State = dict[int, dict[str, dict[int, Any]]]
+
+
+class _IndexedLayer(TrimmableLayer):
+    """This layer has our keys and values, and stock's cache for a sparse indexer."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(1, getattr(stock, "sliding_window", None))
+        self.compressed_states: dict[str, torch.Tensor] = {}
+        self.compression_tails: dict[str, torch.Tensor] = {}
+        self.record_past = False
 
 
 class PaddedCache(TrimmableStaticCache):
@@ -44,8 +58,13 @@ class PaddedCache(TrimmableStaticCache):
         self.recurrent = {
             index: layer
             for index, layer in enumerate(self.layers)
-            if isinstance(layer, LinearAttentionLayer)
+            if isinstance(layer, LinearAttentionLayer | _IndexedLayer)
         }
+
+    def _twin_of(self, layer: Any, max_cache_len: int) -> Any:
+        if any(type(layer) is getattr(cache_utils, name, None) for name in _WITH_INDEXER):
+            return _IndexedLayer(layer)
+        return super()._twin_of(layer, max_cache_len)
 
     def prepare(self, past: int, block_table: Callable[[Window], BlockTable]) -> None:
         """Before a pass, in which the longest row has `past` tokens behind it."""
@@ -71,6 +90,15 @@ class PaddedCache(TrimmableStaticCache):
         )
         return keys, values
 
+    def update_compressed_states(
+        self, states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        update = cache_utils.DynamicCompressedLayer.update_compressed_states
+        return update(self.layers[layer_idx], states, *args, **kwargs)
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Any:
+        return self.layers[layer_idx].compression_tails.get(name)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.watch.answer(self.past) if self.watch else super().get_seq_length(layer_idx)
 
@@ -87,7 +115,8 @@ class PaddedCache(TrimmableStaticCache):
         return {
             index: {
                 name: {key: part(value) for key, value in getattr(layer, name).items()}
-                for name in (*TENSORS, *FLAGS.split())
+                for name in (*TENSORS, *FLAGS.split(), *INDEXED)
+                if hasattr(layer, name)
             }
             for index, layer in self.recurrent.items()
         }
@@ -97,11 +126,18 @@ class PaddedCache(TrimmableStaticCache):
         for index, layer in self.recurrent.items():
             for name, values in states[0][index].items():
                 setattr(layer, name, dict(values))
-                for key, tensor in values.items() if name in TENSORS else ():
+                for key, tensor in values.items() if name in (*TENSORS, *INDEXED) else ():
                     if tensor is not None:
-                        joined = torch.cat([state[index][name][key] for state in states])
+                        joined = _joined([state[index][name][key] for state in states])
                         chosen = joined if rows is None else joined[rows.to(joined.device)]
                         getattr(layer, name)[key] = chosen
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Join the states of rows. An indexer's may differ in length, and are filled up with zeros."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    return pad_sequence([row for part in parts for row in part], batch_first=True)
 
 
 def _padded(buffer: torch.Tensor, block_table: BlockTable, may_be_strided: bool) -> torch.Tensor:

@@ -44,6 +44,8 @@ class DecoderRunner(PackedRunner):
 
     def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
         super().__init__(kind, host, stats, accelerators)
+        if self.is_recurrent:
+            raise Unsupported("it has both an encoder and recurrent layers")
         if host.rope:
             raise Unsupported("its RoPE depends on the length")
         stages.register()
@@ -175,7 +177,7 @@ class DecoderRunner(PackedRunner):
     def _patches(self, pack: Pack, stage: stages.Stage) -> list[Patch]:
         faster = self.accelerators.patches if pack.is_live else []
         ours: list[Patch] = [(vars(owner), "pack", pack), (vars(owner), "stage", stage)]
-        return [*self.config_patches, *faster, *ours]
+        return [*self.model_patches, *faster, *ours]
 
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
         """Tables come from the weights, so they last only while nobody can change those."""

@@ -16,8 +16,41 @@ from transformers import (
     Qwen2Config,
 )
 
-# Random weights in the shapes of real models, for machines that cannot download.
+_SMALL_VOCABULARY = {
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+# Random weights in the shapes of real models, for machines that cannot download. The hybrids have
+# half the depth of Qwen3.5-0.8B and of LFM2-350M, and SmolLM2's vocabulary.
 SHAPES = {
+    "random:qwen3.5": lambda: AutoConfig.for_model(
+        "qwen3_5_text",
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=12,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 3,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        **_SMALL_VOCABULARY,
+    ),
+    "random:lfm2": lambda: AutoConfig.for_model(
+        "lfm2",
+        hidden_size=1024,
+        intermediate_size=6656,
+        num_hidden_layers=8,
+        layer_types=["conv", "conv", "full_attention", "conv"] * 2,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        **_SMALL_VOCABULARY,
+    ),
     "random:qwen2.5-1.5b": lambda: Qwen2Config(
         vocab_size=151936,
         hidden_size=1536,
@@ -65,4 +98,7 @@ def load_model(name: str, dtype: str, device: str) -> Any:
         return kind.from_pretrained(name, dtype=dtype).to(device)
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(SHAPES[name](), dtype=getattr(torch, dtype)).eval()
+        model = AutoModelForCausalLM.from_config(SHAPES[name](), dtype=getattr(torch, dtype))
+    for weight in model.parameters():  # a real checkpoint's are exact in bfloat16
+        weight.data.copy_(weight.data.bfloat16())
+    return model.eval()

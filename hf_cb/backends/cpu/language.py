@@ -165,6 +165,7 @@ class Pointer:
         return loaded
 
     def store(self, value: Value) -> None:
+        """Write a vector, or one int64."""
         if self.dtype is torch.bfloat16:
             value = bfloat16_bits(value).converted("trunc", INT16)
         raw = value.raw

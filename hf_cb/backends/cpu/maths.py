@@ -5,7 +5,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 
-from .language import FLOAT, INT32, Value, fma, integer, intrinsic, loop, maximum, minimum, where
+from .language import (
+    BFLOAT,
+    FLOAT,
+    INT32,
+    Value,
+    call,
+    fma,
+    integer,
+    intrinsic,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
 
 LINE = 64  # bytes of the processor's cache
 LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
@@ -22,6 +35,19 @@ def exp(x: Value) -> Value:
     rest = fma(power, 2.12194440e-4, fma(power, -0.693359375, bounded))  # ln 2, in two parts
     series = _polynomial(rest, 1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1)
     return where(x < -87.0, 0.0, series * (rounded.as_type(INT32) << 23).as_type(FLOAT))
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + y)`, with `y` at most 1, is a series in `y / (2 + y)`."""
+    y = exp(intrinsic("fabs", x) * -1.0)
+    z = y / (y + 2.0)
+    return maximum(x, 0.0) + z * _polynomial(z * z, *(2 / n for n in range(15, 0, -2)))
+
+
+def dot_pairs(a: Value, b: Value, sums: Value) -> Value:
+    """Multiply the two bfloat16 in each word, and add both products to the sums."""
+    pairs = (vector.as_type(BFLOAT).raw for vector in (a, b))
+    return call("llvm.x86.avx512bf16.dpbf16ps.512", sums.raw.type, sums.raw, *pairs)
 
 
 def sigmoid(x: Value) -> Value:

@@ -13,11 +13,9 @@ import torch
 from ..products import DTYPES, Scaling
 from .compiler import processor
 from .language import (
-    BFLOAT,
     Pointer,
     Value,
     Variable,
-    call,
     floats,
     fma,
     loop,
@@ -27,7 +25,7 @@ from .language import (
     when,
     where,
 )
-from .maths import LINE, fold, four_sums
+from .maths import LINE, dot_pairs, fold, four_sums
 from .program import Argument, Stage, Team, kernel
 
 MAX_DEPTH = 1 << 16  # a unit's weights must fit on a thread's stack
@@ -227,7 +225,7 @@ def _tile(
         for output, weight in enumerate(weights):
             w = (weight + word).load(form.words).pick([*range(form.words)] * form.rows)
             for x, own in zip(xs, sums, strict=True):
-                own[output].set((_dot_pairs if form.in_pairs else fma)(x, w, own[output]))
+                own[output].set((dot_pairs if form.in_pairs else fma)(x, w, own[output]))
         for line in range(lines):
             Pointer(ahead + pace * line).prefetch()
         ahead.set(ahead + pace * lines)
@@ -238,11 +236,6 @@ def _tile(
             chosen = [i * 4 * form.rows + 4 * row + j for i in range(len(fours)) for j in range(4)]
             results.append(fours[0].pick(chosen, fours[-1]))
     return results
-
-
-def _dot_pairs(a: Value, b: Value, sums: Value) -> Value:
-    pairs = (vector.as_type(BFLOAT).raw for vector in (a, b))
-    return call("llvm.x86.avx512bf16.dpbf16ps.512", sums.raw.type, sums.raw, *pairs)
 
 
 def load_biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:

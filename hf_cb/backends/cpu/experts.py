@@ -1,0 +1,247 @@
+"""These kernels multiply each token by the weights of its experts, where those lie.
+
+A choice is one token with one of its experts. The first stage sorts the choices into blocks, each of
+one expert. In the second, a unit of work is a block times a few outputs, so all threads have work
+even if all tokens choose alike. An expert that nobody chooses is not read.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import experts as portable
+from ..products import DTYPES
+from .compiler import Processor, processor
+from .language import Pointer, Value, Variable, floats, integer, loop, minimum, scratch, when, where
+from .panels import SIZE_STEP, STRETCH, Ahead, Layout, add_products, copy_panel
+from .program import Argument, Late, Program, Stage, Team, kernel
+
+BLOCK_WORDS = 3 << 16  # of a block's inputs, which stay in the second-level cache
+MAX_BLOCK_ROWS = 192
+MAX_DEPTH = 1 << 15
+RUN_BYTES = 1024  # of a transposed weight's row, which one unit reads; memory is slow on less
+MATRIX_UNIT_ROWS = 32  # with more for each expert, Intel's matrix unit outruns vectors
+
+
+class Operands(NamedTuple):
+    """The operands are those of `backends.experts.multiply`, as addresses and counts of elements."""
+
+    x: Argument
+    x_step: Argument  # from one token to the next
+    choice_step: Argument  # from one of a token's inputs to the next; 0 if it has only one
+    index: Argument
+    index_step: Argument
+    weight: Argument
+    bias: Argument  # 0 for none
+    out: Argument
+    room: Argument  # of `room_for` bytes
+    tokens: Argument
+    choices: Argument  # of each token
+    experts: Argument
+    width: Argument
+    depth: Argument
+
+
+def layout_of(
+    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Layout | None:
+    """Return None if the kernels cannot read an `[experts, outputs, inputs]` weight of this form."""
+    _, width, depth = shape
+    if dtype not in DTYPES or width % SIZE_STEP or depth % SIZE_STEP:
+        return None
+    if not (all(shape) and depth <= MAX_DEPTH and strides[0] == width * depth):
+        return None
+    is_transposed = strides[1:] == (1, width)
+    return Layout(dtype, is_transposed) if is_transposed or strides[1:] == (depth, 1) else None
+
+
+def library_is_faster(dtype: torch.dtype, choices: int, experts: int) -> bool:
+    """Whether oneDNN has the better kernel for so many choices in all."""
+    has_unit = dtype is torch.bfloat16 and processor().has("amx-bf16")
+    return has_unit and choices > MATRIX_UNIT_ROWS * experts
+
+
+def room_for(choices: int, experts: int) -> int:
+    """Count the bytes of a `_Table` for so many choices in all."""
+    return 8 * (1 + experts + 4 * choices)
+
+
+def stages(layout: Layout, operands: Operands) -> list[Stage]:
+    return [Stage(kernel(body, layout=layout), operands) for body in (_sort, _multiply)]
+
+
+def multiply(x: Tensor, index: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run one product, for a live pass. PyTorch takes what the kernels were not made for."""
+    (tokens, choices), (experts, width, depth) = index.shape, weight.shape
+    layout = layout_of(weight.dtype, weight.shape, weight.stride())
+    numbers = [x, weight] if bias is None else [x, weight, bias]
+    if not (
+        layout
+        and all(one.is_cpu and one.dtype is layout.dtype for one in numbers)
+        and x.shape in ((tokens, 1, depth), (tokens, choices, depth))
+        and (bias is None or (bias.shape == (experts, width) and bias.is_contiguous()))
+        and not library_is_faster(layout.dtype, index.numel(), experts)
+    ):
+        return portable.multiply(x, index, weight, bias)
+    x, index = x.contiguous(), index.to("cpu", torch.long).contiguous()
+    out = x.new_empty((tokens, choices, width))
+    room = x.new_empty(room_for(index.numel(), experts), dtype=torch.uint8)
+    inputs = x.data_ptr(), x.shape[1] * depth, depth * (x.shape[1] > 1), index.data_ptr(), choices
+    addresses = [0 if one is None else one.data_ptr() for one in (weight, bias, out, room)]
+    values = *inputs, *addresses, tokens, choices, experts, width, depth
+    _program(layout, processor()).run(dict(zip(Operands._fields, values, strict=True)))
+    return out
+
+
+@cache
+def _program(layout: Layout, _: Processor) -> Program:
+    return Program(stages(layout, Operands(*map(Late, Operands._fields))))
+
+
+class _Block(NamedTuple):
+    expert: Value
+    choices: Pointer  # their numbers, which count on from token to token
+    rows: Value
+
+
+@dataclass(frozen=True)
+class _Table:
+    """The table is what the first stage leaves for the second, in int64s."""
+
+    count: Pointer  # of the blocks
+    places: Pointer  # for each expert, where in `order` its next choice goes
+    order: Pointer  # the choices, sorted by expert
+    blocks: Pointer  # an expert, a first place in `order` and a number of rows for each
+
+    @classmethod
+    def at(cls, room: Value, choices: Value, experts: Value) -> _Table:
+        start = Pointer(room, torch.int64)
+        return cls(start, start + 1, start + 1 + experts, start + 1 + experts + choices)
+
+    def block(self, number: Value) -> _Block:
+        entry = self.blocks + 3 * number
+        return _Block(entry[0], self.order + entry[1], entry[2])
+
+
+class _Given:
+    """This holds a stage's `Operands`, as its kernel sees them."""
+
+    def __init__(self, team: Team, layout: Layout) -> None:
+        values = map(team.argument, range(len(Operands._fields)))
+        x, self.x_step, self.choice_step, index, self.index_step, *values_left = values
+        weight, bias, out, room, self.tokens, self.choices, self.experts, *sizes = values_left
+        self.x, self.weight, self.bias, self.out = (
+            Pointer(address, layout.dtype) for address in (x, weight, bias, out)
+        )
+        self.index, (self.width, self.depth) = Pointer(index, torch.int64), sizes
+        self.table = _Table.at(room, self.tokens * self.choices, self.experts)
+        self.words = self.depth // (1 + layout.in_pairs)  # of a row
+        whole_stretches = (self.words + STRETCH - 1) // STRETCH * STRETCH
+        self.most_rows = minimum(BLOCK_WORDS // whole_stretches, MAX_BLOCK_ROWS)
+
+
+def _sort(team: Team, *, layout: Layout) -> None:
+    """One thread sorts by counting. A choice of an expert that does not exist gives zeros."""
+    given = _Given(team, layout)
+    table, places = given.table, given.table.places
+
+    def go_through_choices(puts: bool) -> None:
+        for token in loop(0, given.tokens):
+            for rank in loop(0, given.choices):
+                expert = given.index[token * given.index_step + rank]
+                choice = token * given.choices + rank
+                with when((expert >= 0) & (expert < given.experts)):
+                    if puts:
+                        (table.order + places[expert]).store(choice)
+                    (places + expert).store(places[expert] + 1)
+                with when((expert < 0) | (expert >= given.experts)):
+                    for at in loop(0, given.width, SIZE_STEP):
+                        (given.out + choice * given.width + at).store(floats(0, SIZE_STEP))
+
+    with when(team.thread.equals(0)):
+        for expert in loop(0, given.experts):
+            (places + expert).store(integer(0))
+        go_through_choices(puts=False)
+        place, count = Variable(0), Variable(0)
+        for expert in loop(0, given.experts):
+            rows = places[expert]
+            (places + expert).store(place)
+            blocks = (rows + given.most_rows - 1) // given.most_rows
+            for block in loop(0, blocks):
+                first, end = rows * block // blocks, rows * (block + 1) // blocks
+                for i, number in enumerate([expert, place + first, end - first]):
+                    (table.blocks + 3 * count + i).store(number)
+                count.set(count + 1)
+            place.set(place + rows)
+        table.count.store(count)
+        go_through_choices(puts=True)
+
+
+def _multiply(team: Team, *, layout: Layout) -> None:
+    given, outputs, size = _Given(team, layout), layout.outputs, layout.dtype.itemsize
+    span = RUN_BYTES // size if layout.is_transposed else outputs  # of a unit's outputs
+    spans = (given.width + span - 1) // span
+    step = (given.width if layout.is_transposed else given.depth) * size  # between a weight's rows
+    x, panel = scratch(BLOCK_WORDS), scratch(STRETCH * outputs)
+    sums, gathered = scratch(MAX_BLOCK_ROWS * span), Variable(-1)
+
+    def weights_of(unit: Value, word: Value | int = 0, output: Value | int = 0) -> Value:
+        start = given.weight + given.table.block(unit // spans).expert * given.width * given.depth
+        output = unit % spans * span + output
+        if layout.is_transposed:
+            return start.address + word * step + output * size
+        return start.address + output * step + word * layout.word_bytes
+
+    def ahead_of(unit: Value, later: Value, word: Value, output: Value) -> Ahead:
+        """Fetch as many weights as this panel has: of the next unit, or of the next stretch."""
+        if not layout.is_transposed:
+            return Ahead(weights_of(later), Variable(word * outputs * layout.word_bytes))
+        is_last = word + STRETCH >= given.words
+        start = where(is_last, weights_of(later), weights_of(unit, word + STRETCH))
+        return Ahead(start, Variable(output * STRETCH * size), RUN_BYTES, step)
+
+    for unit, later in team.share(given.table.count[0] * spans, turns=32):
+        block, column = given.table.block(unit // spans), unit % spans * span
+        rows, tiles = block.rows, (block.rows + layout.rows - 1) // layout.rows
+        with when(gathered.differs(unit // spans)):
+            _gather(given, block, x, layout)
+            gathered.set(unit // spans)
+        for word in loop(0, given.words, STRETCH):
+            words = minimum(given.words - word, STRETCH)
+            for output in loop(0, minimum(given.width - column, span), outputs):
+                ahead, own = ahead_of(unit, later, word, output), sums + output * rows
+                copy_panel(weights_of(unit, word, output), step, words, panel, ahead, layout)
+                with when(word.equals(0)):
+                    _start_sums(given, block, column + output, own, outputs)
+                size_of_tile = (rows + tiles - 1) // tiles
+                for first in loop(0, rows, size_of_tile):
+                    count = minimum(rows - first, size_of_tile)
+                    inputs, totals = x + word * rows + first * STRETCH, own + first * outputs
+                    add_products(inputs, count, panel, words, totals, ahead, tiles, layout)
+                    for row in loop(first, where(word + STRETCH < given.words, 0, first + count)):
+                        target = given.out + block.choices[row] * given.width + column + output
+                        target.store((own + row * outputs).load(outputs))
+
+
+def _gather(given: _Given, block: _Block, x: Pointer, layout: Layout) -> None:
+    """Write the block's inputs as words, in the shape `[stretches, rows, STRETCH]`."""
+    lanes = processor().lanes
+    for row in loop(0, block.rows):
+        token, rank = block.choices[row] // given.choices, block.choices[row] % given.choices
+        own = given.x + token * given.x_step + rank * given.choice_step
+        for word in loop(0, given.words, lanes):
+            target = x + (word // STRETCH * block.rows + row) * STRETCH + word % STRETCH
+            target.store((layout.words_at(own.address) + word).load(lanes))
+
+
+def _start_sums(given: _Given, block: _Block, column: Value, sums: Pointer, outputs: int) -> None:
+    start = Variable(floats(0, outputs))
+    with when(given.bias.address.differs(0)):
+        start.set((given.bias + block.expert * given.width + column).load(outputs))
+    for row in loop(0, block.rows):
+        (sums + row * outputs).store(start)

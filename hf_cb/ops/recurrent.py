@@ -1,0 +1,67 @@
+"""These ops keep the rows of a pass apart in recurrent layers. `mixers.py` patches them in.
+
+Their state lies in the pack's pool of states. `backends/recurrent.py` defines what they compute.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..backends import recurrent
+from .base import Op
+
+if TYPE_CHECKING:
+    from .cpu.base import Kernel
+    from .pack import Pack
+
+
+@dataclass(frozen=True)
+class Convolution(Op):
+    """This op convolves each channel with its own last inputs. It takes `x`, the taps and the bias."""
+
+    layer: int  # among the recurrent ops of a pass
+
+    def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        x, taps, bias = tensors
+        states = pack.pools.states.layer(
+            self.layer, (len(taps) - 1, x.shape[1]), taps.dtype, x.device
+        )
+        return recurrent.convolve(x, taps, bias, states, pack.state_table)
+
+    def arranged(self, *tensors: Any) -> tuple[Any, ...]:
+        x, taps, bias = tensors
+        return x if x.stride(1) == 1 else x.contiguous(), taps.contiguous(), bias
+
+    def kernel(self, *views: Any) -> Kernel | None:
+        from .cpu.recurrent import convolution_kernel_for  # it imports LLVM
+
+        return convolution_kernel_for(self.layer, *views)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """This op runs a linear recurrence: one of Mamba's scans, or a delta rule. It takes `ScanInputs`."""
+
+    layer: int
+    own: recurrent.DeltaRule | None = None
+
+    def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        _, key, value, *_ = inputs = recurrent.ScanInputs(*tensors)
+        shape = *value.shape[1:], key.shape[2]
+        states = pack.pools.states.layer(self.layer, shape, value.dtype, value.device)
+        with torch.autocast(value.device.type, enabled=False):
+            return recurrent.scan(inputs, states, pack.state_table, self.own)
+
+    def blank(self, *tensors: Any) -> torch.Tensor:
+        return super().blank(tensors[2])
+
+    def arranged(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
+
+    def kernel(self, *views: Any) -> Kernel | None:
+        from .cpu.recurrent import scan_kernel_for  # it imports LLVM
+
+        return scan_kernel_for(self.layer, *views)
