@@ -113,7 +113,7 @@ def test_a_long_prompt_takes_only_its_own_memory_from_the_batch(model, monkeypat
 
 
 def test_the_padded_runner_leaves_room_to_pad_one_layer(monkeypatch):
-    model, prompts = shared_model("lfm2"), make_prompts(3000, *[20] * 55)
+    model, prompts = shared_model("zaya"), make_prompts(3000, *[20] * 55)
     monkeypatch.setattr(
         "hf_cb.engine.workspace.free_bytes", lambda device: 60_000 * token_bytes(model)
     )

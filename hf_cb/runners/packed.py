@@ -73,15 +73,15 @@ class PackedRunner(Runner):
 
     def forget_rows(self) -> None:
         self._prepared: tuple[list[Segment], Pack] | None = None
-        self._states = RowStates()
+        self._row_states = RowStates()
 
     def follow(self, plan: Plan) -> None:
         super().follow(plan)
         if self.is_recurrent:
-            self._states.follow(plan)
+            self._row_states.follow(plan)
 
     def state_of(self, job: Job) -> object:
-        return self._states.of(job)
+        return self._row_states.of(job)
 
     def forget_weights(self) -> None:
         super().forget_weights()
@@ -140,7 +140,7 @@ class PackedRunner(Runner):
             )
         rows, last, _ = self._run_pass(plan, plan.decoding, prompts)
         prefilled.update(zip(map(id, prompts), last, strict=True))
-        self._states.end_step()
+        self._row_states.end_step()
         return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
 
     def _has_stray_token(self, segment: Segment) -> bool:
@@ -158,7 +158,7 @@ class PackedRunner(Runner):
         of_rows, *of_prompts = self._forward(plan, segments, wanted).split([len(rows), *counts])
         self.stats.prefill_tokens += end - len(rows)
         prefilled = [
-            Prefilled(logits if len(logits) else None, self._states.after(segment))
+            Prefilled(logits if len(logits) else None, self._row_states.after(segment))
             for segment, logits in zip(prompts, of_prompts, strict=True)
         ]
         return Results(of_rows if rows else None, prefilled)
@@ -167,9 +167,9 @@ class PackedRunner(Runner):
         """The logits of the `wanted` tokens."""
         pack = self._pack(plan, segments)
         if self.is_recurrent:
-            pack.state_table = self._states.table(self.pools.states, segments)
+            pack.state_table = self._row_states.table(self.pools.states, segments)
         if self.keeps is Keeping.PROMPTS:
-            flags = [[at < s.job.width] for s in segments for at in range(s.first, s.last)]
+            flags = [[int(at < s.job.width)] for s in segments for at in range(s.first, s.last)]
             pack.inputs[mixers.IS_PROMPT] = self.host.tensor(flags)[None].float()
         logits = self._logits(pack, self.variants.load(pack, segments), segments, wanted)
         self.variants.collect(pack)

@@ -143,9 +143,6 @@ class Scheduler:
         joining = {
             placement.job: placement.pieces[-1].state for placement in rows if placement.row is None
         }
-        for placement in rows if joining else ():
-            if placement.own:  # the runner holds its state from now on
-                placement.own.state = None
         filled = {segment.pieces[-1]: segment.last for segment in prompts}
         starting = {
             placement.job: last

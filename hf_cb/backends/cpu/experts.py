@@ -34,7 +34,7 @@ class Operands(NamedTuple):
     x: Argument
     x_step: Argument  # from one token to the next
     choice_step: Argument  # from one of a token's inputs to the next; 0 if it has only one
-    index: Argument
+    chosen: Argument  # the `index`
     index_step: Argument
     weight: Argument
     bias: Argument  # 0 for none

@@ -33,10 +33,10 @@ class ExpertKernel(Kernel):
 
     def stages(self, site: Site) -> list[Stage]:
         x, index, address = self.x, self.index, site.address
+        inputs = address(x), x.step, x.strides[1], address(index), index.step
+        others = address(self.matrices), address(self.bias), address(site.result), site.scratch
         operands = experts.Operands(
-            *(address(x), x.step, x.strides[1], address(index), index.step),
-            *(address(self.matrices), address(self.bias), address(site.result), site.scratch),
-            *(site.tokens, index.shape[1], *self.matrices.shape),
+            *inputs, *others, site.tokens, index.shape[1], *self.matrices.shape
         )
         return experts.stages(self.layout, operands)
 
