@@ -300,8 +300,8 @@ def test_a_fault_loses_nothing(method, error, monkeypatch):
         generator.submit(Request(row, max_new_tokens=budget))
     original, calls = getattr(seq2seq.DecoderRunner, method), iter(range(10_000))
 
-    def failing(*args):
-        result = original(*args)
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
         if next(calls) in (0, 2, 3):
             raise error("out of memory")
         return result

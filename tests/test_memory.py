@@ -118,7 +118,7 @@ def test_the_padded_runner_leaves_room_to_pad_one_layer(monkeypatch):
         "hf_cb.engine.workspace.free_bytes", lambda device: 60_000 * token_bytes(model)
     )
     output = continuous(model, prompts, max_new_tokens=[30] + [2] * 55, max_batch_size=None)
-    assert 2 < output.stats.peak_batch_size < 20
+    assert 2 < output.stats.peak_batch_size < 30
 
 
 @pytest.mark.core

@@ -8,8 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hf_cb.core.beams import BeamOptions
 from hf_cb.core.job import Job
+from hf_cb.core.rules import Rules
 from hf_cb.core.window import FULL, Window
+from hf_cb.decoding.beams import begin_search
 from hf_cb.scheduling import sizing
 from hf_cb.scheduling.plan import Allowance, Keeping, Prefill, Traits
 from hf_cb.scheduling.scheduler import Scheduler
@@ -18,9 +21,9 @@ from hf_cb.scheduling.throttle import Throttle
 from hf_cb.scheduling.tree import Sharing, Tree, in_running_order
 
 
-def names(job):
+def names(job, end=0):
     """For each position, a number that stands for all the tokens up to it, as a key does."""
-    history = job.history()
+    history = job.history() + job.ids(job.length, max(end, job.length))
     return np.array([hash(tuple(history[: end + 1])) | 1 for end in range(len(history))])
 
 
@@ -30,11 +33,22 @@ class Simulation:
         self.buffers = {pool: np.zeros(0, np.int64) for pool in traits.token_bytes}
         self.prefilled = self.reused = 0
 
-    def step(self, allowance, fails=False):
+    def step(self, allowance, fails=False, draw=None):
+        """With `draw`, rows guess, and beams change their parents."""
         plan = self.scheduler.plan(allowance)
+        if draw and not (plan.prompts or plan.starting) and self.traits.prefill == Prefill.PACKED:
+            sizes = {
+                j: min(draw.randint(0, 4), j.budget - len(j.tokens) - 1)
+                for j in plan.jobs
+                if not j.search
+            }
+            guesses = {
+                j: [j.id % 3 + (draw.random() < 0.2) for _ in range(n)] for j, n in sizes.items()
+            }
+            self.scheduler.add_guesses(plan, guesses)
         self.follow(plan.upkeep)
         check_integrity(self.scheduler)
-        if segments := plan.decoding + plan.prompts:
+        if segments := plan.decoding + plan.guesses + plan.prompts:
             self.attend(plan, segments)
         if fails:
             return plan
@@ -58,15 +72,28 @@ class Simulation:
             assert all(state == names(job)[-2] for job, state in plan.joining.items())
         self.reused += sum(map(self.scheduler.reused, plan.starting))
         self.scheduler.advance(plan)
-        for job in plan.jobs:
-            job.tokens.append(job.id % 3)
+        assert all(set(job.beams) <= set(plan.jobs) for job in plan.jobs)
+        parents = {job: draw.choice(job.beams[::2]) for job in plan.jobs if job in job.beams[1::2]}
+        self.follow(self.scheduler.fork(parents) if parents else {})
+        for job, parent in parents.items():
+            job.tokens = parent.tokens.copy()
+        self.commit(plan.jobs)
+        for job, first, *_ in plan.guesses:
+            if first == job.cached and job.tokens[-1] == job.guesses[0] and draw.random() < 0.9:
+                job.guesses = job.guesses[1:]
+                self.scheduler.accept_guess(job)
+                self.commit([job])
+        return plan
+
+    def commit(self, jobs):
+        for job in jobs:
+            job.tokens.append((job.id + job.beams.index(job)) % 3)
             if len(job.tokens) == job.budget:
                 job.finish_reason = "length"
-        self.scheduler.take_snapshots(plan.jobs, lambda job: names(job)[-2])
-        for job in plan.jobs:
+        self.scheduler.take_snapshots(jobs, lambda job: names(job)[-2])
+        for job in jobs:
             if job.finish_reason:
                 self.scheduler.retire(job)
-        return plan
 
     def run(self, jobs, **allowance):
         self.scheduler.add(jobs)
@@ -88,7 +115,7 @@ class Simulation:
             assert len(new) == work.size
 
     def attend(self, plan, segments):
-        known = [names(segment.job) for segment in segments]
+        known = [names(segment.job, segment.last) for segment in segments]
         new = np.concatenate(
             [own[s.first : s.last] for own, s in zip(known, segments, strict=True)]
         )
@@ -106,7 +133,7 @@ class Simulation:
                 ]
                 assert (starts == starts[0]).all()
             assert block_table.first.tolist() == [pool.first_seen(p) for p in block_table.positions]
-            if self.traits.dense and plan.decoding:
+            if self.traits.dense and plan.decoding and not plan.guesses:
                 strip = buffer[: self.scheduler.layout.strip.size].copy()
                 for slot, _, size in (segment.span for segment in plan.decoding):
                     strip[slot : slot + size] = 0
@@ -229,28 +256,34 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
             arrivals = random_jobs(draw, draw.randint(1, 4), len(jobs))
             for earlier in draw.sample(jobs[-12:], min(len(jobs), draw.randint(0, 4))):
                 arrivals.append(next_turn(draw, earlier, len(jobs) + len(arrivals)))
+            for job in (job for job in arrivals if seed % 4 == 1 and draw.random() < 0.4):
+                job.rules = Rules(beams=BeamOptions(draw.randint(2, 4), 1.0, False, 0))
+                begin_search(job)
             jobs += arrivals
-            scheduler.add(arrivals)
+            scheduler.add([beam for job in arrivals for beam in job.beams])
         if draw.random() < 0.005:
             scheduler.outdate()
         if scheduler and draw.random() < 0.05 and step < 200:
             job = draw.choice([*scheduler.running, *scheduler.waiting])
             if job in scheduler.running and draw.random() < 0.5:
-                draw.choice([scheduler.evict, scheduler.redo])(job)
+                draw.choice([scheduler.evict, scheduler.redo][: 1 if job.search else 2])(job)
             else:
-                job.finish_reason = "cancelled"
-                scheduler.take_snapshots([job], lambda job: names(job)[-2])
-                scheduler.retire(job)
+                for beam in job.beams:
+                    beam.finish_reason = "cancelled"
+                    scheduler.take_snapshots([beam], lambda job: names(job)[-2])
+                    scheduler.retire(beam)
         if not scheduler:
             simulation.follow(scheduler.rest(allowance.memory))
             if step >= 100:
                 break
             continue
         runs_out = step < 200 and draw.random() < (0.08 if seed % 2 else 0.005)
-        plan = simulation.step(throttle.applied_to(allowance), fails=runs_out)
+        plan = simulation.step(
+            throttle.applied_to(allowance), runs_out, draw if seed % 4 in (1, 2) else None
+        )
         tokens = sum(segment.last - segment.first for segment in plan.prompts)
         assert plan.jobs or tokens
-        assert len(plan.jobs) <= allowance.rows and (
+        assert len(plan.jobs) <= max([allowance.rows, *(len(job.beams) for job in plan.jobs)]) and (
             prefill == Prefill.WHOLE or tokens <= allowance.tokens + 2 * traits.steps_differ
         )
         if allowance.one_prefill_pass and plan.decoding and prefill != Prefill.PACKED:

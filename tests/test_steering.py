@@ -8,6 +8,7 @@ import torch
 import zoo
 import zoo_media
 from helpers import alone, completions, continuous, make_prompts, pad, snapshot, tensor
+from programs import run_here
 
 import hf_cb
 from hf_cb.replay.on_cpu import CpuReplayer
@@ -341,3 +342,9 @@ def test_a_wrong_option_is_an_error_before_work_starts(options, message, model):
     with pytest.raises(ValueError, match=message):
         continuous(model, PROMPTS, max_new_tokens=2, **options)
     assert hf_cb.last_stats(model) is None
+
+
+def test_the_example(saved_model, capsys):
+    flags = "--model", saved_model, "--strengths", -9, 0, 9, "--max-new-tokens", 6
+    assert run_here("examples/steer.py", *flags) is None
+    assert len({line.partition(":")[2] for line in capsys.readouterr().out.splitlines()}) == 3

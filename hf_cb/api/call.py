@@ -63,11 +63,13 @@ def generate(
         batch = with_patches(without_hooks, partial(_read_call, arguments, settings))
         if isinstance(batch, Fallback):
             return run_stock(arguments, settings, batch, must_stay_whole=False)
+        if names and settings.has_beams and "num_beams" in arguments:  # PEFT has repeated them
+            names = names[:: settings.config.num_beams]
         variants = settings.variants | ({"adapter_names": names} if names else {})
         answer = partial(_answer, batch, settings, variants, "seed" in arguments)
         output = with_patches(without_hooks, partial(attempt, answer))
         if isinstance(output, Fallback):  # the reason lies in the model or in the user's code
-            return run_stock(arguments, settings, output, must_stay_whole=True)
+            return run_stock(arguments, settings, output, must_stay_whole=not settings.has_beams)
         return output
 
 
@@ -175,8 +177,8 @@ def _jobs_of(
     seed: Any,
     first: int = 0,
 ) -> JobsByPrompt | Fallback:
-    """Make `num_return_sequences` jobs of each prompt. `first` prompts come before this batch."""
-    copies = settings.config.num_return_sequences
+    """Make the jobs of each prompt. `first` prompts come before this batch."""
+    copies = settings.jobs_per_prompt
     keys = noise_keys(seed, len(batch.prompts), copies)
     negative_ids, mask = settings.negative_prompts
     if negative_ids is not None and settings.config.guidance_scale != 1:
@@ -200,8 +202,7 @@ def _jobs_of(
 def _variants(
     given: dict[str, Any], jobs: JobsByPrompt, settings: Settings
 ) -> list[VariantOptions]:
-    copies = settings.config.num_return_sequences
-    return options_by_row(given, len(jobs), copies, settings.keeps_hidden_states)
+    return options_by_row(given, len(jobs), settings.jobs_per_prompt, settings.keeps_hidden_states)
 
 
 def _flat(jobs: JobsByPrompt) -> list[Job]:

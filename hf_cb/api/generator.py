@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sized
 from itertools import islice
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 from ..core.job import Job
 from ..core.request import Completion, Request, Score, Update
 from ..core.stats import Stats
-from ..decoding.schema import Schemas, schema_text
+from ..decoding.schema import Schemas
 from ..decoding.scores import unzipped
 from ..decoding.text import Transcript
 from ..inputs.model_inputs import quoted
@@ -23,10 +24,12 @@ from ..model.host import unwrap
 from ..model.kept import kept_for
 from ..model.monitor import Monitor
 from ..model.stock import Fallback
+from .answers import OF_REQUESTS, AnswerOptions, Format
 from .call import generate
 from .fallback.attempt import CannotRun, without_stock
 from .fallback.reasons import fallback_for_options
 from .intake import Defaults, Intake, Numbering
+from .options import vocabulary_of
 from .own_generate import acts_in_generate, as_peft_does, as_the_model_does, peft_model_in
 from .run import Run
 from .scoring import score
@@ -42,7 +45,7 @@ LOOK_AHEAD = 8  # batches that `run` reads at once, to sort them and to find com
 class ContinuousBatchGenerator:
     """A generator answers requests by continuous batching, on a model that you hold.
 
-    `default_options` are any options of `generate`, and `json_schema`. The tokenizer may be a
+    `default_options` are any options of `generate` or of a request. The tokenizer may be a
     processor. Use one generator from one thread; several generators may share a model.
     """
 
@@ -54,14 +57,21 @@ class ContinuousBatchGenerator:
     ) -> None:
         self.model = unwrap(model)
         self._peft = peft_model_in(model)
-        schema = default_options.pop("json_schema", None)
-        schema = None if schema is None else schema_text(schema)
+        answers = {
+            name: default_options.pop(name) for name in OF_REQUESTS if name in default_options
+        }
+        answers = {
+            name: copy.deepcopy(value) for name, value in answers.items() if value is not None
+        }
         options = {"tokenizer": tokenizer_in(tokenizer), **default_options}
-        self._defaults = Defaults(options, tokenizer, schema)
+        self._defaults = Defaults(options, tokenizer, answers)
         own = getattr(self._peft, "special_peft_forward_args", ())
         settings = Settings(self.model, {k: v for k, v in options.items() if k not in own})
-        if schema is not None:
-            Schemas(settings.tokenizer, settings.eos).guide(schema)  # raises now if it is wrong
+        if answers and (
+            constraint := AnswerOptions({}, answers, vocabulary_of(self.model)).constraint
+        ):
+            schemas = Schemas(settings.tokenizer, settings.eos, constraint.option)
+            constraint.guide(schemas)  # it raises now if it is wrong
         self._stats = Stats()
         self._monitor = Monitor(is_wide=settings.keep_cache)
         self._order: deque[Job] | None  # of arrival, during an ordered run
@@ -76,10 +86,11 @@ class ContinuousBatchGenerator:
 
     def generate(self, inputs: torch.Tensor | None = None, **options: Any) -> Any:
         """Do what `model.generate(..., strategy="continuous")` does, with this generator's defaults."""
-        if options.pop("json_schema", self._defaults.schema) is not None:
-            raise ValueError(
-                "`json_schema` applies to requests, not to generate(); use run() or submit()"
-            )
+        for name in OF_REQUESTS:
+            if options.pop(name, self._defaults.answers.get(name)) is not None:
+                raise ValueError(
+                    f"`{name}` applies to requests, not to generate(); use run() or submit()"
+                )
         arguments = {**self._defaults.options, "inputs": inputs, **options}
         if self._peft is None:
             return as_the_model_does(self.model, arguments, generate)
@@ -183,6 +194,7 @@ class ContinuousBatchGenerator:
         self._monitor.rest()
         self._started: tuple[Run, Intake] | None = None
         self._transcripts: dict[Job, Transcript] = {}
+        self._formats: dict[Job, Format] = {}
         self._by_id: dict[Hashable, Job] = {}
         self._delivered = []
         self._order = None
@@ -215,7 +227,9 @@ class ContinuousBatchGenerator:
             if id in self._by_id:
                 raise ValueError(f"request {id!r} is still running; ids must differ")
             with without_stock():
-                job = intake.job(request, id, self._numbering.arrivals)
+                job, answer_format = intake.job(request, id, self._numbering.arrivals)
+            if answer_format:
+                self._formats[job] = answer_format
             self._by_id[id] = job
         except (ValueError, TypeError) as error:
             if strict:
@@ -244,8 +258,21 @@ class ContinuousBatchGenerator:
         transcript = self._transcripts.get(job)
         text = transcript.whole(job.tokens) if transcript else None
         top_tokens, top_logprobs = unzipped(job.tops) if job.rules.top_count else (None, None)
-        extras = text, top_tokens, top_logprobs, job.weight_versions, activations_of(job)
+        extras = (
+            text,
+            top_tokens,
+            top_logprobs,
+            job.weight_versions,
+            activations_of(job),
+            self._message(job),
+        )
         return Completion(job.id, job.tokens, logprobs, job.finish_reason, job.error, *extras)
+
+    def _message(self, job: Job) -> dict[str, Any] | None:
+        if job.error or not (answer_format := self._formats.get(job)):
+            return None
+        is_whole = job.finish_reason == "eos"
+        return answer_format.message(job.tokens[: -1 if is_whole else None], is_whole)
 
     def _acknowledge(self) -> None:
         """Tell the engine that the last `step` was delivered. Only a later call proves that it returned."""
@@ -260,6 +287,7 @@ class ContinuousBatchGenerator:
 
     def _forget(self, job: Job) -> None:
         self._transcripts.pop(job, None)
+        self._formats.pop(job, None)
         self._forget_id(job)
 
     def _forget_id(self, job: Job) -> None:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from ..core.chat import Thought
 from ..core.job import Job
 from ..core.prompt import Prompt
 from ..core.request import Request
 from ..core.rules import Rules
 from ..decoding import noise_key
+from ..decoding.penalties import penalise_jobs
 from ..decoding.processors import row_options_in
-from ..decoding.schema import Schemas, schema_text
+from ..decoding.schema import Schemas
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
 from ..inputs.images import place_images
@@ -26,11 +28,17 @@ from ..inputs.reader import encode_source_request, read_request, tokenizer_in
 from ..inputs.sources import SourceReader
 from ..inputs.variants import VariantMaker, VariantOptions
 from ..model.stock import Fallback
+from .answers import OF_REQUESTS, THOUGHT, AnswerOptions, Format
 from .fallback.attempt import CannotRun
 from .fallback.notices import fall_back, warn_of_undecided_cache
-from .fallback.reasons import fallback_for_images, fallback_for_options, fallback_for_variants
+from .fallback.reasons import (
+    fallback_for_beams,
+    fallback_for_images,
+    fallback_for_options,
+    fallback_for_variants,
+)
 from .fallback.uncached import fallback_for_no_cache, fallback_for_uncached_rope
-from .options import is_list, whole_number
+from .options import is_list, vocabulary_of, whole_number
 from .own_generate import split_call
 from .seeds import fresh_seed
 from .settings import Settings
@@ -61,7 +69,7 @@ class Defaults(NamedTuple):
 
     options: dict[str, Any]  # of `generate`
     processor: Any  # or a tokenizer, or None
-    schema: str | None
+    answers: dict[str, Any]  # of `OF_REQUESTS`
 
 
 class _Shared(NamedTuple):
@@ -70,6 +78,13 @@ class _Shared(NamedTuple):
     settings: Settings
     rules: Rules
     schemas: Schemas | None
+
+
+class _Stages(NamedTuple):
+    """This says which stages of ours a request's rules need."""
+
+    constraint: str | None  # the name of its option
+    has_penalties: bool
 
 
 class _OwnOptions:
@@ -83,20 +98,25 @@ class _OwnOptions:
         self.variant = VariantOptions(**own)
         self.budget, seed = options.pop("max_new_tokens", None), options.pop("seed", None)
         self.seed = None if seed is None else whole_number("`seed`", seed, 0)
-        self.schema = defaults.schema
-        if "json_schema" in options:
-            self.schema = schema_text(options.pop("json_schema"))
+        asked = {name: options.pop(name) for name in (*OF_REQUESTS, THOUGHT) if name in options}
+        self.answer = answer = AnswerOptions(asked, defaults.answers, vocabulary_of(settings.model))
+        self.stages = _Stages(
+            answer.constraint and answer.constraint.option, bool(answer.penalties)
+        )
         self.row_options, self.stop_strings = row_options_in(options), options.get("stop_strings")
         # The rules need to know that these are set, so stand-ins stay behind.
         options |= dict.fromkeys(self.row_options, 0.5)
         options |= {"stop_strings": "a"} if self.stop_strings else {}
 
-    def job_options(self, shared: _Shared, width: int) -> JobOptions:
+    def job_options(self, shared: _Shared, width: int, thought: Thought | None) -> JobOptions:
         settings, rules, schemas = shared
-        guide = schemas.guide(self.schema) if schemas and self.schema else None
+        constraint = self.answer.constraint
+        guide = constraint.guide(schemas, thought) if schemas and constraint else None
         budget = settings.budget(width, own=self.budget)
         options = settings.job_options(budget, rules, self.stop_strings)
-        return replace(options, row_options=self.row_options, guide=guide)
+        return replace(
+            options, row_options=self.row_options, guide=guide, penalties=self.answer.penalties
+        )
 
     def noise_key(self, settings: Settings, arrival: int) -> int:
         if self.seed is not None:
@@ -114,21 +134,27 @@ class Intake:
         self._decoder = _decoder_of(settings.tokenizer)
         self._sources = SourceReader(engine.host, keeps_encoded=False)
 
-    def job(self, request: Request, id: Hashable, arrival: int) -> Job:
-        """Make a job that the engine can run. A bad request raises, and changes nothing for others."""
+    def job(self, request: Request, id: Hashable, arrival: int) -> tuple[Job, Format | None]:
+        """Make a job that the engine can run, and what reads its answer as a message.
+
+        A bad request raises, and changes nothing for others.
+        """
         name = f"request {id!r}"
         if not isinstance(request, Request):
             raise ValueError(f"{name} is a {type(request).__name__}; wrap it in hf_cb.Request")
         options = {key: value for key, value in request.options.items() if value is not None}
         own = _OwnOptions(options, self._defaults, self.settings)
-        shared, prompt = self._read(request, options, own.schema is not None, name)
-        job = make_job(id, prompt, own.job_options(shared, len(prompt.ids)))
+        processor = options.get("tokenizer", self._defaults.processor)
+        shared, prompt = self._read(request, processor, options, own, name)
+        thought = own.answer.thought(request.prompt_ids, processor)
+        job = make_job(id, prompt, own.job_options(shared, len(prompt.ids), thought))
+        answer_format = own.answer.format_of(request.prompt_ids, prompt.ids, processor, thought)
         self._admit(job, prompt, shared.settings)
         if own.variant.given:
             self._give_variant(job, own.variant, shared.settings)
         # Last, since it may draw from torch's generator, on which later requests depend.
         job.noise_key = own.noise_key(shared.settings, arrival)
-        return job
+        return job, answer_format
 
     def failed_job(self, id: Hashable, error: Exception) -> Job:
         """Make a job that has ended already, by which a bad request gets its completion."""
@@ -146,19 +172,20 @@ class Intake:
         return Transcript(decoder) if decoder else None
 
     def _read(
-        self, request: Request, options: dict[str, Any], has_schema: bool, name: str
+        self, request: Request, processor: Any, options: dict[str, Any], own: _OwnOptions, name: str
     ) -> tuple[_Shared, Prompt]:
-        model, given = self.settings.model, request.prompt_ids
-        processor = options.get("tokenizer", self._defaults.processor)
+        model, given, chat = self.settings.model, request.prompt_ids, own.answer.chat
         if not model.config.is_encoder_decoder:
-            shared = self._shared(options, has_schema)
-            return shared, read_request(given, processor, shared.settings.read_options, name)
+            shared = self._shared(options, own.stages)
+            return shared, read_request(given, processor, shared.settings.read_options, name, chat)
         decoder_ids = options.pop("decoder_input_ids", None)
-        row = encode_source_request(given, decoder_ids, processor, self.settings.read_options, name)
+        row = encode_source_request(
+            given, decoder_ids, processor, self.settings.read_options, name, chat
+        )
         inputs, merged = split_call(model, row, self._merged(options), name)
         start = inputs.get("decoder_input_ids")
         begin = None if start is None else start.shape[1]
-        shared = self._shared(options, has_schema, merged, begin)
+        shared = self._shared(options, own.stages, merged, begin)
         batch = self._sources.read(inputs, shared.settings.read_options, RowNames(name))
         if isinstance(batch, Fallback):
             raise CannotRun.since(batch)
@@ -168,6 +195,7 @@ class Intake:
         """Raise unless the engine can run the job, and give it its images."""
         engine = self._engine
         _refuse(fallback_for_uncached_rope(engine, settings, [job]))
+        _refuse(fallback_for_beams(engine) if settings.has_beams else None)
         check_job(engine, job, prompt.name)
         if not prompt.images:
             return
@@ -180,6 +208,8 @@ class Intake:
 
     def _give_variant(self, job: Job, options: VariantOptions, settings: Settings) -> None:
         _refuse(fallback_for_variants(settings))
+        if settings.has_beams and options.capture:
+            _refuse(Fallback("it sets `num_beams` together with `capture`"))
         maker = VariantMaker(self._engine)
         maker.give(job, options)
         if not job.runs_alone and (obstacle := maker.obstacle_to_mixing(job)):
@@ -187,8 +217,9 @@ class Intake:
 
     def _set_apart(self, job: Job, obstacle: str, settings: Settings) -> None:
         """Give the job stock's steps, while the others go on refilling."""
-        if settings.config.use_cache is False:
-            _refuse(Fallback(f"{obstacle}, and `use_cache=False` is set"))
+        if settings.config.use_cache is False or settings.has_beams:
+            option = "num_beams" if settings.has_beams else "use_cache=False"
+            _refuse(Fallback(f"{obstacle}, and `{option}` is set"))
         reason = f"some requests run one at a time, since {obstacle}"
         fall_back(self._engine.stats, Fallback(reason), settings)
         job.runs_alone = True
@@ -196,7 +227,7 @@ class Intake:
     def _shared(
         self,
         options: dict[str, Any],
-        has_schema: bool,
+        stages: _Stages,
         merged: dict[str, Any] | None = None,
         begin: int | None = None,
     ) -> _Shared:
@@ -204,22 +235,26 @@ class Intake:
 
         `merged` are all that follow from those and the defaults. For `begin`, see `Callbacks`.
         """
-        new = partial(self._new_shared, merged or self._merged(options), has_schema, begin)
+        new = partial(self._new_shared, merged or self._merged(options), stages, begin)
         if not all(map(_is_plain, options.values())):
             return new()
-        key = repr((sorted(options.items()), has_schema, begin))
+        key = repr((sorted(options.items()), stages, begin))
         if key not in self._by_options:
             if len(self._by_options) >= MAX_SETTINGS:
                 self._by_options.clear()
             self._by_options[key] = new()
         return self._by_options[key]
 
-    def _new_shared(self, merged: dict[str, Any], has_schema: bool, begin: int | None) -> _Shared:
+    def _new_shared(self, merged: dict[str, Any], stages: _Stages, begin: int | None) -> _Shared:
         settings = self._settings_for(merged)
         settings.callbacks = settings.callbacks._replace(begin=begin)
-        if not has_schema:
+        if stages.has_penalties:
+            settings.callbacks.processors.append(penalise_jobs)
+        if not stages.constraint:
             return _Shared(settings, settings.rules(fails_alone=True), None)
-        schemas = Schemas(settings.tokenizer, settings.eos)
+        if settings.has_beams:
+            raise ValueError("beams cannot follow a schema, choices or a regex; pass `num_beams=1`")
+        schemas = Schemas(settings.tokenizer, settings.eos, stages.constraint)
         # Stock puts the user's processors before top-k and the like, which must see the bans.
         settings.callbacks.processors.insert(0, schemas)
         rules = settings.rules(fails_alone=True)

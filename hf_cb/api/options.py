@@ -19,6 +19,7 @@ OURS = (
     "allow_fallback",
     "progress_bar",
     "keep_cache",
+    "drafts",
     "adapter_name",
     "adapter_names",
     "steer",
@@ -33,14 +34,15 @@ HONOURED = frozenset(
     encoder_no_repeat_ngram_size bad_words_ids renormalize_logits forced_bos_token_id forced_eos_token_id
     remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias
     guidance_scale watermarking_config num_return_sequences output_scores output_logits return_dict_in_generate
-    pad_token_id bos_token_id eos_token_id decoder_start_token_id prefill_chunk_size output_hidden_states""".split()
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id prefill_chunk_size output_hidden_states
+    num_beams length_penalty early_stopping""".split()
 )
 
 # They cannot change the tokens: stock reads them only in other modes, or to choose how keys
 # are stored. For `use_cache`, see `fallback/uncached.py`.
 WITHOUT_EFFECT = frozenset(
-    """use_cache max_cache_len disable_compile early_stopping length_penalty num_beam_groups diversity_penalty
-    low_memory num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    """use_cache max_cache_len disable_compile num_beam_groups diversity_penalty low_memory
+    prompt_lookup_num_tokens num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
     max_matching_ngram_size assistant_lookbehind target_lookbehind assistant_ensemble_weight speculation_type
     transformers_version""".split()
 )
@@ -57,14 +59,12 @@ _EXACT_CACHES = (
 
 # Only stock runs these. Each lists the values, besides None, at which it is off.
 FOR_STOCK: dict[str, tuple[object, ...]] = {
-    "num_beams": (1,),
     "constraints": (),
     "force_words_ids": (),
     "penalty_alpha": (0,),
     "dola_layers": (),
     "use_mtp": (False,),
     "is_assistant": (False,),
-    "prompt_lookup_num_tokens": (),
     "assistant_early_exit": (),
     "token_healing": (False,),
     "output_attentions": (False,),
@@ -91,7 +91,7 @@ def refusal(name: str, why: str) -> ValueError:
 
 def switched_off(name: str) -> str:
     """The keyword that turns off an option which only stock runs, such as `num_beams=1`."""
-    values = FOR_STOCK.get(name) or (compat.config_defaults().get(name),)
+    values = (FOR_STOCK | {"num_beams": (1,)}).get(name) or (compat.config_defaults().get(name),)
     return f"{name}={None if values is _EXACT_CACHES else values[0]}"
 
 
@@ -127,10 +127,14 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
 
 
+def vocabulary_of(model: compat.Model) -> int:
+    return int(model.config.get_text_config(decoder=True).vocab_size)
+
+
 def top_count(value: Any, model: compat.Model) -> int:
     """How many of the likeliest tokens `top_logprobs` asks for."""
     count = 0 if value is None else whole_number("`top_logprobs`", value, 0)
-    if count and count > (size := model.config.get_text_config(decoder=True).vocab_size):
+    if count and count > (size := vocabulary_of(model)):
         raise ValueError(f"`top_logprobs` is {count}, but the model has only {size} tokens")
     return count
 

@@ -17,6 +17,7 @@ from ..core.stats import Stats
 from ..decoding.scores import unzipped
 from ..inputs.padding import Batch
 from ..model import compat
+from . import beams
 from .settings import Settings
 from .variants import activations_by_name, hidden_states
 
@@ -48,6 +49,12 @@ class ContinuousEncoderDecoderOutput(GenerateEncoderDecoderOutput):
 
 
 OUR_FIELDS = tuple(ContinuousOutput.__annotations__)
+_KINDS = {  # by whether it has beams, and an encoder
+    (False, False): ContinuousOutput,
+    (False, True): ContinuousEncoderDecoderOutput,
+    (True, False): beams.ContinuousBeamOutput,
+    (True, True): beams.ContinuousBeamEncoderDecoderOutput,
+}
 
 
 def pad_token(settings: Settings) -> int | None:
@@ -64,9 +71,10 @@ def repeated_ids(batch: Batch, settings: Settings) -> torch.Tensor:
 def build_output(
     batch: Batch, jobs: list[Job], settings: Settings, stats: Stats
 ) -> torch.Tensor | ModelOutput:
-    prompts = repeated_ids(batch, settings)
+    prompts, leaders, config = repeated_ids(batch, settings), jobs, settings.config
+    jobs = beams.answers_of(leaders, config.num_return_sequences) if settings.has_beams else jobs
     steps = max((len(job.tokens) for job in jobs), default=0)
-    pad = pad_token(settings)
+    pad = beams.filler_of(settings) if settings.has_beams else pad_token(settings)
     if pad is None and any(len(job.tokens) < steps for job in jobs):
         warnings.warn(
             "there is no `pad_token_id` or `eos_token_id`, so short rows are padded with 0",
@@ -81,7 +89,6 @@ def build_output(
     sequences = torch.cat(
         [prompts, padded([job.tokens for job in jobs], pad or 0, torch.long)], dim=1
     )
-    config = settings.config
     if not config.return_dict_in_generate:
         return sequences
     more: dict[str, Any] = {}
@@ -92,15 +99,14 @@ def build_output(
         tokens, values = zip(*(unzipped(job.tops) for job in jobs), strict=True)
         more["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
         more["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
+    if settings.has_beams:
+        more |= beams.beam_fields(leaders, settings, steps, prompts.device)
+    else:
+        for name in filter(lambda name: getattr(config, f"output_{name}"), ("scores", "logits")):
+            more[name] = _by_step([getattr(job, name) for job in jobs], steps, prompts.device)
     has_encoder = settings.model.config.is_encoder_decoder
-    output = (ContinuousEncoderDecoderOutput if has_encoder else ContinuousOutput)(
+    output = _KINDS[settings.has_beams, has_encoder](
         sequences=sequences,
-        scores=_by_step([job.scores for job in jobs], steps, prompts.device)
-        if config.output_scores
-        else None,
-        logits=_by_step([job.logits for job in jobs], steps, prompts.device)
-        if config.output_logits
-        else None,
         logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32)
         if settings.output_logprobs
         else None,
@@ -116,7 +122,7 @@ def build_output(
 def _of_tensors(output: ModelOutput) -> ModelOutput:
     """A model's own `generate` may cut every item into rows, so the rest are attributes only."""
     items = {name: value for name, value in output.items() if name not in OUR_FIELDS}
-    plain = GenerateEncoderDecoderOutput(**items)
+    plain = type(output).__bases__[0](**items)
     for name in OUR_FIELDS:
         if torch.is_tensor(value := getattr(output, name)):
             plain[name] = value

@@ -27,7 +27,7 @@ from .fallback.notices import (
     warn_of_foreign_fields,
     warn_of_undecided_cache,
 )
-from .fallback.reasons import fallback_for_variants
+from .fallback.reasons import fallback_for_beams, fallback_for_variants
 from .fallback.uncached import fallback_for_no_cache
 from .settings import Settings
 
@@ -44,7 +44,7 @@ class StockCall(NamedTuple):
     def lone_job(self) -> Job | None:
         """With one row and no padding, stock's steps on that row are all that stock does."""
         is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].decoder_width)
-        return self.jobs[0] if is_lone else None
+        return self.jobs[0] if is_lone and not self.jobs[0].rules.beams else None
 
 
 class Run:
@@ -194,6 +194,8 @@ def _fit_engine(
     if any(options.given for options in call.variants) and (
         fallback := _give_variants(engine, call, settings)
     ):
+        return fallback
+    if settings.has_beams and (fallback := fallback_for_beams(engine)):
         return fallback
     uncached = fallback_for_no_cache(engine, settings, call.jobs, is_lone=bool(call.lone_job))
     return uncached or _show_callbacks_the_batch(engine, settings, len(call.jobs))

@@ -6,8 +6,10 @@ import time
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import (
     EosTokenCriteria,
+    GenerationConfig,
     GenerationMixin,
     LogitsProcessorList,
     MaxLengthCriteria,
@@ -16,8 +18,10 @@ from transformers import (
     StopStringCriteria,
 )
 
+from ..core.beams import BeamOptions
 from ..core.lazy import cached_property
 from ..core.rules import Rules, Stopper
+from ..decoding import constraints
 from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device
 from ..decoding.stop_strings import Spelling, spelling_of
@@ -81,10 +85,14 @@ class Settings:
             model, rest.pop("generation_config", None), rest
         )
         self.model_inputs.pop("output_hidden_states", None)  # the config has it too
-        if getattr(self.config, "json_schema", None) is not None:
-            raise ValueError("`json_schema` goes on an hf_cb.Request, not in a generation config")
+        for name in constraints.OPTIONS:
+            if getattr(self.config, name, None) is not None:
+                raise ValueError(f"`{name}` goes on an hf_cb.Request, not in a generation config")
         fields, self.foreign_fields = sort_fields(self.config)
         self.for_stock = fields + sorted(passed)  # the names of the options that only stock runs
+        self.has_beams = (self.config.num_beams or 1) > 1
+        if self.has_beams and (self.for_stock or _is_special_search(self.config)):
+            self.for_stock.insert(0, "num_beams")
         if not self.for_stock:  # another decoding function may take more
             compat.check_inputs(model, self.model_inputs)
         compat.resolve_special_tokens(model, self.config)
@@ -102,6 +110,11 @@ class Settings:
         if self.output_logprobs:
             return "output_logprobs"
         return "top_logprobs" if self.top_count else None
+
+    @property
+    def jobs_per_prompt(self) -> int:
+        """Samples are a job each. The rows of a beam search all come from one."""
+        return 1 if self.has_beams else self.config.num_return_sequences
 
     @property
     def keeps_hidden_states(self) -> bool:
@@ -148,7 +161,7 @@ class Settings:
             raise ValueError(
                 f"unknown `strategy` {ours['strategy']!r}; pass {STRATEGY!r}, or None for stock generate"
             )
-        for name in ("output_logprobs", "allow_fallback", "progress_bar", "keep_cache"):
+        for name in ("output_logprobs", "allow_fallback", "progress_bar", "keep_cache", "drafts"):
             if ours[name] not in (None, True, False):
                 raise ValueError(f"`{name}` must be True or False, not {ours[name]!r}")
         size, seed = ours["max_batch_size"], ours["seed"]
@@ -159,6 +172,7 @@ class Settings:
         self.allow_fallback = ours["allow_fallback"] in (None, True)
         self.progress_bar = bool(ours["progress_bar"])
         self.keep_cache = bool(ours["keep_cache"])
+        self.drafts = ours["drafts"]
         self.variants = {name: ours[name] for name in (*OF_A_PROMPT, "adapter_names")}
         self.warns_of_fallback = True
 
@@ -170,9 +184,14 @@ class Settings:
             stoppers.append(partial(lockstep.stopped, criteria))
         elif criteria:
             stoppers.append(partial(met_criteria, criteria))
+        processors = Processors(self.model, config, self.callbacks, lockstep)
+        stages = processors.stages()
         return Rules(
             device=self.device,
-            stages=Processors(self.model, config, self.callbacks, lockstep).stages(),
+            stages=stages,
+            beams=self._beam_options() if self.has_beams else None,
+            may_guess=self._wants_drafts
+            and not (processors.keep_state or lockstep or self.has_beams),
             do_sample=bool(config.do_sample),
             temperature=config.temperature or 1.0,
             eos=self.eos,
@@ -186,6 +205,26 @@ class Settings:
             in_lockstep=lockstep is not None,
             fails_alone=fails_alone,
         )
+
+    @property
+    def _wants_drafts(self) -> bool:
+        """Off a CPU they have not been measured, so they must be asked for."""
+        if self.drafts is not None:
+            return bool(self.drafts)
+        return self.device.type == "cpu" or self.config.prompt_lookup_num_tokens is not None
+
+    def _beam_options(self) -> BeamOptions:
+        config = self.config
+        ends = 0 if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).numel()
+        penalty = 1.0 if config.length_penalty is None else config.length_penalty
+        candidates = max(2, 1 + ends) * config.num_beams
+        return BeamOptions(config.num_beams, penalty, config.early_stopping or False, candidates)
+
+    @property
+    def processors_keep_state(self) -> bool:
+        processors = Processors(self.model, self.config, self.callbacks, None)
+        processors.stages()
+        return processors.keep_state
 
     def budget(self, width: int, embedded: int = 0, own: int | None = None) -> int:
         """New tokens allowed after `width` columns, padding included, as stock counts them.
@@ -207,6 +246,12 @@ class Settings:
                 f"`max_length` is {limit}, but the prompts take {width} columns; pass `max_new_tokens`"
             )
         return int(limit - width)
+
+
+def _is_special_search(config: GenerationConfig) -> bool:
+    """Whether a beam search samples, has groups or has a time limit, which only stock's can."""
+    has_groups = (config.num_beam_groups or 1) > 1
+    return bool(config.do_sample or has_groups or config.low_memory or config.max_time is not None)
 
 
 def _callables(name: str, options: dict[str, Any]) -> list[Any]:

@@ -75,7 +75,9 @@ def scan(inputs: ScanInputs, states: Tensor, table: StateTable, own: DeltaRule |
         states.index_copy_(0, targets, state)
     for first, last, source, target in table.moves[table.rows :]:
         state = states[source].clone()
-        if own:
+        if last - first == 1:
+            results.append(_step(inputs.cut(first, last), state[None]))
+        elif own:
             results.append(_by_own_rule(own, inputs.cut(first, last), state))
         elif inputs.strength is None and inputs.decay.shape[2:] == (1, 1):
             chunks = (inputs.cut(at, min(at + CHUNK, last)) for at in range(first, last, CHUNK))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .beams import BeamSearch
 from .media import Media
 from .request import FinishReason
-from .rules import Rules
+from .rules import Penalties, Rules
 from .source import Source
 from .variant import Variant
 
@@ -37,6 +39,7 @@ class Job:
         default_factory=dict
     )  # see `decoding.processors.ROW_OPTIONS`
     stop_strings: tuple[str | bytes, ...] = ()
+    penalties: Penalties | None = None
     arrived: float = field(default_factory=time.monotonic)
     width: int = field(init=False)  # positions that the prompt takes, with the source
     source_size: int = field(init=False, default=0)
@@ -45,6 +48,7 @@ class Job:
     keys: tuple[int, ...] = field(init=False)
     media: Media | None = None
     variant: Variant | None = None
+    search: BeamSearch | None = None  # of which it is a beam
     scored: range = range(0)  # positions of the prompt whose logits go to `rules.scorer`
     runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
 
@@ -55,6 +59,7 @@ class Job:
     logits: list[Tensor] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     activations: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by site and position
+    guesses: Sequence[int] = ()  # of its next tokens, while a pass checks them
     awaited: int = 0  # 1 while the next step is planned, and the newest token is on the device
     finish_reason: FinishReason | None = None
     error: str | None = None  # if a pass sets it, the job fails in place of its next token
@@ -111,7 +116,20 @@ class Job:
         """The tokens at positions `first` to `last`, exclusive, of which none is the source's."""
         first, last, width = (at - self.source_size for at in (first, last, self.width))
         new = self.tokens[max(first - width, 0) : max(last - width, 0)]
-        return [*self.prompt[first:last], *new]
+        end = width + len(self.tokens)
+        guessed = self.guesses[max(first - end, 0) : last - end] if last > end else ()
+        return [*self.prompt[first:last], *new, *guessed]
+
+    def with_tokens(self, tokens: list[int]) -> Job:
+        """Make a stand-in, which a processor or a stopper treats as it would this job with those tokens."""
+        other = copy.copy(self)
+        other.tokens = tokens
+        return other
+
+    @property
+    def beams(self) -> Sequence[Job]:
+        """The jobs that must start, run and end with this one, itself included."""
+        return self.search.jobs if self.search else (self,)
 
     def history(self, last: int | None = None) -> list[int]:
         """What stock would show a processor of this prompt alone, or the `last` tokens of that."""

@@ -17,7 +17,8 @@ class Request:
     """A request is one prompt, and the options in which it differs from the generator's defaults.
 
     The prompt is a string, a list of chat messages, token ids without padding, or a tokenizer's
-    output for one row. The options are those of `generate`, and `json_schema`.
+    output for one row. The options are those of `generate`, and those for chats, constraints
+    and penalties that docs/chats.md lists.
     `id` names its completion. Without one, requests are numbered from 0 in order of arrival.
     """
 
@@ -57,6 +58,8 @@ class Completion:
     weight_versions: list[int] = field(default_factory=list, compare=False)
     # With `capture`: a `[positions, width]` tensor on the CPU for each of those modules.
     activations: dict[str, torch.Tensor] | None = field(default=None, compare=False)
+    # The answer to a chat, with its reasoning and tool calls, if those can be told apart.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

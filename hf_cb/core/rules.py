@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .beams import BeamOptions
 
 if TYPE_CHECKING:
     import torch
@@ -13,6 +15,14 @@ if TYPE_CHECKING:
 Stage = Callable[[list[Any], "torch.Tensor"], "torch.Tensor"]  # scores to scores, perhaps in place
 Stopper = Callable[[list[Any]], list[Any]]  # picks the jobs that stop at their newest token
 Scorer = Callable[[Any, int, "torch.Tensor"], None]  # takes logits, with the first one's position
+
+
+class Penalties(NamedTuple):
+    """These are one job's penalties and `logit_bias`, as OpenAI defines them."""
+
+    presence: float
+    frequency: float
+    bias: dict[int, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +37,8 @@ class Rules:
     scorer: Scorer | None = None
     do_sample: bool = False
     temperature: float = 1.0  # of the log-probabilities, unless a job has its own
+    beams: BeamOptions | None = None
+    may_guess: bool = False  # its stages keep no state, and drafts are on
 
     eos: frozenset[int] = frozenset()
     stoppers: Sequence[Stopper] = ()

@@ -29,6 +29,8 @@ class Stats:
     reused_tokens: int = 0
     replayed_steps: int = 0
     live_reason: str | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def count_step(self, live_reason: str | None) -> None:
         """Add a decode step, which was replayed unless there is a reason why it ran live."""

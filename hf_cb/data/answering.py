@@ -11,12 +11,13 @@ from typing import BinaryIO
 
 from tqdm.auto import tqdm
 
-from ..core.request import Completion, Request
-from .file_job import FileJob, PendingLine, Task, Throughput
+from ..core.request import Completion, Request, Score
+from .file_job import FileJob, Pair, PendingLine, Task, Throughput
 from .json_text import JsonObject, as_line
 from .model import JobModel
 
 MAX_PIXEL_BYTES = 1 << 30  # of the requests that have been read and have not ended
+SCORED_AT_ONCE = 64  # lines
 
 
 def answer(
@@ -49,10 +50,12 @@ def answer(
     ) as progress:
         for completion in generator.run(source):
             source.take(completion)
+            source.score(generator.score, least=SCORED_AT_ONCE)
             tokens += len(completion.tokens)
             rate = tokens / (time.perf_counter() - started)
             progress.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
             progress.update(written - progress.n)
+        source.score(generator.score, least=1)
         progress.update(written - progress.n)
     return Throughput(tokens, time.perf_counter() - started)
 
@@ -63,6 +66,11 @@ class _OpenLine:
 
     pending: PendingLine
     ended: dict[int, Completion] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [self.ended[place] for place in range(len(self.ended))]
 
 
 class _RequestStream:
@@ -83,6 +91,7 @@ class _RequestStream:
         self._job, self._model, self._write = job, model, write
         self._requests: Iterator[Request] = self._read(tasks)
         self._open: dict[object, tuple[_OpenLine, int]] = {}  # by request, with its place there
+        self._unscored: list[_OpenLine] = []
         self._held = 0
 
     def has_requests(self) -> bool:
@@ -104,11 +113,29 @@ class _RequestStream:
     def take(self, completion: Completion) -> None:
         """Store a completion, and write its line if that was the last one missing."""
         line, place = self._open.pop(completion.id)
-        requests, finish = line.pending
+        requests, finish, pairs, _ = line.pending
         line.ended[place] = completion
         self._held -= _bytes_of(requests[place])
         if len(line.ended) == len(requests):
-            self._write(finish([line.ended[place] for place in range(len(requests))]))
+            has_failed = any(done.error for done in line.completions)
+            line.pairs = pairs(line.completions) if pairs and not has_failed else []
+            if line.pairs:
+                self._unscored.append(line)
+            else:
+                self._write(finish(line.completions, []))
+
+    def score(self, score: Callable[[list[Pair], int], list[Score]], least: int) -> None:
+        """Score and write the lines that wait for that, if there are at `least` so many."""
+        if len(self._unscored) < least:
+            return
+        waiting, self._unscored = self._unscored, []
+        for top in {line.pending.top_logprobs for line in waiting}:
+            lines = [line for line in waiting if line.pending.top_logprobs == top]
+            scores = iter(score([pair for line in lines for pair in line.pairs], top))
+            for line in lines:
+                self._write(
+                    line.pending.finish(line.completions, [next(scores) for _ in line.pairs])
+                )
 
     def _read(self, tasks: Iterator[Task]) -> Iterator[Request]:
         ids = count()

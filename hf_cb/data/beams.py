@@ -1,26 +1,44 @@
-"""This module answers a job's requests with beam search, by stock `generate` on each prompt."""
+"""This module answers a job's requests with beam search by stock `generate`, where ours cannot."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..core.request import Completion, FinishReason, Request
+from ..api.answers import OF_REQUESTS, THOUGHT, AnswerOptions
+from ..api.generator import ContinuousBatchGenerator
+from ..api.options import vocabulary_of
+from ..core.request import Completion, FinishReason, Request, Score
+from ..core.rules import Penalties
+from ..decoding.penalties import penalise
 from ..decoding.scores import read_top, top_of, unzipped
 from ..decoding.stop_strings import Spelling, spelling_of
 from ..decoding.text import Decoder
 from ..inputs.jobs import check_tokens
 from ..model import compat
+from ..model.host import Host
+from ..probe.choose import choose_runner
+
+
+def obstacle_to_beams(model: compat.Model, is_sampled: bool) -> str | None:
+    """Say why the generator cannot run the job's beams, if it cannot."""
+    if is_sampled:
+        return "they are sampled"
+    choice = choose_runner(host := Host(model))
+    if host.rope.refill_length:
+        return "the model drops its cache at one length"
+    return None if choice.kind.refills else choice.why_not_faster
 
 
 class StockBeamSearch:
-    """This class stands in for a job's `ContinuousBatchGenerator` when the job uses beams.
+    """This class stands in for a job's `ContinuousBatchGenerator` for such a job.
 
-    It takes the same requests, except those with a JSON schema, and answers one at a time.
+    It takes the same requests, except those with a grammar, and answers one at a time.
     """
 
     def __init__(self, model: compat.Model, tokenizer: PreTrainedTokenizerBase, beams: int) -> None:
@@ -38,12 +56,23 @@ class StockBeamSearch:
             except ValueError as error:
                 yield Completion(request.id, [], None, "error", str(error), "")
 
+    def score(self, pairs: Iterable[Any], top_logprobs: int | None = None) -> list[Score]:
+        return ContinuousBatchGenerator(self._model).score(pairs, top_logprobs)
+
     def _answer(self, request: Request) -> Completion:
         options = {name: value for name, value in request.options.items() if value is not None}
         seed, top = options.pop("seed"), options.pop("top_logprobs", 0)
         keeps_logprobs = options.pop("output_logprobs")
         inputs = self._inputs(request.prompt_ids)
         width = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        asked = {name: options.pop(name) for name in (*OF_REQUESTS, THOUGHT) if name in options}
+        answer = AnswerOptions(asked, {}, vocabulary_of(self._model))
+        if answer.penalties:
+            penalty = partial(_penalise, answer.penalties, width)
+            options["logits_processor"] = [penalty, *options.get("logits_processor", ())]
+        answer_format = answer.format_of(
+            [], tuple(inputs["input_ids"][0].tolist()), self._tokenizer, None
+        )
         stop = None
         if strings := options.pop("stop_strings", self._model.generation_config.stop_strings):
             spelling = spelling_of(self._tokenizer)
@@ -69,14 +98,21 @@ class StockBeamSearch:
         elif stop and stop(output.sequences[:, : width + len(tokens)], None):
             reason = "stop"
         text = self._decoder.decode(tokens)
+        is_whole, message = reason == "eos", None
+        if answer_format:
+            message = answer_format.message(tokens[:-1] if is_whole else tokens, is_whole)
         if not keeps_logprobs:
-            return Completion(request.id, tokens, None, reason, None, text)
+            return Completion(request.id, tokens, None, reason, None, text, message=message)
         steps = zip(output.logits, beams, strict=False)  # the search may outlast its best beam
         logits = torch.stack([step[beam] for step, beam in steps])
         table = (logits / options["temperature"]).log_softmax(-1)
         logprobs = table[range(len(tokens)), tokens].tolist()
-        tops = unzipped([*map(read_top, top_of(table, top).tolist())]) if top else (None, None)
-        return Completion(request.id, tokens, logprobs, reason, None, text, *tops)
+        likeliest, values = (
+            unzipped([*map(read_top, top_of(table, top).tolist())]) if top else (None, None)
+        )
+        return Completion(
+            request.id, tokens, logprobs, reason, None, text, likeliest, values, message=message
+        )
 
     def _inputs(self, prompt: Any) -> dict[str, Any]:
         model = self._model
@@ -92,6 +128,12 @@ class StockBeamSearch:
             else value
             for name, value in prompt.items()
         }
+
+
+def _penalise(
+    penalties: Penalties, width: int, ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
+    return penalise(scores.clone(), ids[:, width:].tolist(), [penalties] * len(ids))
 
 
 @dataclass

@@ -34,7 +34,9 @@ def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
         folder = _Folder(name, may_download)
         if not (weights := list(_weights_in(folder))):
             return {}
-        settings = {file: _digest([path]) for file in _SETTINGS if (path := folder.find(file))}
+        base = _Folder(folder.base() or name, may_download)
+        paths = {file: folder.find(file) or base.find(file) for file in _SETTINGS}
+        settings = {file: _digest([path]) for file, path in paths.items() if path}
         return {WEIGHTS: _digest(weights), **settings}
     except (OSError, ValueError, LookupError, TypeError):  # loading the model will name the cause
         return {}
@@ -43,6 +45,12 @@ def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
 def base_of(name: str) -> str:
     """Return the name of an adapter's base model. Any other checkpoint is its own base."""
     return _Folder(name, may_download=True).base() or name
+
+
+def holder_of(name: str, *files: str) -> str:
+    """Return the name of an adapter's base model, unless the adapter has one of these files itself."""
+    folder = _Folder(name, may_download=True)
+    return name if not (base := folder.base()) or any(map(folder.find, files)) else base
 
 
 class _Folder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.request import Completion
+from ..core.request import Completion, Score
 
 
 def error_of(done: Completion) -> str:
@@ -10,7 +10,7 @@ def error_of(done: Completion) -> str:
     return (done.error or "").replace(f"request {done.id!r}", "the prompt")
 
 
-def alternatives(done: Completion) -> list[list[tuple[int, float]]]:
+def alternatives(done: Completion | Score) -> list[list[tuple[int, float]]]:
     """Return, for each step, the likeliest tokens and their log-probabilities, if asked for."""
     tokens, logprobs = done.top_tokens, done.top_logprobs
     if not (tokens and logprobs):

@@ -26,6 +26,7 @@ class _Assignment(NamedTuple):
     kept: int  # how many lines earlier runs had finished
     has_images: bool
     num_beams: int | None
+    is_sampled: bool
 
 
 def run(
@@ -83,11 +84,16 @@ def _prepare(
     results.check_none_is_lost()
     if results.predates_beams:
         model.num_beams = 1
+    if results.has_larger_budget and kept and model.beams > 1:
+        raise ValueError(
+            f"cannot resume {files.name} with a larger --max-new-tokens, since that can change "
+            "every answer of a beam search; choose another file"
+        )
     has_work = any(lines)
     has_images = has_work and job.check(model)
     results.check_checkpoint(checkpoint_digests(model.name, may_download=has_work), has_work)
     results.begin()
-    return _Assignment(files, lines, kept, has_images, model.num_beams)
+    return _Assignment(files, lines, kept, has_images, model.num_beams, job.is_sampled)
 
 
 def _generate(
@@ -104,6 +110,7 @@ def _generate(
             assignment.has_images,
             assignment.num_beams,
         )
+        model.is_sampled = assignment.is_sampled
         tasks = _tasks(files.share(process))
         return answer(job, model, tasks, output, assignment.lines[process], processes.local_index)
 

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from ..core.request import Completion, Request
+from ..core.request import Completion, Request, Score
 from .json_text import JsonObject
 from .model import JobModel
 
 MAX_SAMPLES = 10_000  # the most that --n may ask for
 MAX_TOP = 100  # the most that --top-logprobs may ask for
+
+Pair = tuple[list[int], list[int]]  # a context, and its continuation
 
 
 class Task(NamedTuple):
@@ -36,7 +38,10 @@ class PendingLine(NamedTuple):
     """This record holds the requests for one line of output, and the function that makes the line."""
 
     requests: list[Request]
-    finish: Callable[[list[Completion]], JsonObject]
+    finish: Callable[[list[Completion], list[Score]], JsonObject]
+    # Once the requests have ended, this names what has to be scored for the line.
+    pairs: Callable[[list[Completion]], list[Pair]] | None = None
+    top_logprobs: int = 0  # of those scores
 
 
 class FileJob(Protocol):
@@ -47,6 +52,7 @@ class FileJob(Protocol):
 
     unit: str  # what users call a line of the output
     settings: dict[str, Any]  # all that decides the answers, beside the rows
+    is_sampled: bool  # some request is; it is known after `tasks`
 
     def tasks(self) -> Iterator[Task]:
         """Yield the tasks in input order. Raises at a row that stops the whole job."""

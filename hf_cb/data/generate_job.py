@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..core.request import Completion, Request
+from ..core.chat import ChatOptions
+from ..core.request import Completion, Request, Score
+from .chat_flags import chat_options, is_more_than_text
 from .chats import CheckedChat, images_of, text_of
 from .completions import alternatives, error_of
-from .file_job import LineStatus, PendingLine, Task, cost_of
+from .file_job import LineStatus, Pair, PendingLine, Task, cost_of
 from .images import image_digest
 from .json_text import JsonObject, dumps
-from .model import JobModel, sampling
+from .labels import label_pairs, probabilities
+from .model import JobModel, ids_of, sampling
 from .text import located, utf8_size
 
 FIELDS = """row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
-    top_logprobs""".split()
+    top_logprobs parsed_message label_probabilities""".split()
 _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop raw".split()
 
 
@@ -47,6 +50,23 @@ class GenerateFlags:
     json_schema: JsonObject | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
+    choices: list[str] | None = None
+    regex: str | None = None
+    tools: list[JsonObject] | None = None
+    tool_choice: str | None = None
+    chat_template_kwargs: JsonObject | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+
+    @property
+    def chat(self) -> ChatOptions:
+        return ChatOptions(*(getattr(self, name) for name in ChatOptions._fields))
+
+    @property
+    def constraints(self) -> dict[str, Any]:
+        """Those of a request's options that say what the answer must be, and that are set."""
+        names = "json_schema", "choices", "regex", "tool_choice"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 class GenerateJob:
@@ -65,6 +85,8 @@ class GenerateJob:
             raise ValueError("at --temperature 0 all samples are alike; raise it, or drop --n")
         if arguments.raw and flags.system is not None:
             raise ValueError("--system needs the chat template, which --raw leaves out")
+        if arguments.raw and (given := flags.chat.given):
+            raise ValueError(f"{_flag(given[0])} needs the chat template, which --raw leaves out")
         for text in arguments.stop or ():
             utf8_size(text, "--stop")
         self._arguments, self._prompt_rows, self._flags = arguments, prompt_rows, flags
@@ -76,6 +98,7 @@ class GenerateJob:
                 if value != getattr(GenerateFlags(), name)
             },
         }
+        self.is_sampled = bool(arguments.temperature)
         self._first_chat: str | None = None
         self._first_image: str | None = None
 
@@ -101,7 +124,9 @@ class GenerateJob:
             raise ValueError(
                 f"{self._first_image}: it has an image, and {model.name} reads only text"
             )
-        needs_template = "--system" if self._flags.system is not None else self._first_chat
+        flags = self._flags
+        needs_template = "--system" if flags.system is not None else self._first_chat
+        needs_template = next(map(_flag, flags.chat.given), needs_template)
         if not model.template and needs_template:
             raise ValueError(
                 f"{needs_template}: a chat needs a template, and {model.name} has none"
@@ -109,8 +134,14 @@ class GenerateJob:
         if self._arguments.stop:
             with located("--stop"):
                 spelling_of(model.tokenizer).spell(self._arguments.stop)
-        if self._flags.json_schema is not None:
-            model.check_schema(self._flags.json_schema)
+        if flags.chat.given:
+            model.check_chat_options(flags.chat)
+        if flags.constraints or flags.tools:
+            model.check_answer_options(flags.constraints | {"tools": flags.tools})
+        if flags.choices and flags.logprobs and self._first_image:
+            raise ValueError(
+                f"{self._first_image}: labels cannot be scored behind an image; drop --logprobs"
+            )
         return self._first_image is not None
 
     def status(self, line: JsonObject) -> LineStatus:
@@ -127,24 +158,33 @@ class GenerateJob:
         from ..decoding import noise_key
 
         arguments, flags = self._arguments, self._flags
-        prompt = model.encode(task.content, as_chat=bool(model.template) and not arguments.raw)
+        as_chat = bool(model.template) and not arguments.raw
+        prompt = model.encode(task.content, as_chat, flags.chat)
         model.check_length(prompt, spare=0)
         budget = model.beam_budget(prompt, arguments.max_new_tokens)
         options = {
             **sampling(arguments.temperature, arguments.top_p),
             "max_new_tokens": budget,
             "stop_strings": arguments.stop,
-            "json_schema": flags.json_schema,
+            **flags.constraints,
+            **(chat_options(model, flags.chat, bool(flags.constraints)) if as_chat else {}),
             "output_logprobs": flags.logprobs,
             "top_logprobs": flags.top_logprobs,
         }
         pending_lines = []
+        pairs = (
+            partial(self._pairs, ids_of(prompt), model)
+            if flags.choices and flags.logprobs
+            else None
+        )
         for key in task.keys:
             row, sample = map(int, key.split("."))
             # The first sample is the one that the row gets without --n.
             seed = noise_key(arguments.seed, row, *([sample] if sample else []))
             finish = partial(self._line, task, key, budget, model)
-            pending_lines.append(PendingLine([Request(prompt, seed=seed, **options)], finish))
+            pending_lines.append(
+                PendingLine([Request(prompt, seed=seed, **options)], finish, pairs)
+            )
         return pending_lines
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
@@ -152,21 +192,43 @@ class GenerateJob:
         ending = {"completion": "", "tokens": 0, "finish_reason": "error", "error": message}
         return self._start_of_line(task, key) | ending
 
+    def _pairs(
+        self, prompt: list[int], model: JobModel, completions: list[Completion]
+    ) -> list[Pair]:
+        """An answer that was cut off may not have come to its label."""
+        (done,) = completions
+        return (
+            label_pairs(self._flags.choices or [], prompt, done, model)
+            if done.finish_reason == "eos"
+            else []
+        )
+
     def _start_of_line(self, task: Task, key: str) -> JsonObject:
         row, sample = map(int, key.split("."))
         return {"row": row} | ({"sample": sample} if self._flags.n else {}) | task.repeated
 
     def _line(
-        self, task: Task, key: str, budget: int, model: JobModel, completions: list[Completion]
+        self,
+        task: Task,
+        key: str,
+        budget: int,
+        model: JobModel,
+        completions: list[Completion],
+        scores: list[Score],
     ) -> JsonObject:
         (done,) = completions
+        is_split = done.message and self._flags.constraints.keys() - {"tool_choice"}
         line = self._start_of_line(task, key) | {
-            "completion": done.text,
+            "completion": done.message["content"] if done.message and is_split else done.text,
             "tokens": len(done.tokens),
         }
         line["finish_reason"] = model.finish_reason(done, budget)
         if done.error:
             return line | {"error": _by_line(task, error_of(done))}
+        if is_more_than_text(done):
+            line["parsed_message"] = done.message
+        if scores:
+            line["label_probabilities"] = probabilities(self._flags.choices or [], scores)
         if self._flags.logprobs:
             line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
         if self._flags.top_logprobs:
@@ -178,6 +240,10 @@ class GenerateJob:
                 for step in alternatives(done)
             ]
         return line
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
 
 
 def _by_line(task: Task, error: str) -> str:

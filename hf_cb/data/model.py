@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..core.chat import ChatOptions, Thought
 from ..core.lazy import cached_property
 from ..core.request import Completion
 from .chats import CheckedChat, images_of, text_of
-from .checkpoint import base_of
+from .checkpoint import base_of, holder_of
 from .context import context_length
 from .images import load_image
 from .json_text import JsonObject
@@ -53,6 +54,7 @@ class JobModel:
         self.num_beams = num_beams  # None leaves it to the generation config
         self.device: torch.device | None = None
         self.has_images = False  # whether the job has images
+        self.is_sampled = False  # whether some request of the job is
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -90,14 +92,16 @@ class JobModel:
         from transformers import AutoTokenizer
 
         with self._loading():
-            return AutoTokenizer.from_pretrained(self.name, **self._trust)
+            name = holder_of(self.name, "tokenizer_config.json", "tokenizer.json")
+            return AutoTokenizer.from_pretrained(name, **self._trust)
 
     @cached_property
     def processor(self) -> ProcessorMixin:
         from transformers import AutoProcessor
 
         with self._loading():
-            return AutoProcessor.from_pretrained(self.name, **self._trust)
+            name = holder_of(self.name, "processor_config.json", "preprocessor_config.json")
+            return AutoProcessor.from_pretrained(name, **self._trust)
 
     @cached_property
     def reads_images(self) -> bool:
@@ -163,29 +167,47 @@ class JobModel:
 
     def generator(self) -> ContinuousBatchGenerator | StockBeamSearch:
         from ..api.generator import ContinuousBatchGenerator
-        from .beams import StockBeamSearch
+        from .beams import StockBeamSearch, obstacle_to_beams
 
-        if self.beams > 1:
-            print(
-                f"{self.beams} beams: stock generate answers one prompt at a time; "
-                "--num-beams 1 is faster",
-                file=sys.stderr,
+        model = self.weights()
+        if self.beams > 1 and (obstacle := obstacle_to_beams(model, self.is_sampled)):
+            notice = (
+                f"{self.beams} beams: stock generate answers one prompt at a time, since {obstacle}"
             )
-            return StockBeamSearch(self.weights(), self.tokenizer, self.beams)
+            print(f"{notice}; --num-beams 1 is faster", file=sys.stderr)
+            return StockBeamSearch(model, self.tokenizer, self.beams)
         return ContinuousBatchGenerator(
-            self.weights(),
+            model,
             self.processor if self.has_images else self.tokenizer,
             max_batch_size=self._max_batch_size,
-            num_beams=1,
+            num_beams=self.beams,
             num_return_sequences=1,
+            **{"do_sample": False} if self.beams > 1 else {},
         )
 
-    def encode(self, chat: CheckedChat, as_chat: bool, thinks: bool = True) -> EncodedPrompt:
-        """Tokenize a chat: through the chat template if `as_chat`, and otherwise as plain text.
+    def thought(self, options: ChatOptions) -> Thought | None:
+        """Find how the chat template marks a thought, under these options."""
+        from ..inputs.templates import thought_of
 
-        If `thinks` is false, the template's thinking is turned off.
-        """
-        from ..inputs.chats import NoThinkingSwitch, encode_chat
+        return thought_of(self._chat_encoder, options)
+
+    def check_chat_options(self, options: ChatOptions) -> None:
+        from ..inputs.templates import template_arguments
+
+        template_arguments(self._chat_encoder, options)
+
+    @property
+    def _chat_encoder(self) -> Any:
+        return (
+            self.tokenizer if self.tokenizer.chat_template or not self.template else self.processor
+        )
+
+    def encode(
+        self, chat: CheckedChat, as_chat: bool, options: ChatOptions | None = None
+    ) -> EncodedPrompt:
+        """Tokenize a chat: through the chat template if `as_chat`, and otherwise as plain text."""
+        from ..inputs.chats import encode_chat
+        from ..inputs.templates import NotInTemplate
 
         images = [load_image(source) for source in images_of(chat)]
         if images and not self.reads_images:
@@ -205,9 +227,9 @@ class JobModel:
                 return list(encoder.encode(text_of(chat)))
             left = iter(images)
             messages = [_with_images(one, left) if has_parts else _as_sent(one) for one in chat]
-            inputs = encode_chat(messages, encoder, bool(images), thinks)
+            inputs = encode_chat(messages, encoder, bool(images), options)
             return inputs if images else ids_of(inputs)
-        except NoThinkingSwitch:
+        except NotInTemplate:
             raise
         except Exception as error:  # a template may raise anything
             raise ValueError(f"it cannot be tokenised: {error}") from error
@@ -239,16 +261,23 @@ class JobModel:
             return "length"
         return done.finish_reason
 
-    def check_schema(self, schema: object) -> None:
-        from ..decoding.schema import Schemas, schema_text
+    def check_answer_options(self, options: dict[str, Any]) -> None:
+        """Raise if these options of a request, for its tools and constraints, are wrong or cannot be met."""
+        from ..api.answers import AnswerOptions
+        from ..decoding.schema import Schemas
 
-        self.check_no_beams()
-        Schemas(self.tokenizer, frozenset()).guide(schema_text(schema))
+        answer = AnswerOptions(options, {}, self.config.get_text_config(decoder=True).vocab_size)
+        if constraint := answer.constraint:
+            self.check_no_beams()
+            constraint.guide(Schemas(self.tokenizer, frozenset(), constraint.option))
+        answer.format_of([], (), self.tokenizer, None)
 
     def check_no_beams(self) -> None:
-        """Raise if the job uses beams, which cannot follow a JSON schema."""
+        """Raise if the job uses beams, which cannot follow a grammar."""
         if self.beams > 1:
-            raise ValueError(f"{self.beams} beams cannot follow a JSON schema; pass --num-beams 1")
+            raise ValueError(
+                f"{self.beams} beams cannot follow a JSON schema, choices or a regex; pass --num-beams 1"
+            )
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

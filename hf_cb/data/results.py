@@ -33,6 +33,7 @@ class JobResults(ExitStack):
         self._stored: dict[str, Any] = {}
         self._checkpoint: dict[str, str] = {}
         self._first_format = FORMAT_VERSION  # of the run that made the oldest finished line
+        self.has_larger_budget = False  # than the last run, so what that cut off is done again
         self._paths: list[Path] = []
         self._open: list[BinaryIO] = []
 
@@ -48,6 +49,10 @@ class JobResults(ExitStack):
             )
         old = {name: value for name, value in self._stored.items() if name not in _ABOUT_THE_FILE}
         new = json.loads(json.dumps(self._job.settings))
+        budgets = old.get("max_new_tokens"), new.get("max_new_tokens")
+        if isinstance(budgets[0], int) and isinstance(budgets[1], int) and budgets[0] < budgets[1]:
+            self.has_larger_budget = old | {"max_new_tokens": budgets[1]} == new
+            old["max_new_tokens"] = budgets[1]
         changes = [
             f"{name} was {old.get(name)!r:.60}, now {new.get(name)!r:.60}"
             for name in old | new
@@ -55,7 +60,7 @@ class JobResults(ExitStack):
         ]
         is_alike = old.get("command") == new.get("command")
         if is_alike:
-            self._scan()
+            self._scan(drops_cut_off=self.has_larger_budget)
         if changes and (self._index.any_finished() if is_alike else filled):
             raise ValueError(
                 f"cannot resume {files.name} with other settings ({'; '.join(changes)}); "
@@ -161,7 +166,7 @@ class JobResults(ExitStack):
         old = self._files.parts_of_format_1() if self._is_format_1 else []
         return [path for path in (self._files.output, *self._files.parts(), *old) if path.exists()]
 
-    def _scan(self) -> None:
+    def _scan(self, drops_cut_off: bool = False) -> None:
         self._index.forget_lines()
         self._paths = self._find_paths()
         self._open = [self._readers.enter_context(path.open("rb")) for path in self._paths]
@@ -173,7 +178,11 @@ class JobResults(ExitStack):
                 location = LineLocation(file, number, start + raw.find(line[:1]), len(line))
                 try:
                     if line:
-                        self._index.add(self._job.status(from_line(line)), location)
+                        status = self._job.status(from_line(line))
+                        is_dropped = drops_cut_off and status.reason == "length"
+                        self._index.add(
+                            status._replace(reason="error") if is_dropped else status, location
+                        )
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
                         raise ValueError(

@@ -24,6 +24,7 @@ from ..core.rules import Stage
 from ..model import compat
 from ..model.compat import Model
 from .lockstep import Lockstep
+from .penalties import penalise_jobs
 from .schema import Schemas
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids and scores to scores
@@ -157,6 +158,7 @@ class Processors:
     ) -> None:
         self.model, self.config, self.callbacks, self.lockstep = model, config, callbacks, lockstep
         self.device = scores_device(model)
+        self.keep_state = False  # whether some stage must see each token once, and no other
 
     def stages(self) -> list[Stage]:
         template = self._build([0] * TEMPLATE_WIDTH, budget=1)
@@ -183,7 +185,7 @@ class Processors:
         )
 
     def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
-        if isinstance(processor, Schemas):
+        if isinstance(processor, Schemas) or processor is penalise_jobs:
             return processor
         kind = type(processor)
         is_users = any(processor is given for given in self.callbacks.processors)
@@ -194,6 +196,7 @@ class Processors:
         if is_users and self.callbacks.reads_only_answers(processor):
             return partial(_on_answers, processor)
         if is_users or kind is stock.PrefixConstrainedLogitsProcessor:
+            self.keep_state = True
             if self.lockstep:
                 return partial(self.lockstep.process, processor)
             return partial(_on_each_alone, processor, index)
@@ -212,6 +215,7 @@ class Processors:
             return lambda jobs, scores: _on_ids(
                 processor, [job.history(tail) for job in jobs], scores
             )
+        self.keep_state = True
         return partial(self._one_each, index)
 
     def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:

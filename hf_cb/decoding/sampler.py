@@ -12,6 +12,7 @@ import torch
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..core.rules import Rules
+from .beams import Ranking, rank
 from .noise import draw
 from .processors import row_option
 from .scores import read_top, top_of
@@ -41,8 +42,10 @@ class Draw(NamedTuple):
 
 
 class _Group(NamedTuple):
-    jobs: list[Job]
-    table: torch.Tensor  # for each job its token, that token's log-probability, and `top_of`
+    jobs: list[Job]  # or the leaders of their searches
+    table: (
+        torch.Tensor
+    )  # for each its token, that token's log-probability, and `top_of`; or its `rank`
     scores: Sequence[torch.Tensor] | None
     logits: Sequence[torch.Tensor] | None
 
@@ -52,23 +55,26 @@ class PendingDraws(NamedTuple):
 
     groups: list[_Group]
 
-    def read(self) -> dict[Job, Draw]:
+    def read(self) -> dict[Job, Draw | Ranking]:
         """Wait for the device, with one read back. A job that is missing from the result has failed."""
         if not self.groups:
             return {}
         numbers = iter(torch.cat([group.table.flatten() for group in self.groups]).tolist())
-        draws = {}
+        draws: dict[Job, Draw | Ranking] = {}
         for group in self.groups:
             for row, job in enumerate(group.jobs):
-                token, logprob, *top = islice(numbers, group.table.shape[1])
+                token, logprob, *top = own_numbers = list(islice(numbers, group.table.shape[1]))
+                kept = [
+                    None if rows is None else rows[row] for rows in (group.scores, group.logits)
+                ]
                 if job.finish_reason:  # it ended after this step was planned
+                    continue
+                if job.search:
+                    draws[job] = Ranking(own_numbers, *kept)
                     continue
                 if job.error or token < 0:
                     job.fail(job.error or NOT_FINITE)
                     continue
-                kept = [
-                    None if rows is None else rows[row] for rows in (group.scores, group.logits)
-                ]
                 own = logprob if job.rules.keeps_logprobs else None
                 draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
         return draws
@@ -85,10 +91,16 @@ def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> Pen
     groups = []
     for rules, rows in rows_of.items():
         assert logits is not None
+        rows = _by_search(jobs, rows) if rules.beams else rows
         members = [jobs[row] for row in rows]
         try:
-            theirs = logits if len(rows) == len(jobs) else logits[rows]
-            groups.append(_choose(rules, members, theirs, tunes_cpu))
+            theirs = logits if rows == list(range(len(jobs))) else logits[rows]
+            theirs = theirs.to(rules.device, torch.float32)
+            groups.append(
+                _rank(rules, members, theirs)
+                if rules.beams
+                else _choose(rules, members, theirs, tunes_cpu)
+            )
         except Exception as error:
             if not rules.fails_alone or is_out_of_memory(error):
                 raise
@@ -97,8 +109,23 @@ def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> Pen
     return PendingDraws(groups)
 
 
+def _by_search(jobs: list[Job], rows: list[int]) -> list[int]:
+    """Put the rows of each search together, in the order of its beams."""
+    row_of = {jobs[row]: row for row in rows}
+    firsts = (job for job in row_of if job is job.beams[0])
+    return [row_of[beam] for first in firsts for beam in first.beams]
+
+
+def _rank(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> _Group:
+    table, scores = rank(rules, jobs, logits)
+    beams = len(jobs) // len(table)
+    kept_scores = scores.split(beams) if rules.keeps_scores else None
+    kept_logits = logits.split(beams) if rules.keeps_logits else None
+    leaders = [job.search.leader for job in jobs[::beams] if job.search]
+    return _Group(leaders, table, kept_scores, kept_logits)
+
+
 def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> _Group:
-    logits = logits.to(rules.device, torch.float32)
     needs_logprobs = rules.keeps_logprobs or rules.top_count
     needs_logits = rules.keeps_logits or needs_logprobs
     scores = logits.clone() if needs_logits and rules.stages else logits

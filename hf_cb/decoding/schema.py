@@ -1,4 +1,4 @@
-"""This module enforces a `json_schema`: llguidance says which tokens may come next, and we ban the others."""
+"""This module holds answers to a grammar: llguidance says which tokens may come next, and we ban the others."""
 
 from __future__ import annotations
 
@@ -72,13 +72,14 @@ class Guide:
     That follows from the tokens, so it outlasts a fault.
     """
 
-    def __init__(self, start: LLMatcher) -> None:
-        self._start = start
+    def __init__(self, option: str, start: LLMatcher, read: int = 0) -> None:
+        """The grammar is that of this `option`. `start` has `read` so many tokens of the answer."""
+        self.option, self._start, self._read = option, start, read
         self._place: tuple[LLMatcher, int] | None = None
 
     def after(self, tokens: list[int]) -> LLMatcher:
         place, self._place = self._place, None  # if a Ctrl-C lands below, start again
-        matcher, read = place or (self._start.deep_copy(), 0)
+        matcher, read = place or (self._start.deep_copy(), self._read)
         if read < len(tokens):
             matcher.consume_tokens(tokens[read:])
         self._place = matcher, len(tokens)
@@ -91,6 +92,12 @@ class GuidedJob(Job):
 
     guide: Guide | None = None
 
+    def with_tokens(self, tokens: list[int]) -> Job:
+        """The `tokens` must go on from the job's own. If they leave the schema, only the stand-in fails."""
+        other = cast(GuidedJob, Job.with_tokens(self, tokens))
+        other.guide = Guide(_guide_of(self).option, _matcher(self, self.tokens), len(self.tokens))
+        return other
+
 
 class Schemas:
     """This class masks the scores of all guided jobs as one batch, and stops each when its value is whole.
@@ -99,23 +106,38 @@ class Schemas:
     is not special is banned, and lends its score to one that is.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int]) -> None:
-        """If none of the model's `eos` is a special token, the tokenizer's own ends a value."""
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int], option: str
+    ) -> None:
+        """If none of the model's `eos` is a special token, the tokenizer's own ends a value.
+
+        `option` is what errors name as the cause.
+        """
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
-            raise ValueError("`json_schema` needs the model's tokenizer; give it to the generator")
+            raise ValueError(f"`{option}` needs the model's tokenizer; give it to the generator")
         size = len(tokenizer)
         known = {token for token in eos if token < size}
         ends = _special(tokenizer, known) or _special(tokenizer, {tokenizer.eos_token_id} - {None})
         if not ends:
             raise ValueError(
-                "`json_schema` needs an `eos_token_id` that is a special token, to end the answer with"
+                f"`{option}` needs an `eos_token_id` that is a special token, to end the answer with"
             )
         self.eos, self._end, self._banned = eos | ends, min(ends), sorted(known - ends)
-        self._vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
+        self.tokenizer = tokenizer
+        try:
+            self._vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
+        except ValueError as error:
+            raise ValueError(
+                f"`{option}` needs a fast tokenizer that is byte-level or has byte fallback: {error}"
+            ) from None
 
-    def guide(self, schema: str) -> Guide:
-        """For what `schema_text` gave. Raises if it is wrong."""
-        return Guide(_compiled(self._vocabulary, schema))
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar can match the token only by its id."""
+        return self._vocabulary.is_special_token(token)
+
+    def guide(self, option: str, grammar: str) -> Guide:
+        """Start an answer in this Lark grammar. Raises if that is wrong."""
+        return Guide(option, _compiled(self._vocabulary, option, grammar))
 
     def __call__(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
         width = scores.shape[1]  # often not the tokenizer's
@@ -144,7 +166,7 @@ class Schemas:
                 why = "it ended with an EOS that is not a special token"
             if why is not None:
                 job.fail(
-                    "its `json_schema` cannot be met, as when another option bans or forces "
+                    f"its `{_guide_of(job).option}` cannot be met, as when another option bans or forces "
                     f"a token: {why}"
                 )
         return []
@@ -159,10 +181,14 @@ def _special(tokenizer: PreTrainedTokenizerBase, tokens: set[int]) -> set[int]:
     }
 
 
-def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
+def _guide_of(job: Job) -> Guide:
     guide = cast(GuidedJob, job).guide
     assert guide
-    return guide.after(tokens)
+    return guide
+
+
+def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
+    return _guide_of(job).after(tokens)
 
 
 def _error_of(matcher: LLMatcher) -> str:
@@ -177,36 +203,29 @@ def _ceilings(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.where(bits, np.inf, -np.inf)).float().to(device)
 
 
-def _llguidance() -> ModuleType:
+def llguidance_for(option: str) -> ModuleType:
     try:
         import llguidance.hf
     except ImportError as error:
-        raise ValueError("`json_schema` needs llguidance: pip install 'hf-cb[json]'") from error
+        raise ValueError(f"`{option}` needs llguidance: pip install 'hf-cb[json]'") from error
     return llguidance
 
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer: PreTrainedTokenizerBase, size: int, eos: frozenset[int]) -> LLTokenizer:
     """The size is in the key since tokens can be added."""
-    build = _llguidance().hf.from_tokenizer
-    try:
-        return build(tokenizer, eos_token=sorted(eos))
-    except ValueError as error:
-        raise ValueError(
-            f"`json_schema` needs a fast tokenizer that is byte-level or has byte fallback: {error}"
-        ) from None
+    return llguidance_for("json_schema").hf.from_tokenizer(tokenizer, eos_token=sorted(eos))
 
 
 @lru_cache(maxsize=64)
-def _compiled(vocabulary: LLTokenizer, schema: str) -> LLMatcher:
-    kind = _llguidance().LLMatcher
-    defaults = None if "x-guidance" in json.loads(schema) else ONE_LINE
+def _compiled(vocabulary: LLTokenizer, option: str, grammar: str) -> LLMatcher:
+    kind = llguidance_for(option).LLMatcher
     try:
-        matcher = kind(vocabulary, kind.grammar_from_json_schema(schema, defaults), log_level=0)
+        matcher = kind(vocabulary, kind.grammar_from_lark(grammar), log_level=0)
         matcher.compute_bitmask()  # only this shows that no value can begin
         problem = _error_of(matcher)
     except ValueError as error:
         problem = str(error)
     if problem:
-        raise ValueError(f"`json_schema` is wrong, or beyond llguidance: {problem}")
+        raise ValueError(f"`{option}` is wrong, or beyond llguidance: {problem:.600}")
     return matcher

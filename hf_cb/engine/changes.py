@@ -71,6 +71,7 @@ class Follower:
         work, host, old = self._work, self._work.host, self._work.choice
         self._epoch = None  # so that a fault here leads to another try
         work.prefix_cache.forget_origin()
+        work.guessed = {}  # the old model drew them
         choice = old if self.keeps_runner else choose_runner(host)
         # Autocast that is entered by mistake must not cost running jobs their keys. The cache objects.
         is_recast = bool(work.scheduler.running) and self._key.modes != host.identity.key.modes

@@ -24,7 +24,8 @@ class Ledger:
         (self.news if job.finish_reason else self.arrivals)[job] = None
 
     def has_new_token(self, job: Job) -> bool:
-        return len(job.tokens) > self.reported[job]
+        """A beam search has none before its end, and then all at once."""
+        return len(job.tokens) > self.reported[job] and not job.search
 
     def acknowledge(self, jobs: list[Job]) -> None:
         """Note that the caller has the news of these jobs."""
@@ -50,6 +51,8 @@ class Ledger:
         """Work out the news and the arrivals from the jobs alone. Returns the jobs that were running."""
         for job in self.reported:
             job.forget_half_a_token()
+            if job.search and not job.finish_reason:
+                job.search.restart()
         self.news = {}
         self.note_tokens(list(filter(self.has_new_token, self.reported)), max_positions)
         self.news |= dict.fromkeys(job for job in self.reported if job.finish_reason)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from functools import partial
 
 from ..cache.memory import reuse_freed_pages
 from ..core.job import Job
 from ..core.stats import Stats
-from ..decoding import Draw, sample
+from ..decoding import sample
+from ..decoding.beams import begin_search
 from ..model.host import Host
 from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
@@ -20,6 +20,7 @@ from ..runners.gallery import Gallery
 from ..runners.results import hand_out
 from ..scheduling.plan import Allowance, Plan
 from .changes import Follower
+from .commits import Committer
 from .ledger import Ledger
 from .recovery import Phase, Recovery
 from .workspace import Limits, Status, Workspace
@@ -57,6 +58,7 @@ class Engine:
             monitor.start(self.host)
         self._work = Workspace(self.host, limits, choice or choose_runner(self.host), self.stats)
         self._recovery = Recovery(self._ledger, self._work)
+        self._committer = Committer(self._ledger, self._work)
         if monitor:
             self._follower = Follower(monitor, self._ledger, self._work, self._recovery)
             self._follower.keeps_runner = choice is not None
@@ -125,6 +127,8 @@ class Engine:
     def submit(self, job: Job) -> None:
         """Queue a job that fits the model. One that has failed already is only reported."""
         self._recovery.begin()
+        if job.rules.beams and not job.finish_reason:
+            begin_search(job)
         self._ledger.add(job)
         self._recovery.end()
 
@@ -138,7 +142,10 @@ class Engine:
                 del self._ledger.arrivals[job]
             else:
                 self._work.scheduler.take_snapshots([job], self._work.runner.state_of)
-                self._work.scheduler.retire(job)
+                for beam in job.beams:
+                    self._work.scheduler.retire(beam)
+            if job.search:  # none of its beams is an answer yet
+                job.tokens, job.weight_versions = [], []
         self._recovery.end()
         return is_open
 
@@ -201,20 +208,25 @@ class Engine:
             follower.check_thoroughly()
 
     def _queue_arrivals(self) -> None:
-        if self._ledger.arrivals:
-            self._work.queue(list(self._ledger.arrivals))
-            self._ledger.arrivals = {}
+        ledger, choice = self._ledger, self.choice
+        for job in (job for job in ledger.arrivals if job.search and not choice.kind.refills):
+            job.fail(f"its beams cannot run side by side any more, since {choice.why_not_faster}")
+            ledger.news[job] = None
+        if jobs := [job for job in ledger.arrivals if not job.finish_reason]:
+            self._work.queue(jobs)
+        ledger.arrivals = {}
 
     def _run_until_news(self, is_streamed: bool) -> None:
         """A plan may all go into a long prompt, so it can take several to reach a token."""
         work, recovery = self._work, self._recovery
         in_lockstep = next(iter(self._ledger.reported)).rules.in_lockstep
-        has_news = False
-        while not has_news and (work.scheduler or self._ledger.arrivals):
-            self._queue_arrivals()  # a rebuild puts jobs back among them
+        version = self._follower.monitor.count if self._follower else 0
+        has_news = self._committer.commit_waiting(version)
+        while not has_news and self._has_work():
             allowance = work.allowance(is_streamed, in_lockstep)
             planned, work.ahead = work.ahead, None
             plan = planned or work.scheduler.plan(allowance)  # 1. schedule
+            stand_ins = work.add_guesses(plan)
             jobs = [job for job in plan.jobs if not job.finish_reason]
             phase, draws = Phase.MOVING, None
             try:
@@ -223,7 +235,9 @@ class Engine:
                 phase = Phase.RUNNING
                 logits = hand_out(plan, work.runner.run(plan))  # 2. run
                 phase = Phase.SAMPLING
-                pending = sample(plan.jobs, logits, work.accelerators.tunes_cpu)  # 3. sample
+                pending = sample(
+                    plan.jobs + stand_ins, logits, work.accelerators.tunes_cpu
+                )  # 3. sample
                 phase = Phase.ADVANCING
                 self._advance(plan, allowance)
                 draws = pending.read()
@@ -233,10 +247,15 @@ class Engine:
             if draws is None:
                 has_news = not recovery.make_room(plan, phase, allowance)
             else:
-                self._commit(plan, jobs, draws)  # 4. commit
-                has_news = bool(jobs)
+                has_news = self._committer.commit(
+                    plan, jobs, stand_ins, draws, version
+                )  # 4. commit
         if not (work.scheduler or self._ledger.arrivals):
             work.rest()
+
+    def _has_work(self) -> bool:
+        self._queue_arrivals()  # a rebuild puts jobs back among them
+        return bool(self._work.scheduler)
 
     def _advance(self, plan: Plan, allowance: Allowance) -> None:
         """Move the schedule past a step that is launched. If the device is busy, plan the next one."""
@@ -245,7 +264,7 @@ class Engine:
         work.throttle.ease()
         scheduler.advance(plan)
         work.runner.gallery.release(plan.starting)
-        if plan.jobs and work.runner.plans_ahead:
+        if work.runner.plans_ahead and plan.jobs and not any(job.search for job in plan.jobs):
             for job in plan.jobs:
                 job.awaited = 1
                 if job.finish_reason or len(job.tokens) + 1 == job.budget:
@@ -257,33 +276,3 @@ class Engine:
                 work.ahead = ahead
             for job in plan.jobs:
                 job.awaited = 0
-
-    def _commit(self, plan: Plan, jobs: list[Job], draws: dict[Job, Draw]) -> None:
-        """Give each job its token, and free those that have ended."""
-        work, version = self._work, self._follower.monitor.count if self._follower else 0
-        for job in filter(draws.__contains__, jobs):
-            job.weight_versions.append(version)
-            draws[job].append_to(job)
-            self.stats.generated_tokens += 1
-        self._ledger.note_tokens(jobs, self.host.max_positions)
-        work.scheduler.take_snapshots(jobs, work.runner.state_of)
-        self._retire(plan.jobs)
-
-    def _retire(self, jobs: list[Job]) -> None:
-        """Free finished jobs.
-
-        If the next step is already planned, leave them in it and discard their output, since
-        planning again costs more.
-        """
-        work, rope = self._work, self.host.rope
-        scheduler, limit = work.scheduler, self.host.max_positions or sys.maxsize
-        ended = [job for job in jobs if job.finish_reason and job in scheduler]
-        planned = set(work.ahead.jobs if work.ahead and ended else ())
-        if planned > set(ended) and not any(job.error or job.length > limit for job in ended):
-            return
-        for job in ended:
-            scheduler.retire(job)
-            work.ahead = None
-        for job in jobs if work.runner.kind.refills and rope else ():
-            if not job.finish_reason and job.length == rope.refill_length:
-                scheduler.redo(job)  # as Phi-3 does in stock, when its RoPE switches

@@ -75,10 +75,15 @@ class Recovery:
         work.stats.out_of_memory_count += 1
         discard(work.host.model)
         jobs = [job for job in scheduler.running if not job.finish_reason]
-        rows = 1 if allowance.lockstep else len(jobs)
+        are_tied = allowance.lockstep or (jobs and len(jobs) == len(jobs[0].beams))
+        rows = 1 if are_tied else len(jobs)
         can_go_on = work.throttle.tighten(rows, sum(s.last - s.first for s in plan.prompts))
         if not can_go_on:
-            company = "alone" if len(jobs) == 1 else f"in the lockstep batch of {len(jobs)}"
+            company = (
+                "alone"
+                if not allowance.lockstep or len(jobs) == 1
+                else f"in the lockstep batch of {len(jobs)}"
+            )
             for job in jobs:
                 job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
             work.throttle = Throttle()  # the other jobs were not to blame
@@ -91,8 +96,8 @@ class Recovery:
             scheduler.drop_idle_pieces()
             if not work.runner.can_repeat:
                 work.runner.forget_rows()
-                for job in reversed(jobs):
-                    scheduler.evict(job)
+                while scheduler.running:
+                    scheduler.evict(next(reversed(scheduler.running)))
         else:
             self.rebuild()
         if work.host.device.type == "cuda":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import torch
 from ..cache.memory import free_bytes, is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
+from ..decoding import Draw
+from ..decoding.drafts import ROOM, Drafter
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..probe.verdicts import Choice
@@ -53,6 +56,8 @@ class Workspace:
         self.prefix_cache: PrefixCache
         self.scheduler: Scheduler
         self.ahead: Plan | None  # the next step, if it was planned while the device ran the last
+        self.guessed: dict[Job, deque[Draw]]  # tokens behind right guesses, yet to be committed
+        self._drafter = Drafter()
         self.adopt(choice)
         shares = choice.shares or {str(host.device): 1.0}
         # The cache can grow until one device is full.
@@ -84,7 +89,7 @@ class Workspace:
             self.runner.gallery.rates = kept_for(self.host.model).image_rates
 
     def drop_cache(self) -> None:
-        self.ahead = None
+        self.ahead, self.guessed = None, {}
         self.runner.drop_cache()
         self.scheduler = Scheduler(self._traits())
 
@@ -106,9 +111,12 @@ class Workspace:
                 if not is_out_of_memory(error):
                     raise
         self.drop_cache()
+        self._drafter = Drafter()
 
     def queue(self, jobs: list[Job]) -> None:
         """Hand new jobs to the scheduler. Their work may switch the accelerators on."""
+        self._drafter.expect(jobs)
+        jobs = [beam for job in jobs for beam in job.beams]
         self.accelerators.expect(jobs, self.max_rows)
         self.stats.accelerators = self.accelerators.names
         self.runner.variants.expect(jobs)
@@ -116,7 +124,9 @@ class Workspace:
         self.scheduler.add(jobs)
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
-            self.runner.pools.states.expected = 2 * rows + 1
+            self.runner.pools.states.expected = 1 + max(
+                2 * rows, rows + ROOM * any(job.rules.may_guess for job in jobs)
+            )
 
     def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
         """The most that the next step may use."""
@@ -127,12 +137,26 @@ class Workspace:
         allowance = self.throttle.applied_to(allowance)
         return allowance if self.runner.kind.refills else replace(allowance, tokens=sys.maxsize)
 
+    def add_guesses(self, plan: Plan) -> list[Job]:
+        """Let the rows of a narrow pass guess. Returns a stand-in for each guess, to draw the token after it."""
+        is_narrow = not (plan.prompts or plan.starting or self.throttle.is_frugal)
+        if is_narrow and self.runner.checks_guesses:
+            guesses = self._drafter.propose(
+                plan.jobs, self.host.vocabulary, self.host.max_positions
+            )
+            self.scheduler.add_guesses(plan, guesses)
+        return [
+            job.with_tokens(job.tokens + job.ids(job.length, last))
+            for job, _, last, *_ in plan.guesses
+        ]
+
     def count(self, plan: Plan) -> None:
         """Add a step that has been launched to the stats."""
         stats, scheduler, jobs = self.stats, self.scheduler, plan.jobs
         if jobs:
             stats.count_step(self._live_reason())
         stats.computed_tokens += len(jobs)
+        stats.drafted_tokens += len(plan.guesses)
         stats.reused_tokens += sum(scheduler.reused(job) for job in plan.starting if not job.tokens)
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
         if self.runner.kind.refills:

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..core.chat import ChatOptions
+from .templates import NotInTemplate, template_arguments
+
 Message = Mapping[str, Any]
 _Render = Callable[..., str]
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
 TEXT_ONLY = "requests take only text and images; use generate() for other inputs"
 
 
@@ -42,24 +44,45 @@ def check_chat(messages: Sequence[Any], name: str) -> bool:
 
 
 def encode_chat(
-    chat: Sequence[Message], encoder: Any, has_images: bool, thinks: bool = True
+    chat: Sequence[Message], encoder: Any, has_images: bool, options: ChatOptions | None = None
 ) -> Mapping[str, Any]:
-    """Apply the chat template, with the generation prompt. With images, the result holds tensors.
-
-    `encoder` is a tokenizer or a processor. Unless `thinks`, the template's thinking is turned off.
-    """
-    options: dict[str, Any] = {"add_generation_prompt": True}
-    if not getattr(encoder, "chat_template", None) and hasattr(encoder, "image_processor"):
-        options["chat_template"] = encoder.tokenizer.get_chat_template()
-    template = options.get("chat_template") or getattr(encoder, "chat_template", None)
-    render = partial(encoder.apply_chat_template, tokenize=False, **options)
-    messages = _in_fitting_form(chat, render) if template else list(chat)
-    if not thinks:
-        options[_thinking_switch(messages, str(template), render)] = False
+    """Apply the chat template of a tokenizer or a processor. With images, the result holds tensors."""
+    arguments = template_arguments(encoder, options or ChatOptions())
+    messages = [_with_parsed_calls(message, index) for index, message in enumerate(chat)]
+    if template := arguments.get("chat_template"):
+        if any(one.get("tool_calls") for one in messages) and "tool_calls" not in template:
+            raise NotInTemplate("tool_calls", "the chat template would leave them out")
+        render = partial(encoder.apply_chat_template, tokenize=False, **arguments)
+        messages = _in_fitting_form(messages, render)
     if has_images:
-        options["return_tensors"] = "pt"
+        arguments["return_tensors"] = "pt"
     # Only when it tokenises, too, can it tell a user's control tokens from the template's.
-    return dict(encoder.apply_chat_template(messages, tokenize=True, return_dict=True, **options))
+    return dict(encoder.apply_chat_template(messages, tokenize=True, return_dict=True, **arguments))
+
+
+def _with_parsed_calls(message: Message, index: int) -> Message:
+    """OpenAI's format has a call's arguments as JSON text, and its content as null. Templates want neither."""
+    if not (calls := message.get("tool_calls")):
+        return message
+    try:
+        parsed = [
+            {**call, "function": _with_arguments(call["function"])}
+            if "function" in call
+            else _with_arguments(call)
+            for call in calls
+        ]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the `tool_calls` of message {index} must each have a function whose "
+            f"`arguments` are a JSON object: {error}"
+        ) from None
+    return {**message, "content": message.get("content") or "", "tool_calls": parsed}
+
+
+def _with_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(given := function.get("arguments"), str):
+        return {**function, "arguments": {**json.loads(given or "{}")}}
+    return function
 
 
 def _in_fitting_form(chat: Sequence[Message], render: _Render) -> list[Message]:
@@ -141,15 +164,3 @@ def _with_parts(message: Message) -> Message:
     parts = [content] if isinstance(content, str) else content
     typed = [{"type": "text", "text": one} if isinstance(one, str) else one for one in parts]
     return {**message, "content": typed}
-
-
-def _thinking_switch(chat: list[Message], template: str, render: _Render) -> str:
-    """The name of the template's variable that turns thinking on and off. Raises if none does."""
-    for name in _THINKING_SWITCHES:
-        if name in template and render(chat, **{name: True}) != render(chat, **{name: False}):
-            return name
-    raise NoThinkingSwitch("the chat template has no `enable_thinking`, to turn thinking off with")
-
-
-class NoThinkingSwitch(ValueError):
-    """Raised when thinking is to be turned off, and the chat template cannot do that."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..core.job import Job
 from ..core.prompt import Prompt
-from ..core.rules import Rules
+from ..core.rules import Penalties, Rules
 from ..decoding.schema import Guide, GuidedJob
 from ..engine import Engine
 
@@ -23,7 +23,8 @@ class JobOptions:
     rules: Rules
     stop_strings: tuple[str | bytes, ...] = ()
     row_options: Mapping[str, float] = field(default_factory=dict)  # such as `temperature`
-    guide: Guide | None = None  # holds the answer to a JSON schema
+    guide: Guide | None = None  # holds the answer to a grammar
+    penalties: Penalties | None = None
 
 
 def make_job(id: Hashable, prompt: Prompt, options: JobOptions, noise_key: int = 0) -> Job:
@@ -39,6 +40,7 @@ def make_job(id: Hashable, prompt: Prompt, options: JobOptions, noise_key: int =
         source=prompt.source,
         row_options=dict(options.row_options),
         stop_strings=options.stop_strings,
+        penalties=options.penalties,
     )
     if isinstance(job, GuidedJob):
         job.guide = options.guide

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..core.chat import ChatOptions
 from ..core.prompt import Prompt
 from ..model import compat
 from ..model.compat import Model
@@ -35,13 +36,15 @@ def read_batch(
     return read_padded(arguments, images, options, names)
 
 
-def read_request(prompt: Any, processor: Any, options: ReadOptions, name: str) -> Prompt:
+def read_request(
+    prompt: Any, processor: Any, options: ReadOptions, name: str, chat: ChatOptions
+) -> Prompt:
     """Read the prompt of a request that errors call `name`.
 
     `processor` encodes text and chats. It may also be a tokenizer, or None.
     """
-    if isinstance(prompt, str) or _is_chat(prompt):
-        prompt = _encode(prompt, processor, name)
+    if isinstance(prompt, str) or is_chat(prompt):
+        prompt = _encode(prompt, processor, name, chat)
     if isinstance(prompt, Mapping):
         return _read_row(prompt, options, name)
     try:
@@ -55,7 +58,12 @@ def read_request(prompt: Any, processor: Any, options: ReadOptions, name: str) -
 
 
 def encode_source_request(
-    prompt: Any, decoder_ids: Any, processor: Any, options: ReadOptions, name: str
+    prompt: Any,
+    decoder_ids: Any,
+    processor: Any,
+    options: ReadOptions,
+    name: str,
+    chat: ChatOptions,
 ) -> dict[str, torch.Tensor]:
     """Turn a request to an encoder-decoder model into the inputs of `generate` on that one row.
 
@@ -64,7 +72,7 @@ def encode_source_request(
     model = options.model
     key = compat.encoder_input(model)
     if not isinstance(prompt, Mapping) and key == "input_ids":
-        prompt = {key: read_request(prompt, processor, options, name).ids}
+        prompt = {key: read_request(prompt, processor, options, name, chat).ids}
     if not isinstance(prompt, Mapping) or (
         prompt.get(key) is None and "inputs_embeds" not in prompt
     ):
@@ -86,11 +94,16 @@ def tokenizer_in(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
-def _is_chat(prompt: object) -> bool:
+def chat_encoder(processor: Any) -> Any:
+    """Return what encodes a chat that has no images: a processor, unless only its tokenizer has a template."""
+    return processor if getattr(processor, "chat_template", None) else tokenizer_in(processor)
+
+
+def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _encode(prompt: Any, processor: Any, name: str) -> dict[str, Any]:
+def _encode(prompt: Any, processor: Any, name: str, chat: ChatOptions) -> dict[str, Any]:
     if processor is None:
         raise ValueError(f"{name} is text, so the generator needs a tokenizer; or pass token ids")
     has_images = not isinstance(prompt, str) and check_chat(prompt, name)
@@ -100,11 +113,9 @@ def _encode(prompt: Any, processor: Any, name: str) -> dict[str, Any]:
         if isinstance(prompt, str):
             inputs = processor(text=prompt)
         elif has_images:
-            return dict(encode_chat(prompt, processor, has_images=True))
+            return dict(encode_chat(prompt, processor, True, chat))
         else:
-            has_template = getattr(processor, "chat_template", None)
-            encoder = processor if has_template else tokenizer_in(processor)
-            inputs = encode_chat(prompt, encoder, has_images=False)
+            inputs = encode_chat(prompt, chat_encoder(processor), False, chat)
     except Exception as error:  # a template may raise anything, and only this request is to blame
         raise ValueError(f"{name} cannot be tokenised: {error}") from error
     return {key: inputs.get(key) for key in ("input_ids", "attention_mask")}

@@ -6,9 +6,11 @@ So a new version of one of them can break only this file.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+import jinja2.meta
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +24,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     StopStringCriteria,
 )
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, chat_template_utils
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -209,6 +211,13 @@ def functions_of_experts(layer: Any) -> tuple[Any, Any]:
     """Return a layer's gate, and the norm of its experts' results or None."""
     has_norm = getattr(layer, "has_post_expert_norm", False)
     return layer._apply_gate, layer._apply_post_expert_norm if has_norm else None
+
+
+@functools.lru_cache(maxsize=16)
+def template_variables(template: str) -> frozenset[str]:
+    """Name the arguments that a chat template reads."""
+    environment = chat_template_utils._compile_jinja_template(template).environment
+    return frozenset(jinja2.meta.find_undeclared_variables(environment.parse(template)))
 
 
 def keeps_state_on_layers(model: Model) -> bool:

@@ -13,9 +13,10 @@ import torch
 from ..cache import Pools
 from ..core.job import Job
 from ..core.stats import Stats
+from ..core.window import Window
 from ..model.compat import tensors_in
 from ..model.host import Host
-from ..scheduling.plan import Keeping, Plan, Traits
+from ..scheduling.plan import Keeping, Plan, Traits, Upkeep
 from ..scheduling.tree import Piece
 from .accelerators import Accelerators
 from .gallery import Gallery
@@ -65,7 +66,7 @@ class Prefilled(NamedTuple):
 class Results(NamedTuple):
     """This is what a runner has made of a plan."""
 
-    rows: torch.Tensor | None  # the logits of `plan.decoding`
+    rows: torch.Tensor | None  # the logits of `plan.decoding`, then of `plan.guesses`
     prompts: list[Prefilled]  # for each of `plan.prompts`
     starting: torch.Tensor | None = None  # those of `plan.starting`, if no piece has them
 
@@ -99,6 +100,15 @@ class Runner(ABC):
     def plans_ahead(self) -> bool:
         """Whether the next step may be planned and prepared before this one's tokens are known."""
         return False
+
+    @property
+    def checks_guesses(self) -> bool:
+        """Whether it runs `plan.guesses`."""
+        return False
+
+    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
+        """Give these beams the keys and the recurrent state of their parents."""
+        self.pools.follow(upkeep)
 
     def prepare(self, plan: Plan) -> None:  # noqa: B027
         """Do now what `run` will need, and what does not depend on the newest tokens."""

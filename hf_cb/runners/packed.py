@@ -26,7 +26,7 @@ from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
 from ..replay.replayer import Replayer
-from ..scheduling.plan import Keeping, Plan, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, Segment, Traits, Upkeep
 from ..scheduling.tree import Sharing
 from .accelerators import Accelerators
 from .base import Kind, Prefilled, Results, Runner
@@ -110,6 +110,14 @@ class PackedRunner(Runner):
         is_plain = not (self.host.rope or self.is_recurrent)
         return self.accelerators.runs_behind and self.host.is_undisturbed and is_plain
 
+    @property
+    def checks_guesses(self) -> bool:
+        return not (self.host.rope or self.plans_ahead)
+
+    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
+        super().fork(parents, upkeep)
+        self._row_states.fork(parents)
+
     def prepare(self, plan: Plan) -> None:
         segments = plan.decoding + plan.prompts
         pack = self._pack(plan, segments)
@@ -138,7 +146,7 @@ class PackedRunner(Runner):
             prefilled.update(
                 zip(map(id, some), self._run_pass(plan, [], some).prompts, strict=True)
             )
-        rows, last, _ = self._run_pass(plan, plan.decoding, prompts)
+        rows, last, _ = self._run_pass(plan, plan.decoding + plan.guesses, prompts)
         prefilled.update(zip(map(id, prompts), last, strict=True))
         self._row_states.end_step()
         return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
@@ -167,7 +175,9 @@ class PackedRunner(Runner):
         """The logits of the `wanted` tokens."""
         pack = self._pack(plan, segments)
         if self.is_recurrent:
-            pack.state_table = self._row_states.table(self.pools.states, segments)
+            pack.state_table = self._row_states.table(
+                self.pools.states, segments, bool(plan.guesses)
+            )
         if self.keeps is Keeping.PROMPTS:
             flags = [[int(at < s.job.width)] for s in segments for at in range(s.first, s.last)]
             pack.inputs[mixers.IS_PROMPT] = self.host.tensor(flags)[None].float()

@@ -16,12 +16,13 @@ from transformers import DynamicCache
 
 from ..core.job import Job
 from ..core.stats import Stats
+from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import with_patches
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..ops.mixers import limits_steps
-from ..scheduling.plan import Keeping, Plan, Prefill, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, Prefill, Segment, Traits, Upkeep
 from ..scheduling.tree import Piece, Sharing
 from .accelerators import Accelerators
 from .base import Kind, Prefilled, Results, Runner, bytes_in
@@ -62,6 +63,13 @@ class PaddedRunner(Runner):
 
     def state_of(self, job: Job) -> State:
         return self.batch.state(self.holders.index(job))
+
+    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
+        super().fork(parents, upkeep)
+        rows = {job: row for row, job in enumerate(self.holders)}
+        if self.batch.recurrent and not rows.keys().isdisjoint(parents):
+            sources = [rows.get(parents.get(job, job), row) for job, row in rows.items()]
+            self.batch.load([self.batch.state()], self.host.tensor(sources))
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
         return super().held_bytes(pieces) + bytes_in(self.batch.state())

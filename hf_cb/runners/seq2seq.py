@@ -84,7 +84,9 @@ class DecoderRunner(PackedRunner):
         rest = [s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts]
         if sources:
             self._encode(plan, sources)
-        rows, done, _ = self._run_pass(plan, plan.decoding, [s for s in rest if s.first < s.last])
+        rows, done, _ = self._run_pass(
+            plan, plan.decoding + plan.guesses, [s for s in rest if s.first < s.last]
+        )
         self.stats.prefill_tokens += sum(segment.last for segment in sources)
         decoded = iter(done)
         return Results(rows, [next(decoded) if s.first < s.last else Prefilled() for s in rest])

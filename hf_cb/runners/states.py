@@ -38,8 +38,12 @@ class RowStates:
     def of(self, job: Job) -> State:
         return self._joining.get(job) or self._rows[job][job.cached]
 
-    def table(self, pool: StatePool, segments: list[Segment]) -> StateTable:
-        """Give each segment of a pass a new slot. Those of rows come first."""
+    def fork(self, parents: dict[Job, Job]) -> None:
+        """A beam just reads its parent's slot."""
+        self._rows |= {job: self._rows[one] for job, one in parents.items() if one in self._rows}
+
+    def table(self, pool: StatePool, segments: list[Segment], has_guesses: bool) -> StateTable:
+        """Give each segment a new slot. So there is a state to go back to, whichever guess is wrong."""
         moves, start = [], 0
         prompts = sum(segment.span is None for segment in segments)
         for segment, target in zip(segments, pool.take(len(segments)), strict=True):
@@ -50,7 +54,7 @@ class RowStates:
             else:
                 self._reached[segment.pieces[-1]] = target
             start = end
-        return StateTable(moves, len(segments) - prompts)
+        return StateTable(moves, 0 if has_guesses else len(segments) - prompts)
 
     def _before(self, segment: Segment) -> State | None:
         job, first, _, pieces, span = segment

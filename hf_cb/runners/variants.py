@@ -95,7 +95,10 @@ class Variants:
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
                     kept = job.activations.setdefault(name, {})
                     for position, row in enumerate(rows, first):
-                        kept.setdefault(position, row)
+                        if (
+                            position >= job.cached or position not in kept
+                        ):  # a guess may have been there
+                            kept[position] = row
 
     def around(self, segments: Sequence[Segment], forward: Callable[[], T], wanted: int = 1) -> T:
         """Run a pass that has a row for each segment, and logits for the last `wanted` of each row."""

@@ -65,6 +65,7 @@ class Kept:
             traits.keeps is not Keeping.ANSWERS
             or not placement.span
             or job.error
+            or job.search
             or not job.is_keyed
         ):
             return

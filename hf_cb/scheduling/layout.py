@@ -7,12 +7,14 @@ as far left as the longest span allows.
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from itertools import count
 from operator import attrgetter
 
 import numpy as np
 
+from ..core.job import Job
 from ..core.window import FULL, Window
 from . import sizing
 from .block_table import BlockTable
@@ -41,6 +43,7 @@ class Layout:
         self.front = 0  # the column of the next token
         self.trimmed = 0  # columns, by the last arrangement
         self._vacated: list[Extent] = []
+        self._guessed: list[tuple[Job, Extent]] = []  # in the last step
         self._has_strays = False
 
     def allocated_bytes(self) -> int:
@@ -85,9 +88,28 @@ class Layout:
                     Extent(slot + given, piece.end, size - given),
                 )
 
+    def guess(self, placement: Placement, count: int) -> list[Extent]:
+        """Lend a row the columns behind the front, as far as there are any. Returns its longer spans."""
+        assert placement.span
+        slot, position, size = placement.span
+        count = max(min(count, self.strip.capacity - self.front - 2), 0)
+        self._guessed.append((placement.job, Extent(slot + size, position + size, count)))
+        return [Extent(slot, position, size + more) for more in range(1, count + 1)]
+
+    def fork(
+        self, child: Placement, parent: Placement, first: int, last: int
+    ) -> dict[Window, list[Move]]:
+        """Plan to copy these positions of one beam's answer over those of another."""
+        moves = {}
+        for pool, store in self.stores.items():
+            start = max(first, store.window.first_seen(last))
+            sources, targets = (_slots(store, one, start, last) for one in (parent, child))
+            moves[pool] = [Move(*pair, 1) for pair in zip(sources, targets, strict=True)]
+        return moves
+
     def shrink(self) -> dict[Window, Upkeep]:
         """While no job is there, give up the strip and every free slot."""
-        self.strip, self.front, self._vacated = Strip(), 0, []
+        self.strip, self.front, self._vacated, self._guessed = Strip(), 0, [], []
         moves = {pool: store.repack(0, store.used()) for pool, store in self.stores.items()}
         return {pool: Upkeep(s.size, True, moves[pool], []) for pool, s in self.stores.items()}
 
@@ -103,6 +125,7 @@ class Layout:
 
         `outlook` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
         """
+        self._settle_guesses(rows)
         capacity = self._capacity(rows, outlook)
         sources = {
             placement: self._join(placement, capacity)
@@ -144,6 +167,18 @@ class Layout:
             upkeep[pool] = Upkeep(size, renewed, moves, [] if renewed else cleared)
         self._has_strays = False
         return upkeep
+
+    def _settle_guesses(self, rows: list[Placement]) -> None:
+        """Right guesses have made the spans end unevenly. The front goes to where fewest keys must move."""
+        keys_at: Counter[int] = Counter()
+        for placement in rows if self._guessed else ():
+            if (span := placement.span) and placement.row is not None:
+                newest = span.slot + placement.job.cached - span.position
+                keys_at[newest - self.strip.slot(placement.row, 0)] += span.size
+        self.front = max(keys_at, key=keys_at.__getitem__, default=self.front)
+        for job, extent in self._guessed:
+            self._vacated += clipped([extent], job.cached, extent.position + extent.size)
+        self._guessed = []
 
     def _capacity(self, rows: list[Placement], outlook: list[Placement]) -> int:
         capacity = self.strip.capacity
@@ -301,10 +336,21 @@ class Layout:
                 extents += [span] if seen <= span.position else clipped([span], seen, last)
                 decoding += 1
             bounds.append(len(extents))
-        rectangle = self.strip if self.dense and decoding and not reads_store else None
+        has_guesses = any(extent.size for _, extent in self._guessed)
+        is_rectangle = self.dense and decoding and not (reads_store or has_guesses)
+        rectangle = self.strip if is_rectangle else None
         counts = [0, *(segment.last - segment.first for segment in segments)]
         tables = np.cumsum(counts), np.array(bounds), _table(extents)
         return BlockTable(window, pool, decoding, *tables, rectangle)
+
+
+def _slots(store: Store, placement: Placement, first: int, last: int) -> list[int]:
+    assert placement.span
+    extents = [
+        *store.read(placement.pieces[-1:], first, placement.span_start),
+        *clipped([placement.span], first, last),
+    ]
+    return [slot + i for slot, _, size in extents for i in range(size)]
 
 
 def _table(extents: Iterable[Extent]) -> np.ndarray:

@@ -131,8 +131,11 @@ class Plan:
     block_table: Callable[
         [list[Segment], Window], BlockTable
     ]  # of a pass, in layers with that window
+    guesses: list[Segment] = field(
+        default_factory=list
+    )  # one token each, behind their rows' fronts
 
     @property
     def jobs(self) -> list[Job]:
-        """Those that get a token, in the order of the step's logits."""
+        """Those that get a token, in the order of the step's logits. Those of `guesses` follow."""
         return [*(segment.job for segment in self.decoding), *self.starting]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
@@ -15,7 +16,8 @@ from .kept import Kept
 from .layout import Layout
 from .plan import Allowance, Keeping, Placement, Plan, Prefill, Segment, Traits, Upkeep
 from .search import Search, span_start_after
-from .tree import Piece, Tree, in_running_order
+from .slots import Move
+from .tree import Piece, Tree, common_length, in_running_order
 
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
 DEARER_EVERY = 16384  # a prompt token counts once more for each so many keys that it attends to
@@ -69,10 +71,13 @@ class Scheduler:
         self.kept.expect([job], -1)
 
     def evict(self, job: Job) -> None:
-        """Put a running job first in the queue. It keeps its tokens and its shared pieces."""
-        placement = self.running.pop(job)
-        self._unplace(placement)
-        self._put_first(self._place(job, placement.shared, placement.arrival))
+        """Put a running job first in the queue. It keeps its shared pieces, and its tokens unless it is a beam."""
+        placements = [self.running.pop(beam) for beam in job.beams]
+        if job.search:
+            job.search.restart()
+        for placement in placements:
+            self._unplace(placement)
+            self._put_first(self._place(placement.job, placement.shared, placement.arrival))
 
     def redo(self, job: Job) -> None:
         """Prefill a job again, from its first token."""
@@ -116,7 +121,7 @@ class Scheduler:
             for placement in filter(None, map(self.running.get, jobs)):
                 job = placement.job
                 is_due = job.finish_reason or (len(job.tokens) - 1) % stride == 0
-                if is_due and placement.span and not job.error:
+                if is_due and placement.span and not (job.error or job.search):
                     placement.snapshots[job.cached] = state_of(job)
 
     def snapshot_bytes(self) -> int:
@@ -130,6 +135,8 @@ class Scheduler:
     def plan(self, allowance: Allowance) -> Plan:
         """Call `advance` once its jobs have their tokens. If the step fails, plan again."""
         self._free_unfilled()
+        if (beams := len(next(iter(self.running or self.waiting)).beams)) > allowance.rows:
+            allowance = replace(allowance, rows=beams)  # a search cannot run in parts
         self._make_room(allowance)
         self._slide()
         prompts = self._prefill(allowance)
@@ -150,6 +157,10 @@ class Scheduler:
             if not placement.has_started
             and filled.get(last := placement.pieces[-1], last.filled) == last.end
         }
+        if any(job.search for job in starting):
+            starting = {
+                job: last for job, last in starting.items() if starting.keys() >= {*job.beams}
+            }
         spare = 0 if allowance.frugal else max(self._left_over(allowance) - self.kept.nbytes(), 0)
         upkeep = self.layout.arrange(rows, prompts, self._outlook(allowance), allowance, spare)
         if allowance.lockstep and len(rows) + len(starting) < len(self):
@@ -157,6 +168,34 @@ class Scheduler:
         rows.sort(key=lambda placement: placement.row or 0)
         decoding = [Segment(s.job, s.job.cached, s.job.length, s.pieces, s.span) for s in rows]
         return Plan(decoding, prompts, starting, joining, upkeep, self.layout.block_table)
+
+    def add_guesses(self, plan: Plan, guesses: dict[Job, list[int]]) -> None:
+        """Add a segment to the plan for each guess that the strip has room for."""
+        for job, tokens in guesses.items():
+            placement, job.guesses = self.running[job], tokens
+            for at, span in enumerate(self.layout.guess(placement, len(tokens)), job.length):
+                plan.guesses.append(Segment(job, at, at + 1, placement.pieces, span))
+
+    def accept_guess(self, job: Job) -> None:
+        """Before the next plan: the job's newest token was guessed, so it has its keys already."""
+        placement = self.running[job]
+        assert placement.span
+        placement.span = placement.span._replace(size=placement.span.size + 1)
+
+    def fork(self, parents: dict[Job, Job]) -> dict[Window, Upkeep]:
+        """After a step, and before its tokens: give these beams their parents' keys, where they differ."""
+        moves: dict[Window, list[Move]] = {pool: [] for pool in self.layout.stores}
+        for job, parent in parents.items():
+            first = job.width + common_length(tuple(job.tokens), tuple(parent.tokens))
+            if first < job.length:
+                for pool, own in self.layout.fork(
+                    self.running[job], self.running[parent], first, job.length
+                ).items():
+                    moves[pool] += own
+        stores = self.layout.stores.items()
+        return {
+            pool: Upkeep(store.start + store.size, False, moves[pool], []) for pool, store in stores
+        }
 
     def advance(self, plan: Plan) -> None:
         self.layout.front += bool(plan.decoding)
@@ -266,22 +305,33 @@ class Scheduler:
         capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(allowance)))
         counted: set[Piece] = set()
         demand = self._demand(capacity, counted) - self._padding()
-        while self.waiting and len(self.running) < allowance.rows:
-            placement = next(iter(self.waiting.values()))
-            job, shared = placement.job, placement.shared
-            latest = next(reversed(self.running.values()), None)  # its chain is the most alike
-            pieces = shared.chain(latest.pieces if latest else ())
-            if shared.end < job.length:
-                pieces.append(Piece(shared, shared.end, job.length, shared.end, wants_logits=True))
-            # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
-            if not has_room() and not (pieces[-1] in counted or pieces[-1].is_whole):
+        while self.waiting:
+            placements = [self.waiting[beam] for beam in next(iter(self.waiting)).beams]
+            if len(self.running) + len(placements) > allowance.rows:
                 return
-            demand += self._price(placement, pieces, capacity, counted)
-            is_too_much = demand + self._padding(job) > ADMISSION_SHARE * allowance.memory
+            chains = list(map(self._pieces_for, placements))
+            # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
+            if not has_room() and not (chains[0][-1] in counted or chains[0][-1].is_whole):
+                return
+            for placement, pieces in zip(placements, chains, strict=True):
+                demand += self._price(placement, pieces, capacity, counted)
+            padding = self._padding(*placements[0].job.beams)
+            is_too_much = demand + padding > ADMISSION_SHARE * allowance.memory
             if is_too_much and self.running and not allowance.lockstep:
                 return
-            placement.pieces, self.running[job] = pieces, self.waiting.pop(job)
-            yield placement
+            for placement, pieces in zip(placements, chains, strict=True):
+                placement.pieces = pieces
+                self.running[placement.job] = self.waiting.pop(placement.job)
+            yield from placements
+
+    def _pieces_for(self, placement: Placement) -> list[Piece]:
+        """List the shared pieces of a job that is about to be admitted, and make its own."""
+        job, shared = placement.job, placement.shared
+        latest = next(reversed(self.running.values()), None)  # its chain is the most alike
+        pieces = shared.chain(latest.pieces if latest else ())
+        if shared.end < job.length:
+            pieces.append(Piece(shared, shared.end, job.length, shared.end, wants_logits=True))
+        return pieces
 
     # Memory
 
@@ -348,7 +398,8 @@ class Scheduler:
 
         if is_short():
             self.drop_idle_pieces()
-        while len(self.running) > 1 and not allowance.lockstep:
+        oldest = next(iter(self.running), None)
+        while oldest and len(self.running) > len(oldest.beams) and not allowance.lockstep:
             if len(self.running) <= allowance.rows and not is_short():
                 break
             self.evict(next(reversed(self.running)))

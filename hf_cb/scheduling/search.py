@@ -98,7 +98,9 @@ class Search:
         histories = [
             (placement.job.all_keys(), placement)
             for placement in self.running
-            if placement.job.is_keyed and self.tree.is_reachable(placement.shared)
+            if placement.job.is_keyed
+            and not placement.job.search
+            and self.tree.is_reachable(placement.shared)
         ]
         return sorted(histories, key=itemgetter(0))
 

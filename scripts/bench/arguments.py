@@ -15,6 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_MODELS = {
     "pictures": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "seq2seq": "google/flan-t5-small",
+    "beams": "google/flan-t5-small",
 }
 # The workloads that are more than plain text to a decoder, and their contenders by default.
 SCENARIOS = {
@@ -23,6 +24,7 @@ SCENARIOS = {
     "choices": ("alone", "hf-cb"),
     "pictures": ("alone", "padded", "hf-cb"),
     "seq2seq": ("alone", "padded", "hf-cb"),
+    "beams": ("alone", "padded", "hf-cb"),
 }
 
 
@@ -103,12 +105,17 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
         "--openvino runs on the CPU, in float32 or bfloat16": (
             given.openvino and (given.dtype == "float16" or not is_on_cpu)
         ),
-        "--openvino takes no --callback, and runs neither choices nor pictures": (
-            given.openvino and (given.callback or name in ("choices", "pictures"))
+        "--openvino takes no --callback, and runs neither choices nor pictures nor beams": (
+            given.openvino and (given.callback or name in ("choices", "pictures", "beams"))
         ),
-        "--ctranslate2 runs seq2seq on the CPU in float32, with no --callback": (
+        "--ctranslate2 runs seq2seq and beams on the CPU in float32, with no --callback": (
             given.ctranslate2
-            and (name != "seq2seq" or given.dtype != "float32" or given.callback or not is_on_cpu)
+            and (
+                name not in ("seq2seq", "beams")
+                or given.dtype != "float32"
+                or given.callback
+                or not is_on_cpu
+            )
         ),
         "--baseline must be a folder that holds hf_cb": (
             given.baseline and not (given.baseline / "hf_cb").is_dir()

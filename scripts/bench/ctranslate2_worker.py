@@ -49,7 +49,7 @@ class Contender:
         results = self.translator.translate_batch(
             [[self.words[id] for id in prompt] for prompt in work["prompts"]],
             max_batch_size=size,
-            beam_size=1,
+            beam_size=work["options"].get("num_beams", 1),
             max_input_length=0,
             min_decoding_length=min(work["options"].get("min_new_tokens", 0), budget),
             max_decoding_length=budget,

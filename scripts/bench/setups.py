@@ -16,6 +16,10 @@ class SetUp(NamedTuple):
     is_autocast: bool = False  # the whole call runs under it
 
 
+def no_drafts(model: Any) -> SetUp:
+    return SetUp(model, lambda rows: {"drafts": False})
+
+
 def autocast(model: Any) -> SetUp:
     return SetUp(model, is_autocast=True)
 
@@ -88,6 +92,7 @@ def _with_adapters(model: Any, count: int) -> Any:
 
 
 SETUPS: dict[str, Callable[[Any], SetUp]] = {
-    make.__name__: make for make in (autocast, wrapper, lora, adapters, steered, int8, int4)
+    make.__name__: make
+    for make in (no_drafts, autocast, wrapper, lora, adapters, steered, int8, int4)
 }
 QUANTISED = ("int8", "int4")  # OpenVINO has these too

@@ -16,8 +16,8 @@ from typing import Any, Protocol
 # Each row's raw new tokens, or the log-probabilities of its continuation; and the work done.
 Outcome = tuple[list[list[Any]], dict[str, Any]]
 # Of hf-cb's stats over several calls. The others are the last call's.
-_SUMMED = """seconds decode_steps replayed_steps computed_tokens prefill_tokens reused_tokens
-    trim_count trim_bytes_moved trim_seconds""".split()
+_SUMMED = """seconds decode_steps replayed_steps drafted_tokens accepted_tokens computed_tokens
+    prefill_tokens reused_tokens trim_count trim_bytes_moved trim_seconds""".split()
 
 
 class Contender(Protocol):

@@ -108,6 +108,13 @@ def single(source: Source) -> Workload:
     return _generating([*map(source.chat, source.instructions(source.count(6)))], 96, apart=True)
 
 
+def edit(source: Source) -> Workload:
+    """The answers mostly repeat their prompts, as in proofreading or a change to code."""
+    ask = "Rewrite this text with any spelling mistakes corrected, and change nothing else:\n\n"
+    texts = [ask + problem["question"] for problem in source.problems(source.count(6))]
+    return _generating([*map(source.chat, texts)], 96, apart=True)
+
+
 def rollout(source: Source) -> Workload:
     problems = source.problems(source.count(8))
     prompts = [source.chat(problem["question"]) for problem in problems for _ in range(8)]
@@ -184,6 +191,11 @@ def seq2seq(source: Source) -> Workload:
     return _generating([*map(source.tokenizer.encode, source.instructions(source.count(96)))], 128)
 
 
+def beams(source: Source) -> Workload:
+    prompts = [*map(source.tokenizer.encode, source.instructions(source.count(32)))]
+    return _generating(prompts, 128, GREEDY | {"num_beams": 4})
+
+
 QUESTIONS = (
     "Describe this picture in detail.",
     "What does the text say?",
@@ -225,7 +237,8 @@ def _drawn(draw: random.Random) -> Image:
     return image
 
 
-_ALL = chat, rollout, grpo, fewshot, uniform, documents, single, agent, choices, pictures, seq2seq
+_ON_TEXT = chat, rollout, fewshot, uniform, documents, single, edit
+_ALL = *_ON_TEXT, grpo, agent, choices, pictures, seq2seq, beams
 BY_NAME: dict[str, Callable[[Source], Workload]] = {make.__name__: make for make in _ALL}
 
 

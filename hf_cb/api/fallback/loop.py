@@ -32,6 +32,7 @@ _SAME_LOOP = {
 def is_plain_loop(settings: Settings) -> bool:
     return (
         set(settings.for_stock) <= _SAME_LOOP
+        and not settings.has_beams
         and settings.config.cache_implementation != "paged"
         and not compat.has_own_loop(settings.model)
     )

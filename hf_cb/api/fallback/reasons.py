@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...engine import Engine
 from ...inputs.model_inputs import image_inputs, is_extra, quoted, source_inputs
 from ...model import compat
 from ...model.code import package_of
@@ -20,6 +21,8 @@ def fallback_for_options(settings: Settings) -> Fallback | None:
     if settings.for_stock:
         cure = f"pass {quoted(map(switched_off, settings.for_stock))}"
         return Fallback(f"it sets {quoted(settings.for_stock)}", cure)
+    if settings.has_beams and (obstacle := _obstacle_to_beams(settings)):
+        return Fallback(f"it sets `num_beams` together with {obstacle}", "pass `num_beams=1`")
     has_encoder = model.config.is_encoder_decoder
     if has_encoder and (own := _fallback_for_encoder(settings)):
         return Fallback(f"{name} is an encoder-decoder model, and {own.reason}", own.cure)
@@ -42,6 +45,28 @@ def fallback_for_options(settings: Settings) -> Fallback | None:
     if not has_encoder and (extra := [name for name in extra if name not in images]):
         return Fallback(f"it has inputs other than text ({quoted(extra)})")
     return Fallback(routing) if (routing := peft_routing(model)) else None
+
+
+def _obstacle_to_beams(settings: Settings) -> str | None:
+    """Beams change rows in every step, so nothing may follow a row."""
+    names = settings.callbacks.with_state() + ["streamer"] * (settings.streamer is not None)
+    names += ["output_hidden_states"] * settings.keeps_hidden_states
+    if names := names + ["capture"] * bool(settings.variants["capture"]):
+        return quoted(names)
+    if settings.stop_length is not None:
+        return "a `MaxLengthCriteria`"
+    return "a logits processor that keeps state" if settings.processors_keep_state else None
+
+
+def fallback_for_beams(engine: Engine) -> Fallback | None:
+    """Say why the model's beams cannot run side by side, if they cannot."""
+    if not engine.choice.kind.refills:
+        return Fallback(f"it sets `num_beams`, and {engine.choice.why_not_faster}")
+    if engine.host.rope.refill_length:
+        return Fallback(
+            "it sets `num_beams`, and the model drops its cache at one length", "pass `num_beams=1`"
+        )
+    return None
 
 
 def fallback_for_images(settings: Settings) -> Fallback | None:

@@ -50,6 +50,8 @@ def run_stock(
     kept_for(settings.model).last_stats = stats
 
     passed = {name: value for name, value in arguments.items() if name not in OURS}
+    if is_plain and config.prompt_lookup_num_tokens:  # it changes no token, and takes one row only
+        passed["prompt_lookup_num_tokens"] = None
     is_cut = len(groups) > 1 or groups[0].columns is not None
     # A model's own `generate` calls us and reads the result, which must then be stock's.
     is_described = config.return_dict_in_generate and not settings.has_own_generate

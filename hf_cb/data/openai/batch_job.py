@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...core.request import Completion, Request
+from ...core.request import Completion, Request, Score
 from ..chats import images_of, text_of
 from ..completions import error_of
 from ..extras import require
-from ..file_job import LineStatus, PendingLine, Task, cost_of
+from ..file_job import LineStatus, Pair, PendingLine, Task, cost_of
 from ..images import ImageFolder, image_digest
 from ..index import scratch_database
 from ..json_text import JsonObject, loads, with_floats
@@ -23,8 +23,8 @@ from ..model import JobModel, ids_of
 from ..text import FENCE, lines, utf8_size
 from .bodies import BODIES, Body, is_ids, read_body
 from .decoder import AnswerDecoder
-from .errors import RequestError
-from .options import encode_prompt, request_options
+from .errors import RequestError, unsupported
+from .options import encode_prompt, is_sampled, request_options
 from .responses import ChoiceBuilder, response
 
 # A line's `id` is this prefix, a digest of the `custom_id`, and a digest of what the request asks.
@@ -59,7 +59,7 @@ class BatchJob:
             **({"num_beams": beams} if beams else {}),
         }
         self.other_model: str | None = None  # the first other model that a request names
-        self._has_images = False
+        self.is_sampled = self._has_images = False
 
     def tasks(self) -> Iterator[Task]:
         first, has_requests = None, False
@@ -107,7 +107,11 @@ class BatchJob:
             choices.append(ChoiceBuilder(sent, decoder, options["max_new_tokens"], body, model))
             for _ in range(body.n):
                 requests.append(Request(prompt, seed=noise_key(*seed, len(requests)), **options))
-        return [PendingLine(requests, partial(self._response, task, body, choices))]
+        pairs: list[Pair] = [one.pair for one in choices if one.pair]
+        if pairs and model.config.is_encoder_decoder:
+            raise unsupported("echo", " together with `logprobs`, on a model with an encoder")
+        finish = partial(self._response, task, body, choices)
+        return [PendingLine(requests, finish, lambda _: pairs, body.alternatives or 0)]
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
         refusal = error if isinstance(error, RequestError) else RequestError("")
@@ -149,17 +153,27 @@ class BatchJob:
 
     def _body(self, url: str, given: JsonObject) -> Body:
         body = read_body(url, given)
-        if body.answer_schema is not None:
-            require("llguidance", "json", "`response_format`")
+        if body.constraints:
+            require("llguidance", "json", "`response_format` or `structured_outputs`")
+        self.is_sampled |= is_sampled(body)
         if body.model not in (None, self.settings["model"]):
             self.other_model = self.other_model or body.model
         return body
 
     def _response(
-        self, task: Task, body: Body, choices: list[ChoiceBuilder], ended: list[Completion]
+        self,
+        task: Task,
+        body: Body,
+        choices: list[ChoiceBuilder],
+        ended: list[Completion],
+        scores: list[Score],
     ) -> JsonObject:
         if failed := next((done for done in ended if done.error), None):
             return self.failure(task, task.keys[0], ValueError(error_of(failed)))
+        for builder, score in zip((one for one in choices if one.pair), scores, strict=True):
+            builder.score = score
+        if body.budget == 0:
+            ended = [Completion(done.id, [], [], "length") for done in ended]
         name = task.repeated["id"].removeprefix(_ID)
         made = response(name, self.settings["model"], body, choices, ended)
         return task.repeated | {"response": made, "error": None}

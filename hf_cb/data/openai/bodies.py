@@ -22,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from ...core.chat import ChatOptions
 from ..chats import CheckedChat, read_chat
 from ..images import ImageFolder
 from ..json_text import JsonObject
@@ -31,6 +32,7 @@ from .errors import RequestError, plain_error, unsupported
 MAX_CHOICES, MAX_TOP, MAX_STOPS, MAX_COUNT = 2048, 20, 64, 10**9
 SentPrompt = CheckedChat | list[int]  # a text is held as a chat of one message
 _STOP_RULE = f"be a text or a list of up to {MAX_STOPS}, none empty"
+_OF_A_MESSAGE = "role content name tool_calls tool_call_id reasoning reasoning_content".split()
 _PROMPT_RULE = "be a text, a list of token ids, or a list of either"
 
 
@@ -68,6 +70,24 @@ class _SchemaFormat(BaseModel):
     json_schema: _NamedSchema
 
 
+class _StructuredOutputs(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    json_schema: JsonObject | str | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    choice: list[str] | None = None
+    regex: str | None = None
+
+
+class _Function(BaseModel):
+    name: str
+
+
+class _NamedFunction(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
 class Body(BaseModel):
     """This model has the fields that both kinds of request share. Null counts as absent."""
 
@@ -76,7 +96,7 @@ class Body(BaseModel):
 
     model: str | None = None
     n: Annotated[int, BeforeValidator(_as_integer)] = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: _Integer = Field(None, ge=1, le=MAX_COUNT)
+    max_tokens: _Integer = Field(None, ge=0, le=MAX_COUNT)
     seed: _Integer = None
     stop: list[str] | None = Field(None, max_length=MAX_STOPS, description=_STOP_RULE)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
@@ -96,6 +116,9 @@ class Body(BaseModel):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     min_tokens: _Integer = Field(None, ge=0, le=MAX_COUNT)
+    structured_outputs: _StructuredOutputs | None = Field(
+        None, description="have one of `json`, `json_object`, `choice` and `regex`"
+    )
 
     # These cannot change the answer.
     user: _Ignored = None
@@ -107,13 +130,10 @@ class Body(BaseModel):
     prompt_cache_key: _Ignored = None
     prompt_cache_options: _Ignored = None
     prompt_cache_retention: _Ignored = None
-    parallel_tool_calls: _Ignored = None
 
     # These are not implemented, but clients often send the values that turn them off.
     stream: Annotated[_Ignored, _only(False)] = None
-    tools: Annotated[_Ignored, _only([])] = None
     functions: Annotated[_Ignored, _only([])] = None
-    tool_choice: Annotated[_Ignored, _only("none", "auto")] = None
     function_call: Annotated[_Ignored, _only("none", "auto")] = None
     modalities: Annotated[_Ignored, _only(["text"])] = None
     verbosity: Annotated[_Ignored, _only("medium")] = None
@@ -142,13 +162,32 @@ class Body(BaseModel):
         """The most new tokens that a choice may have, if the request says."""
         return self.max_tokens
 
+    @model_validator(mode="after")
+    def _check_limits(self) -> Body:
+        if self.max_tokens == 0 and not getattr(self, "echo", False):
+            raise RequestError(f"`max_tokens` must be from 1 to {MAX_COUNT:,}, not 0", "max_tokens")
+        if len(self._constraints()) > 1 or (self.structured_outputs and not self._constraints()):
+            message = "give one constraint, in either `structured_outputs` or `response_format`"
+            raise RequestError(message, "structured_outputs")
+        return self
+
     @property
-    def answer_schema(self) -> JsonObject | None:
-        """The JSON schema that the answer must follow, if any."""
-        form = self.response_format
-        if isinstance(form, _SchemaFormat):
-            return form.json_schema.content
-        return {"type": "object"} if form and form.type == "json_object" else None
+    def constraints(self) -> JsonObject:
+        """The options of an `hf_cb.Request` that say what the answer must be."""
+        return dict(self._constraints())
+
+    def _constraints(self) -> list[tuple[str, Any]]:
+        form, more = self.response_format, self.structured_outputs or _StructuredOutputs()
+        any_object = {"type": "object"}
+        found = [
+            ("json_schema", form.json_schema.content if isinstance(form, _SchemaFormat) else None),
+            ("json_schema", any_object if form and form.type == "json_object" else None),
+            ("json_schema", any_object if more.json_object else None),
+            ("json_schema", more.json_schema),
+            ("choices", more.choice),
+            ("regex", more.regex),
+        ]
+        return [(name, value) for name, value in found if value is not None]
 
     @property
     @abstractmethod
@@ -172,7 +211,19 @@ class ChatBody(Body):
     max_completion_tokens: _Integer = Field(None, ge=1, le=MAX_COUNT)
     logprobs: bool = False
     top_logprobs: _Integer = Field(0, ge=0, le=MAX_TOP)
-    reasoning_effort: Annotated[str | None, _only("none", when=' unless it is "none"')] = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        Field(None, description="be none, minimal, low, medium, high, xhigh or max")
+    )
+    tools: list[JsonObject] | None = Field(None, description="be a list of functions")
+    tool_choice: Literal["none", "auto", "required"] | _NamedFunction | None = Field(
+        None, description="be none, auto, required, or name a function"
+    )
+    parallel_tool_calls: bool | None = None
+
+    # These are vLLM's additions.
+    chat_template_kwargs: JsonObject | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     @model_validator(mode="after")
     def _check_together(self) -> ChatBody:
@@ -181,7 +232,19 @@ class ChatBody(Body):
             raise RequestError(message, "max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+        if self.add_generation_prompt is self.continue_final_message:
+            raise unsupported(
+                "add_generation_prompt", " unless it is the opposite of `continue_final_message`"
+            )
+        if any(
+            tool.get("type") != "function" or "function" not in tool for tool in self.tools or ()
+        ):
+            raise unsupported("tools", ' unless each has the `type` "function", and a `function`')
         return self
+
+    @property
+    def chat(self) -> ChatOptions:
+        return ChatOptions(*(getattr(self, name) for name in ChatOptions._fields))
 
     @property
     def budget(self) -> int | None:
@@ -210,10 +273,13 @@ class CompletionBody(Body):
     echo: bool = False
     best_of: _Integer = Field(1, ge=1, le=MAX_COUNT)
 
+    # Only a chat has tools, but clients send the values that turn them off.
+    tools: Annotated[_Ignored, _only([])] = None
+    tool_choice: Annotated[_Ignored, _only("none", "auto")] = None
+    parallel_tool_calls: _Ignored = None
+
     @model_validator(mode="after")
     def _check_together(self) -> CompletionBody:
-        if self.echo and self.logprobs is not None:
-            raise unsupported("echo", " together with `logprobs`")
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", " unless it equals `n`")
         return self
@@ -265,7 +331,7 @@ def _chat(messages: list[Any], folder: ImageFolder, field: str) -> CheckedChat:
 def _refuse_unsupported(message: JsonObject) -> None:
     """Refuse what a message asks for and would not get: most templates drop unknown fields."""
     for name, value in message.items():
-        if value and name not in ("role", "content", "name"):
+        if value and name not in _OF_A_MESSAGE:
             raise unsupported(name, " in a message")
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         image = part.get("image_url") if isinstance(part, dict) else None

@@ -54,6 +54,20 @@ class AnswerDecoder:
         decode = partial(self._model.decoder.decode, skips_special=False)
         return self._whole_characters(self.prompt, decode)
 
+    def prompt_offsets(self, echoed: str) -> list[int]:
+        """Return where each of the prompt's tokens begins in its echo. One that is not there takes no room."""
+        offsets, at, decode = [], 0, _utf8_decoder("replace").decode
+        for token in self.prompt:
+            offsets.append(at)
+            piece = decode(self._model.piece(token))
+            # A tokenizer may put a space before the first word, or write a character another way.
+            found = next(
+                (one for one in (piece, piece.lstrip()) if echoed.startswith(one, at)), None
+            )
+            size = len(piece) * bool(self._model.shown(token)) if found is None else len(found)
+            at = min(at + size, len(echoed))
+        return offsets
+
     def _offset(self, start: list[int], text: str) -> int:
         """Return how many characters of `text` these first tokens of the answer make."""
         made = self.text(start) if start else ""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..chat_flags import chat_options
 from ..model import EncodedPrompt, JobModel, sampling
 from .bodies import Body, ChatBody, is_ids
 from .decoder import AnswerDecoder
 from .errors import RequestError, unsupported
-from .penalties import PenaltyProcessor
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
 _TEXT_BUDGET = 16  # OpenAI's default for a text completion; a chat may fill the model's context
@@ -17,13 +17,13 @@ _CHAT_BUDGET = 2048  # if the model's config names no context length
 
 def encode_prompt(sent: Any, body: Body, model: JobModel) -> EncodedPrompt:
     """Tokenize one of the body's prompts. Raises unless it leaves room for a new token."""
-    from ...inputs.chats import NoThinkingSwitch
+    from ...inputs.templates import NotInTemplate
 
-    thinks = not (isinstance(body, ChatBody) and body.reasoning_effort == "none")
+    chat = body.chat if isinstance(body, ChatBody) else None
     try:
-        prompt = sent if is_ids(sent) else model.encode(sent, body.is_chat, thinks)
-    except NoThinkingSwitch as error:
-        raise unsupported("reasoning_effort", f": {error}") from None
+        prompt = sent if is_ids(sent) else model.encode(sent, body.is_chat, chat)
+    except NotInTemplate as error:
+        raise unsupported(error.option, f": {error.why}") from None
     try:
         model.check_length(prompt, spare=1)
     except ValueError as error:
@@ -39,12 +39,10 @@ def request_options(
 
     An option that is None is left to the model's generation config, so a 0 must stay a 0.
     """
-    if body.answer_schema is not None:
-        model.check_no_beams()
-    is_sampled = body.temperature >= _GREEDY_BELOW and body.top_p > 0
-    options = sampling(body.temperature if is_sampled else 0, body.top_p)
-    processors: list[object] = [*_penalties(prompt, body, model)]
-    if is_sampled:  # otherwise the likeliest token wins, and these filters never ban it
+    options = sampling(body.temperature if is_sampled(body) else 0, body.top_p)
+    options |= _answer_options(body, model)
+    processors: list[object] = []
+    if is_sampled(body):  # otherwise the likeliest token wins, and these filters never ban it
         options |= {"top_k": max(body.top_k or 0, 0), "min_p": body.min_p}
         if warper := _early_min_p(body, model):
             processors.append(warper)
@@ -53,7 +51,6 @@ def request_options(
         "max_new_tokens": _budget(prompt, body, model, budget),
         "min_new_tokens": body.min_tokens,
         "repetition_penalty": body.repetition_penalty,
-        "json_schema": body.answer_schema,
         "output_logprobs": body.alternatives is not None,
         "top_logprobs": body.alternatives or None,
         "logits_processor": processors or None,
@@ -62,20 +59,34 @@ def request_options(
 
 
 def _budget(prompt: EncodedPrompt, body: Body, model: JobModel, default: int | None) -> int:
+    if body.budget == 0:  # only the prompt is echoed, and this token is dropped
+        return 1
     budget = body.budget or default or (None if body.is_chat else _TEXT_BUDGET)
     if model.positions:
         budget = min(budget or model.positions, model.positions - model.width_of(prompt))
     return budget or _CHAT_BUDGET
 
 
-def _penalties(prompt: EncodedPrompt, body: Body, model: JobModel) -> list[PenaltyProcessor]:
-    frequency, presence, bias = body.frequency_penalty, body.presence_penalty, body.logit_bias
-    if not (frequency or presence or bias):
-        return []
+def is_sampled(body: Body) -> bool:
+    return body.temperature >= _GREEDY_BELOW and body.top_p > 0
+
+
+def _answer_options(body: Body, model: JobModel) -> dict[str, Any]:
+    """Return the options for tools, constraints and penalties, once they are known to be right."""
     size = model.config.get_text_config(decoder=True).vocab_size
-    if any(int(token) >= size for token in bias):
+    if any(int(token) >= size for token in body.logit_bias):
         raise RequestError(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
-    return [PenaltyProcessor(model.width_of(prompt), frequency, presence, bias)]
+    options = body.constraints | body.model_dump(
+        include={"presence_penalty", "frequency_penalty", "logit_bias"}
+    )
+    if isinstance(body, ChatBody):
+        options |= body.model_dump(
+            include={"tool_choice", "parallel_tool_calls"}, exclude_none=True
+        )
+        is_constrained = bool(body.constraints) or body.tool_choice not in (None, "auto", "none")
+        options |= chat_options(model, body.chat, is_constrained)
+    model.check_answer_options(options)
+    return options
 
 
 def _early_min_p(body: Body, model: JobModel) -> object | None:

@@ -5,12 +5,15 @@ The order of the keys is part of the stored format: a resumed file has the bytes
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.request import Completion
+from ...core.request import Completion, Score
+from ..chat_flags import is_more_than_text
 from ..chats import text_of
 from ..completions import alternatives
+from ..file_job import Pair
 from ..json_text import JsonObject
 from ..model import JobModel
 from .bodies import Body, CompletionBody, is_ids
@@ -28,31 +31,78 @@ class ChoiceBuilder:
     budget: int
     body: Body
     model: JobModel
+    score: Score | None = None  # of its `pair`, once that is known
 
-    def choice(self, done: Completion) -> JsonObject:
-        """Return a choice. As OpenAI's does, its text leaves out the stop string."""
+    @property
+    def pair(self) -> Pair | None:
+        """What has to be scored for `echo`: all of the prompt but its first token."""
+        prompt, is_due = self.decoder.prompt, self._echoes and self.body.alternatives is not None
+        return (prompt[:1], prompt[1:]) if is_due and len(prompt) > 1 else None
+
+    def choice(self, done: Completion, name: str) -> JsonObject:
+        """Return a choice, which `name` tells from all others. Its text leaves out the stop string."""
         end = self.decoder.stop_at(done.tokens)
         text = self.decoder.text(done.tokens)[:end]
         is_cut_off = end is None and self.model.finish_reason(done, self.budget) == "length"
         if self.body.is_chat:
-            choice: JsonObject = {
-                "message": {"role": "assistant", "content": text, "refusal": None}
-            }
+            choice: JsonObject = {"message": self._message(done, text, name)}
         else:
             choice = {"text": self._echo() + text}
         choice["logprobs"] = None if self.body.alternatives is None else self._logprobs(done, end)
-        choice["finish_reason"] = "length" if is_cut_off else "stop"
+        has_calls = "tool_calls" in choice.get("message", ())
+        choice["finish_reason"] = "length" if is_cut_off else "tool_calls" if has_calls else "stop"
         return choice
+
+    def _message(self, done: Completion, text: str, name: str) -> JsonObject:
+        from ...decoding.messages import reasoning_in
+
+        message: JsonObject = {"role": "assistant", "content": text, "refusal": None}
+        parsed = done.message
+        if not (parsed and (is_more_than_text(done) or getattr(self.body, "tools", None))):
+            return message
+        message["content"] = self._up_to_stop(parsed["content"]) or None
+        if reasoning := reasoning_in(parsed):
+            message["reasoning"] = self._up_to_stop(reasoning)
+        if calls := parsed.get("tool_calls"):
+            message["tool_calls"] = [
+                _call(one["function"], f"call_{name}_{i}") for i, one in enumerate(calls)
+            ]
+        return message
+
+    def _up_to_stop(self, text: str) -> str:
+        places = (text.find(stop) for stop in self.body.stop or ())
+        return text[: min((place for place in places if place >= 0), default=None)]
+
+    @property
+    def _echoes(self) -> bool:
+        return isinstance(self.body, CompletionBody) and self.body.echo
 
     def _echo(self) -> str:
         """Return the prompt if the request asks for it. A text is not decoded, which may alter it."""
-        if not (isinstance(self.body, CompletionBody) and self.body.echo):
+        if not self._echoes:
             return ""
         return self.decoder.prompt_text() if is_ids(self.sent) else text_of(self.sent)
+
+    def _of_the_prompt(self) -> JsonObject:
+        """Describe the prompt's tokens. As at OpenAI, the first has nulls, since nothing comes before it."""
+        model, prompt, score = self.model, self.decoder.prompt, self.score or Score([], [], [])
+        logprobs = [max(logprob, _IMPOSSIBLE) for logprob in score.logprobs]
+        steps = zip(prompt[1:], logprobs, alternatives(score), strict=True)
+        return {
+            "tokens": [_name(token, model) for token in prompt],
+            "token_logprobs": [None, *logprobs],
+            "top_logprobs": [
+                None,
+                *(_by_name([*top, (token, p)], model) for token, p, top in steps),
+            ],
+            "text_offset": self.decoder.prompt_offsets(self._echo()),
+        }
 
     def _logprobs(self, done: Completion, end: int | None) -> JsonObject:
         """Describe the tokens that start before the character `end`, leaving out EOS."""
         model, tokens = self.model, done.tokens[: -1 if done.finish_reason == "eos" else None]
+        if self._echoes:  # an evaluation counts on the new token being there, whichever it is
+            tokens = done.tokens
         offsets = [offset for offset in self.decoder.offsets(tokens) if end is None or offset < end]
         steps = [
             (token, max(logprob, _IMPOSSIBLE), [(other, max(p, _IMPOSSIBLE)) for other, p in top])
@@ -66,12 +116,15 @@ class ChoiceBuilder:
                 for token, p, top in steps
             ]
             return {"content": content, "refusal": None}
-        return {
+        own: JsonObject = {
             "tokens": [_name(token, model) for token, _, _ in steps],
             "token_logprobs": [logprob for _, logprob, _ in steps],
             "top_logprobs": [_by_name([*top, (token, p)], model) for token, p, top in steps],
-            "text_offset": offsets,
+            "text_offset": [len(self._echo()) + offset for offset in offsets],
         }
+        if not self._echoes:
+            return own
+        return {name: values + own[name] for name, values in self._of_the_prompt().items()}
 
 
 def response(
@@ -89,7 +142,7 @@ def response(
         "created": 0,
         "model": model,
         "choices": [
-            {"index": index} | builders[index // body.n].choice(done)
+            {"index": index} | builders[index // body.n].choice(done, f"{name}_{index}")
             for index, done in enumerate(ended)
         ],
         "usage": {"prompt_tokens": used, "completion_tokens": made, "total_tokens": used + made},
@@ -97,11 +150,17 @@ def response(
     return {"status_code": 200, "request_id": name, "body": answer}
 
 
+def _call(function: JsonObject, id: str) -> JsonObject:
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": id, "type": "function", "function": {"name": function["name"], "arguments": text}}
+
+
 def _by_name(likeliest_first: list[tuple[int, float]], model: JobModel) -> dict[str, float]:
     """Key log-probabilities by token text. Of two tokens spelt alike, the likelier is kept."""
     named: dict[str, float] = {}
     for token, logprob in likeliest_first:
-        named.setdefault(_name(token, model), logprob)
+        named.setdefault(_name(token, model), max(logprob, _IMPOSSIBLE))
     return named
 
 

@@ -1,0 +1,77 @@
+"""This module reads the options that only requests have: how a chat is put, and what its answer may be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.chat import ChatOptions, Thought
+from ..decoding import constraints, penalties
+from ..decoding.messages import ForcedFormat, OwnFormat, can_parse
+from ..decoding.tools import NO_PARSER, forced_tools, read_tools
+from ..inputs.reader import chat_encoder, is_chat, tokenizer_in
+from ..inputs.templates import thought_of
+
+OF_REQUESTS = (
+    *ChatOptions._fields,
+    "tool_choice",
+    "parallel_tool_calls",
+    *constraints.OPTIONS,
+    *penalties.OPTIONS,
+)
+# The commands encode a chat themselves. They pass this with its ids, as a `Thought` or False.
+THOUGHT = "thought_of_chat"
+Format = OwnFormat | ForcedFormat
+
+
+class AnswerOptions:
+    """These are a request's `OF_REQUESTS`, merged with the generator's defaults and checked."""
+
+    def __init__(
+        self, own: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int
+    ) -> None:
+        replaced = constraints.OPTIONS if own.keys() & set(constraints.OPTIONS) else ()
+        options = {name: value for name, value in defaults.items() if name not in replaced}
+        options.update(own)
+        chat = ChatOptions._make(map(options.get, ChatOptions._fields))
+        self.chat = chat._replace(tools=read_tools(chat.tools))
+        self._choice, self._thought = options.get("tool_choice"), options.get(THOUGHT)
+        if (is_parallel := options.get("parallel_tool_calls")) not in (None, True, False):
+            raise ValueError(
+                f"`parallel_tool_calls` must be True or False, not {is_parallel!r:.40}"
+            )
+        self._forced = forced_tools(self.chat.tools, self._choice)
+        self._is_single = is_parallel is False or bool(self._forced and self._choice != "required")
+        self.constraint = constraints.read_constraint(options, self._forced, self._is_single)
+        self.penalties = penalties.read_penalties(options, vocabulary)
+
+    def thought(self, prompt: object, processor: Any) -> Thought | None:
+        """Find the thought that may come before a constrained answer."""
+        if self.constraint and is_chat(prompt):
+            return thought_of(chat_encoder(processor), self.chat)
+        return self._thought or None
+
+    def format_of(
+        self, prompt: object, ids: tuple[int, ...], processor: Any, thought: Thought | None
+    ) -> Format | None:
+        """Choose what makes the `message` of the answer, if anything can."""
+        tokenizer, tools = tokenizer_in(processor), self.chat.tools
+        is_a_chat = is_chat(prompt) or self._thought is not None
+        if not is_a_chat and (
+            unfit := [
+                name for name in self.chat.given if name != "tools" or isinstance(prompt, str)
+            ]
+        ):
+            raise ValueError(
+                f"`{unfit[0]}` goes to the chat template, so the prompt must be a list of messages"
+            )
+        if self.constraint:
+            return (
+                ForcedFormat(tokenizer, thought, bool(self._forced)) if is_a_chat or tools else None
+            )
+        if not can_parse(tokenizer):
+            if tools and self._choice != "none":
+                raise ValueError(NO_PARSER)
+            return None
+        most = 0 if self._choice == "none" else 1 if self._is_single else None
+        return OwnFormat(tokenizer, list(ids), tools, most) if is_a_chat or tools else None

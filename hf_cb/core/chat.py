@@ -1,0 +1,28 @@
+"""These records say how a chat is put to a model, and what its answer may be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+Tool = dict[str, Any]  # as OpenAI declares one: {"type": "function", "function": {...}}
+
+
+class ChatOptions(NamedTuple):
+    """These are the options of a request that go to the chat template."""
+
+    tools: list[Tool] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+
+    @property
+    def given(self) -> list[str]:
+        return [name for name, value in zip(self._fields, self, strict=True) if value]
+
+
+class Thought(NamedTuple):
+    """A thought is what a reasoning model writes before its answer. These are the texts around it."""
+
+    opening: str  # empty if the prompt has opened it already
+    closing: str

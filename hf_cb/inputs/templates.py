@@ -1,0 +1,109 @@
+"""This module checks a chat's options against its template, and finds how the template marks a thought."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core.chat import ChatOptions, Thought
+from ..model import compat
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
+_OURS = ("messages", "tools", "add_generation_prompt")
+_QUESTION = [{"role": "user", "content": "?"}]
+_THOUGHT, _ANSWER = "7091300001", "7091300002"
+_FIELDS_OF_A_THOUGHT = ("reasoning_content", "reasoning", "thinking")
+_USUAL = Thought("<think>", "</think>")
+
+
+class NotInTemplate(ValueError):
+    """This is raised for an option that the chat template has no use for."""
+
+    def __init__(self, option: str, why: str) -> None:
+        super().__init__(f"`{option}` cannot be honoured: {why}")
+        self.option, self.why = option, why
+
+
+def template_of(encoder: Any, options: ChatOptions) -> str | None:
+    """Return the text of the template that a tokenizer or a processor would use, if it has one."""
+    own = getattr(encoder, "chat_template", None)
+    if not own and hasattr(encoder, "image_processor"):
+        own = encoder.tokenizer.chat_template
+    if isinstance(own, Mapping):
+        return own.get("tool_use" if options.tools and "tool_use" in own else "default")
+    return own or None
+
+
+def template_arguments(encoder: Any, options: ChatOptions) -> dict[str, Any]:
+    """Turn the options into keywords of `apply_chat_template`. Raises for any that it would pass over."""
+    template, kwargs = template_of(encoder, options), options.chat_template_kwargs
+    if not isinstance(kwargs, Mapping | None):
+        raise ValueError(f"`chat_template_kwargs` must be a dict, not a {type(kwargs).__name__}")
+    if options.continue_final_message not in (None, True, False):
+        raise ValueError("`continue_final_message` must be True or False")
+    arguments: dict[str, Any] = {"chat_template": template} if template else {}
+    known = compat.template_variables(template) if template and options.given else frozenset()
+    for name in kwargs or ():
+        if name not in known or name in _OURS:
+            others = ", ".join(f"`{one}`" for one in sorted(known.difference(_OURS))) or "none"
+            why = f"the chat template takes no argument {name!r:.60}; it reads {others}"
+            raise NotInTemplate("chat_template_kwargs", why)
+    if options.tools:
+        if "tools" not in known:
+            raise NotInTemplate("tools", "the chat template never reads them")
+        arguments["tools"] = options.tools
+    render = _renderer(encoder, arguments)
+    effort = _effort(options.reasoning_effort, known, render) if options.reasoning_effort else {}
+    if clash := [
+        name for name, value in effort.items() if (kwargs or {}).get(name, value) != value
+    ]:
+        raise ValueError(f"`reasoning_effort` and `{clash[0]}` of `chat_template_kwargs` disagree")
+    goes_on = bool(options.continue_final_message)
+    ending = {"continue_final_message": True} if goes_on else {}
+    return {**arguments, **effort, **(kwargs or {}), **ending, "add_generation_prompt": not goes_on}
+
+
+def _renderer(encoder: Any, arguments: dict[str, Any]) -> Callable[..., str]:
+    def render(chat: list[Any], **more: Any) -> str:
+        return str(encoder.apply_chat_template(chat, tokenize=False, **arguments | more))
+
+    return render
+
+
+def _effort(effort: object, known: frozenset[str], render: Callable[..., str]) -> dict[str, Any]:
+    if not isinstance(effort, str):
+        raise ValueError(f"`reasoning_effort` must be a string, such as 'low', not {effort!r:.40}")
+    if effort != "none":
+        if "reasoning_effort" not in known:
+            raise NotInTemplate("reasoning_effort", "the chat template has no levels of effort")
+        return {"reasoning_effort": effort}
+    for name in known.intersection(_THINKING_SWITCHES):
+        on, off = (
+            render(_QUESTION, add_generation_prompt=True, **{name: v}) for v in (True, False)
+        )
+        if on != off:
+            return {name: False}
+    why = "the chat template has no `enable_thinking`, to turn thinking off with"
+    raise NotInTemplate("reasoning_effort", why)
+
+
+def thought_of(encoder: Any, options: ChatOptions) -> Thought | None:
+    """Find how a thought would follow the prompt, by having the template write one. None if none may."""
+    if options.continue_final_message or not template_of(encoder, options):
+        return None
+    render = _renderer(encoder, template_arguments(encoder, options))
+    turn = {
+        "role": "assistant",
+        "content": _ANSWER,
+        **dict.fromkeys(_FIELDS_OF_A_THOUGHT, _THOUGHT),
+    }
+    try:
+        prompt, whole = render(_QUESTION), render([*_QUESTION, turn], add_generation_prompt=False)
+    except Exception:  # a template may raise anything, as on a field that it does not know
+        return None
+    opening, has_thought, rest = whole.removeprefix(prompt).partition(_THOUGHT)
+    closing, has_answer, _ = rest.partition(_ANSWER)
+    if whole.startswith(prompt) and has_thought and has_answer and closing.strip():
+        return Thought(opening.strip(), closing.lstrip())
+    # Some templates open a thought, and leave out those of earlier turns.
+    return Thought("", _USUAL.closing) if prompt.rstrip().endswith(_USUAL.opening) else None
