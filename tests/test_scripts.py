@@ -274,4 +274,5 @@ def test_agents_call_their_tools_in_one_batch(tmp_path, capsys):
     reports = list(map(json.loads, lines))
     assert len({one["question"] for one in reports}) == 5 and "up to 5 rows" in summary
     for one in reports:
-        assert all(word in one["result"] for word in one["call"].values()) and one["answer"]
+        assert all(word in one["result"] for word in one["call"]["arguments"].values())
+        assert one["call"]["name"] in ("price", "stock") and one["answer"]

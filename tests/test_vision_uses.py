@@ -111,3 +111,9 @@ def test_the_manual_and_the_example(folder, tmp_path, capsys):
     RED.save(path := tmp_path / "red.png")
     run_here("examples/label_pictures.py", path, "--model", folder, "--max-new-tokens", 2)
     assert capsys.readouterr().out.count(f"{path}: ") == 2
+
+
+def test_the_example_of_grpo_on_images(folder, capsys):
+    flags = "--model", folder, "--steps", 1, "--max-new-tokens", 3
+    assert run_here("examples/train_grpo_on_images.py", *flags) is None
+    assert "on the packed runner" in capsys.readouterr().out
