@@ -26,12 +26,21 @@ def test_readme_on_the_real_model(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "page", ["requests", "rollouts", "evaluations", "dataset-jobs", "reference", "recipes", "turns"]
-)
+NEED_OTHER_MODELS = ("encoders", "images")  # the tests of those models run these pages
+WITH_SNIPPETS = [
+    page.stem
+    for page in PAGES[1:]
+    if page.stem not in NEED_OTHER_MODELS and "```python" in page.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS)
 def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page == "requests":  # it needs a chat template, and a tokenizer that can spell JSON
+    if page in (
+        "requests",
+        "chats",
+    ):  # it needs a chat template, and a tokenizer that can spell JSON
         saved_model = save_chat_model(tmp_path / "model")
     row = '{"instruction": "one", "question": "two", "answer": "#### 3", "document": "four", "summary": "five"}\n'
     for name in ("prompts.jsonl", "problems.jsonl", "articles.jsonl"):
