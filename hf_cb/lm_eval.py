@@ -23,7 +23,7 @@ from .api.generator import ContinuousBatchGenerator
 from .api.settings import Settings
 from .core.lazy import cached_property
 from .core.request import Request
-from .decoding.stopping import OnHost
+from .decoding.stop_strings import AnswerStop
 from .model.stock import Fallback
 
 __all__ = ["ContinuousLM"]
@@ -166,16 +166,17 @@ class ContinuousLM(HFLM):
         settings = Settings(self.generator.model, options | {"tokenizer": self.tokenizer})
         if fallback := fallback_for_options(settings):
             return fallback
+        if settings.has_beams:
+            return Fallback("the harness stops a search of several beams in a way of its own")
+        own = settings.config.stop_strings or ()
+        strings = [
+            *([own] if isinstance(own, str) else own),
+            *map(self._as_stop, filter(None, stop)),
+        ]
+        # In stock, a checkpoint's own budget outranks `max_length`. An empty stop is met at once.
+        budgets = [1 if "" in stop else settings.config.max_new_tokens or one for one in budgets]
         requests = [
-            Request(
-                prompt,
-                # The harness's criteria keep state for a whole batch, so each gets a batch of one.
-                stopping_criteria=[
-                    OnHost(stop_sequences_criteria(self.tokenizer, stop, len(prompt), 1))
-                ],
-                # In stock, a checkpoint's own budget outranks `max_length`.
-                **options | {"max_new_tokens": settings.config.max_new_tokens or budget},
-            )
+            Request(prompt, **options | {"max_new_tokens": budget, "stop_strings": strings})
             for prompt, budget in zip(prompts, budgets, strict=True)
         ]
         try:
@@ -186,6 +187,15 @@ class ContinuousLM(HFLM):
         if error := next((one.error for one in completions if one.error), None):
             raise ValueError(error)
         return [completion.tokens for completion in completions]
+
+    def _as_stop(self, text: str) -> AnswerStop:
+        """Where the tokens seem to spell a stop, the harness's own criterion decides."""
+
+        def confirm(tokens: list[int]) -> bool:
+            criteria = stop_sequences_criteria(self.tokenizer, [text], 0, 1)
+            return bool(criteria(torch.tensor([tokens], device="cpu"), None))
+
+        return AnswerStop(text, confirm, in_special_tokens=True)
 
 
 if __name__ == "__main__":

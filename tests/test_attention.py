@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from helpers import assert_as_alone, make_prompts
 from processors import PROCESSORS
 
 from hf_cb.backends import portable, tiles
@@ -14,6 +15,7 @@ from hf_cb.backends.cpu import compiler
 from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL, Window
+from hf_cb.scheduling import sizing
 from hf_cb.scheduling.block_table import BlockTable
 from hf_cb.scheduling.slots import Extent, clipped
 
@@ -138,3 +140,36 @@ def test_cpu(seed, monkeypatch):
     assert_is_attention(
         backend, seed, torch.float32 if seed % 3 else torch.bfloat16, "cpu", longest=300, dims=dims
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_chunk_behind_a_long_past_has_no_mask(seed, monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_MASK", 20)
+    monkeypatch.setattr(portable, "MAX_SCORES", 4000)
+    assert_is_attention(Portable(), seed, torch.float32, zoo.DEVICE, rows=(0, 1), longest=300)
+    extents = np.array([[0, 0, 9000]])
+    table = BlockTable(FULL, FULL, 0, np.array([0, 500]), np.array([0, 1]), extents, None)
+    shape = tiles.Shape(2, 2, 16, torch.float32, torch.device("cpu"), False)
+    (batch,) = tiles.tiling(tiles.key_sets_of(table, 0, 1, shape.device), shape).batches
+    assert batch.mask is None and len(batch.queries) == 500
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
+def test_one_long_row_is_gathered_alone(kind, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
+    monkeypatch.setattr(sizing, "MAX_COLUMNS", 24)
+    gathered, some_rows = [], portable.some_rows
+    monkeypatch.setattr(
+        portable,
+        "some_rows",
+        lambda rows, chosen: gathered.append(len(chosen)) or some_rows(rows, chosen),
+    )
+    assert_as_alone(
+        zoo.tiny_model(kind),
+        make_prompts(90, *range(2, 9)),
+        6,
+        8,
+        eos_token_id=None,
+        ours={"drafts": False},
+    )
+    assert set(gathered) == {1}

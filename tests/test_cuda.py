@@ -38,7 +38,7 @@ def passes(monkeypatch):
 
     def noting(*arguments):
         logits = call(*arguments)
-        seen.append(logits is not None)
+        seen.append(arguments[0].live_reason is None)
         return logits
 
     monkeypatch.setattr(graphs.GraphReplayer, "__call__", noting)
@@ -109,6 +109,17 @@ def test_replayed_passes_give_the_tokens_of_each_prompt_alone(passes):
         assert "graphs" in assert_as_alone(model, prompts, BUDGETS, 3).stats.accelerators
     assert len(passes) > 15 and sum(passes) >= 0.95 * len(passes)
     assert {bucket.has_prompts for bucket in newest_graphs(model).packs} == {True, False}
+
+
+def test_a_pass_is_padded_alike_from_its_first_use(passes):
+    model = one_layer()
+    first, *_, last = (
+        continuous(model, PROMPTS[:3], max_new_tokens=2, output_logits=True, drafts=False)
+        for _ in range(4)
+    )
+    assert newest_graphs(model).packs.keys() == newest_graphs(model).uses.keys()
+    assert torch.equal(torch.stack(first.logits), torch.stack(last.logits))
+    assert first.stats.replayed_steps == 0 < last.stats.replayed_steps
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from test_sharing import with_small_steps
 from texts import FAMILIES, text_model
 
 import hf_cb
-from hf_cb.scheduling import scheduler, sizing
+from hf_cb.scheduling import sizing
 
 pytestmark = pytest.mark.filterwarnings("ignore:strategy='continuous' falls back")
 SAMPLE = "gpt2 gpt_oss deepseek_v3 gemma3n_text llama4_text mpt jamba qwen3_next minimax rwkv roberta".split()
@@ -99,7 +99,7 @@ def test_random_sharing_limits_and_turns(seed, monkeypatch):
     draw = random.Random(seed)
     model = zoo.tiny_model(["llama", "gemma3_text", "lfm2", "bamba", "bloom"][seed % 5])
     monkeypatch.setenv("HF_CB_ACCELERATORS", draw.choice(["off", "always"]))
-    monkeypatch.setattr(scheduler, "MAX_SCORED", draw.choice([1, 5, 256]))
+    monkeypatch.setattr("hf_cb.engine.workspace.MIN_SCORED", draw.choice([1, 5, 256]))
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([12, 512]))
     if draw.random() < 0.3:
         monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 700_000)

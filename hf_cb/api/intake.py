@@ -14,10 +14,11 @@ from ..core.chat import Thought
 from ..core.job import Job
 from ..core.prompt import Prompt
 from ..core.request import Request
-from ..core.rules import Rules
-from ..decoding import noise_key
+from ..core.rules import Rules, Stopper
+from ..decoding import callbacks, noise_key
 from ..decoding.penalties import penalise_jobs
-from ..decoding.processors import row_options_in
+from ..decoding.processors import jobs_own
+from ..decoding.row_options import take_row_options
 from ..decoding.schema import Schemas
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
@@ -85,6 +86,7 @@ class _Stages(NamedTuple):
 
     constraint: str | None  # the name of its option
     has_penalties: bool
+    callbacks: tuple[str, ...]  # the names of their options
 
 
 class _OwnOptions:
@@ -100,12 +102,11 @@ class _OwnOptions:
         self.seed = None if seed is None else whole_number("`seed`", seed, 0)
         asked = {name: options.pop(name) for name in (*OF_REQUESTS, THOUGHT) if name in options}
         self.answer = answer = AnswerOptions(asked, defaults.answers, vocabulary_of(settings.model))
-        self.stages = _Stages(
-            answer.constraint and answer.constraint.option, bool(answer.penalties)
-        )
-        self.row_options, self.stop_strings = row_options_in(options), options.get("stop_strings")
-        # The rules need to know that these are set, so stand-ins stay behind.
-        options |= dict.fromkeys(self.row_options, 0.5)
+        self.callbacks = callbacks.take_callbacks(options)
+        constraint = answer.constraint and answer.constraint.option
+        self.stages = _Stages(constraint, bool(answer.penalties), tuple(self.callbacks))
+        self.row_options, self.stop_strings = take_row_options(options), options.get("stop_strings")
+        # The rules need to know that there are some, so a stand-in stays behind.
         options |= {"stop_strings": "a"} if self.stop_strings else {}
 
     def job_options(self, shared: _Shared, width: int, thought: Thought | None) -> JobOptions:
@@ -115,7 +116,11 @@ class _OwnOptions:
         budget = settings.budget(width, own=self.budget)
         options = settings.job_options(budget, rules, self.stop_strings)
         return replace(
-            options, row_options=self.row_options, guide=guide, penalties=self.answer.penalties
+            options,
+            row_options=self.row_options,
+            guide=guide,
+            penalties=self.answer.penalties,
+            callbacks=self.callbacks,
         )
 
     def noise_key(self, settings: Settings, arrival: int) -> int:
@@ -248,19 +253,17 @@ class Intake:
     def _new_shared(self, merged: dict[str, Any], stages: _Stages, begin: int | None) -> _Shared:
         settings = self._settings_for(merged)
         settings.callbacks = settings.callbacks._replace(begin=begin)
-        if stages.has_penalties:
-            settings.callbacks.processors.append(penalise_jobs)
-        if not stages.constraint:
-            return _Shared(settings, settings.rules(fails_alone=True), None)
-        if settings.has_beams:
+        if settings.has_beams and stages.constraint:
             raise ValueError("beams cannot follow a schema, choices or a regex; pass `num_beams=1`")
-        schemas = Schemas(settings.tokenizer, settings.eos, stages.constraint)
-        # Stock puts the user's processors before top-k and the like, which must see the bans.
-        settings.callbacks.processors.insert(0, schemas)
-        rules = settings.rules(fails_alone=True)
-        stoppers = [*rules.stoppers, schemas.check]
-        rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
-        return _Shared(settings, rules, schemas)
+        if settings.has_beams and stages.callbacks:
+            reason = f"it sets `num_beams` together with `{stages.callbacks[0]}`"
+            _refuse(Fallback(reason, "pass `num_beams=1`"))
+        schemas = (
+            Schemas(settings.tokenizer, settings.eos, stages.constraint)
+            if stages.constraint
+            else None
+        )
+        return _Shared(settings, _rules_with(stages, settings, schemas), schemas)
 
     def _merged(self, options: dict[str, Any]) -> dict[str, Any]:
         for name in options:
@@ -313,6 +316,27 @@ class Numbering:
         self.arrivals += 1
         if isinstance(id, Integral) and int(id) >= self.arrivals:
             self._taken.add(int(id))
+
+
+def _rules_with(stages: _Stages, settings: Settings, schemas: Schemas | None) -> Rules:
+    """Our stages go where stock puts the user's processors: before top-k and the like, which must see their bans."""
+    processors = settings.callbacks.processors
+    if schemas:
+        processors.insert(0, schemas)
+    if callbacks.PROCESSORS in stages.callbacks:
+        processors.append(callbacks.own_processors)
+    if stages.has_penalties:
+        processors.append(penalise_jobs)
+    if callbacks.ALLOWED in stages.callbacks:
+        settings.callbacks = settings.callbacks._replace(allowed_tokens=jobs_own)
+    rules = settings.rules(fails_alone=True)
+    if callbacks.CRITERIA in stages.callbacks:
+        stoppers: list[Stopper] = [*rules.stoppers, partial(callbacks.met_criteria, None)]
+        rules = replace(rules, stoppers=stoppers, can_end_early=True)
+    if schemas:
+        stoppers = [*rules.stoppers, schemas.check]
+        rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
+    return rules
 
 
 def _refuse(fallback: Fallback | None) -> None:

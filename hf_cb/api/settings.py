@@ -22,10 +22,10 @@ from ..core.beams import BeamOptions
 from ..core.lazy import cached_property
 from ..core.rules import Rules, Stopper
 from ..decoding import constraints
+from ..decoding.callbacks import met_criteria
 from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device
 from ..decoding.stop_strings import Spelling, spelling_of
-from ..decoding.stopping import met_criteria
 from ..inputs.jobs import JobOptions
 from ..inputs.padding import ReadOptions
 from ..model import compat

@@ -6,6 +6,7 @@ results are laid out as `[key heads, tokens, group, dim]` throughout.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,12 @@ from ..cache.memory import upload
 from ..scheduling.block_table import BlockTable
 from . import fork
 from .base import Call
-from .tiles import Shape, Tiling, key_sets_of, mask_of, split_common, tiling
+from .tiles import MAX_SCORES, Shape, Tiling, key_sets_of, mask_of, some_rows, split_common, tiling
 
 # Reading a shared start once for all its rows takes more operations than a copy for each, and
 # pays only from about this many keys saved.
 MIN_KEYS_SAVED = 1 << 15
+FEW_ROWS = 4  # at most one in so many
 
 fork.guard()  # on import, since a `fork` may come while another thread is starting the first run
 
@@ -98,11 +100,12 @@ def attend_by_mask(
 
 
 def strip_columns(buffer: torch.Tensor, block_table: BlockTable) -> torch.Tensor:
-    """A view of all that a rectangle's rows see, `[heads, rows, columns, dim]`, up to the front."""
-    assert block_table.rectangle
+    """A view of all spans of a dense strip, `[heads, rows, columns, dim]`, up to the front."""
+    strip = block_table.rectangle or block_table.dense_strip
+    assert strip
     heads, slots, dim = buffer.shape
-    columns = int(block_table.sizes[: block_table.decoding].max())
-    strides = slots * dim, block_table.rectangle.capacity * dim, dim, 1
+    columns = int(block_table.spans.max())
+    strides = slots * dim, strip.capacity * dim, dim, 1
     first = (int(block_table.writes[0]) + 1 - columns) * dim
     return buffer.as_strided((heads, block_table.decoding, columns, dim), strides, first)
 
@@ -120,6 +123,12 @@ class _Layer:
     def rows(self) -> Partial:
         if self.block_table.rectangle:
             return self._rows_in_place()
+        if long := self.block_table.built(("long rows", self.shape), self._tile_long_rows):
+            (tokens, tiles), (output, log_sum) = long, self._rows_in_place()
+            theirs = self._over(tiles, self.shape.writes_scores)
+            if log_sum is not None and theirs.log_sum is not None:
+                log_sum.index_copy_(1, tokens, theirs.log_sum)
+            return Partial(output.index_copy_(1, tokens, theirs.output), log_sum)
         own, common = self.block_table.built(("rows", self.shape), self._tile_rows)
         if common is None:
             return self._over(own, self.shape.writes_scores)
@@ -137,7 +146,10 @@ class _Layer:
 
         def tile() -> Tiling:
             return tiling(
-                key_sets_of(block_table, block_table.decoding, len(block_table.counts)), shape
+                key_sets_of(
+                    block_table, block_table.decoding, len(block_table.counts), shape.device
+                ),
+                shape,
             )
 
         return self._over(block_table.built(("prompts", shape), tile), shape.writes_scores)
@@ -148,7 +160,7 @@ class _Layer:
             strip_columns(self.keys, block_table),
             strip_columns(self.values, block_table),
         )
-        sizes, width = block_table.sizes[: block_table.decoding, None], keys.shape[2]
+        sizes, width = block_table.spans[:, None], keys.shape[2]
         mask = block_table.built(
             ("mask", self.shape),
             lambda: mask_of(width - sizes, sizes * 0 + width - 1, width, self.shape),
@@ -159,8 +171,17 @@ class _Layer:
         )
         return self.masked(query, keys, values, mask, self.shape.writes_scores)
 
+    def _tile_long_rows(self) -> tuple[torch.Tensor, Tiling] | None:
+        """If only a few rows read pieces, they alone are gathered, and the others attend in place."""
+        table, device = self.block_table, self.shape.device
+        long = np.flatnonzero(table.sizes[: table.decoding] > table.spans)
+        if not (table.dense_strip and 0 < len(long) <= table.decoding // FEW_ROWS):
+            return None
+        rows = some_rows(key_sets_of(table, 0, table.decoding, device), long)
+        return upload(long, device), tiling(rows, self.shape)
+
     def _tile_rows(self) -> tuple[Tiling, tuple[torch.Tensor, Tiling] | None]:
-        rows = key_sets_of(self.block_table, 0, self.block_table.decoding)
+        rows = key_sets_of(self.block_table, 0, self.block_table.decoding, self.shape.device)
         if groups := self.block_table.common_starts(
             min_users=4, min_size=Portable.min_tokens_in_place
         ):
@@ -204,13 +225,23 @@ class _Layer:
     def _causal(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
-        group, count = self.shape.group, keys.shape[2]
-        query = query.view(-1, count, group, self.shape.dim).transpose(1, 2)
+        """The queries are those of the last keys."""
+        group, tiles = self.shape.group, len(keys) * keys.shape[1]
+        query = query.view(tiles, -1, group, self.shape.dim).transpose(1, 2)
         keys, values = (t.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for t in (keys, values))
-        output = F.scaled_dot_product_attention(
-            query, keys, values, is_causal=True, scale=self.call.scale
-        )
-        return output.transpose(1, 2)
+        attend, size = partial(F.scaled_dot_product_attention, scale=self.call.scale), keys.shape[2]
+        if query.shape[2] == size:
+            return attend(query, keys, values, is_causal=True).transpose(1, 2)
+        from torch.nn.attention.bias import causal_lower_right  # it is slow to import
+
+        # CUDA's kernels need no mask for this. Elsewhere PyTorch makes one, so keep that small.
+        most, parts = size if keys.is_cuda else max(MAX_SCORES // 4 // size, 1), []
+        end = size - query.shape[2]
+        for some in query.split(most, 2):
+            end += some.shape[2]
+            mask = causal_lower_right(some.shape[2], end)
+            parts.append(attend(some, keys[:, :, :end], values[:, :, :end], mask))
+        return torch.cat(parts, 2).transpose(1, 2)
 
     def masked(
         self,

@@ -21,6 +21,7 @@ BATCH_COST = 1 << 17  # of one more batch, in pairs of a query and a key
 MAX_SPLITS = 2  # so there are four batches at most, unless they pass the next limits
 MAX_GATHERED = 1 << 27  # elements of keys at once
 MAX_SCORES = 1 << 26  # where they are written out
+MAX_MASK = 1 << 22  # pairs of a query and a key, from which a prompt is worth a batch with no mask
 MAX_TILES = 1 << 15  # times key heads: the grid of a CUDA kernel is bounded
 
 
@@ -36,11 +37,11 @@ class Shape(NamedTuple):
 
 
 class KeySets(NamedTuple):
-    """Key set i is `counts[i]` of `tokens`, which see `sizes[i]` of `slots` from `starts[i]` on."""
+    """Key set i is `counts[i]` of `tokens`, which see `sizes[i]` of the pass's keys from `starts[i]` on."""
 
     tokens: np.ndarray
     counts: np.ndarray
-    slots: np.ndarray
+    slots: torch.Tensor  # of those keys
     starts: np.ndarray
     sizes: np.ndarray
     low: np.ndarray  # of each token: the first and the last of its set's keys that it sees
@@ -65,7 +66,21 @@ class Tiling(NamedTuple):
     order: torch.Tensor  # where each token is among the queries of all batches
 
 
-def key_sets_of(block_table: BlockTable, first: int, last: int) -> KeySets:
+def slots_on(block_table: BlockTable, device: torch.device) -> torch.Tensor:
+    """Make `block_table.slots` on the device, so that the host's work does not grow with the rows' lengths."""
+
+    def build() -> torch.Tensor:
+        slots, _, sizes = block_table.extents.T
+        shifts, repeats = upload(np.stack([slots - sizes.cumsum() + sizes, sizes]), device)
+        total = int(sizes.sum())
+        return shifts.repeat_interleave(repeats, output_size=total) + torch.arange(
+            total, device=device
+        )
+
+    return block_table.built(("slots", device), build)
+
+
+def key_sets_of(block_table: BlockTable, first: int, last: int, device: torch.device) -> KeySets:
     """Of segments `first` to `last`, exclusive."""
     tokens = np.arange(block_table.token_bounds[first], block_table.token_bounds[last])
     counts, sizes = block_table.counts[first:last], block_table.sizes[first:last]
@@ -74,7 +89,12 @@ def key_sets_of(block_table: BlockTable, first: int, last: int) -> KeySets:
     low, high, own = (
         at[tokens] - origin for at in (block_table.first, block_table.last, block_table.positions)
     )
-    return KeySets(tokens, counts, block_table.slots, starts, sizes, low, high, own)
+    return KeySets(tokens, counts, slots_on(block_table, device), starts, sizes, low, high, own)
+
+
+def some_rows(rows: KeySets, chosen: np.ndarray) -> KeySets:
+    """Of key sets that have one token each."""
+    return KeySets._make(field if field is rows.slots else field[chosen] for field in rows)
 
 
 def split_common(
@@ -104,26 +124,30 @@ def tiling(key_sets: KeySets, shape: Shape) -> Tiling:
         counts, sizes = key_sets.counts[members], key_sets.sizes[members]
         own = spread(firsts[members], counts)
         queries, keys = int(counts.max()), int(sizes.max())
+        is_plain = not shape.writes_scores and _sees_all_before(key_sets, own)
         # The causal kernel needs no mask, but a query for every key: worth it for a short past.
-        is_causal = not shape.writes_scores and 1 < keys <= 2 * queries > 2
-        is_causal = (
-            is_causal and not (key_sets.low[own] | (key_sets.high - key_sets.own)[own]).any()
+        is_square = is_plain and 1 < keys <= 2 * queries > 2
+        # Behind a long past, it can take the queries for the last ones, if no tile is padded.
+        is_causal = is_square or (
+            is_plain and queries > 1 and len(members) == 1 and queries * keys > MAX_MASK
         )
-        queries, skipped = (keys, sizes - counts) if is_causal else (queries, counts * 0)
+        queries, skipped = (keys, sizes - counts) if is_square else (queries, counts * 0)
         order[own] = spread(done + np.arange(len(members)) * queries + skipped, counts)
         done += len(members) * queries
 
         at = (np.arange(queries) - skipped[:, None]).clip(0, counts[:, None] - 1)
         at += firsts[members, None]
-        seen = key_sets.starts[members, None] + np.minimum(np.arange(keys), sizes[:, None] - 1)
+        ends = np.stack([key_sets.starts[members], key_sets.starts[members] + sizes - 1])
+        start, end = upload(ends[:, :, None], shape.device)
+        seen = torch.minimum(start + torch.arange(keys, device=shape.device), end).flatten()
         mask = None if is_causal else mask_of(key_sets.low[at], key_sets.high[at], keys, shape)
-        indices = (
-            upload(a.ravel(), shape.device) for a in (key_sets.tokens[at], key_sets.slots[seen])
-        )
-        batches.append(
-            TileBatch(len(members), next(indices), next(indices), mask, key_sets.own[at])
-        )
+        tokens, slots = upload(key_sets.tokens[at].ravel(), shape.device), key_sets.slots[seen]
+        batches.append(TileBatch(len(members), tokens, slots, mask, key_sets.own[at]))
     return Tiling(batches, upload(order, shape.device))
+
+
+def _sees_all_before(key_sets: KeySets, tokens: np.ndarray) -> bool:
+    return not (key_sets.low[tokens] | (key_sets.high - key_sets.own)[tokens]).any()
 
 
 def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch.Tensor:
@@ -157,9 +181,11 @@ def _in_parts(key_sets: KeySets, most: int) -> KeySets:
 
 def _batches(key_sets: KeySets, shape: Shape) -> Iterator[np.ndarray]:
     weights = key_sets.counts + GATHER_COST
-    for members in _split(
-        np.argsort(weights * key_sets.sizes), weights, key_sets.sizes, MAX_SPLITS
-    ):
+    order = np.argsort(weights * key_sets.sizes)
+    is_large = (key_sets.counts > 1) & (key_sets.counts * key_sets.sizes > MAX_MASK)
+    yield from order[is_large[order], None]
+    small = order[~is_large[order]]
+    for members in _split(small, weights, key_sets.sizes, MAX_SPLITS) if len(small) else ():
         keys, queries = key_sets.sizes[members].max(), key_sets.counts[members].max()
         most = min(MAX_GATHERED // (shape.heads * shape.dim * keys), MAX_TILES // shape.heads)
         if shape.writes_scores:

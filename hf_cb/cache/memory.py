@@ -47,13 +47,13 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
 def upload(values: np.ndarray | torch.Tensor, to: torch.device | torch.Tensor) -> torch.Tensor:
     """Send values from the host to a device, or copy them into a tensor. The result lies there.
 
-    Only CUDA is not waited for, since it has read unpinned memory by the time the call returns.
-    Apple's MPS reads it later, when a temporary may be gone.
+    The copy is not waited for, since CUDA has read unpinned memory by the time the call returns.
+    Apple's MPS reads it later, when a temporary may be gone, so that is the exception.
     """
     source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if isinstance(to, torch.Tensor):
-        return to.copy_(source, non_blocking=to.is_cuda)
-    return source.to(to, non_blocking=to.type == "cuda")
+        return to.copy_(source, non_blocking=to.device.type not in ("cpu", "mps"))
+    return source.to(to, non_blocking=to.type not in ("cpu", "mps"))
 
 
 def reuse_freed_pages() -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import time
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .beams import BeamSearch
 from .media import Media
@@ -35,9 +36,8 @@ class Job:
     negative_prompt: tuple[int, ...] | None = None
     source: Source | None = None  # of an encoder-decoder model, whose decoder gets the `prompt`
     # Values in which it may differ from the other jobs of its rules, at no cost.
-    row_options: dict[str, float] = field(
-        default_factory=dict
-    )  # see `decoding.processors.ROW_OPTIONS`
+    row_options: dict[str, float] = field(default_factory=dict)  # such as `temperature`
+    callbacks: dict[str, Any] = field(default_factory=dict)  # by their option
     stop_strings: tuple[str | bytes, ...] = ()
     penalties: Penalties | None = None
     arrived: float = field(default_factory=time.monotonic)
@@ -69,6 +69,7 @@ class Job:
     # What each of the user's callbacks said last, and at how many tokens. They may keep state, so
     # a step that is repeated after a fault must not ask them again.
     answers: dict[Hashable, tuple[int, Tensor]] = field(default_factory=dict)
+    _history: tuple[list[int], array[int]] | None = None  # made from that list of tokens
 
     def __post_init__(self) -> None:
         self.width = len(self.prompt) if self.embeds is None else len(self.embeds)
@@ -136,6 +137,14 @@ class Job:
         if last is None:
             return [*self.prompt, *self.tokens]
         return [*self.prompt[-last:], *self.tokens[-last:]][-last:]
+
+    def history_array(self) -> array[int]:
+        """The whole `history`, for reading only. Unlike that, it costs only the tokens that are new."""
+        if not (self._history and self._history[0] is self.tokens):
+            self._history = self.tokens, array("i", self.prompt)
+        known = self._history[1]
+        known.extend(self.tokens[len(known) - len(self.prompt) :])
+        return known
 
     def ask_once(self, callback: Hashable, ask: Callable[[], Tensor]) -> Tensor:
         step = len(self.tokens)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..cache.memory import upload
 from ..core.beams import BeamSearch, Hypothesis
 from ..core.job import Job
 from ..core.request import FinishReason
@@ -58,7 +59,8 @@ def rank(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> tuple[torch.Ten
         scores = stage(jobs, scores)
     searches = [job.search for job in jobs[::beams] if job.search]
     so_far = [[one.score for one in _running(search)] for search in searches]
-    totals = scores.reshape(-1, beams, vocabulary) + logits.new_tensor(so_far)[..., None]
+    before = upload(torch.tensor(so_far, device="cpu", dtype=logits.dtype), logits.device)
+    totals = scores.reshape(-1, beams, vocabulary) + before[..., None]
     best, places = _top(totals.flatten(1), rules.beams.candidates)
     own = logprobs.view(len(searches), -1).gather(1, places)
     tops = top_of(logprobs, rules.top_count).reshape(len(searches), -1)

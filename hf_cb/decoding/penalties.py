@@ -13,12 +13,13 @@ import torch
 from ..cache.memory import upload
 from ..core.job import Job
 from ..core.rules import Penalties
+from .histories import padded
 
 OPTIONS = ("presence_penalty", "frequency_penalty", "logit_bias")
 
 
 def read_penalties(options: Mapping[str, Any], vocabulary: int) -> Penalties | None:
-    """Check the `OPTIONS` of a request. Returns None if they change nothing."""
+    """Check the `OPTIONS` of a request. Returns None if it has none."""
     presence, frequency = (_number(f"`{name}`", options.get(name) or 0) for name in OPTIONS[:2])
     if not isinstance(given := options.get("logit_bias") or {}, Mapping):
         raise ValueError(f"`logit_bias` must map token ids to numbers, not be {given!r:.40}")
@@ -29,7 +30,8 @@ def read_penalties(options: Mapping[str, Any], vocabulary: int) -> Penalties | N
                 f"`logit_bias` has {token!r:.40}, but the token ids are 0 to {vocabulary - 1}"
             )
         bias[int(token)] = _number("a value of `logit_bias`", value)
-    return Penalties(presence, frequency, bias) if presence or frequency or bias else None
+    is_given = any(options.get(name) is not None for name in OPTIONS)
+    return Penalties(presence, frequency, bias) if is_given else None
 
 
 def _number(name: str, value: object) -> float:
@@ -39,23 +41,25 @@ def _number(name: str, value: object) -> float:
 
 
 def penalise(
-    scores: torch.Tensor, answers: Sequence[list[int]], penalties: Sequence[Penalties | None]
+    scores: torch.Tensor, answers: Sequence[Sequence[int]], penalties: Sequence[Penalties]
 ) -> torch.Tensor:
     """Change each row's scores in place. Unlike stock's repetition penalty, these count only the answer."""
-    width, places, changes = scores.shape[1], [np.empty(0, np.int64)], [np.empty(0)]
-    for row, (answer, own) in enumerate(zip(answers, penalties, strict=True)):
-        if own and answer and (own.presence or own.frequency):
-            tokens, counts = np.unique(answer, return_counts=True)
-            places.append(row * width + tokens)
-            changes.append(-own.presence - own.frequency * counts)
-        if own and own.bias:
-            places.append(row * width + np.array(list(own.bias)))
-            changes.append(np.array(list(own.bias.values())))
-    index = upload(np.concatenate(places), scores.device)
-    change = upload(np.concatenate(changes).astype(np.float32), scores.device)
-    return scores.contiguous().view(-1).index_add_(0, index, change).view(scores.shape)
+    device = scores.device
+    if any(own.presence or own.frequency for own in penalties):
+        ids = upload(padded(answers), device).long()
+        counts = torch.zeros_like(scores).scatter_add_(1, ids.clamp(min=0), (ids >= 0).float())
+        rates = upload(np.array([own[:2] for own in penalties], np.float32), device)
+        scores.addcmul_(counts, rates[:, 1:], value=-1)
+        scores.addcmul_(counts.sign_(), rates[:, :1], value=-1)
+    biases = [(row, *one) for row, own in enumerate(penalties) for one in own.bias.items()]
+    if biases:
+        rows, tokens, values = zip(*biases, strict=True)
+        places = upload(np.array([rows, tokens]), device).unbind()
+        scores.index_put_(places, upload(np.array(values, np.float32), device), accumulate=True)
+    return scores
 
 
 def penalise_jobs(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     """This stage serves all jobs of a batch at once, each by its own penalties."""
-    return penalise(scores, [job.tokens for job in jobs], [job.penalties for job in jobs])
+    answers = [job.history_array()[len(job.prompt) :] for job in jobs]
+    return penalise(scores, answers, [job.penalties for job in jobs if job.penalties])

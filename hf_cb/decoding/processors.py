@@ -1,16 +1,16 @@
 """This module runs stock's logits processors, in stock's order, on rows of different lengths and histories.
 
-We reimplement none of them. Each is shown *stand-in* ids that make it treat a row as it would that row alone, and that
-many rows have in common, so it still runs on a batch.
+Each is shown *stand-in* ids that make it treat a row as it would that row alone, and that many rows
+have in common, so it still runs on a batch. Only `filters.py` has twins of ours.
 """
 
 from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Container, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,12 +23,14 @@ from ..core.job import Job
 from ..core.rules import Stage
 from ..model import compat
 from ..model.compat import Model
+from . import filters
+from .callbacks import ALLOWED, Processor, on_each_alone, own_processors
+from .histories import GAP, padded
 from .lockstep import Lockstep
 from .penalties import penalise_jobs
+from .row_options import row_option, values_of
 from .schema import Schemas
 
-Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids and scores to scores
-GAP = -1
 TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
 
 # They never look at the ids.
@@ -57,9 +59,13 @@ def _is_first_free_step(processor: stock.LogitsProcessor, job: Job) -> bool:
 
 # They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
 LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
-    stock.MinLengthLogitsProcessor: lambda p, job: 0 if job.decoder_length < p.min_length else None,
-    stock.MinNewTokensLengthLogitsProcessor: (
-        lambda p, job: TEMPLATE_WIDTH if len(job.tokens) < p.min_new_tokens else None
+    stock.MinLengthLogitsProcessor: lambda p, job: (
+        0 if job.decoder_length < job.row_options.get("min_length", p.min_length) else None
+    ),
+    stock.MinNewTokensLengthLogitsProcessor: lambda p, job: (
+        TEMPLATE_WIDTH
+        if len(job.tokens) < job.row_options.get("min_new_tokens", p.min_new_tokens)
+        else None
     ),
     stock.ForcedBOSTokenLogitsProcessor: lambda p, job: (
         1 if len(job.prompt) + len(job.tokens) == 1 else None
@@ -83,39 +89,31 @@ TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
 FROM_BEGIN = (stock.SuppressTokensAtBeginLogitsProcessor, stock.WhisperTimeStampLogitsProcessor)
 
 
-class RowOption(NamedTuple):
-    """A row option is a number, such as the temperature, in which the rows of one batch may differ."""
-
-    option: str
-    attribute: str  # of the processor
-    bound: float
-
-
-# Their one number may be a column, so each job can have its own.
-ROW_OPTIONS = {
-    stock.TemperatureLogitsWarper: RowOption("temperature", "temperature", np.inf),
-    stock.TopPLogitsWarper: RowOption("top_p", "top_p", 1),
-    stock.MinPLogitsWarper: RowOption("min_p", "min_p", 1),
-    stock.RepetitionPenaltyLogitsProcessor: RowOption("repetition_penalty", "penalty", np.inf),
+# Their one number may be a column, with each job's row option. These are its option and its attribute.
+TAKE_COLUMNS = {
+    stock.TemperatureLogitsWarper: ("temperature", "temperature"),
+    stock.TopPLogitsWarper: ("top_p", "top_p"),
+    stock.MinPLogitsWarper: ("min_p", "min_p"),
+    stock.TypicalLogitsWarper: ("typical_p", "mass"),
+    stock.EpsilonLogitsWarper: ("epsilon_cutoff", "epsilon"),
+    stock.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
 }
 
+# They take no column, so they run once for each value that some job has of this row option.
+TAKE_ONE_VALUE = {
+    stock.EtaLogitsWarper: "eta_cutoff",
+    stock.TopHLogitsWarper: "top_h",
+    stock.EncoderRepetitionPenaltyLogitsProcessor: "encoder_repetition_penalty",
+    stock.NoRepeatNGramLogitsProcessor: "no_repeat_ngram_size",
+    stock.EncoderNoRepeatNGramLogitsProcessor: "encoder_no_repeat_ngram_size",
+}
+MAX_VALUES = 64  # of such an option, whose stages are kept
+LEAST_TOP_P = 1e-4  # below it, rounding could ban the best token too
 
-def row_options_in(options: dict[str, object]) -> dict[str, float]:
-    """Any other value switches its processor off, or is for stock to refuse."""
-    return {
-        name: value
-        for name, _, bound in ROW_OPTIONS.values()
-        if isinstance(value := options.get(name), float) and 0 < value < bound and value != 1
-    }
 
-
-def row_option(
-    jobs: list[Job], name: str, default: float, device: torch.device
-) -> float | torch.Tensor:
-    values = [job.row_options.get(name, default) for job in jobs]
-    if len(set(values)) == 1:
-        return values[0]
-    return upload(torch.tensor(values, device="cpu")[:, None], device)
+def jobs_own(batch: int, ids: torch.Tensor) -> list[int]:
+    """This stands for the `prefix_allowed_tokens_fn` that each job brings."""
+    raise AssertionError("its stage asks the jobs")
 
 
 class Callbacks(NamedTuple):
@@ -161,8 +159,36 @@ class Processors:
         self.keep_state = False  # whether some stage must see each token once, and no other
 
     def stages(self) -> list[Stage]:
-        template = self._build([0] * TEMPLATE_WIDTH, budget=1)
-        return [self._stage(index, processor) for index, processor in enumerate(template)]
+        self._template = self._build([0] * TEMPLATE_WIDTH, budget=1)
+        return [
+            self._for_each_value(index)
+            if self._is_stocks(one, TAKE_ONE_VALUE)
+            else self._stage(index, one)
+            for index, one in enumerate(self._template)
+        ]
+
+    def _is_stocks(self, processor: object, kinds: Container[type]) -> bool:
+        """Whether stock has built it from an option, and it is of one of these kinds."""
+        is_users = any(processor is given for given in self.callbacks.processors)
+        return type(processor) in kinds and not is_users
+
+    def _for_each_value(self, index: int) -> Stage:
+        name = TAKE_ONE_VALUE[type(self._template[index])]
+
+        @lru_cache(MAX_VALUES)
+        def stage_for(value: float) -> Stage:
+            twin = copy.copy(self)
+            twin.config = copy.copy(self.config)
+            setattr(twin.config, name, value)
+            return self._stage(index, twin._build([0] * TEMPLATE_WIDTH, budget=1)[index])
+
+        def stage(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+            def apply(value: float, rows: list[int], theirs: torch.Tensor) -> torch.Tensor:
+                return stage_for(value)([jobs[row] for row in rows], theirs)
+
+            return _by_value(apply, values_of(jobs, name, getattr(self.config, name)), scores)
+
+        return stage
 
     def _build(
         self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None
@@ -189,7 +215,21 @@ class Processors:
             return processor
         kind = type(processor)
         is_users = any(processor is given for given in self.callbacks.processors)
-        if kind in ROW_OPTIONS and not is_users:
+        if processor is own_processors or (
+            kind is stock.PrefixConstrainedLogitsProcessor
+            and self.callbacks.allowed_tokens is jobs_own
+            and not is_users
+        ):
+            self.keep_state = True
+            return own_processors if is_users else partial(own_processors, option=ALLOWED)
+        if self._is_stocks(processor, [stock.TopKLogitsWarper]):
+            return partial(_top_k, processor)
+        before = self._template[index - 1] if index else None
+        if self._is_stocks(processor, [stock.TopPLogitsWarper]) and self._is_stocks(
+            before, [stock.TopKLogitsWarper]
+        ):
+            return partial(_top_p_after, before, processor)
+        if kind in TAKE_COLUMNS and not is_users:
             return partial(_with_row_option, processor)
         if kind in SCORES_ONLY:
             return partial(_on_scores, processor)
@@ -199,7 +239,7 @@ class Processors:
             self.keep_state = True
             if self.lockstep:
                 return partial(self.lockstep.process, processor)
-            return partial(_on_each_alone, processor, index)
+            return partial(on_each_alone, lambda job: [(0, processor)], index)
         if kind in WHOLE_HISTORY:
             return partial(_on_histories, processor)
         if kind in BY_ROW:
@@ -238,7 +278,7 @@ def _on_scores(
 
 
 def _on_histories(processor: Processor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    return _on_padded(processor, [job.history() for job in jobs], scores)
+    return _on_padded(processor, [job.history_array() for job in jobs], scores)
 
 
 def _on_answers(
@@ -253,33 +293,41 @@ def _on_answers(
 def _with_row_option(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
-    option, attribute, _ = ROW_OPTIONS[type(processor)]
+    option, attribute = TAKE_COLUMNS[type(processor)]
     twin = copy.copy(processor)
     setattr(twin, attribute, row_option(jobs, option, getattr(twin, attribute), scores.device))
     return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)
 
 
-def _on_each_alone(
-    processor: Processor, index: int, jobs: list[Job], scores: torch.Tensor
+def _top_k(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+    counts = values_of(jobs, "top_k", processor.top_k)
+    if len(set(counts)) > 1:
+        return filters.top_k(scores, upload(np.array(counts)[:, None], scores.device), max(counts))
+    return stock.TopKLogitsWarper(counts[0])(None, scores) if counts[0] else scores
+
+
+def _top_p_after(
+    top_k: stock.LogitsProcessor,
+    top_p: stock.LogitsProcessor,
+    jobs: list[Job],
+    scores: torch.Tensor,
 ) -> torch.Tensor:
-    for row, job in enumerate(jobs):
-        own = scores[row : row + 1]
-        ids = torch.tensor([job.history()], device=scores.device)
-        own[:] = job.ask_once(index, partial(processor, ids, own.clone()))
-    return scores
+    counts, shares = values_of(jobs, "top_k", top_k.top_k), values_of(jobs, "top_p", top_p.top_p)
+    if not min(counts) or max(counts) > filters.MAX_TOP_K or min(shares) < LEAST_TOP_P:
+        return _with_row_option(top_p, jobs, scores)
+    share = row_option(jobs, "top_p", top_p.top_p, scores.device)
+    return filters.top_p_after_top_k(scores, share, max(counts))
 
 
 def _on_padded(
-    processor: Processor, histories: list[list[int]], scores: torch.Tensor
+    processor: Processor, histories: Sequence[Sequence[int]], scores: torch.Tensor
 ) -> torch.Tensor:
     """Padding, and any GAP, become a token that is neither in the scores nor in a history."""
-    ids = np.full((len(histories), max(map(len, histories))), GAP)
-    for row, history in zip(ids, histories, strict=True):
-        row[len(row) - len(history) :] = history
-    vocabulary = scores.shape[1]
-    ids[ids == GAP] = pad = max(vocabulary, ids.max(initial=0) + 1)
-    wider = F.pad(scores, (0, int(pad) + 1 - vocabulary))
-    return processor(upload(ids, scores.device), wider)[:, :vocabulary]
+    ids, vocabulary = padded(histories), scores.shape[1]
+    pad = max(vocabulary, int(ids.max(initial=0)) + 1)
+    shown = upload(ids, scores.device).long()
+    wider = F.pad(scores, (0, pad + 1 - vocabulary))
+    return processor(shown.masked_fill_(shown == GAP, pad), wider)[:, :vocabulary]
 
 
 def _encoder_ids(job: Job) -> tuple[int, ...]:
@@ -351,12 +399,22 @@ def _by_length(
     ids: Callable[[list[int], int], torch.Tensor],
     scores: torch.Tensor,
 ) -> torch.Tensor:
+    return _by_value(lambda length, rows, own: processor(ids(rows, length), own), lengths, scores)
+
+
+def _by_value(
+    apply: Callable[[Any, list[int], torch.Tensor], torch.Tensor],
+    values: Sequence[object],
+    scores: torch.Tensor,
+) -> torch.Tensor:
+    """Call `apply` with each value but None, the rows that have it, and their scores."""
     groups = defaultdict(list)
-    for row, length in enumerate(lengths):
-        if length is not None:
-            groups[length].append(row)
-    for length, rows in groups.items():
+    for row, value in enumerate(values):
+        if value is not None:
+            groups[value].append(row)
+    for value, rows in groups.items():
         if len(rows) == len(scores):
-            return processor(ids(rows, length), scores)
-        scores[rows] = processor(ids(rows, length), scores[rows])
+            return apply(value, rows, scores)
+        index = upload(np.array(rows), scores.device)
+        scores[index] = apply(value, rows, scores[index])
     return scores

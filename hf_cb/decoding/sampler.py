@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from ..cache.memory import is_out_of_memory
+from ..cache.memory import is_out_of_memory, upload
 from ..core.job import Job
 from ..core.rules import Rules
 from .beams import Ranking, rank
 from .noise import draw
-from .processors import row_option
+from .row_options import row_option
 from .scores import read_top, top_of
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
@@ -94,7 +95,8 @@ def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> Pen
         rows = _by_search(jobs, rows) if rules.beams else rows
         members = [jobs[row] for row in rows]
         try:
-            theirs = logits if rows == list(range(len(jobs))) else logits[rows]
+            is_whole = rows == list(range(len(jobs)))
+            theirs = logits if is_whole else logits[upload(np.array(rows), logits.device)]
             theirs = theirs.to(rules.device, torch.float32)
             groups.append(
                 _rank(rules, members, theirs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..cache.memory import upload
 from ..core.job import Job
 from ..core.request import Score
 from ..core.rules import Rules
@@ -25,7 +26,7 @@ class Sheet:
         """`logits` are those of this position and of the next ones. Safe to repeat."""
         rows = slice(position - self.first, position - self.first + len(logits))
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
-        tokens = torch.tensor(self.tokens[rows], device=logits.device)[:, None]
+        tokens = upload(torch.tensor(self.tokens[rows], device="cpu"), logits.device)[:, None]
         is_greedy = logprobs.argmax(-1, keepdim=True) == tokens
         marks = torch.cat([logprobs.gather(1, tokens), is_greedy, top_of(logprobs, self.top)], 1)
         if self._marks is None:

@@ -18,14 +18,18 @@ class AnswerStop(str):
     """This stop string counts only in the text of the answer, as OpenAI's do.
 
     Stock's also match in special tokens, and may begin in the prompt. Where the tokens seem to
-    spell this one, `confirm` is given the answer's tokens, and has the last word.
+    spell this one, `confirm` is given the answer's tokens, and has the last word. With
+    `in_special_tokens`, those count as text too, as they do in lm-evaluation-harness.
     """
 
     confirm: Callable[[list[int]], bool]
+    in_special_tokens: bool
 
-    def __new__(cls, text: str, confirm: Callable[[list[int]], bool]) -> AnswerStop:
+    def __new__(
+        cls, text: str, confirm: Callable[[list[int]], bool], in_special_tokens: bool = False
+    ) -> AnswerStop:
         stop = super().__new__(cls, text)
-        stop.confirm = confirm
+        stop.confirm, stop.in_special_tokens = confirm, in_special_tokens
         return stop
 
 
@@ -89,10 +93,11 @@ class Spelling:
         return string in text[-(size + len(newest) - 1) :]
 
     def _ends_in_answer(self, tokens: list[int], stop: AnswerStop) -> bool:
-        string, newest = self._spelt(stop), self.shown(tokens[-1])
+        text_of = self.texts.get if stop.in_special_tokens else self.shown
+        string, newest = self._spelt(stop), text_of(tokens[-1]) or self.empty
         if string[-1:] not in newest:
             return False
-        pieces = list(islice(filter(None, map(self.shown, reversed(tokens))), len(string)))
+        pieces = list(islice(filter(None, map(text_of, reversed(tokens))), len(string)))
         text = self.empty.join(reversed(pieces))
         return string in text[-(len(string) + len(newest) - 1) :] and stop.confirm(tokens)
 

@@ -3,19 +3,8 @@
 from __future__ import annotations
 
 import time
-from functools import partial
-
-import torch
-from transformers import StoppingCriteriaList
 
 from ..core.job import Job, by_rules
-
-
-class OnHost(partial[torch.Tensor]):
-    """This marks a stopping criterion that needs no device.
-
-    Its ids stay on the host, so it reads nothing back.
-    """
 
 
 def mark_finished(jobs: list[Job]) -> None:
@@ -42,18 +31,3 @@ def mark_finished(jobs: list[Job]) -> None:
 def is_overdue(job: Job) -> bool:
     limit = job.rules.max_time
     return limit is not None and time.monotonic() - job.arrived > limit
-
-
-def met_criteria(criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
-    """The user's criteria see each job alone."""
-    stopped, on_host = [], all(isinstance(criterion, OnHost) for criterion in criteria)
-    for job in jobs:
-        try:
-            ids = torch.tensor([job.history()], device="cpu" if on_host else job.rules.device)
-            if job.ask_once("stopping_criteria", partial(criteria, ids, None)):
-                stopped.append(job)
-        except Exception as error:
-            if not job.rules.fails_alone:
-                raise
-            job.fail(f"its stopping criterion raised {error!r}")
-    return stopped

@@ -25,6 +25,9 @@ from ..scheduling.throttle import Throttle
 from .prefix_cache import PrefixCache
 
 # More rows than this gain nothing: by then matrix products run at their peak rate.
+MIN_SCORED = 256
+SCORES_SHARE = 0.08  # of the free memory. A pass may hold twice as much
+BYTES_PER_LOGIT = 12  # itself, its float32 copy and its log-probability
 MAX_ROWS = {"cpu": 64, "other": 512}
 MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
 
@@ -132,10 +135,21 @@ class Workspace:
         """The most that the next step may use."""
         tokens = self.limits.chunk_size or self.accelerators.backend.tokens_per_step
         allowance = Allowance(
-            self.max_rows, tokens, self._memory, one_prefill_pass=is_streamed, lockstep=in_lockstep
+            self.max_rows,
+            tokens,
+            self._memory,
+            self._scored,
+            one_prefill_pass=is_streamed,
+            lockstep=in_lockstep,
         )
         allowance = self.throttle.applied_to(allowance)
         return allowance if self.runner.kind.refills else replace(allowance, tokens=sys.maxsize)
+
+    @property
+    def _scored(self) -> int:
+        """The positions that a pass may score. On a CPU, more would take memory and save no time."""
+        room = int(self.free_bytes * SCORES_SHARE) // (BYTES_PER_LOGIT * self.host.vocabulary)
+        return MIN_SCORED if self.host.device.type == "cpu" else max(room, MIN_SCORED)
 
     def add_guesses(self, plan: Plan) -> list[Job]:
         """Let the rows of a narrow pass guess. Returns a stand-in for each guess, to draw the token after it."""

@@ -25,6 +25,7 @@ class JobOptions:
     row_options: Mapping[str, float] = field(default_factory=dict)  # such as `temperature`
     guide: Guide | None = None  # holds the answer to a grammar
     penalties: Penalties | None = None
+    callbacks: Mapping[str, object] = field(default_factory=dict)
 
 
 def make_job(id: Hashable, prompt: Prompt, options: JobOptions, noise_key: int = 0) -> Job:
@@ -41,6 +42,7 @@ def make_job(id: Hashable, prompt: Prompt, options: JobOptions, noise_key: int =
         row_options=dict(options.row_options),
         stop_strings=options.stop_strings,
         penalties=options.penalties,
+        callbacks=dict(options.callbacks),
     )
     if isinstance(job, GuidedJob):
         job.guide = options.guide

@@ -11,7 +11,7 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -57,6 +57,12 @@ _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)
 _IMPORTED = LIBRARIES | sys.stdlib_module_names - {"unittest"} | {"tqdm", "packaging", "PIL"}
 _OUTSIDE_A_PASS = ("generate", "__init__", "__setstate__")  # torch.compile wraps the last two
 _ABSENT = object()
+
+
+@cache
+def _class_on(device: torch.device) -> type:
+    """A device that is written in Python has a class for all its tensors, which is no part of the model."""
+    return type(torch.empty(0, device=device))
 
 
 class Pinned:
@@ -223,8 +229,9 @@ class Attributes:
         self.tensors.append(tensor)
         self.facts += tensor.dtype, tensor.device, tensor.shape
         self.facts.append(tensor.layout is torch.strided and tensor.stride())
-        if type(tensor) not in (torch.Tensor, nn.Parameter):  # quantised or sharded
-            self._read_object(tensor)
+        kind = type(tensor)
+        if kind not in (torch.Tensor, nn.Parameter) and kind is not _class_on(tensor.device):
+            self._read_object(tensor)  # it is quantised or sharded
 
     def _read_module(self, module: nn.Module) -> None:
         depth, self._depth = self._depth, 0

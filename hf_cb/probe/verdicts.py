@@ -62,6 +62,8 @@ def repays_probe(host: Host, job: Job) -> bool:
     switches = read_switches()
     if "always" in switches or job.width > MAX_UNPROBED_WIDTH or host.weights < MIN_WEIGHTS:
         return True
+    if host.device.type != "cpu" and "triton" not in switches:  # the others serve a CPU
+        return job.rules.may_guess
     work = WorkEstimate(host.weights)
     work.add([job], 1)
     return bool(switches) and job.budget > MIN_BUDGET and work.repays_accelerators

@@ -155,8 +155,8 @@ class GraphReplayer(Replayer[Graphs]):
         has_prompts = pack.block_table(layers[0].window).decoding < len(ids)
         bucket = Bucket.around(len(ids), len(keep), has_prompts)
         graphs.uses[bucket] += 1
-        if graphs.failure or graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
-            return graphs.failure or WARMING_UP
+        if graphs.failure:
+            return graphs.failure
         if bucket not in graphs.packs:
             with torch.inference_mode(False):  # a later call may come from outside it
                 graphs.packs[bucket] = StaticPack(bucket, pack, self.host.device)
@@ -166,6 +166,10 @@ class GraphReplayer(Replayer[Graphs]):
         run = partial(self._run, forward, static, graphs.outputs)
         if static.replay:
             static.replay()
+        elif graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
+            # It is padded all the same, or its rounding would depend on the calls before it.
+            run()
+            self.live_reason = WARMING_UP
         elif graphs.capturer is None:
             run()
         elif not passes("graphs", partial(_capture, graphs, static, run, len(keep))):

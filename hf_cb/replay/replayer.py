@@ -43,6 +43,7 @@ class Replayer(ABC, Generic[R]):
         """Return the logits of the tokens to `keep`, or None if this pass has to run live."""
         found = self._recording_for(forward, pack)
         result: torch.Tensor | str
+        self.live_reason = None
         if isinstance(found, str):
             result = found
         else:
@@ -50,8 +51,10 @@ class Replayer(ABC, Generic[R]):
                 result = self.replay(found, forward, pack, ids, positions, keep)
             except CannotReplay as error:  # the live pass writes the same slots again
                 result = str(error)
-        self.live_reason = result if isinstance(result, str) else None
-        return None if isinstance(result, str) else result
+        if isinstance(result, str):
+            self.live_reason = result
+            return None
+        return result
 
     @property
     def has_copies(self) -> bool:

@@ -26,7 +26,7 @@ class BlockTable:
 
     A token sees its segment's extents, from its entry in `first` up to its own position. Those
     extents follow one another without a gap, and the last ends with the segment's own tokens.
-    The last two fields make exceptions for an encoder's input.
+    `is_causal` and `stores` make exceptions for an encoder's input.
     """
 
     window: Window
@@ -38,6 +38,7 @@ class BlockTable:
     rectangle: Strip | None  # if row i is segment i, has zeros around it, and reads no piece
     is_causal: bool = True  # or else each token sees all of its segment's extents
     stores: bool = True  # or else the extents hold other tokens, and these only read them
+    dense_strip: Strip | None = None  # as `rectangle`, but some rows may read pieces too
     _built: dict[Hashable, Any] = field(default_factory=dict)
 
     def built(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -64,6 +65,11 @@ class BlockTable:
     def sizes(self) -> np.ndarray:
         """Keys that each segment sees."""
         return np.add.reduceat(self.extents[:, 2], self.extent_bounds[:-1])
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """Keys that each decoding row sees in the strip."""
+        return self.extents[self.extent_bounds[1 : self.decoding + 1] - 1, 2]
 
     @cached_property
     def positions(self) -> np.ndarray:

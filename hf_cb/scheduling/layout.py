@@ -337,11 +337,12 @@ class Layout:
                 decoding += 1
             bounds.append(len(extents))
         has_guesses = any(extent.size for _, extent in self._guessed)
-        is_rectangle = self.dense and decoding and not (reads_store or has_guesses)
-        rectangle = self.strip if is_rectangle else None
+        strip = self.strip if self.dense and decoding and not has_guesses else None
         counts = [0, *(segment.last - segment.first for segment in segments)]
         tables = np.cumsum(counts), np.array(bounds), _table(extents)
-        return BlockTable(window, pool, decoding, *tables, rectangle)
+        return BlockTable(
+            window, pool, decoding, *tables, None if reads_store else strip, dense_strip=strip
+        )
 
 
 def _slots(store: Store, placement: Placement, first: int, last: int) -> list[int]:

@@ -57,6 +57,7 @@ class Allowance:
     rows: int
     tokens: int = sys.maxsize  # of prompts
     memory: int = sys.maxsize
+    scored: int = sys.maxsize  # positions whose logits a segment holds; a step stops at as many
     frugal: bool = False  # allocate nothing ahead
     one_prefill_pass: bool = False  # while a row is running
     lockstep: bool = False  # no job gets a token unless all do

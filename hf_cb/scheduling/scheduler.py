@@ -22,7 +22,6 @@ from .tree import Piece, Tree, common_length, in_running_order
 ADMISSION_SHARE = 0.85  # of the memory; the rest lets running rows grow before one has to wait
 DEARER_EVERY = 16384  # a prompt token counts once more for each so many keys that it attends to
 MIN_SLIDING_CHUNK = 512
-MAX_SCORED = 256  # positions whose logits a segment holds; a step stops once it has as many
 
 
 class Scheduler:
@@ -247,7 +246,7 @@ class Scheduler:
         one_only = allowance.one_prefill_pass and has_rows and not is_packed
 
         def has_room() -> bool:
-            return room > 0 and scored < MAX_SCORED and not (one_only and segments)
+            return room > 0 and scored < allowance.scored and not (one_only and segments)
 
         def is_open(piece: Piece) -> bool:
             return planned.get(piece, piece.filled) < piece.end
@@ -259,7 +258,10 @@ class Scheduler:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else allowance.tokens) // price, 1)
                     last = min(
-                        placement.job.next_cut(self._cut(placement.job, piece, most)), piece.end
+                        placement.job.next_cut(
+                            self._cut(placement.job, piece, most, allowance.scored)
+                        ),
+                        piece.end,
                     )
                     cost = (last - first) * price
                     if not has_room() or (segments and cost > room and not is_packed):
@@ -273,7 +275,7 @@ class Scheduler:
                     break
         return segments
 
-    def _cut(self, job: Job, piece: Piece, most: int) -> int:
+    def _cut(self, job: Job, piece: Piece, most: int, scored: int) -> int:
         """Where the next segment of a piece ends."""
         first = piece.filled
         if self.traits.prefill is Prefill.WHOLE:
@@ -282,7 +284,7 @@ class Scheduler:
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
         if job.scored:
-            most = min(most, max(job.scored.start - first, 0) + MAX_SCORED)
+            most = min(most, max(job.scored.start - first, 0) + scored)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
             return (

@@ -20,7 +20,7 @@ def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) 
     sizes = np.array([segment.job.source_size for segment in segments])
     if visibility is SourceView.ACROSS:
         across = _between(plan.block_table(segments, FULL), 0 * sizes, sizes, origins=0 * sizes)
-        return replace(across, rectangle=None, is_causal=False, stores=False)
+        return replace(across, rectangle=None, dense_strip=None, is_causal=False, stores=False)
     # A row that has only its source in the store can be read as part of a rectangle.
     own = [
         s._replace(pieces=[]) if s.span and s.span.position <= s.job.source_size else s

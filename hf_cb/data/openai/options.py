@@ -77,7 +77,7 @@ def _answer_options(body: Body, model: JobModel) -> dict[str, Any]:
     if any(int(token) >= size for token in body.logit_bias):
         raise RequestError(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
     options = body.constraints | body.model_dump(
-        include={"presence_penalty", "frequency_penalty", "logit_bias"}
+        include={"presence_penalty", "frequency_penalty", "logit_bias"}, exclude_defaults=True
     )
     if isinstance(body, ChatBody):
         options |= body.model_dump(
