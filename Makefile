@@ -52,13 +52,13 @@ openvino:
 	.venv-openvino/bin/pip install -q $(TORCH) openvino-genai optimum-intel
 	.venv-openvino/bin/pip uninstall -qy torchvision
 
-# Tokens against stock, then the benchmark. It downloads nothing, and uses the environment that
-# PYTHON is in, which needs torch, transformers, triton, peft, scipy, pytest and pytest-xdist.
+# Tokens against stock, then the benchmark, even if a test fails. It downloads nothing, and uses the
+# environment that PYTHON is in, which needs torch, transformers, triton, peft, accelerate, scipy, pytest and pytest-xdist.
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda --everything $(GPU_TESTS:%=tests/test_%.py)
-	$(PYTHON) scripts/gpu_benchmark.py --output $(OUT)
+	OMP_NUM_THREADS=1 timeout 200 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda --everything $(GPU_TESTS:%=tests/test_%.py); \
+	tests=$$?; $(PYTHON) scripts/gpu_benchmark.py --output $(OUT) && exit $$tests
 
 $(VENV)/.package: setup.cfg
 	$(PYTHON) -m venv $(VENV)

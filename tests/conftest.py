@@ -79,7 +79,9 @@ def _no_cache_outlives_its_test():
 
 @pytest.fixture(params=["off", "always"])
 def either_path(request, monkeypatch):
-    monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
+    """On CUDA the fast path is the opt-in one."""
+    is_opt_in = request.param == "always" and zoo.DEVICE == "cuda"
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always,graphs" if is_opt_in else request.param)
     return request.param
 
 

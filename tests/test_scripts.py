@@ -210,6 +210,18 @@ def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
         )
 
 
+def test_gpu_benchmark_on_other_setups(saved_model, tmp_path):
+    where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
+    names = ["trainer-lora", "drafts", "beams"]
+    what = ["--scale", 0.06, "--workloads", *names, "--contenders", "hf-cb off", "padded"]
+    assert run_here("scripts/gpu_benchmark.py", *where, *what) is None
+    for name in names:
+        ours, stock = report.read(tmp_path / f"gpu-{name}.json")["contenders"].values()
+        assert (
+            ours["useful_tokens"] == stock["useful_tokens"] and not ours["stats"]["fallback_reason"]
+        )
+
+
 def test_why_batching(tmp_path, capsys, charts):
     files = ["--json", tmp_path / "t.json", "--plot", tmp_path / "t.png"]
     assert (

@@ -77,7 +77,8 @@ def test_short_nested_prefixes_stay_in_place_if_the_kernel_reads_them(kind, eith
     system, a, b = make_prompts(17, 33, 34)
     prompts = [system + a] * 5 + with_tails(system + b, 5, 10)
     stats = assert_as_alone(shared_model(kind), prompts, [3, 9] * 5, 7).stats
-    assert (stats.peak_cache_length < 17) == (either_path == "always")
+    has_cpu_kernels = either_path == "always" and zoo.DEVICE == "cpu"  # Triton's need 64 tokens
+    assert (stats.peak_cache_length < 17) == has_cpu_kernels
 
 
 def test_a_late_request_finds_a_live_prefix(model):

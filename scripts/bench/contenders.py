@@ -103,7 +103,10 @@ def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -
 
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    """Through its manager, which takes a budget for each request. It knows no stop strings."""
+    """Through its manager, which takes a budget for each request. It knows no stop strings.
+
+    On CUDA the manager, with its cache and its graphs, lasts from call to call, as it would for a user.
+    """
     if work.has_callback or work.media or model.config.is_encoder_decoder:
         raise ValueError("it takes no callback, image or encoder-decoder model")
     config = copy.deepcopy(model.generation_config)
@@ -123,7 +126,7 @@ def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None)
     )
     results: dict[str, list[int]] = {}
     with model.continuous_batching_context_manager(
-        config, continuous_batching_config=limits
+        config, continuous_batching_config=limits, persistent_manager=model.device.type == "cuda"
     ) as manager:
         requests = zip(work.prompts, work.budgets, strict=True)
         ids = [manager.add_request(prompt, max_new_tokens=budget) for prompt, budget in requests]

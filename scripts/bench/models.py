@@ -51,6 +51,17 @@ SHAPES = {
         num_key_value_heads=8,
         **_SMALL_VOCABULARY,
     ),
+    "random:granite-moe": lambda: AutoConfig.for_model(
+        "granitemoe",
+        hidden_size=1024,
+        intermediate_size=512,
+        num_hidden_layers=24,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_local_experts=32,
+        num_experts_per_tok=8,
+        **_SMALL_VOCABULARY,
+    ),
     "random:qwen2.5-1.5b": lambda: Qwen2Config(
         vocab_size=151936,
         hidden_size=1536,
