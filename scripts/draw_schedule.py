@@ -31,7 +31,9 @@ def record(model_name: str) -> list[Step]:
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     texts = [row["instruction"] for row in read_rows(OWN_PROMPTS, ["instruction"])][7:25]
-    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=ROWS, max_new_tokens=48)
+    generator = hf_cb.ContinuousBatchGenerator(
+        model, max_batch_size=ROWS, max_new_tokens=48, drafts=False
+    )
     for text in texts:  # this also probes the model, which is not to be drawn
         generator.submit(hf_cb.Request(encode(tokenizer, text, chat=bool(tokenizer.chat_template))))
     steps, make_plan = [], Scheduler.plan

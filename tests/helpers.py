@@ -123,7 +123,10 @@ def assert_cache_is_a_fresh_prefill(generator):
         fresh, known = DynamicCache(config=model.config), job.length - 1
         with torch.no_grad():
             model(tensor([job.history()[:known]]), past_key_values=fresh)
-        for index, layer in engine.runner.pools.layers.items():
+        with_keys = [one for one in fresh.layers if getattr(one, "keys", None) is not None]
+        for (_, layer), theirs in zip(
+            sorted(engine.runner.pools.layers.items()), with_keys, strict=False
+        ):
             store = engine.scheduler.layout.stores[layer.pool]
             extents = (
                 [*store.read(placement.pieces, 0, placement.span_start), placement.span]
@@ -132,8 +135,8 @@ def assert_cache_is_a_fresh_prefill(generator):
             )
             slots = [slot + i for slot, _, size in extents for i in range(size)]
             for ours, true in (
-                (layer.keys, fresh.layers[index].keys),
-                (layer.values, fresh.layers[index].values),
+                (layer.keys, theirs.keys),
+                (layer.values, theirs.values),
             ):
                 torch.testing.assert_close(ours[:, slots], true[0], atol=1e-3, rtol=1e-3)
 

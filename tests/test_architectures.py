@@ -95,7 +95,7 @@ def test_the_probe_is_not_fooled_in_bfloat16(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "resumes"), [("mamba", False), ("jamba", False), ("mamba2", True), ("lfm2", True)]
+    ("kind", "resumes"), [("zamba", False), ("jamba", True), ("mamba2", True), ("lfm2", True)]
 )
 def test_a_layer_that_forgets_its_state_gets_whole_prompts_in_bfloat16(kind, resumes):
     assert choose_runner(Host(zoo.tiny_model(kind).bfloat16())).kind.takes_chunks == resumes

@@ -221,7 +221,8 @@ async def test_leaving_the_block_ends_the_worker_and_answers_those_who_wait(mode
 
 
 @pytest.mark.parametrize(
-    "bad", [{"max_batch_size": 0}, {"num_beams": 2}, {"progress_bar": True}, {"json_schema": 3}]
+    "bad",
+    [{"max_batch_size": 0}, {"token_healing": True}, {"progress_bar": True}, {"json_schema": 3}],
 )
 @on_a_loop
 async def test_bad_defaults_raise_on_entry(model, bad):

@@ -195,7 +195,7 @@ BAD = [
                 ({"prompt": "a" * 300}, "the model's context 256"),
                 ({"prompt": "a" * 2_000_000}, "the limit is 1,500,000"),
                 ({"prompt": "\ud83d"}, "half of a surrogate pair"),
-                ({"prompt": "a", "echo": True, "logprobs": 1}, "cannot honour `echo`"),
+                ({"prompt": "a", "max_tokens": 0}, "`max_tokens` must be from 1"),
                 ({"prompt": "a", "best_of": 3}, "cannot honour `best_of`"),
                 ({"prompt": "a", "logprobs": True}, "`logprobs` has the wrong type"),
                 (CHAT | {"tools": [{"type": "function"}]}, "cannot honour `tools`"),

@@ -427,7 +427,9 @@ def test_what_goes_to_stock(cause):
     call = zoo_media.collate(model, ROWS) | {"max_new_tokens": 3}
     if cause == "encoder_outputs":
         call[cause] = model.encoder(call.pop("input_ids"), call["attention_mask"])
-    call |= {"num_beams": {cause: 2}, "pad token": {"attention_mask": None}}.get(cause, {})
+    call |= {"num_beams": {cause: 2, "max_time": 600.0}, "pad token": {"attention_mask": None}}.get(
+        cause, {}
+    )
     with pytest.warns(UserWarning, match=cause):
         assert model.generate(**call, strategy="continuous").equal(model.generate(**call))
 

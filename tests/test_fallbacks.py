@@ -67,14 +67,14 @@ def own_loop(model, input_ids, logits_processor, stopping_criteria, generation_c
     return input_ids + shift
 
 
+STOCKS_BEAMS = {"num_beams": 2, "max_time": 600.0}  # ours take no time limit
 CALLS = {
-    "num_beams": lambda _: {"num_beams": 3, "num_return_sequences": 2},
+    "num_beams": lambda _: STOCKS_BEAMS | {"num_beams": 3, "num_return_sequences": 2},
     "output_attentions": lambda _: {"output_attentions": True},
     "output_hidden_states": lambda _: {
         "output_hidden_states": [1],
         "return_dict_in_generate": True,
     },
-    "prompt_lookup_num_tokens": lambda _: pad([[25, 26, 27] * 3]) | {"prompt_lookup_num_tokens": 2},
     "assistant_model": lambda _: pad(PROMPTS[:1]) | {"assistant_model": shared_model("gpt2")},
     "past_key_values": lambda model: {"past_key_values": filled_cache(model)},
     "attention_mask": lambda _: {"attention_mask": with_a_hole()},
@@ -134,7 +134,7 @@ def with_recording_head():
 
 def test_a_call_for_stock_makes_only_stocks_passes():
     model, shapes = with_recording_head()
-    continuous(model, PROMPTS, max_new_tokens=3, num_beams=2, max_batch_size=None)
+    continuous(model, PROMPTS, max_new_tokens=3, **STOCKS_BEAMS, max_batch_size=None)
     assert shapes == [(8, 1, zoo.HIDDEN)] * 3
 
 
@@ -154,7 +154,7 @@ def test_a_checkpoint_that_names_the_strategy(saved_model, tokenizer, tmp_path):
     one = pad([tokenizer.encode("one a")])
     # With the last two, stock calls `generate` again.
     for options in (
-        pad(PROMPTS) | {"num_beams": 2},
+        pad(PROMPTS) | STOCKS_BEAMS,
         one | {"assistant_model": model},
         one | {"token_healing": True, "tokenizer": tokenizer},
     ):
@@ -183,7 +183,7 @@ def test_a_field_of_a_newer_transformers(monkeypatch, default):
 @pytest.mark.parametrize(("kind", "side"), [("llama", "right"), ("bart", "left"), ("rwkv", "left")])
 def test_padding_that_would_change_the_answer_is_taken_off(kind, side):
     model, prompts = shared_model(kind), [*PROMPTS, *make_prompts(3, seed=1)]
-    cause = {"cache_config": {}} if kind == "rwkv" else {"num_beams": 2}
+    cause = {"cache_config": {}} if kind == "rwkv" else STOCKS_BEAMS
     batch = pad(prompts, side) | {"max_length": 14} | cause
     with one_warning("each width"):
         output = model.generate(**batch, strategy="continuous")
@@ -218,7 +218,7 @@ def test_our_options_in_stocks_loop(model, tokenizer, more):
 
 
 def test_our_options_with_beams(model):
-    output = continuous(model, PROMPTS, num_beams=2, max_new_tokens=[2, 4, 2, 3])
+    output = continuous(model, PROMPTS, **STOCKS_BEAMS, max_new_tokens=[2, 4, 2, 3])
     assert completions(output) == alone(model, PROMPTS, [2, 4, 2, 3], num_beams=2)
     for name, options in {
         "seed": {"seed": 1, "do_sample": True},
@@ -226,10 +226,10 @@ def test_our_options_with_beams(model):
         "max_new_tokens": {"max_new_tokens": [2, 4, 2, 3], "output_scores": True},
     }.items():
         with pytest.raises(ValueError, match=f"cannot honour `{name}`"):
-            continuous(model, PROMPTS, num_beams=2, **options)
+            continuous(model, PROMPTS, **STOCKS_BEAMS, **options)
 
 
-@pytest.mark.parametrize("more", [{"num_beams": 2}, {"cache_config": {}}])
+@pytest.mark.parametrize("more", [STOCKS_BEAMS, {"cache_config": {}}])
 def test_max_time_is_for_the_whole_call(more, monkeypatch):
     model, passes = with_recording_head()
     for clock in ("time", "perf_counter"):  # a pass takes one second

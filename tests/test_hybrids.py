@@ -77,7 +77,7 @@ def test_a_step_that_fails_halfway_is_repeated_without_a_new_prefill(
 
 def test_rows_come_and_go_in_two_slots_each_and_no_state_moves(either_path):
     model, prompts = zoo.tiny_model("qwen3_5_text"), make_prompts(*range(1, 13))
-    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=3)
+    generator = hf_cb.ContinuousBatchGenerator(model, max_batch_size=3, drafts=False)
     for number, prompt in enumerate(prompts):
         generator.submit(hf_cb.Request(prompt, max_new_tokens=2 + number % 5))
     generator.step()

@@ -74,7 +74,7 @@ def test_unregister_leaves_a_later_wrapper_in_place(model):
     GenerationMixin.generate = theirs
     try:
         with pytest.warns(UserWarning, match="num_beams"):
-            model.generate(**batch, num_beams=2, strategy="continuous")
+            model.generate(**batch, num_beams=2, max_time=600.0, strategy="continuous")
         assert seen == ["continuous"]  # and not again for the fallback
         hf_cb.unregister()
         assert GenerationMixin.generate is theirs

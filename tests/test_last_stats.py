@@ -45,7 +45,9 @@ def test_last_stats_of_a_wrapped_model(fresh):
 
 def test_last_stats_of_a_fallback_that_returns_a_tensor(fresh):
     with pytest.warns(UserWarning, match="falls back"):
-        fresh.generate(**pad(PROMPTS), strategy="continuous", max_new_tokens=2, num_beams=2)
+        fresh.generate(
+            **pad(PROMPTS), strategy="continuous", max_new_tokens=2, num_beams=2, do_sample=True
+        )
     stats = last_stats(fresh)
     assert stats.runner == "stock" and "num_beams" in stats.fallback_reason
     assert stats.generated_tokens == 2 * len(PROMPTS) and stats.seconds > 0
@@ -56,11 +58,11 @@ def test_last_stats_of_a_fallback_that_returns_a_tensor(fresh):
     [
         ("num_beams", 2, 1),
         ("output_attentions", True, False),
-        ("prompt_lookup_num_tokens", 2, None),
+        ("cache_config", {"nbits": 4}, None),
     ],
 )
 def test_a_warning_names_a_cure_that_works(fresh, name, value, cure):
-    setattr(fresh.generation_config, name, value)
+    fresh.generation_config.update(**{name: value}, do_sample=True)
     with pytest.warns(UserWarning, match=f"To keep refill, pass `{name}={cure}`"):
         continuous(fresh, PROMPTS[:1], max_new_tokens=2)
     cured = continuous(fresh, PROMPTS, max_new_tokens=2, **{name: cure})

@@ -12,6 +12,9 @@ def is_private(name):
     return isinstance(name, str) and name[:1] == "_" and name[1:2].isalpha()
 
 
+NOT_THEIRS = {"_replace", "_fields", "_make", "_bias"}  # a named tuple's, and the end of a name
+
+
 def private_names(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
@@ -31,6 +34,4 @@ def test_private_names_of_torch_and_transformers_live_in_one_file():
     }
     assert "_prefill" in found.pop("model/compat.py")
     del found["trl.py"], found["model/adapters.py"]  # those are TRL's and PEFT's
-    assert {
-        name: own for name, some in found.items() if (own := some - {"_replace", "_fields"})
-    } == {}  # a named tuple's
+    assert {name: own for name, some in found.items() if (own := some - NOT_THEIRS)} == {}

@@ -80,7 +80,9 @@ def test_a_runner_passes_further_tensors_alike_live_and_replayed(switches, monke
 
     monkeypatch.setattr(PackedRunner, "_pack", with_inputs)
     monkeypatch.setattr(
-        PackedRunner, "run_model", lambda *a: run(*a[:5], None, [replace_forward(mlp, steered)])
+        PackedRunner,
+        "run_model",
+        lambda *a, **_: run(*a[:5], None, [replace_forward(mlp, steered)]),
     )
     output = continuous(model, PROMPTS, max_new_tokens=5)
     assert output.stats.replayed_steps == (switches == "always") * output.stats.decode_steps
@@ -97,7 +99,7 @@ def test_a_runner_passes_further_tensors_alike_live_and_replayed(switches, monke
         ("llama", "off", "HF_CB_ACCELERATORS is set to off"),
         ("llama", "", "too small"),
         ("llama", "always,no-fusion", "has no-fusion"),
-        ("mixtral", "always", "routed experts"),
+        ("mixtral", "always", None),
         ("bloom", "always", "'padded' one, since"),
         ("hooked", "always", "a hook of `accelerate`"),
     ],

@@ -8,6 +8,8 @@ import zoo
 from helpers import alone, completions, continuous, make_prompts
 from transformers import GenerationConfig, pipeline
 
+import hf_cb
+
 pytestmark = pytest.mark.core
 PROMPTS = make_prompts(9, 3, 6, 4)
 
@@ -55,7 +57,7 @@ def test_whisper_with_a_dict_for_a_result(whisper, options, recwarn):
     stock = whisper.generate(sound, **options)
     assert type(output) is type(stock) and output.sequences.equal(stock.sequences)
     assert {*stock} - {*output} <= {"cache", "past_key_values"} and {*output} <= {*stock}
-    assert len(notices(recwarn)) == ("num_beams" in options)
+    assert not notices(recwarn)
 
 
 def test_speech_recognition_pipeline(whisper, recwarn):
@@ -72,8 +74,9 @@ def test_speech_recognition_pipeline(whisper, recwarn):
     assert (
         listen(sound, generate_kwargs={"strategy": "continuous"}) == expected and expected["text"]
     )
-    (notice,) = notices(recwarn)
-    assert "it sets `num_beams`, so stock generate runs" in notice  # the pipeline's default
+    assert (
+        not notices(recwarn) and hf_cb.last_stats(whisper).peak_batch_size == 5
+    )  # its default beams
 
 
 def test_mllama_with_text_only(recwarn):

@@ -98,7 +98,7 @@ def by_length(ids, scores):
     ("kind", "options"),
     [
         (lambda texts: (text for text in texts), {}),
-        (list, {"num_beams": 2}),
+        (list, {"num_beams": 2, "logits_processor": [by_length]}),
         (list, {"logits_processor": [by_length]}),
         (list, {"max_time": 600.0}),
     ],

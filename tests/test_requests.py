@@ -178,7 +178,7 @@ def broken(*_):
         (Request(torch.ones(1, 3, dtype=torch.long)), "flat list"),
         (Request([4], max_new_tokens=0), "max_new_tokens"),
         (Request([4], temprature=1.0), "temprature"),
-        (Request([4], num_beams=2), "num_beams"),
+        (Request([4], num_beams=2, do_sample=True), "num_beams"),
         (Request([4], max_batch_size=2), "max_batch_size"),
         (Request([4], do_sample=True, num_return_sequences=2), "num_return_sequences"),
         (Request([4], do_sample=True, top_p=-1.0), "top_p"),

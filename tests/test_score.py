@@ -141,7 +141,10 @@ def test_top_logprobs_of_requests(model):
         ({"top_logprobs": 2}, "`top_logprobs` needs `return_dict_in_generate=True`"),
         ({"top_logprobs": -1}, "`top_logprobs` must be an integer"),
         ({"top_logprobs": zoo.VOCAB + 1}, f"only {zoo.VOCAB} tokens"),
-        ({"top_logprobs": 2, "num_beams": 2, "return_dict_in_generate": True}, "cannot honour"),
+        (
+            {"top_logprobs": 2, "num_beams": 2, "do_sample": True, "return_dict_in_generate": True},
+            "cannot honour",
+        ),
     ],
 )
 def test_top_logprobs_is_never_ignored(model, options, message):

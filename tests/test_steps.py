@@ -19,7 +19,9 @@ from hf_cb.core.job import Job
 def test_a_running_row_gets_a_token_every_two_passes_whatever_arrives(kind, watch):
     model = shared_model(kind)
     passes = watch(model)
-    generator = ContinuousBatchGenerator(model, max_new_tokens=3, prefill_chunk_size=64)
+    generator = ContinuousBatchGenerator(
+        model, max_new_tokens=3, prefill_chunk_size=64, drafts=False
+    )
     generator.submit(Request([5, 6], id="running", max_new_tokens=70))
     generator.step()
     (prefix,), done = make_prompts(100), {}
@@ -148,7 +150,7 @@ def test_cancel_and_step_cost_the_same_however_many_wait(has_stepped, monkeypatc
         Job, "__eq__", lambda a, b: work.append(1) or a is b
     )  # a search would compare
     cost(20)
-    assert cost(2000) == cost(20)
+    assert cost(2000) == cost(100)  # drafts read up to 64 samples of a prompt
 
 
 def test_a_change_of_autocast_between_steps_is_an_error_and_loses_nothing(model, either_path):

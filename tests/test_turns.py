@@ -208,7 +208,7 @@ def with_dynamic_rope():
         (with_dynamic_rope, {}),
         (lambda: shared_model("zamba"), {}),
         (lambda: shared_model("bart"), {}),
-        (lambda: shared_model("llama"), {"num_beams": 2}),
+        (lambda: shared_model("llama"), {"num_beams": 2, "max_time": 600.0}),
         (lambda: shared_model("llama"), {"inputs_embeds": torch.ones(1, 9, zoo.HIDDEN)}),
     ],
 )

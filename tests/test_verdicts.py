@@ -27,7 +27,16 @@ def train(model, size=0.3):
 @pytest.mark.sample(5)
 @pytest.mark.core
 @pytest.mark.parametrize(
-    ("kind", "count"), [("llama", 1), ("phi3", 1), ("gpt2", 1), ("mixtral", 2), ("lfm2", 2)]
+    ("kind", "count"),
+    [
+        ("llama", 1),
+        ("phi3", 1),
+        ("gpt2", 1),
+        ("mixtral", 1),
+        ("lfm2", 1),
+        ("bloom", 2),
+        ("dbrx", 2),
+    ],
 )
 def test_only_a_proven_verdict_outlives_new_weights(kind, count, probes, either_path):
     model = zoo.tiny_model(kind)
