@@ -17,9 +17,6 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     """Generate a completion for each prompt with the trainer's settings, and return its log-probabilities too."""
     from trl.models import unwrap_model_for_generation
 
-    prompt_ids, images, others = trainer._tokenize_prompts(prompts)
-    if not images:  # token types of zero say nothing, and not every model takes them
-        others = {name: value for name, value in others.items() if _batched(value).any()}
     if not hasattr(trainer, "generation_config"):
         raise ValueError(
             "hf_cb.trl.rollout_func generates with the trained model itself; set use_vllm=False"
@@ -30,9 +27,7 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         True,
         True,
     )
-    fields = {"input_ids": prompt_ids, "attention_mask": [[1] * len(ids) for ids in prompt_ids]}
-    device = trainer.accelerator.device
-    inputs = {name: _batched(value).to(device) for name, value in (fields | others).items()}
+    prompt_ids, inputs = _model_inputs(prompts, trainer)
     width = inputs["input_ids"].shape[1]
 
     wrapped, backend = trainer.model_wrapped, getattr(trainer, "_dist", None)
@@ -58,6 +53,21 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         "completion_ids": cut(output.sequences[:, width:]),
         "logprobs": None if has_tools else cut(output.logprobs),
     }
+
+
+def _model_inputs(
+    prompts: list[Any], trainer: Any
+) -> tuple[list[list[int]], dict[str, torch.Tensor]]:
+    """Return each prompt's ids, and the padded batch of all prompts with their images."""
+    prompt_ids, images, *processed = trainer._tokenize_prompts(prompts)
+    fields = {"input_ids": prompt_ids, "attention_mask": [[1] * len(ids) for ids in prompt_ids]}
+    if images and processed:  # TRL 1.20 processes images with the text, and later versions apart
+        fields |= processed[0]
+    device = trainer.accelerator.device
+    inputs = {name: _batched(value).to(device) for name, value in fields.items()}
+    if images and not processed:
+        inputs |= trainer._get_image_inputs(images, inputs["input_ids"])
+    return prompt_ids, inputs
 
 
 def _batched(value: Any) -> torch.Tensor:
