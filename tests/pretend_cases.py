@@ -10,9 +10,13 @@ import zoo
 import zoo_media
 from helpers import make_prompts, pad
 from peft import LoraConfig, get_peft_model
-from pretend_device import Factories, PythonValues, fetched, moved, sent, tally
+from pretend_device import DEVICE, Factories, PythonValues, fetched, moved, sent, tally
+from texts import byte_level, new_text_model
 
 import hf_cb
+from hf_cb.cache import memory
+
+memory.READS_AT_ONCE.add("pretend")
 
 
 @contextmanager
@@ -89,6 +93,28 @@ def one_step(name, rows, ends_a_prompt=False):
         if ends_a_prompt:
             generator.submit(hf_cb.Request([5, 6, 7], **OPTIONS[name](1)))
     return tally_of(generator.step)
+
+
+def one_step_of_the_harness(rows):
+    """It is the difference that one more token makes."""
+    from lm_eval.api.instance import Instance
+
+    from hf_cb.lm_eval import ContinuousLM
+
+    model = new_text_model()
+    harness = ContinuousLM(pretrained=model, tokenizer=byte_level())
+    moved(model)
+    harness._device = DEVICE
+
+    def generate(budget):
+        options = {"until": ["never met", "nor this"], "max_gen_toks": budget}
+        requests = [
+            Instance("generate_until", {}, (f"{row:03}", options), row) for row in range(rows)
+        ]
+        return tally_of(lambda: harness.generate_until(requests))
+
+    _, short, long = map(generate, (2, 4, 5))  # the first has the probe
+    return long[0] - short[0], long[1] - short[1]
 
 
 def scoring(length):

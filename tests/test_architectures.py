@@ -25,9 +25,9 @@ from hf_cb.probe.choose import choose_runner
 
 FAMILIES = {
     "packed": """llama qwen2 qwen3 mistral gemma2 gemma3_text gemma3 gpt2 opt gpt_oss deepseek_v3 gemma3n_text mixtral
-        qwen2_moe phi3 stablelm llama4_text""",
-    "padded": "bloom mpt gpt_neo doge moshi mamba mamba2 jamba lfm2 qwen3_next falcon_h1 nemotron_h",
-    "cohorts": "bart deepseek_v32 minimax",
+        qwen2_moe phi3 stablelm llama4_text mamba mamba2 jamba lfm2 qwen3_next falcon_h1 nemotron_h""",
+    "padded": "bloom mpt gpt_neo doge moshi zamba deepseek_v32",
+    "cohorts": "bart minimax",
     "alone": "rwkv recurrent_gemma",
 }
 RUNNER_OF = {kind: runner for runner, kinds in FAMILIES.items() for kind in kinds.split()}
@@ -52,10 +52,10 @@ def test_equals_each_prompt_alone(any_kind, either_path):
 
 
 @pytest.mark.slow
-def test_the_probe_lets_160_architectures_refill_and_the_published_table_says_which():
+def test_the_probe_lets_166_architectures_refill_and_the_published_table_says_which():
     kinds = [kind for kind in zoo.MODEL_TYPES if kind not in architectures.UNBUILDABLE]
     runners = {kind: choose_runner(Host(zoo.tiny_model(kind))).kind for kind in kinds}
-    assert sum(runner.refills for runner in runners.values()) >= 160
+    assert sum(runner.refills for runner in runners.values()) >= 166
     names = {kind: runner.name for kind, runner in runners.items()}
     assert names | dict.fromkeys(architectures.UNBUILDABLE, "untested") == PUBLISHED
 

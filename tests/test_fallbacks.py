@@ -229,7 +229,7 @@ def test_our_options_with_beams(model):
             continuous(model, PROMPTS, **STOCKS_BEAMS, **options)
 
 
-@pytest.mark.parametrize("more", [STOCKS_BEAMS, {"cache_config": {}}])
+@pytest.mark.parametrize("more", [{"num_beams": 2}, {"cache_config": {}}])
 def test_max_time_is_for_the_whole_call(more, monkeypatch):
     model, passes = with_recording_head()
     for clock in ("time", "perf_counter"):  # a pass takes one second

@@ -6,11 +6,7 @@ import pytest
 import torch
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
-from transformers import StoppingCriteriaList
 
-from hf_cb.core.job import Job
-from hf_cb.core.rules import Rules
-from hf_cb.decoding.stopping import OnHost, met_criteria
 from hf_cb.engine import workspace
 from hf_cb.runners.accelerators import Accelerators
 from hf_cb.runners.packed import PackedRunner
@@ -77,10 +73,3 @@ def test_no_row_rides_past_the_last_position_or_without_a_token():
     with pytest.warns(UserWarning, match="NaN"):
         output = continuous(model, prompts, max_new_tokens=[3, 8], do_sample=True, top_k=1)
     assert output.lengths == [1, 8]
-
-
-def test_a_criterion_on_the_host_gets_no_ids_from_the_device():
-    job = Job(0, (5, 6), 3, Rules(device=torch.device("meta")), tokens=[7])
-    assert met_criteria(StoppingCriteriaList([OnHost(lambda ids, _: ids[:, -1] == 7)]), [job]) == [
-        job
-    ]

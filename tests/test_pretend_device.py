@@ -57,6 +57,11 @@ def test_the_waits_of_a_step_do_not_depend_on_the_rows(there):
     assert there("one_step", "own", 4, True)[1] == 3
 
 
+def test_the_stops_of_the_harness_cost_no_wait(there):
+    operations, waits = there("one_step_of_the_harness", ROWS)
+    assert 0 < waits <= 2 and operations <= 1.5 * there("one_step", "equal", ROWS)[0]
+
+
 def test_long_continuations_are_scored_in_large_passes(there):
     assert there("scoring", 50)[0] <= 2 * there("scoring", 2)[0]
 

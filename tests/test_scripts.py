@@ -8,6 +8,7 @@ from pathlib import Path
 import benchmark
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from bench import contenders, judge, report, workloads
 from helpers import alone, make_prompts
 from matplotlib.figure import Figure
@@ -210,7 +211,8 @@ def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
         )
 
 
-def test_gpu_benchmark_on_other_setups(saved_model, tmp_path):
+def test_gpu_benchmark_on_other_setups(saved_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(AcceleratorState, "_shared_state", {})
     where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
     names = ["trainer-lora", "drafts", "beams"]
     what = ["--scale", 0.06, "--workloads", *names, "--contenders", "hf-cb off", "padded"]

@@ -13,6 +13,9 @@ import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LAZY_FROM = 1 << 20
+# These devices have read unpinned memory by the time that a copy returns. Others, such as Apple's
+# MPS, may read it later, when a temporary is gone.
+READS_AT_ONCE = {"cuda"}
 
 
 def free_bytes(device: torch.device) -> int:
@@ -47,13 +50,12 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
 def upload(values: np.ndarray | torch.Tensor, to: torch.device | torch.Tensor) -> torch.Tensor:
     """Send values from the host to a device, or copy them into a tensor. The result lies there.
 
-    The copy is not waited for, since CUDA has read unpinned memory by the time the call returns.
-    Apple's MPS reads it later, when a temporary may be gone, so that is the exception.
+    On CUDA, the host does not wait for the copy.
     """
     source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if isinstance(to, torch.Tensor):
-        return to.copy_(source, non_blocking=to.device.type not in ("cpu", "mps"))
-    return source.to(to, non_blocking=to.type not in ("cpu", "mps"))
+        return to.copy_(source, non_blocking=to.device.type in READS_AT_ONCE)
+    return source.to(to, non_blocking=to.type in READS_AT_ONCE)
 
 
 def reuse_freed_pages() -> None:

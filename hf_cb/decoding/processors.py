@@ -159,7 +159,7 @@ class Processors:
         self.keep_state = False  # whether some stage must see each token once, and no other
 
     def stages(self) -> list[Stage]:
-        self._template = self._build([0] * TEMPLATE_WIDTH, budget=1)
+        self._template = self.from_stock([0] * TEMPLATE_WIDTH, budget=1)
         return [
             self._for_each_value(index)
             if self._is_stocks(one, TAKE_ONE_VALUE)
@@ -180,7 +180,7 @@ class Processors:
             twin = copy.copy(self)
             twin.config = copy.copy(self.config)
             setattr(twin.config, name, value)
-            return self._stage(index, twin._build([0] * TEMPLATE_WIDTH, budget=1)[index])
+            return self._stage(index, twin.from_stock([0] * TEMPLATE_WIDTH, budget=1)[index])
 
         def stage(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
             def apply(value: float, rows: list[int], theirs: torch.Tensor) -> torch.Tensor:
@@ -190,9 +190,10 @@ class Processors:
 
         return stage
 
-    def _build(
+    def from_stock(
         self, prompt: list[int], budget: int, negative: tuple[int, ...] | None = None
     ) -> list[stock.LogitsProcessor]:
+        """Return the processors that stock builds for this prompt alone."""
         config = copy.copy(self.config)
         config.max_length = len(prompt) + budget
         if config.min_new_tokens is not None:
@@ -263,7 +264,9 @@ class Processors:
         for row, job in enumerate(jobs):
             own, history = scores[row : row + 1], job.history()
             if index not in job.own_processors:
-                processor = self._build(list(job.prompt), job.budget, job.negative_prompt)[index]
+                processor = self.from_stock(list(job.prompt), job.budget, job.negative_prompt)[
+                    index
+                ]
                 for length in range(len(job.prompt), len(history)):  # catches up after a fault
                     _on_ids(processor, [history[:length]], own.clone())
                 job.own_processors[index] = processor
