@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -38,10 +39,14 @@ from .fallback.reasons import fallback_for_images, fallback_for_options
 from .options import is_list, per_prompt, refusal
 from .output import build_output, pad_token, repeated_ids
 from .own_generate import prepares_calls
-from .run import StockCall, start_call
+from .run import Run, StockCall, start_call
 from .seeds import noise_keys, seed_of_call
 from .settings import Settings
 from .variants import options_by_row
+
+# A call holds the model for so many steps at once, since putting a model that trains into eval mode
+# takes a visit to each of its modules. Other threads get their turn in between.
+STEPS_IN_A_TURN = 16
 
 
 def generate(
@@ -221,22 +226,32 @@ def _run(
     for job in jobs:
         run.submit(job)
     with tqdm(total=len(jobs), unit="row", disable=not settings.progress_bar) as progress:
-        for news in run.steps():
-            for job in news:
-                if job.error:
-                    _report(job)
-                elif streamer is not None:
-                    streamer.put(torch.tensor(job.tokens[-1:], device="cpu"))
-                progress.update(job.finish_reason is not None)
-            if is_overdue(jobs[0]):
-                for job in run.jobs():
-                    job.finish_reason = "time"
-                break
-    if streamer is not None:
-        streamer.end()
+        steps = _reported_steps(run, jobs[0], streamer, progress)
+        if streamer is None:
+            while engine.host.borrow(lambda: list(islice(steps, STEPS_IN_A_TURN))):
+                pass
+        else:  # it may wait for another thread, which may need the model
+            list(steps)
+            streamer.end()
     engine.host.wait_for_ranks()
     engine.stats.add_time(time.perf_counter() - settings.started - engine.stats.seconds)
     return engine.stats
+
+
+def _reported_steps(run: Run, first: Job, streamer: Any, progress: tqdm) -> Iterator[None]:
+    """Take a step for each item, until no job is left or the time is up."""
+    for news in run.steps():
+        for job in news:
+            if job.error:
+                _report(job)
+            elif streamer is not None:
+                streamer.put(torch.tensor(job.tokens[-1:], device="cpu"))
+            progress.update(job.finish_reason is not None)
+        if is_overdue(first):
+            for job in run.jobs():
+                job.finish_reason = "time"
+            return
+        yield
 
 
 def _report(job: Job) -> None:

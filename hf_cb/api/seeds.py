@@ -17,9 +17,8 @@ from .settings import Settings
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_calls: weakref.WeakKeyDictionary[Trainer, tuple[int, int]] = (
-    weakref.WeakKeyDictionary()
-)  # trainer -> step, calls in it
+# Each trainer's step, and the number of calls in it.
+_calls: weakref.WeakKeyDictionary[Trainer, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def fresh_seed(settings: Settings) -> int:

@@ -41,9 +41,8 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
     with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(
-            mmap.MADV_NOHUGEPAGE
-        )  # a huge page would take in the unused columns around it
+        # A huge page would take in the unused columns around it.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 

@@ -165,11 +165,8 @@ def _trimmable_twin(layer: Any, max_cache_len: int) -> Any:
         cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     ):
         return TrimmableHybridLayer(max_cache_len, window, layer.number_of_states)
-    if kind in (
-        LinearAttentionLayer,
-        getattr(cache_utils, "DummyLayer", None),
-    ):  # they have no columns
-        return layer
+    if kind in (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):
+        return layer  # it has no columns
     raise ValueError(
         f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache"
     )

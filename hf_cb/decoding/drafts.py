@@ -104,10 +104,13 @@ class Drafter:
         self, rows: list[Job], vocabulary: int, max_positions: int | None
     ) -> dict[Job, list[int]]:
         """Fill the room in a pass of these rows with the guesses that are likeliest to pay."""
-        # A right guess saves one row's share of a pass.
-        least = TOKEN_COST * len(rows) / (1 + TOKEN_COST * len(rows))
+        # A pass is saved only if all rows get ahead. So each needs room, and they share the risk that
+        # a lone row may take. One that gets ahead alone even costs a move of its keys to the front.
+        if not 0 < 2 * len(rows) <= ROOM:
+            return {}
+        least = 1 - 1 / (1 + TOKEN_COST) / len(rows)
         offers: list[tuple[float, Job, int]] = []
-        for job in rows if len(rows) < ROOM else ():
+        for job in rows:
             if not (record := self._records.get(job)):
                 continue
             record.texts.catch_up()

@@ -44,9 +44,8 @@ class Draw(NamedTuple):
 
 class _Group(NamedTuple):
     jobs: list[Job]  # or the leaders of their searches
-    table: (
-        torch.Tensor
-    )  # for each its token, that token's log-probability, and `top_of`; or its `rank`
+    # A row holds a token, its log-probability and `top_of`; or else a search's `rank`.
+    table: torch.Tensor
     scores: Sequence[torch.Tensor] | None
     logits: Sequence[torch.Tensor] | None
 

@@ -186,9 +186,12 @@ class Engine:
             work.rest()  # the last job may have been cancelled
         if work.scheduler or self._ledger.arrivals:
             self._admit()
-            if work.status == expected:
-                # Borrow it again, since a change may have given the model new layers.
+            if work.status != expected:
+                return
+            if self._follower:  # borrow it again, since a change may have given it new layers
                 self.host.borrow(partial(self._run_until_news, is_streamed))
+            else:
+                self._run_until_news(is_streamed)
 
     def _admit(self) -> None:
         """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
@@ -235,9 +238,8 @@ class Engine:
                 phase = Phase.RUNNING
                 logits = hand_out(plan, work.runner.run(plan))  # 2. run
                 phase = Phase.SAMPLING
-                pending = sample(
-                    plan.jobs + stand_ins, logits, work.accelerators.tunes_cpu
-                )  # 3. sample
+                drawing, has_kernel = plan.jobs + stand_ins, work.accelerators.tunes_cpu
+                pending = sample(drawing, logits, has_kernel)  # 3. sample
                 phase = Phase.ADVANCING
                 self._advance(plan, allowance)
                 draws = pending.read()
@@ -246,10 +248,8 @@ class Engine:
                     raise
             if draws is None:
                 has_news = not recovery.make_room(plan, phase, allowance)
-            else:
-                has_news = self._committer.commit(
-                    plan, jobs, stand_ins, draws, version
-                )  # 4. commit
+            else:  # 4. commit
+                has_news = self._committer.commit(plan, jobs, stand_ins, draws, version)
         if not (work.scheduler or self._ledger.arrivals):
             work.rest()
 

@@ -63,6 +63,8 @@ class Host:
         self.model = model
         self.is_undisturbed = True  # no code of the user's runs between passes, so nothing changes
         self._in_inference_mode = torch.is_inference_mode_enabled()
+        self._is_borrowed = False
+        self._evaluating: tuple[list[torch.nn.Module], list[Patch]] = [], []
         self._look_at_layers()
         self.ranks = Ranks(self.device) if synced else None
 
@@ -139,15 +141,16 @@ class Host:
     def borrow(self, action: Callable[[], T]) -> T:
         """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
         with lock_of(self.model):
-            training = [module for module in self.modules if module.training]
-            evaluating = [patch for module in training for patch in in_eval_mode(module)]
+            is_ready = self._is_borrowed and self.is_undisturbed
+            training = [] if is_ready else [module for module in self.modules if module.training]
+            evaluating = self._in_eval_mode(training) if training else []
             # A model with several axes of positions leaves those of its last batch there.
             deltas = [(vars(m), "rope_deltas", None) for m in self._with_deltas]
-            action = partial(with_patches, [*evaluating, *deltas], action)
+            borrowed = vars(self), "_is_borrowed", True
+            action = partial(with_patches, [*evaluating, *deltas, borrowed], action)
             action = partial(undoing, action, partial(_tell_of_training, training))
-            if (
-                self.device.type == "cuda"
-            ):  # cuDNN plans anew for each shape, and ours keep changing
+            # cuDNN plans anew for each shape, and ours keep changing.
+            if self.device.type == "cuda":
                 cuda = torch.backends.cuda
                 action = partial(without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
             action = partial(without, torch.set_grad_enabled, torch.is_grad_enabled(), action)
@@ -155,6 +158,12 @@ class Host:
             if torch.is_inference_mode_enabled() != self._in_inference_mode:
                 action = torch.inference_mode(self._in_inference_mode)(action)
             return action()
+
+    def _in_eval_mode(self, training: list[torch.nn.Module]) -> list[Patch]:
+        """Return the patches for these modules, which are mostly those of the last step."""
+        if training != self._evaluating[0]:
+            self._evaluating = training, [one for m in training for one in in_eval_mode(m)]
+        return self._evaluating[1]
 
     def trial(self, action: Callable[[], T], has_hooks: bool = True) -> T:
         """Run passes that the user has not asked for, such as the probe's, so that they leave no trace.

@@ -50,9 +50,7 @@ class Identity:
         self._attributes = attributes = Attributes(model, attention)
         self.hooks, self.impure_hook = attributes.hooks, attributes.impure_hook
         self.tensors = attributes.tensors  # in the same order whenever the key is equal
-        self.is_complete = (
-            attributes.is_complete
-        )  # the pass depends on nothing that we did not read
+        self.is_complete = attributes.is_complete  # a pass depends on nothing that we did not read
         self.has_iterator = attributes.has_iterator
         # What cannot be read counts as changed: until a pass is recorded, no other key is equal.
         unknown = object() if self.has_users_code else None

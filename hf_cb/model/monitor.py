@@ -48,9 +48,8 @@ class Monitor:
         if last and last.has_layout_of(identity):
             parts = sample.parts_at(self._turn)
             if all(sample.read(part).equals(last.values[part]) for part in parts):
-                self._last = _Reading(
-                    identity.key, identity.places, last.values
-                )  # quicker next time
+                # The same objects compare more quickly next time.
+                self._last = _Reading(identity.key, identity.places, last.values)
                 return
         if last:
             identity.forget_content()

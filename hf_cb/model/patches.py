@@ -67,22 +67,24 @@ def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
     return undoing(inside, leave)
 
 
-# What undoes each set of patches that is in place now, oldest first, with its thread.
-_applied: dict[int, tuple[int, list[Patch]]] = {}
+# Each set of patches that is in place now, oldest first, with its thread and the values it hides.
+_applied: dict[int, tuple[int, list[Patch], list[Any]]] = {}
 
 
 def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:
     """Run the action with these patches in place."""
-    saved = [(attributes, name, attributes.get(name, _ABSENT)) for attributes, name, _ in patches]
+    patches = patches.copy()
+    # A flat list, since thousands of new tuples in each step would set off the garbage collector.
+    saved = [attributes.get(name, _ABSENT) for attributes, name, _ in patches]
 
     def patched() -> T:
-        _applied[id(saved)] = threading.get_ident(), saved
+        _applied[id(saved)] = threading.get_ident(), patches, saved
         for attributes, name, value in patches:
             attributes[name] = value
         return action()
 
     def undo() -> None:
-        _restore(saved)
+        _restore(patches, saved)
         _applied.pop(id(saved), None)
 
     return undoing(patched, undo)
@@ -90,9 +92,9 @@ def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:
 
 def _undo_other_threads() -> None:
     """In the child of a `fork`, which those threads did not survive."""
-    for key, (thread, saved) in reversed(list(_applied.items())):
+    for key, (thread, patches, saved) in reversed(list(_applied.items())):
         if thread != threading.get_ident():
-            _restore(saved)
+            _restore(patches, saved)
             del _applied[key]
 
 
@@ -100,8 +102,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_undo_other_threads)
 
 
-def _restore(saved: list[Patch]) -> None:
-    for attributes, name, value in saved:
+def _restore(patches: list[Patch], saved: list[Any]) -> None:
+    for (attributes, name, _), value in zip(patches, saved, strict=True):
         if value is _ABSENT:
             attributes.pop(name, None)
         else:

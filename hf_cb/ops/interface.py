@@ -170,9 +170,8 @@ def read_call(
             raise Unsupported(f"its attention takes `{name}`")
     if dropout or is_causal is False or query.shape[0] != 1 or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention is not plain causal self-attention")
-    if (
-        query.dtype != value.dtype or key.dtype != value.dtype
-    ):  # under autocast, RoPE leaves them in float32
+    # Under autocast, RoPE leaves queries and keys in float32.
+    if query.dtype != value.dtype or key.dtype != value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     return Call(query, key, value, scale, None if owner.skips_softcap else softcap, s_aux)

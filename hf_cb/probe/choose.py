@@ -218,9 +218,8 @@ def _try(
     except NeedsStock:
         raise
     except Exception as error:
-        if is_out_of_memory(error) or not _fails(
-            attempt
-        ):  # not the runner's fault, so the caller must hear of it
+        # The caller must hear of what is not the runner's fault.
+        if is_out_of_memory(error) or not _fails(attempt):
             raise
         return Unsupported(
             f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})"

@@ -95,9 +95,8 @@ class Variants:
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
                     kept = job.activations.setdefault(name, {})
                     for position, row in enumerate(rows, first):
-                        if (
-                            position >= job.cached or position not in kept
-                        ):  # a guess may have been there
+                        # A guess may have been there.
+                        if position >= job.cached or position not in kept:
                             kept[position] = row
 
     def around(self, segments: Sequence[Segment], forward: Callable[[], T], wanted: int = 1) -> T:

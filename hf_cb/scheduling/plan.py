@@ -132,9 +132,7 @@ class Plan:
     block_table: Callable[
         [list[Segment], Window], BlockTable
     ]  # of a pass, in layers with that window
-    guesses: list[Segment] = field(
-        default_factory=list
-    )  # one token each, behind their rows' fronts
+    guesses: list[Segment] = field(default_factory=list)  # one token each, after the front
 
     @property
     def jobs(self) -> list[Job]:

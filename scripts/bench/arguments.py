@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt-length", type=int, help="of synthetic prompts")
     add("--budgets", type=int, nargs="+", help="new tokens for each prompt, repeated as needed")
     add("--callback", action="store_true", help="pass an idle logits processor, to time lockstep")
+    add("--early-stopping", action="store_true", help="end beam searches as CTranslate2 does")
     add("--contenders", nargs="+", choices=CONTENDERS)
     add("--setups", nargs="+", choices=SETUPS, default=[], help="also run hf-cb on these models")
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI; see `make openvino`")
@@ -129,6 +130,7 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
                 has_peers or given.callback or given.batch_size or contenders - set(SCENARIOS[name])
             )
         ),
+        "--early-stopping is for the beams workload": given.early_stopping and name != "beams",
         "--rounds needs the contender hf-cb": given.rounds > 1 and "hf-cb" not in contenders,
         "--scaling times hf-cb alone, and takes no other engine": given.scaling and has_peers,
         f"--scaling and --floor are not defined for {name}": (

@@ -193,7 +193,8 @@ def seq2seq(source: Source) -> Workload:
 
 def beams(source: Source) -> Workload:
     prompts = [*map(source.tokenizer.encode, source.instructions(source.count(32)))]
-    return _generating(prompts, 128, GREEDY | {"num_beams": 4})
+    stopping = {"early_stopping": True} if source.arguments.early_stopping else {}
+    return _generating(prompts, 128, GREEDY | {"num_beams": 4} | stopping)
 
 
 QUESTIONS = (

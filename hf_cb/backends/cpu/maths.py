@@ -22,9 +22,8 @@ from .language import (
 
 LINE = 64  # bytes of the processor's cache
 LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
-_ROUNDER = (
-    1.5 * 2**23 + 127
-)  # adding it leaves the nearest integer, as an exponent, in the low bits
+# Adding this leaves the nearest integer, as an exponent, in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 
 
 def exp(x: Value) -> Value:
