@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from ..core.job import Job
 
 ROOM = 9  # tokens of a pass that waits for the weights. A larger one is bound by arithmetic
+MAX_ROWS = 3  # that guess. More would leave each too little room to gain
 TOKEN_COST = 0.12  # the time that one more token adds to such a pass, as a share of that for one
 SIZES = (8, 4, 2, 1)  # of the runs of tokens that are looked up, longest first
 MAX_SAMPLES = 64  # of one prompt, that are searched together
@@ -104,9 +105,9 @@ class Drafter:
         self, rows: list[Job], vocabulary: int, max_positions: int | None
     ) -> dict[Job, list[int]]:
         """Fill the room in a pass of these rows with the guesses that are likeliest to pay."""
-        # A pass is saved only if all rows get ahead. So each needs room, and they share the risk that
-        # a lone row may take. One that gets ahead alone even costs a move of its keys to the front.
-        if not 0 < 2 * len(rows) <= ROOM:
+        # A pass is saved only if all rows get ahead. So they share the risk that a lone row may
+        # take. One that gets ahead alone even costs a move of its keys to the front.
+        if not 0 < len(rows) <= MAX_ROWS:
             return {}
         least = 1 - 1 / (1 + TOKEN_COST) / len(rows)
         offers: list[tuple[float, Job, int]] = []
