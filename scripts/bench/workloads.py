@@ -44,7 +44,7 @@ class Workload:
     def for_warming_up(self, vocabulary: int) -> Workload:
         """The same shapes and sharing in other tokens, so that no cache can carry anything into the timed run."""
         prompts = [[(token * 7 + 101) % vocabulary for token in prompt] for prompt in self.prompts]
-        return replace(
+        other = replace(
             self,
             # An image's tokens must stay, so its pixels change instead.
             prompts=self.prompts if self.media else prompts,
@@ -56,6 +56,8 @@ class Workload:
             options=self.options | {"min_new_tokens": WARM_UP_BUDGET},
             replies=[replies[:1] for replies in self.replies],
         )
+        # A lone prompt with so small a budget takes stock's steps, and would warm nothing of ours.
+        return replace(other, budgets=self.budgets).take([0]) if self.apart else other
 
 
 class Source:
