@@ -32,7 +32,7 @@ def measure(
     name, _, setup = name.partition("+")
     warm_up = work.for_warming_up(vocabulary)
     if name not in ("hf-cb", *PEERS) and arguments.device == "cpu":
-        warm_up = warm_up.take(list(range(min(STOCK_WARM_UP_ROWS, len(work.prompts)))))
+        warm_up = warm_up.take(list(range(min(STOCK_WARM_UP_ROWS, len(warm_up.prompts)))))
     shared = ("model", "dtype", "device", "batch_size", "seed", "warmup", "iterations")
     task = {key: getattr(arguments, key) for key in shared} | {"threads": torch.get_num_threads()}
     task |= {"contender": "hf-cb" if name == "baseline" else name, "eos": eos, "setup": setup}
