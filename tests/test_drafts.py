@@ -12,7 +12,7 @@ from helpers import alone, assert_as_alone, completions, continuous, make_prompt
 import hf_cb
 from hf_cb.core.job import Job
 from hf_cb.core.rules import Rules
-from hf_cb.decoding.drafts import ROOM, Drafter
+from hf_cb.decoding.drafts import MAX_ROWS, Drafter
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS = make_prompts(20, 3, 11)
@@ -201,8 +201,11 @@ def test_guesses_come_from_a_rows_own_text_and_a_full_batch_makes_none(model):
         completions(output) == alone(model, PROMPTS[:1], **looping)
         and output.stats.decode_steps < 30
     )
-    full = continuous(model, make_prompts(*[3] * ROOM), max_batch_size=ROOM, drafts=True, **looping)
-    assert not full.stats.drafted_tokens
+    for rows in (MAX_ROWS, MAX_ROWS + 1):
+        batch = continuous(
+            model, make_prompts(*[3] * rows), max_batch_size=rows, drafts=True, **looping
+        )
+        assert bool(batch.stats.drafted_tokens) == (rows == MAX_ROWS)
 
 
 def jobs_of(prompt, *answers):

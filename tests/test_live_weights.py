@@ -153,7 +153,7 @@ def test_versions_count_changes_across_runs_and_nothing_else(kind, either_path):
 
 def test_all_weights_are_read_only_before_an_arrival_reuses_something(monkeypatch, model):
     reads, checksum = [], identity.Checksum
-    monkeypatch.setattr(identity, "Checksum", lambda tensors: reads.append(1) or checksum(tensors))
+    monkeypatch.setattr(identity, "Checksum", lambda *given: reads.append(1) or checksum(*given))
     generator = busy_generator(model, 3)
     for prompt in make_prompts(9, 5, 12, seed=3):
         generator.submit(hf_cb.Request(prompt))

@@ -138,6 +138,12 @@ def test_the_judge_cuts_rows_and_tells_a_mistake_from_a_near_tie(model, tokenize
     assert judge.agreement(wrong, right, work, lambda: model) == counts | {"near_ties": 1}
 
 
+def test_lone_prompts_are_warmed_up_with_their_own_budget(tokenizer):
+    options = ["--workload", "single", "--count", "2", "--budgets", "40"]
+    work = workloads.load(benchmark.parse(options), tokenizer, 128)
+    assert work.for_warming_up(128).budgets == [40]
+
+
 def test_workloads_from_a_file(tokenizer, tmp_path):
     path = tmp_path / "problems.jsonl"
     path.write_text(
@@ -173,6 +179,7 @@ def test_workloads_from_a_file(tokenizer, tmp_path):
         "--rounds 3 --contenders padded",
         "--scaling --openvino python",
         "--ctranslate2",
+        "--early-stopping",
         "--workload choices --contenders padded",
         "--workload pictures --prompts rows.jsonl",
         "--workload agent --floor",

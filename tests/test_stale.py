@@ -10,6 +10,7 @@ from test_turns import extended, turn
 
 import hf_cb
 from hf_cb.api.kept import release
+from hf_cb.backends.cpu.checksum import sums
 from hf_cb.model.checksum import COLUMNS, Checksum
 
 core = pytest.mark.core
@@ -185,6 +186,17 @@ def test_a_hook_that_is_set_anew_between_two_requests():
     strength[0] = 3.0
     assert [last_answer(generator, [*start, 7])] == alone(model, [[*start, 7]], 6)
     assert generator.stats.reused_tokens == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_kernel_of_the_checksum_gives_the_same_sums(seed):
+    draw = random.Random(seed)
+    sizes = [1, 7, 8 * COLUMNS, *(draw.randrange(1, 50 * COLUMNS) for _ in range(9))]
+    dtypes = [torch.float32, torch.bfloat16, torch.int8]
+    tensors = [torch.randn(size + 1).mul(30).to(draw.choice(dtypes))[1:] for size in sizes]
+    tensors += [torch.randn(70, 90).T, torch.randn(0), torch.tensor(1.5, dtype=torch.float64)]
+    draw.shuffle(tensors)
+    assert Checksum(tensors, sums).equals(Checksum(tensors))
 
 
 @core

@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import zoo
 from datasets import Dataset
+from helpers import continuous, make_prompts
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from hf_cb.api import call
 from hf_cb.backends.cpu import halves, program
 from hf_cb.core.stats import Stats
+from hf_cb.model import host
 from hf_cb.probe import choose
 from hf_cb.replay.on_cpu import CpuReplayer
 
@@ -79,3 +83,17 @@ def test_grpo(lora, settings, saved_model, tmp_path, monkeypatch):
     assert len(reasons) >= 12 and set(reasons) == {None}
     assert counts["probes"] == counts["recordings"] == 1
     assert after_each_step == [counts] * 3
+
+
+def test_a_model_that_trains_is_put_into_eval_mode_once_for_many_steps(monkeypatch):
+    model, visits, tell = zoo.tiny_model("llama").train(), [], host._tell_of_training
+    monkeypatch.setattr(host, "_tell_of_training", lambda some: visits.append(some) or tell(some))
+
+    def switches(budget):
+        visits.clear()
+        continuous(model, make_prompts(3, 5), max_new_tokens=budget, eos_token_id=None)
+        return sum(map(bool, visits))
+
+    _, few, many = map(switches, (2, 2, 66))  # the first has the probe
+    assert many - few == 64 // call.STEPS_IN_A_TURN
+    assert all(module.training for module in model.modules())

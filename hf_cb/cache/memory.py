@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,12 @@ def reuse_freed_pages() -> None:
     """
     with contextlib.suppress(MemoryError):
         np.empty(31 << 20, np.uint8)
+
+
+def return_freed_pages() -> None:
+    """Give the system the holes in glibc's heap, which it would keep for as long as the process lasts."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

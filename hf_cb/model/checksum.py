@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -17,6 +17,8 @@ COLUMNS = 1021  # a prime, so that no regular pattern in a weight lines up with 
 CPU_ROWS = 128  # at a time: the second sum then finds them in the processor's cache
 SAMPLED = 16  # values of each tensor
 PART_SIZE = 1 << 14  # values of a wide sample that are read at a time, in about half a millisecond
+
+Kernel = Callable[[list[torch.Tensor]], torch.Tensor]  # gives the same sums faster, on a CPU
 
 
 class Values:
@@ -46,8 +48,12 @@ class Checksum(Values):
     It takes a three-hundredth of their memory, on their devices.
     """
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        super().__init__(part for tensor in tensors if tensor.numel() for part in _sums(tensor))
+    def __init__(self, tensors: Iterable[torch.Tensor], kernel: Kernel | None = None) -> None:
+        filled = [tensor for tensor in tensors if tensor.numel()]
+        if kernel and filled and all(tensor.is_cpu for tensor in filled):
+            super().__init__([kernel(filled)])
+        else:
+            super().__init__(part for tensor in filled for part in _sums(tensor))
 
 
 class Sample:
@@ -101,12 +107,17 @@ def _diagonals(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from (memory[first :: length - 1] for first in range(length - 1, -1, -rows))
 
 
-def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def words_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return its bytes as int64, with zeros to fill the last word."""
     flat = tensor.data.contiguous().view(-1)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
     if len(data) % 8 or data.storage_offset() % 8:
         data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    words = data.view(torch.int64)
+    return data.view(torch.int64)
+
+
+def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    words = words_of(tensor)
     rows = len(words) // COLUMNS
     if rows:
         table = words[: rows * COLUMNS].view(rows, COLUMNS)

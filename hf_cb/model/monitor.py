@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .checksum import Checksum, Sample, Values
+from .checksum import Checksum, Kernel, Sample, Values
 from .host import Host
 from .identity import Identity, Key
 
@@ -56,10 +56,9 @@ class Monitor:
             self._content, self.epoch, self.count = None, self.epoch + 1, self.count + 1
         self._read(identity)
 
-    def check_content(self, host: Host) -> None:
+    def check_content(self, host: Host, kernel: Kernel | None = None) -> None:
         """Read all weights, and compare them with those of the last such check."""
-        host.identity.forget_content()
-        old, new = self._content, host.identity.content
+        old, new = self._content, host.identity.read_content_again(kernel)
         if not (old and new and old.equals(new)):
             self.epoch += 1
             self.count += old is not None

@@ -15,7 +15,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from ..cache.memory import is_out_of_memory
+from ..cache.memory import is_out_of_memory, return_freed_pages
 from ..core.job import Job
 from ..core.media import Picture
 from ..core.stats import Stats
@@ -131,6 +131,7 @@ def _probe(host: Host) -> Choice:
     if choice.kind is not kinds.PACKED:
         return choice
     fault = host.trial(partial(_fault_in_packing, host))
+    return_freed_pages()  # a quantised model's own code expands every weight in each pass
     if fault is Fault.MIXES:
         return stock_steps(host, "one of its layers sums up numbers of all tokens in a pass")
     return replace(choice, is_proven=not fault)

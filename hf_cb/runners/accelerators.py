@@ -5,6 +5,7 @@ Each checks itself and has a switch, so that plain PyTorch can always take its p
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
 
 from ..backends.base import Backend
@@ -12,6 +13,7 @@ from ..backends.portable import Portable
 from ..backends.products import Multiply, library_product
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
+from ..model.checksum import Checksum, Kernel
 from ..model.experts import layers_in as layers_of_experts
 from ..model.host import Host
 from ..model.patches import Patch, owner
@@ -52,6 +54,10 @@ class Accelerators:
     @property
     def tunes_cpu(self) -> bool:
         return "numba" in self.names
+
+    @property
+    def checksum_kernel(self) -> Kernel | None:
+        return _checked_sums() if self.tunes_cpu else None
 
     @property
     def why_no_replay(self) -> str | None:
@@ -176,6 +182,15 @@ class Accelerators:
             if "graphs" in self.switches and self.host.ranks is None
             else ["triton"]
         )
+
+
+@cache
+def _checked_sums() -> Kernel | None:
+    from ..backends.cpu.checksum import sums
+
+    tensors = [noise(3, 2500), noise(7, seed=1)]
+    agrees = passes("numba", lambda: Checksum(tensors, sums).equals(Checksum(tensors)))
+    return sums if agrees else None
 
 
 def _start_kernels() -> bool:
