@@ -124,6 +124,37 @@ def test_long_audio_refills_in_each_window(whisper, is_conditioned, runs):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"condition_on_prev_tokens": True},
+        {"condition_on_prev_tokens": True, "logprob_threshold": -1.5, "temperature": 0.0},
+        {"return_segments": True},
+    ],
+    ids=str,
+)
+def test_beams_over_long_audio(whisper, options):
+    def tokens(result):
+        return unpadded(result["sequences"] if isinstance(result, dict) else result)
+
+    rows = long_clips()
+    options = options | {"return_timestamps": True, "num_beams": 3, "max_new_tokens": 6}
+    expected = [tokens(whisper.generate(**row, **options))[0] for row in rows]
+    batch = zoo_media.collate(whisper, rows)
+    assert tokens(whisper.generate(**batch, **options, strategy="continuous")) == expected
+
+
+def test_the_scores_of_beams(whisper, clips):
+    options = no_timestamps(whisper) | {"num_beams": 3, "max_new_tokens": 6, "language": "en"}
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+    expected = torch.cat([whisper.generate(**one, **options).sequences_scores for one in clips[:3]])
+    batch = zoo_media.collate(whisper, clips[:3])
+    output = whisper.generate(**batch, **options, strategy="continuous")
+    torch.testing.assert_close(output.sequences_scores, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
     "thresholds",
     [
         {"compression_ratio_threshold": 0.4},
@@ -144,15 +175,17 @@ def test_the_temperature_fallback_gives_stocks_result(whisper, thresholds):
         whisper.generate(**options, seed=[1, 2, 3, 4], strategy="continuous")
 
 
-def test_requests(whisper, clips):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_requests(whisper, clips, beams):
     defaults = no_timestamps(whisper) | {"max_new_tokens": 5, "task": "translate"}
+    defaults["num_beams"] = beams
     owns = [{}, {"language": "fr"}, {"language": "de", "max_new_tokens": 2}, {"task": "transcribe"}]
     as_numpy = [{name: value.cpu().numpy() for name, value in clip.items()} for clip in clips]
     requests = [Request(clip, **own) for clip, own in zip(as_numpy, owns, strict=False)]
     requests += [Request(long_clips()[0]), Request(clips[0], return_timestamps=True), Request("Hi")]
     generator = hf_cb.ContinuousBatchGenerator(whisper, **defaults)
     *good, long, timed, text = generator.run(requests, ordered=True)
-    assert [c.error for c in good] == [None] * 4 and generator.stats.peak_batch_size == 4
+    assert [c.error for c in good] == [None] * 4 and generator.stats.peak_batch_size == 4 * beams
     for completion, clip, own in zip(good, clips, owns, strict=False):
         assert completion.tokens == alone(whisper, clip, **defaults | own)[0]
     assert "longer than one window" in long.error and "`return_timestamps`" in timed.error
@@ -195,10 +228,12 @@ def listener(model, extractor):
     [({}, 4), ({"batch_size": 2}, 2), ({"return_timestamps": True}, 4), ({"chunk_length_s": 1}, 4)],
     ids=str,
 )
-def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, runs):
+@pytest.mark.parametrize("beams", [{"num_beams": 1}, {}], ids=["greedy", "its own beams"])
+@pytest.mark.sample(5)
+def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, beams, runs):
     extractor = transformers.WhisperFeatureExtractor(zoo_media.MELS, hop_length=250, chunk_length=1)
     listen, audio = listener(whisper, extractor), sounds(8000, 3000, 10_000, 500)
-    given = {"num_beams": 1, "max_new_tokens": 6, "language": "en"}
+    given = beams | {"max_new_tokens": 6, "language": "en"}
     given |= {} if "return_timestamps" in options else no_timestamps(whisper)
     expected = [listen(sound, generate_kwargs=given, **options) for sound in audio]
     assert listen(audio, generate_kwargs=given | {"strategy": "continuous"}, **options) == expected
@@ -237,6 +272,10 @@ def test_whisper_tiny_with_its_real_weights(monkeypatch):
     rows = [process(a, sampling_rate=16_000, return_tensors="pt").to(zoo.DEVICE) for a in audio]
     output = assert_as_alone(model, rows, [8, 4, 6], {"max_batch_size": 2}, language="en")
     assert output.stats.runner == "packed"
+    listen, given = pipeline("automatic-speech-recognition", name), {"max_new_tokens": 8}
+    expected = [listen(sound, generate_kwargs=dict(given)) for sound in audio]
+    assert listen(audio, generate_kwargs=given | {"strategy": "continuous"}) == expected
+    assert hf_cb.last_stats(listen.model).peak_batch_size > len(audio)  # it has beams
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from ..core.job import Job
 from ..core.stats import Stats
 from ..decoding.beams import answer_of
 from ..model import compat
+from .own_generate import prepares_calls
 from .settings import Settings
 
 
@@ -54,6 +55,8 @@ def answers_of(leaders: list[Job], copies: int) -> list[Job]:
 def filler_of(settings: Settings) -> int:
     """Return what stock's beam search pads with. It takes a pad token of 0 for none."""
     eos = settings.config.eos_token_id
+    if prepares_calls(settings.model) and compat.pad_token(settings.config) == 0:
+        return 0  # Whisper's loop would take any other filler for a part of the answer
     first = eos if eos is None or isinstance(eos, int) else int(torch.as_tensor(eos).flatten()[0])
     return -1 if first is None else compat.pad_token(settings.config) or first
 

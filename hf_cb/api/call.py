@@ -35,7 +35,7 @@ from ..model.patches import with_patches
 from ..model.stock import Fallback
 from .fallback import run_stock
 from .fallback.attempt import attempt
-from .fallback.reasons import fallback_for_images, fallback_for_options
+from .fallback.reasons import fallback_for_beam_options, fallback_for_images, fallback_for_options
 from .options import is_list, per_prompt, refusal
 from .output import build_output, pad_token, repeated_ids
 from .own_generate import prepares_calls
@@ -113,7 +113,12 @@ def _settings(model: Model, arguments: dict[str, Any]) -> Settings:
 
 def _read_call(arguments: dict[str, Any], settings: Settings) -> Batch | Fallback:
     read = partial(_read, arguments, settings.model_inputs, settings)
-    return fallback_for_options(settings) or attempt(read)
+    # Whether Whisper's processors suit beams depends on the width of the decoder's prompts.
+    waits = settings.model.config.is_encoder_decoder
+    batch = fallback_for_options(settings, judges_beams=not waits) or attempt(read)
+    if waits and isinstance(batch, Batch):
+        return fallback_for_beam_options(settings) or batch
+    return batch
 
 
 def _read(

@@ -251,8 +251,7 @@ class Intake:
         return self._by_options[key]
 
     def _new_shared(self, merged: dict[str, Any], stages: _Stages, begin: int | None) -> _Shared:
-        settings = self._settings_for(merged)
-        settings.callbacks = settings.callbacks._replace(begin=begin)
+        settings = self._settings_for(merged, begin)
         if settings.has_beams and stages.constraint:
             raise ValueError("beams cannot follow a schema, choices or a regex; pass `num_beams=1`")
         if settings.has_beams and stages.callbacks:
@@ -278,8 +277,9 @@ class Intake:
         merged["tokenizer"] = tokenizer_in(merged["tokenizer"])
         return merged
 
-    def _settings_for(self, merged: dict[str, Any]) -> Settings:
+    def _settings_for(self, merged: dict[str, Any], begin: int | None = None) -> Settings:
         settings = Settings(self.settings.model, merged)
+        settings.callbacks = settings.callbacks._replace(begin=begin)
         unfit = [
             name for name in (*_OF_A_BATCH, *settings.model_inputs) if _is_set(merged.get(name))
         ]

@@ -15,14 +15,14 @@ from ..settings import Settings
 _PEFT_INPUTS = {"adapter_names", "alora_offsets"}
 
 
-def fallback_for_options(settings: Settings) -> Fallback | None:
+def fallback_for_options(settings: Settings, judges_beams: bool = True) -> Fallback | None:
     """Say why only stock can run this model with these options, if that is so."""
     model, name = settings.model, type(settings.model).__name__
     if settings.for_stock:
         cure = f"pass {quoted(map(switched_off, settings.for_stock))}"
         return Fallback(f"it sets {quoted(settings.for_stock)}", cure)
-    if settings.has_beams and (obstacle := _obstacle_to_beams(settings)):
-        return Fallback(f"it sets `num_beams` together with {obstacle}", "pass `num_beams=1`")
+    if judges_beams and (fallback := fallback_for_beam_options(settings)):
+        return fallback
     has_encoder = model.config.is_encoder_decoder
     if has_encoder and (own := _fallback_for_encoder(settings)):
         return Fallback(f"{name} is an encoder-decoder model, and {own.reason}", own.cure)
@@ -45,6 +45,13 @@ def fallback_for_options(settings: Settings) -> Fallback | None:
     if not has_encoder and (extra := [name for name in extra if name not in images]):
         return Fallback(f"it has inputs other than text ({quoted(extra)})")
     return Fallback(routing) if (routing := peft_routing(model)) else None
+
+
+def fallback_for_beam_options(settings: Settings) -> Fallback | None:
+    """Say which option cannot go with our beams, if the call has both."""
+    if settings.has_beams and (obstacle := _obstacle_to_beams(settings)):
+        return Fallback(f"it sets `num_beams` together with {obstacle}", "pass `num_beams=1`")
+    return None
 
 
 def _obstacle_to_beams(settings: Settings) -> str | None:
