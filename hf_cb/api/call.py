@@ -231,7 +231,7 @@ def _run(
     for job in jobs:
         run.submit(job)
     with tqdm(total=len(jobs), unit="row", disable=not settings.progress_bar) as progress:
-        steps = _reported_steps(run, jobs[0], streamer, progress)
+        steps = _reported_steps(run, jobs, streamer, progress)
         if streamer is None:
             while engine.host.borrow(lambda: list(islice(steps, STEPS_IN_A_TURN))):
                 pass
@@ -243,7 +243,7 @@ def _run(
     return engine.stats
 
 
-def _reported_steps(run: Run, first: Job, streamer: Any, progress: tqdm) -> Iterator[None]:
+def _reported_steps(run: Run, jobs: list[Job], streamer: Any, progress: tqdm) -> Iterator[None]:
     """Take a step for each item, until no job is left or the time is up."""
     for news in run.steps():
         for job in news:
@@ -252,7 +252,7 @@ def _reported_steps(run: Run, first: Job, streamer: Any, progress: tqdm) -> Iter
             elif streamer is not None:
                 streamer.put(torch.tensor(job.tokens[-1:], device="cpu"))
             progress.update(job.finish_reason is not None)
-        if is_overdue(first):
+        if is_overdue(jobs[0]):
             for job in run.jobs():
                 job.finish_reason = "time"
             return

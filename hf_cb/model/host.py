@@ -63,7 +63,7 @@ class Host:
         self.model = model
         self.is_undisturbed = True  # no code of the user's runs between passes, so nothing changes
         self._in_inference_mode = torch.is_inference_mode_enabled()
-        self._is_borrowed = False
+        self.is_borrowed = False
         self._evaluating: tuple[list[torch.nn.Module], list[Patch]] = [], []
         self._look_at_layers()
         self.ranks = Ranks(self.device) if synced else None
@@ -141,12 +141,12 @@ class Host:
     def borrow(self, action: Callable[[], T]) -> T:
         """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
         with lock_of(self.model):
-            is_ready = self._is_borrowed and self.is_undisturbed
+            is_ready = self.is_borrowed and self.is_undisturbed
             training = [] if is_ready else [module for module in self.modules if module.training]
             evaluating = self._in_eval_mode(training) if training else []
             # A model with several axes of positions leaves those of its last batch there.
             deltas = [(vars(m), "rope_deltas", None) for m in self._with_deltas]
-            borrowed = vars(self), "_is_borrowed", True
+            borrowed = vars(self), "is_borrowed", True
             action = partial(with_patches, [*evaluating, *deltas, borrowed], action)
             action = partial(undoing, action, partial(_tell_of_training, training))
             # cuDNN plans anew for each shape, and ours keep changing.
