@@ -25,17 +25,15 @@ def train(model, size=0.3):
 
 
 @pytest.mark.sample(5)
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("kind", "count"),
     [
-        ("llama", 1),
-        ("phi3", 1),
-        ("gpt2", 1),
-        ("mixtral", 1),
-        ("lfm2", 1),
-        ("bloom", 2),
-        ("dbrx", 2),
+        *(
+            pytest.param(kind, 1, marks=pytest.mark.core)
+            for kind in ("llama", "phi3", "gpt2", "mixtral")
+        ),
+        *(pytest.param(kind, 2, marks=pytest.mark.core) for kind in ("bloom", "dbrx")),
+        ("lfm2", 1),  # on the oldest transformers it is not packed, and so has no proof
     ],
 )
 def test_only_a_proven_verdict_outlives_new_weights(kind, count, probes, either_path):
