@@ -115,7 +115,9 @@ def _read_call(arguments: dict[str, Any], settings: Settings) -> Batch | Fallbac
     read = partial(_read, arguments, settings.model_inputs, settings)
     # Whether Whisper's processors suit beams depends on the width of the decoder's prompts.
     waits = settings.model.config.is_encoder_decoder
-    batch = fallback_for_options(settings, judges_beams=not waits) or attempt(read)
+    if fallback := fallback_for_options(settings, judges_beams=not waits):
+        return fallback
+    batch = attempt(read)
     if waits and isinstance(batch, Batch):
         return fallback_for_beam_options(settings) or batch
     return batch
