@@ -229,7 +229,6 @@ def listener(model, extractor):
     ids=str,
 )
 @pytest.mark.parametrize("beams", [{"num_beams": 1}, {}], ids=["greedy", "its own beams"])
-@pytest.mark.sample(5)
 def test_the_pipeline_hands_over_all_its_clips(whisper, options, first_run, beams, runs):
     extractor = transformers.WhisperFeatureExtractor(zoo_media.MELS, hop_length=250, chunk_length=1)
     listen, audio = listener(whisper, extractor), sounds(8000, 3000, 10_000, 500)

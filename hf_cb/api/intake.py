@@ -277,7 +277,7 @@ class Intake:
         merged["tokenizer"] = tokenizer_in(merged["tokenizer"])
         return merged
 
-    def _settings_for(self, merged: dict[str, Any], begin: int | None = None) -> Settings:
+    def _settings_for(self, merged: dict[str, Any], begin: int | None) -> Settings:
         settings = Settings(self.settings.model, merged)
         settings.callbacks = settings.callbacks._replace(begin=begin)
         unfit = [

@@ -186,12 +186,9 @@ class Engine:
             work.rest()  # the last job may have been cancelled
         if work.scheduler or self._ledger.arrivals:
             self._admit()
-            if work.status != expected:
-                return
-            if self._follower:  # borrow it again, since a change may have given it new layers
+            if work.status == expected:
+                # Borrow it again, since a change may have given the model new layers.
                 self.host.borrow(partial(self._run_until_news, is_streamed))
-            else:
-                self._run_until_news(is_streamed)
 
     def _admit(self) -> None:
         """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
