@@ -61,7 +61,9 @@ def draw(steps: list[Step], path: str) -> None:
             kind, colour = ("refill", "#d95f02") if step else ("prefill", "#1b7837")
             rows.barh(lane, len(job.tokens) - 1, left=step, color="#a6c8e8", label="decode")
             rows.barh(lane, 1, left=step, color=colour, label=kind)
-            rows.text(step + 1.5, lane, f"{job.width}+{len(job.tokens)}", va="center", fontsize=7)
+            rows.text(
+                step + 1.5, lane, f"{job.prompt.width}+{len(job.tokens)}", va="center", fontsize=7
+            )
         if trimmed > 0:
             front.plot(step, column, "v", color="#7b3294", label="trim")
     front.plot([step.front for step in steps], color="#444444", label="front", zorder=1)

@@ -11,6 +11,9 @@ import zoo
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_cb
+from hf_cb.core.job import Job
+from hf_cb.core.options import JobOptions
+from hf_cb.core.prompt import Prompt
 
 PACKAGE = str(Path(hf_cb.__file__).parent)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +32,10 @@ def real_model(dtype=torch.float32):
 def make_prompts(*widths, seed=0):
     draw = random.Random(seed)
     return [[draw.randrange(3, zoo.VOCAB) for _ in range(width)] for width in widths]
+
+
+def make_job(id, ids, *options, tokens=(), **named):
+    return Job(id, Prompt(f"row {id}", tuple(ids)), JobOptions(*options, **named), list(tokens))
 
 
 def tensor(values):

@@ -7,11 +7,19 @@ import texts
 import torch
 import zoo
 import zoo_media
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, pad, traced
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_job,
+    make_prompts,
+    pad,
+    traced,
+)
 
 import hf_cb
-from hf_cb.core.job import Job
-from hf_cb.core.rules import Rules
+from hf_cb.core.options import Rules
 from hf_cb.decoding.drafts import MAX_ROWS, Drafter
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
@@ -25,9 +33,11 @@ def oracle(monkeypatch):
     def use(answers, wrong=lambda place: False, most=4):
         def propose(_, rows, vocabulary, max_positions):
             guesses = {}
-            for job in (job for job in rows if job.rules.may_guess):
+            for job in (job for job in rows if job.options.rules.may_guess):
                 done = len(job.tokens)
-                true = (answers[job.id] + [3] * most)[done : min(done + most, job.budget - 1)]
+                true = (answers[job.id] + [3] * most)[
+                    done : min(done + most, job.options.budget - 1)
+                ]
                 guesses[job] = [(t + wrong(done + i)) % vocabulary for i, t in enumerate(true)]
             return guesses
 
@@ -210,7 +220,7 @@ def test_guesses_come_from_a_rows_own_text_and_a_full_batch_makes_none(model):
 
 def jobs_of(prompt, *answers):
     return [
-        Job(i, tuple(prompt), 99, Rules(may_guess=True), tokens=list(one))
+        make_job(i, tuple(prompt), 99, Rules(may_guess=True), tokens=list(one))
         for i, one in enumerate(answers)
     ]
 

@@ -53,7 +53,7 @@ def encoded(monkeypatch):
     steps, original = [], seq2seq.Seq2SeqRunner._encode
 
     def noting(self, plan, segments):
-        steps.extend([[s.last for s in segments]] if segments[0].job.rules.device else [])
+        steps.extend([[s.last for s in segments]] if segments[0].job.options.rules.device else [])
         original(self, plan, segments)
 
     monkeypatch.setattr(seq2seq.Seq2SeqRunner, "_encode", noting)

@@ -4,9 +4,8 @@ import random
 
 import pytest
 import zoo
-from helpers import assert_as_alone, make_prompts, traced
+from helpers import assert_as_alone, make_job, make_prompts, traced
 
-from hf_cb.core.job import Job
 from hf_cb.core.window import FULL, Window
 from hf_cb.scheduling.plan import Allowance, Keeping, Traits
 from hf_cb.scheduling.scheduler import Scheduler
@@ -18,7 +17,7 @@ from hf_cb.scheduling.tree import Sharing
 def work_of(count, pool=FULL, keeps=Keeping.NOTHING, waves=1):
     """The lines that the scheduler runs, the extents that the kernels read, and the prefill."""
     traits = Traits({pool: 1}, sharing=Sharing.PREFIXES, keeps=keeps, min_tokens_in_place=16)
-    jobs = [Job(i, tuple(TEXT[: 1000 - i * 900 // count]), 3) for i in range(count)]
+    jobs = [make_job(i, tuple(TEXT[: 1000 - i * 900 // count]), 3) for i in range(count)]
     random.Random(0).shuffle(jobs)
     scheduler, work = Scheduler(traits), {"lines": 0, "extents": 0, "prefill": 0}
 
@@ -36,7 +35,7 @@ def work_of(count, pool=FULL, keeps=Keeping.NOTHING, waves=1):
                 scheduler.reused(job)
             for job in plan.jobs:
                 job.tokens.append(0)
-                if len(job.tokens) == job.budget:
+                if len(job.tokens) == job.options.budget:
                     scheduler.retire(job)
 
     traced(run, lambda _: work.update(lines=work["lines"] + 1))

@@ -26,7 +26,7 @@ VALUES = {
 
 
 def rules_of(generator):
-    return {job.rules for job in workspace_of(generator).scheduler.running}
+    return {job.options.rules for job in workspace_of(generator).scheduler.running}
 
 
 @pytest.mark.parametrize("option", VALUES)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from helpers import make_job
 
 from hf_cb.core.beams import BeamOptions
-from hf_cb.core.job import Job
-from hf_cb.core.rules import Rules
+from hf_cb.core.options import Rules
 from hf_cb.core.window import FULL, Window
 from hf_cb.decoding.beams import begin_search
 from hf_cb.scheduling import sizing
@@ -38,7 +38,7 @@ class Simulation:
         plan = self.scheduler.plan(allowance)
         if draw and not (plan.prompts or plan.starting) and self.traits.prefill == Prefill.PACKED:
             sizes = {
-                j: min(draw.randint(0, 4), j.budget - len(j.tokens) - 1)
+                j: min(draw.randint(0, 4), j.options.budget - len(j.tokens) - 1)
                 for j in plan.jobs
                 if not j.search
             }
@@ -59,7 +59,7 @@ class Simulation:
                 before = piece if segment.first > piece.start else segment.pieces[-2:][0]
                 assert not segment.first or before.state == known[segment.first - 1]
                 piece.state = known[segment.last - 1]
-            if self.traits.steps_differ and 0 < segment.first < segment.job.width:
+            if self.traits.steps_differ and 0 < segment.first < segment.job.prompt.width:
                 assert segment.last - segment.first > 1
             piece.filled, self.prefilled = (
                 segment.last,
@@ -79,8 +79,7 @@ class Simulation:
             job.tokens = parent.tokens.copy()
         self.commit(plan.jobs)
         for job, first, *_ in plan.guesses:
-            if first == job.cached and job.tokens[-1] == job.guesses[0] and draw.random() < 0.9:
-                job.guesses = job.guesses[1:]
+            if first == job.cached and job.tokens[-1] == job.draft[0] and draw.random() < 0.9:
                 self.scheduler.accept_guess(job)
                 self.commit([job])
         return plan
@@ -88,7 +87,7 @@ class Simulation:
     def commit(self, jobs):
         for job in jobs:
             job.tokens.append((job.id + job.beams.index(job)) % 3)
-            if len(job.tokens) == job.budget:
+            if len(job.tokens) == job.options.budget:
                 job.finish_reason = "length"
         self.scheduler.take_snapshots(jobs, lambda job: names(job)[-2])
         for job in jobs:
@@ -196,7 +195,7 @@ def random_jobs(draw, count, first_id):
         for i, size in enumerate([1, 3, 9, 20, 45])
     ]
     return [
-        Job(
+        make_job(
             first_id + i,
             sum(draw.choices(parts, k=draw.randint(1, 3)), ()),
             draw.choice([1, 2, 5, 20, 70]),
@@ -208,9 +207,9 @@ def random_jobs(draw, count, first_id):
 def next_turn(draw, job, id):
     """It goes on from all of an earlier job's tokens, or from some."""
     history = job.history()
-    start = history[: draw.choice([None, None, job.width, draw.randint(1, len(history))])]
+    start = history[: draw.choice([None, None, job.prompt.width, draw.randint(1, len(history))])]
     more = draw.choices(range(3), k=draw.choice([0, 1, 2, 20]))
-    return Job(id, (*start[:200], *more), draw.choice([1, 2, 3, 20, 70]))
+    return make_job(id, (*start[:200], *more), draw.choice([1, 2, 3, 20, 70]))
 
 
 @pytest.mark.sample(12)
@@ -257,7 +256,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
             for earlier in draw.sample(jobs[-12:], min(len(jobs), draw.randint(0, 4))):
                 arrivals.append(next_turn(draw, earlier, len(jobs) + len(arrivals)))
             for job in (job for job in arrivals if seed % 4 == 1 and draw.random() < 0.4):
-                job.rules = Rules(beams=BeamOptions(draw.randint(2, 4), 1.0, False, 0))
+                job.options.rules = Rules(beams=BeamOptions(draw.randint(2, 4), 1.0, False, 0))
                 begin_search(job)
             jobs += arrivals
             scheduler.add([beam for job in arrivals for beam in job.beams])
@@ -329,13 +328,17 @@ def test_jobs_start_longest_first_and_later_arrivals_queue_behind():
     while simulation.scheduler:
         started += simulation.step(Allowance(rows=3)).starting
     assert started == [
-        job for jobs in (early, late) for job in sorted(jobs, key=lambda j: (-j.width, -j.budget))
+        job
+        for jobs in (early, late)
+        for job in sorted(jobs, key=lambda j: (-j.prompt.width, -j.options.budget))
     ]
 
 
 def test_a_longer_span_joins_without_a_copy_of_the_others():
     simulation = Simulation(Traits({FULL: 1}))
-    simulation.scheduler.add([Job(0, (1,) * 600, 40), *(Job(i, (i,) * 90, 40) for i in (1, 2, 3))])
+    simulation.scheduler.add(
+        [make_job(0, (1,) * 600, 40), *(make_job(i, (i,) * 90, 40) for i in (1, 2, 3))]
+    )
     plans = [simulation.step(Allowance(rows=4, tokens=200)) for _ in range(7)]
     assert len(plans[-1].decoding) == 4
     assert not any(plan.upkeep[FULL].is_new for plan in plans[1:])
@@ -344,9 +347,9 @@ def test_a_longer_span_joins_without_a_copy_of_the_others():
 def test_idle_pieces_go_before_the_youngest_row():
     simulation = Simulation(Traits({FULL: 1}, sharing=Sharing.PREFIXES))
     scheduler, allowance, prefix = simulation.scheduler, Allowance(rows=3), (1,) * 500
-    scheduler.add([Job(0, (*prefix, 2), 1), Job(1, (*prefix, 3), 1)])
-    scheduler.add(rows := [Job(i, (i,) * 10, 9) for i in (2, 3, 4)])
-    scheduler.add([Job(5, (*prefix, 4), 1)])
+    scheduler.add([make_job(0, (*prefix, 2), 1), make_job(1, (*prefix, 3), 1)])
+    scheduler.add(rows := [make_job(i, (i,) * 10, 9) for i in (2, 3, 4)])
+    scheduler.add([make_job(5, (*prefix, 4), 1)])
     for _ in range(3):
         simulation.step(allowance)
     (piece,) = scheduler.tree.shared
@@ -368,7 +371,7 @@ def test_the_least_recently_used_goes_first(monkeypatch):
 
     def is_found(token):
         before = simulation.reused
-        simulation.run([Job(0, (token,) * 50, 1)])
+        simulation.run([make_job(0, (token,) * 50, 1)])
         simulation.scheduler.rest(sys.maxsize)
         return simulation.reused > before
 
@@ -384,7 +387,7 @@ def test_a_thousand_turns_leave_few_pieces_and_are_seldom_copied(pool, monkeypat
     for number in range(1000):
         if number % 5 == 0:
             history = [7, number]
-        plans = simulation.run([job := Job(number, (*history, *[5] * 8), 2)])
+        plans = simulation.run([job := make_job(number, (*history, *[5] * 8), 2)])
         history = job.history()
         if number >= 200:
             sizes.add(simulation.scheduler.layout.allocated_bytes())
@@ -410,7 +413,7 @@ def test_the_users_of_a_piece_run_together(seed):
     pieces = tree.insert(jobs)
     order = in_running_order(pieces)
     assert sorted(job.id for job in order) == list(range(30))
-    assert tree.shared and order[0].width == max(job.width for job in jobs)
+    assert tree.shared and order[0].prompt.width == max(job.prompt.width for job in jobs)
     for piece in tree.shared:
         users = [i for i, job in enumerate(order) if piece in pieces[job].chain()]
         assert len(users) > 1 and users == list(range(users[0], users[-1] + 1))

@@ -10,13 +10,13 @@ from helpers import (
     assert_as_alone,
     assert_cache_is_a_fresh_prefill,
     continuous,
+    make_job,
     make_prompts,
     pad,
     shared_model,
 )
 
 import hf_cb
-from hf_cb.core.job import Job
 from hf_cb.core.window import FULL
 from hf_cb.scheduling.plan import Allowance, Prefill, Traits
 from hf_cb.scheduling.scheduler import Scheduler
@@ -147,18 +147,18 @@ def test_a_prompt_never_goes_in_singly_and_an_answer_always(seed):
         prompts = [
             draw.choice(starts) + draw.choices([5, 6], k=draw.randrange(5)) for _ in range(20)
         ]
-        scheduler.add([Job(0, tuple(prompt), 4) for prompt in prompts])
+        scheduler.add([make_job(0, tuple(prompt), 4) for prompt in prompts])
         for _ in range(draw.randrange(5, 90)):
             if not scheduler:
                 break
             plan = scheduler.plan(Allowance(rows=draw.randint(1, 3), tokens=draw.randint(1, 9)))
             for job, first, last, pieces, _ in plan.prompts:
-                assert (last - first == 1) == (first >= job.width) and (
-                    last <= job.width or last == first + 1
+                assert (last - first == 1) == (first >= job.prompt.width) and (
+                    last <= job.prompt.width or last == first + 1
                 )
                 pieces[-1].filled, pieces[-1].logits = last, "some"
             scheduler.advance(plan)
             for job in plan.jobs:
                 job.tokens.append(3)
-                if len(job.tokens) == job.budget:
+                if len(job.tokens) == job.options.budget:
                     scheduler.retire(job)

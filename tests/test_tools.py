@@ -58,7 +58,7 @@ def answer(prompt, tokenizer=None, **options):
     generator = hf_cb.ContinuousBatchGenerator(wide_model(), tokenizer or qwen_like())
     generator.submit(Request(prompt, **{"max_new_tokens": 1} | options))
     (job,) = generator._by_id.values()
-    return list(iter(generator.step, []))[-1][0].completion, list(job.prompt)
+    return list(iter(generator.step, []))[-1][0].completion, list(job.prompt.ids)
 
 
 def scripted(text, tokenizer=None, **options):

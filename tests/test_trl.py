@@ -93,7 +93,9 @@ def test_grpo(parts, calls, config, trainer, either_path):
     layers = alive(Layer)
     trainer.train()
     assert_served(calls)
-    assert all(stats.prefill_tokens == sum(job.width for job in jobs) // 2 for jobs, stats in calls)
+    assert all(
+        stats.prefill_tokens == sum(job.prompt.width for job in jobs) // 2 for jobs, stats in calls
+    )
     assert not all(map(torch.equal, before, trainer.model.parameters()))
     gc.collect()
     assert alive(Layer).keys() == layers.keys()
@@ -180,7 +182,7 @@ def test_rollout_func_with_tools(caller, calls):
     )
     trainer.train()
     assert_served(calls)
-    assert all("42" in parts[1].decode(job.prompt) for job in calls[1][0])
+    assert all("42" in parts[1].decode(job.prompt.ids) for job in calls[1][0])
     assert trainer.state.global_step == 1
 
 
@@ -209,7 +211,10 @@ def test_a_tool_loop_prefills_only_what_each_turn_adds(caller, calls, config, tr
     assert len(calls) == 6
     for number, (jobs, stats) in enumerate(calls):
         known = calls[number - 1][0][0].length - 1 if number % 3 else 0  # a step drops all
-        assert (stats.prefill_tokens, stats.reused_tokens) == (jobs[0].width - known, 2 * known)
+        assert (stats.prefill_tokens, stats.reused_tokens) == (
+            jobs[0].prompt.width - known,
+            2 * known,
+        )
 
 
 @pytest.mark.slow

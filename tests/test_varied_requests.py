@@ -4,13 +4,12 @@ import random
 
 import pytest
 import torch
-from helpers import alone, make_prompts, real_tokenizer
+from helpers import alone, make_job, make_prompts, real_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StopStringCriteria
 
 from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.api import intake
-from hf_cb.core.job import Job
 from hf_cb.decoding.stop_strings import spelling_of
 
 PROMPTS = make_prompts(*[4] * 12)
@@ -78,7 +77,7 @@ def test_stop_strings_are_found_where_stock_finds_them(tokenizer, is_real):
         strings = [text[i : i + draw.randint(1, 6)] for i in draw.sample(range(len(text)), 4)]
         stock = StopStringCriteria(tokenizer, strings)
         for end in range(1, len(ids)):
-            job = Job(
+            job = make_job(
                 0, tuple(ids[:end]), 9, tokens=[ids[end]], stop_strings=spelling.spell(strings)
             )
             expected = bool(stock(torch.tensor([job.history()]), None))

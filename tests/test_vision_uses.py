@@ -99,8 +99,8 @@ def test_grpo(folder, calls, tmp_path, uses_function):  # noqa: F811
     ).train()
     assert len(calls) == 2
     for jobs, stats in calls:
-        assert stats.runner == "packed" and all(job.media for job in jobs)
-        assert stats.prefill_tokens <= sum(job.width for job in jobs) // 2
+        assert stats.runner == "packed" and all(job.prompt.media for job in jobs)
+        assert stats.prefill_tokens <= sum(job.prompt.width for job in jobs) // 2
 
 
 def test_the_manual_and_the_example(folder, tmp_path, capsys):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,13 +18,12 @@ import torch
 from tqdm.auto import tqdm
 
 from ..core.job import Job
-from ..core.rules import Rules
+from ..core.options import Rules
 from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
 from ..inputs.images import JobsByPrompt
-from ..inputs.jobs import make_job
 from ..inputs.model_inputs import image_inputs, quoted
 from ..inputs.padding import Batch, RowNames, add_negative_prompts
 from ..inputs.reader import read_batch
@@ -203,7 +203,7 @@ def _jobs_of(
         budget = settings.budget(batch.width, batch.width - batch.ids.shape[1], own)
         options = settings.job_options(min(budget, own or budget), rules)
         jobs[prompt] = [
-            make_job(first * copies + index, prompt, options, keys[index])
+            Job(first * copies + index, prompt, replace(options, noise_key=keys[index]))
             for index in range(row * copies, (row + 1) * copies)
         ]
     if any(prompt.images for prompt in jobs):

@@ -254,15 +254,17 @@ class ContinuousBatchGenerator:
 
     def _completion(self, job: Job) -> Completion:
         assert job.finish_reason
-        logprobs = job.logprobs if job.rules.keeps_logprobs else None
+        logprobs = job.details.logprobs if job.options.rules.keeps_logprobs else None
         transcript = self._transcripts.get(job)
         text = transcript.whole(job.tokens) if transcript else None
-        top_tokens, top_logprobs = unzipped(job.tops) if job.rules.top_count else (None, None)
+        top_tokens, top_logprobs = (
+            unzipped(job.details.tops) if job.options.rules.top_count else (None, None)
+        )
         extras = (
             text,
             top_tokens,
             top_logprobs,
-            job.weight_versions,
+            job.details.weight_versions,
             activations_of(job),
             self._message(job),
         )

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..core.chat import Thought
 from ..core.job import Job
+from ..core.options import JobOptions, Rules, Stopper
 from ..core.prompt import Prompt
 from ..core.request import Request
-from ..core.rules import Rules, Stopper
 from ..decoding import callbacks, noise_key
 from ..decoding.penalties import penalise_jobs
 from ..decoding.processors import jobs_own
@@ -23,7 +23,7 @@ from ..decoding.schema import Schemas
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
 from ..inputs.images import place_images
-from ..inputs.jobs import JobOptions, check_job, make_job
+from ..inputs.jobs import check_job
 from ..inputs.padding import RowNames
 from ..inputs.reader import encode_source_request, read_request, tokenizer_in
 from ..inputs.sources import SourceReader
@@ -152,13 +152,13 @@ class Intake:
         processor = options.get("tokenizer", self._defaults.processor)
         shared, prompt = self._read(request, processor, options, own, name)
         thought = own.answer.thought(request.prompt_ids, processor)
-        job = make_job(id, prompt, own.job_options(shared, len(prompt.ids), thought))
+        job = Job(id, prompt, own.job_options(shared, len(prompt.ids), thought))
         answer_format = own.answer.format_of(request.prompt_ids, prompt.ids, processor, thought)
         self._admit(job, prompt, shared.settings)
         if own.variant.given:
             self._give_variant(job, own.variant, shared.settings)
         # Last, since it may draw from torch's generator, on which later requests depend.
-        job.noise_key = own.noise_key(shared.settings, arrival)
+        job.options.noise_key = own.noise_key(shared.settings, arrival)
         return job, answer_format
 
     def failed_job(self, id: Hashable, error: Exception) -> Job:
@@ -166,7 +166,7 @@ class Intake:
         rules = Rules(
             keeps_logprobs=self.settings.output_logprobs, top_count=self.settings.top_count
         )
-        job = make_job(id, Prompt(f"request {id!r}", ()), JobOptions(0, rules))
+        job = Job(id, Prompt(f"request {id!r}", ()), JobOptions(0, rules))
         job.fail(str(error))
         return job
 
@@ -217,7 +217,7 @@ class Intake:
             _refuse(Fallback("it sets `num_beams` together with `capture`"))
         maker = VariantMaker(self._engine)
         maker.give(job, options)
-        if not job.runs_alone and (obstacle := maker.obstacle_to_mixing(job)):
+        if not job.options.runs_alone and (obstacle := maker.obstacle_to_mixing(job)):
             self._set_apart(job, obstacle, settings)
 
     def _set_apart(self, job: Job, obstacle: str, settings: Settings) -> None:
@@ -227,7 +227,7 @@ class Intake:
             _refuse(Fallback(f"{obstacle}, and `{option}` is set"))
         reason = f"some requests run one at a time, since {obstacle}"
         fall_back(self._engine.stats, Fallback(reason), settings)
-        job.runs_alone = True
+        job.options.runs_alone = True
 
     def _shared(
         self,

@@ -96,18 +96,18 @@ def build_output(
         columns = [own for own in batch.columns for _ in range(config.num_return_sequences)]
         more["hidden_states"] = hidden_states(jobs, columns, batch.width, steps, prompts.device)
     if count := settings.top_count:
-        tokens, values = zip(*(unzipped(job.tops) for job in jobs), strict=True)
+        tokens, values = zip(*(unzipped(job.details.tops) for job in jobs), strict=True)
         more["top_tokens"] = padded(tokens, [pad or 0] * count, torch.long)
         more["top_logprobs"] = padded(values, [0.0] * count, torch.float32)
     if settings.has_beams:
         more |= beams.beam_fields(leaders, settings, steps, prompts.device)
     else:
         for name in filter(lambda name: getattr(config, f"output_{name}"), ("scores", "logits")):
-            more[name] = _by_step([getattr(job, name) for job in jobs], steps, prompts.device)
+            more[name] = _by_step([getattr(job.details, name) for job in jobs], steps, prompts.device)
     has_encoder = settings.model.config.is_encoder_decoder
     output = _KINDS[settings.has_beams, has_encoder](
         sequences=sequences,
-        logprobs=padded([job.logprobs for job in jobs], 0.0, torch.float32)
+        logprobs=padded([job.details.logprobs for job in jobs], 0.0, torch.float32)
         if settings.output_logprobs
         else None,
         stats=stats,

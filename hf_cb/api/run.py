@@ -43,8 +43,8 @@ class StockCall(NamedTuple):
     @property
     def lone_job(self) -> Job | None:
         """With one row and no padding, stock's steps on that row are all that stock does."""
-        is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].decoder_width)
-        return self.jobs[0] if is_lone and not self.jobs[0].rules.beams else None
+        is_lone = len(self.jobs) == 1 and self.width in (None, self.jobs[0].prompt.decoder_width)
+        return self.jobs[0] if is_lone and not self.jobs[0].options.rules.beams else None
 
 
 class Run:
@@ -97,7 +97,7 @@ class Run:
         return [job for engine in self._engines for job in engine.jobs()]
 
     def submit(self, job: Job) -> None:
-        if job.runs_alone and len(self._engines) == 1:
+        if job.options.runs_alone and len(self._engines) == 1:
             host, stats, name = self.engine.host, self.engine.stats, self.engine.stats.runner
             self._engines.append(
                 Engine(host, Limits(), self._monitor, stock_steps(host, None), stats)
@@ -138,7 +138,7 @@ class Run:
             engine.check_weights()
 
     def _engine_of(self, job: Job) -> Engine:
-        return self._engines[job.runs_alone]
+        return self._engines[job.options.runs_alone]
 
     def _announce_change(self) -> None:
         if reason := self.engine.status.why_no_refill:
@@ -173,7 +173,7 @@ def start_call(call: StockCall, jobs: JobsByPrompt, settings: Settings) -> Run |
     run.announce(*reasons)
     warn_of_undecided_cache(settings)
     keeps = settings.keep_cache and not engine.status.why_not_kept
-    if keeps and any(job.embeds is not None for job in call.jobs):
+    if keeps and any(job.prompt.embeds is not None for job in call.jobs):
         cannot_keep(settings, "the prompts are embeddings, and the store is searched by tokens")
     return run
 

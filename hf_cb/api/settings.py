@@ -20,13 +20,12 @@ from transformers import (
 
 from ..core.beams import BeamOptions
 from ..core.lazy import cached_property
-from ..core.rules import Rules, Stopper
+from ..core.options import JobOptions, Rules, Stopper
 from ..decoding import constraints
 from ..decoding.callbacks import met_criteria
 from ..decoding.lockstep import Lockstep
 from ..decoding.processors import Callbacks, Processors, scores_device
 from ..decoding.stop_strings import Spelling, spelling_of
-from ..inputs.jobs import JobOptions
 from ..inputs.padding import ReadOptions
 from ..model import compat
 from ..model.compat import Model
@@ -130,7 +129,7 @@ class Settings:
         `stop_strings` are a request's own, which replace those of the config.
         """
         own = self.spelling.spell(stop_strings) if self.spelling and stop_strings else None
-        return JobOptions(budget, rules, own or self.stop_strings)
+        return JobOptions(budget, rules, stop_strings=own or self.stop_strings)
 
     @cached_property
     def spelling(self) -> Spelling | None:

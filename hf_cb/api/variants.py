@@ -46,10 +46,11 @@ def _by_row(name: str, entries: Any, prompts: int, copies: int) -> list[Any]:
 
 def activations_of(job: Job) -> dict[str, torch.Tensor] | None:
     """Return a `[positions, width]` tensor for each module that the job captures."""
-    if not (job.variant and job.variant.captures):
+    if not (job.options.variant and job.options.variant.captures):
         return None
     return {
-        name: _stacked(job, site.name, site.width) for name, site in job.variant.captures.items()
+        name: _stacked(job, site.name, site.width)
+        for name, site in job.options.variant.captures.items()
     }
 
 
@@ -60,8 +61,8 @@ def activations_by_name(jobs: Sequence[Job]) -> dict[str, list[torch.Tensor]] | 
 
 def _stacked(job: Job, name: str, width: int) -> torch.Tensor:
     """Leave out the newest token. A step that was planned ahead may have put it through the model."""
-    end = max(job.cached, job.width)
-    rows = [row for at, row in sorted(job.activations.get(name, {}).items()) if at < end]
+    end = max(job.length - 1, job.prompt.width)
+    rows = [row for at, row in sorted(job.details.activations.get(name, {}).items()) if at < end]
     return torch.stack(rows) if rows else torch.empty((0, width), device="cpu")
 
 
@@ -72,14 +73,14 @@ def hidden_states(
 
     `columns` are those of each job's prompt, among the `width` of the padded batch.
     """
-    found = {name: rows for job in jobs for name, rows in job.activations.items()}
+    found = {name: rows for job in jobs for name, rows in job.details.activations.items()}
     by_layer = []
     for name in (name for name in found if name.startswith(HIDDEN_STATE)):
         like = next(iter(found[name].values()))
         table = like.new_zeros((len(jobs), width + max(steps - 1, 0), len(like)))
         for row, job, own in zip(table, jobs, columns, strict=True):
             states = _stacked(job, name, len(like))
-            prompt, answer = states[: job.width], states[job.width :]
+            prompt, answer = states[: job.prompt.width], states[job.prompt.width :]
             row[own][: len(prompt)], row[width : width + len(answer)] = prompt, answer
         by_layer.append(table.to(device).split([width, *[1] * (steps - 1)], dim=1))
     return tuple(zip(*by_layer, strict=True))

@@ -1,163 +1,117 @@
-"""A job is our record of one request, from its prompt to its last token."""
+"""The record of one request: its prompt, its options and its progress."""
 
 from __future__ import annotations
 
-import copy
 import time
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .beams import BeamSearch
-from .media import Media
+from .options import JobOptions, Rules
+from .prompt import Prompt
 from .request import FinishReason
-from .rules import Penalties, Rules
-from .source import Source
-from .variant import Variant
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(eq=False, slots=True)
-class Job:
-    """A job holds all of a request that must outlast a fault.
+@dataclass(slots=True)
+class Details:
+    """What a job keeps beside its tokens. A list has an entry for each token, or none at all."""
 
-    Rows, pieces and the cache can be rebuilt from it.
-    """
-
-    id: Hashable
-    prompt: tuple[int, ...]
-    budget: int
-    rules: Rules = field(default_factory=Rules)
-    noise_key: int = 0  # decides its samples
-    embeds: Tensor | None = None  # fed in place of `prompt`, which may then be empty
-    negative_prompt: tuple[int, ...] | None = None
-    source: Source | None = None  # of an encoder-decoder model, whose decoder gets the `prompt`
-    # Values in which it may differ from the other jobs of its rules, at no cost.
-    row_options: dict[str, float] = field(default_factory=dict)  # such as `temperature`
-    callbacks: dict[str, Any] = field(default_factory=dict)  # by their option
-    stop_strings: tuple[str | bytes, ...] = ()
-    penalties: Penalties | None = None
-    arrived: float = field(default_factory=time.monotonic)
-    width: int = field(init=False)  # positions that the prompt takes, with the source
-    source_size: int = field(init=False, default=0)
-    # What the tree knows the prompt by: two jobs may share as many positions as these agree in.
-    # They are the ids, unless those do not tell all. Positions past them are never shared.
-    keys: tuple[int, ...] = field(init=False)
-    media: Media | None = None
-    variant: Variant | None = None
-    search: BeamSearch | None = None  # of which it is a beam
-    scored: range = range(0)  # positions of the prompt whose logits go to `rules.scorer`
-    runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
-
-    tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     tops: list[tuple[list[int], list[float]]] = field(default_factory=list)  # tokens, logprobs
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     activations: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by site and position
-    guesses: Sequence[int] = ()  # of its next tokens, while a pass checks them
-    awaited: int = 0  # 1 while the next step is planned, and the newest token is on the device
-    finish_reason: FinishReason | None = None
-    error: str | None = None  # if a pass sets it, the job fails in place of its next token
+
+    def truncate(self, tokens: int) -> None:
+        for kept in (self.logprobs, self.tops, self.scores, self.logits, self.weight_versions):
+            del kept[tokens:]
+
+
+@dataclass(slots=True)
+class ProcessorState:
+    """What logits processors and callbacks remember of one job."""
 
     # Stock's processors that cannot serve several rows, built on demand.
-    own_processors: dict[int, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
+    own: dict[int, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
     # What each of the user's callbacks said last, and at how many tokens. They may keep state, so
     # a step that is repeated after a fault must not ask them again.
     answers: dict[Hashable, tuple[int, Tensor]] = field(default_factory=dict)
-    _history: tuple[list[int], array[int]] | None = None  # made from that list of tokens
+    history: tuple[list[int], array[int]] | None = None  # made from that list of tokens
 
-    def __post_init__(self) -> None:
-        self.width = len(self.prompt) if self.embeds is None else len(self.embeds)
-        self.keys = self.prompt if self.embeds is None else ()
-        if source := self.source:
-            self.source_size, self.width = source.size, source.size + self.width
-            self.keys = (source.key,) * source.size + self.keys
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """All of a request that must outlast a fault. Its row and its cache can be rebuilt from this."""
+
+    id: Hashable
+    prompt: Prompt
+    options: JobOptions
+
+    tokens: list[int] = field(default_factory=list)
+    details: Details = field(default_factory=Details)
+    # The positions that have keys, or will once the device is done. It is 0 until the job is prefilled.
+    cached: int = 0
+    draft: Sequence[int] = ()  # guessed tokens after `tokens`, which a pass is checking
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # if a pass sets it, the job fails in place of its next token
+    search: BeamSearch | None = None  # of which it is a beam
+    processors: ProcessorState = field(default_factory=ProcessorState)
+    arrived: float = field(default_factory=time.monotonic)
 
     @property
     def length(self) -> int:
-        return self.width + len(self.tokens) + self.awaited
-
-    @property
-    def cached(self) -> int:
-        """The positions of a running job that have keys. Its newest token has yet to go through the model."""
-        return self.length - 1
-
-    @property
-    def decoder_width(self) -> int:
-        return self.width - self.source_size
+        """The positions of its source, its prompt and its tokens so far."""
+        return self.prompt.width + len(self.tokens)
 
     @property
     def decoder_length(self) -> int:
-        return self.length - self.source_size
-
-    @property
-    def is_keyed(self) -> bool:
-        """Whether all of its prompt can be shared, and so its answer too."""
-        return len(self.keys) == self.width
-
-    def all_keys(self) -> tuple[int, ...]:
-        return (*self.keys, *self.tokens) if self.is_keyed else self.keys
-
-    def next_cut(self, position: int) -> int:
-        """The first position from this one on at which its prompt may be cut."""
-        block = self.media and self.media.block_at(position)
-        # An encoder takes a source whole, and the decoder's first token need not wait.
-        return block.stop if block else max(position, self.source_size + 1)
-
-    def positions(self, first: int, last: int, axis: int = -1) -> Sequence[int]:
-        """As the model counts them."""
-        return self.media.positions(first, last, axis) if self.media else range(first, last)
-
-    def ids(self, first: int, last: int) -> list[int]:
-        """The tokens at positions `first` to `last`, exclusive, of which none is the source's."""
-        first, last, width = (at - self.source_size for at in (first, last, self.width))
-        new = self.tokens[max(first - width, 0) : max(last - width, 0)]
-        end = width + len(self.tokens)
-        guessed = self.guesses[max(first - end, 0) : last - end] if last > end else ()
-        return [*self.prompt[first:last], *new, *guessed]
-
-    def with_tokens(self, tokens: list[int]) -> Job:
-        """Make a stand-in, which a processor or a stopper treats as it would this job with those tokens."""
-        other = copy.copy(self)
-        other.tokens = tokens
-        return other
+        return len(self.tokens) + self.prompt.decoder_width
 
     @property
     def beams(self) -> Sequence[Job]:
         """The jobs that must start, run and end with this one, itself included."""
         return self.search.jobs if self.search else (self,)
 
+    def all_keys(self) -> tuple[int, ...]:
+        """Return what the radix tree knows its prompt and its answer by."""
+        return (*self.prompt.keys, *self.tokens) if self.prompt.is_keyed else self.prompt.keys
+
+    def ids(self, first: int, last: int) -> list[int]:
+        """Return the tokens at positions `first` to `last`, exclusive, of which none is the source's."""
+        prompt = self.prompt
+        own = prompt.ids[first - prompt.source_size : last - prompt.source_size]
+        first, last = max(first - prompt.width, 0), max(last - prompt.width, 0)
+        end = len(self.tokens)
+        drafted = self.draft[max(first - end, 0) : last - end] if last > end else ()
+        return [*own, *self.tokens[first:last], *drafted]
+
     def history(self, last: int | None = None) -> list[int]:
-        """What stock would show a processor of this prompt alone, or the `last` tokens of that."""
+        """Return what stock would show a processor of this prompt alone, or the `last` tokens of that."""
         if last is None:
-            return [*self.prompt, *self.tokens]
-        return [*self.prompt[-last:], *self.tokens[-last:]][-last:]
+            return [*self.prompt.ids, *self.tokens]
+        return [*self.prompt.ids[-last:], *self.tokens[-last:]][-last:]
 
     def history_array(self) -> array[int]:
-        """The whole `history`, for reading only. Unlike that, it costs only the tokens that are new."""
-        if not (self._history and self._history[0] is self.tokens):
-            self._history = self.tokens, array("i", self.prompt)
-        known = self._history[1]
-        known.extend(self.tokens[len(known) - len(self.prompt) :])
+        """Return the whole `history`, for reading only. Unlike that, it costs only the new tokens."""
+        state = self.processors
+        if not (state.history and state.history[0] is self.tokens):
+            state.history = self.tokens, array("i", self.prompt.ids)
+        known = state.history[1]
+        known.extend(self.tokens[len(known) - len(self.prompt.ids) :])
         return known
 
     def ask_once(self, callback: Hashable, ask: Callable[[], Tensor]) -> Tensor:
-        step = len(self.tokens)
-        if callback not in self.answers or self.answers[callback][0] != step:
-            self.answers[callback] = step, ask()
-        return self.answers[callback][1]
-
-    def forget_half_a_token(self) -> None:
-        """A token is recorded last, so what is there beyond it comes from a step that was cut off."""
-        for kept in (self.logprobs, self.tops, self.scores, self.logits, self.weight_versions):
-            del kept[len(self.tokens) :]
-        self.own_processors.clear()
-        self.awaited = 0
+        """Return a callback's answer for the next token, and `ask` only if there is none yet."""
+        answers, step = self.processors.answers, len(self.tokens)
+        if callback not in answers or answers[callback][0] != step:
+            answers[callback] = step, ask()
+        return answers[callback][1]
 
     def fail(self, error: str) -> None:
         self.error, self.finish_reason = error, "error"
@@ -166,5 +120,5 @@ class Job:
 def by_rules(jobs: list[Job]) -> dict[Rules, list[Job]]:
     groups: dict[Rules, list[Job]] = {}
     for job in jobs:
-        groups.setdefault(job.rules, []).append(job)
+        groups.setdefault(job.options.rules, []).append(job)
     return groups

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from ..api.answers import OF_REQUESTS, THOUGHT, AnswerOptions
 from ..api.generator import ContinuousBatchGenerator
 from ..api.options import vocabulary_of
+from ..core.options import Penalties
 from ..core.request import Completion, FinishReason, Request, Score
-from ..core.rules import Penalties
 from ..decoding.penalties import penalise
 from ..decoding.scores import read_top, top_of, unzipped
 from ..decoding.stop_strings import Spelling, spelling_of

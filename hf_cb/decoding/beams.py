@@ -5,8 +5,8 @@ The device ranks the continuations of all searches at once. The few that are lef
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ import torch
 
 from ..cache.memory import upload
 from ..core.beams import BeamSearch, Hypothesis
-from ..core.job import Job
+from ..core.job import Job, ProcessorState
+from ..core.options import Rules
 from ..core.request import FinishReason
-from ..core.rules import Rules
 from .scores import read_top, top_of
 
 LAST = -1e9  # stock adds this to a score to put it behind all others
@@ -27,10 +27,13 @@ _unique = count()
 
 def begin_search(job: Job) -> None:
     """Give a job that has its final prompt and variant the other beams of its search."""
-    assert job.rules.beams
-    if not job.is_keyed:  # its beams share the prompt, though no other job can
-        job.keys = (~(1 << 300) - next(_unique),) * job.width
-    others = [job.with_tokens([]) for _ in range(job.rules.beams.num_beams - 1)]
+    assert job.options.rules.beams
+    if not job.prompt.is_keyed:  # its beams share the prompt, though no other job can
+        job.prompt = job.prompt.with_keys((~(1 << 300) - next(_unique),) * job.prompt.width)
+    others = [
+        replace(job, tokens=[], processors=ProcessorState())
+        for _ in range(job.options.rules.beams.num_beams - 1)
+    ]
     search = BeamSearch(job, [job, *others])
     for beam in search.jobs:
         beam.search = search
@@ -87,8 +90,8 @@ def advance(
 ) -> list[Hypothesis] | None:
     """Take in a step's candidates. Returns those that go on, or None if the search has ended."""
     job: Job = search.leader
-    assert job.rules.beams
-    beams, penalty, early_stopping, _ = job.rules.beams
+    assert job.options.rules.beams
+    beams, penalty, early_stopping, _ = job.options.rules.beams
     candidates, length = _candidates(search, ranking, max_positions), len(job.tokens) + 1
     search.scores += [] if ranking.scores is None else [ranking.scores]
     search.logits += [] if ranking.logits is None else [ranking.logits]
@@ -106,7 +109,7 @@ def advance(
     going = _best(going, beams)
 
     is_full = all(one.reason for one in search.finished)
-    longest = job.budget if early_stopping == "never" and penalty > 0 else length
+    longest = job.options.budget if early_stopping == "never" and penalty > 0 else length
     worst = search.finished[-1].score if is_full else LAST
     can_improve = _rounded(going[0].score / longest**penalty) > worst
     has_ended = all(one.reason for one in candidates) or (is_full and early_stopping is True)
@@ -116,7 +119,7 @@ def advance(
 def _candidates(
     search: BeamSearch, ranking: Ranking, max_positions: int | None
 ) -> list[Hypothesis]:
-    rules, running, numbers = search.leader.rules, _running(search), ranking.numbers
+    rules, running, numbers = search.leader.options.rules, _running(search), ranking.numbers
     size, width = rules.beams.candidates, 2 * rules.top_count
     columns = (numbers[i * size : (i + 1) * size] for i in range(4))
     candidates = []
@@ -129,12 +132,15 @@ def _candidates(
 
 
 def _reason(job: Job, token: int, max_positions: int | None) -> FinishReason | None:
-    if token in job.rules.eos:
+    if token in job.options.rules.eos:
         return "eos"
-    if any(stopper([job.with_tokens([*job.tokens, token])]) for stopper in job.rules.stoppers):
+    if any(
+        stopper([replace(job, tokens=[*job.tokens, token])])
+        for stopper in job.options.rules.stoppers
+    ):
         return "stop"
     is_at_limit = max_positions is not None and job.decoder_length >= max_positions
-    return "length" if len(job.tokens) + 1 == job.budget or is_at_limit else None
+    return "length" if len(job.tokens) + 1 == job.options.budget or is_at_limit else None
 
 
 def _best(hypotheses: list[Hypothesis], size: int) -> list[Hypothesis]:
@@ -174,13 +180,13 @@ def extend(search: BeamSearch, forks: dict[Job, Job]) -> None:
 
 def answer_of(job: Job, hypothesis: Hypothesis) -> Job:
     """Make a copy of a search's leader that has ended with this hypothesis."""
-    answer = copy.copy(job)
+    answer = replace(job, details=replace(job.details))
     take_answer(answer, hypothesis)
     return answer
 
 
 def take_answer(job: Job, hypothesis: Hypothesis) -> None:
     path = hypothesis.path()
-    job.tokens, job.logprobs = [one.token for one in path], [one.logprob for one in path]
-    job.tops = [one.top for one in path if one.top]
+    job.tokens, job.details.logprobs = [one.token for one in path], [one.logprob for one in path]
+    job.details.tops = [one.top for one in path if one.top]
     job.finish_reason = hypothesis.reason or "length"

@@ -49,7 +49,7 @@ def _is_stocks(callback: object) -> bool:
 
 def own_processors(jobs: list[Job], scores: torch.Tensor, option: str = PROCESSORS) -> torch.Tensor:
     """This stage gives each row to the processors that its job has for this option."""
-    return on_each_alone(lambda job: enumerate(job.callbacks[option]), option, jobs, scores)
+    return on_each_alone(lambda job: enumerate(job.options.callbacks[option]), option, jobs, scores)
 
 
 def on_each_alone(
@@ -64,7 +64,7 @@ def on_each_alone(
                 ask = partial(processor, _ids_of(job, scores.device), own.clone())
                 own[:] = job.ask_once((name, index), ask)
         except Exception as error:
-            if not job.rules.fails_alone or is_out_of_memory(error):
+            if not job.options.rules.fails_alone or is_out_of_memory(error):
                 raise
             job.error = f"a logits processor raised {error!r}"
     return scores
@@ -75,11 +75,11 @@ def met_criteria(shared: StoppingCriteriaList | None, jobs: list[Job]) -> list[J
     verdicts = {}
     for job in jobs:
         try:
-            criteria = shared or StoppingCriteriaList(job.callbacks[CRITERIA])
-            ask = partial(criteria, _ids_of(job, job.rules.device), None)
+            criteria = shared or StoppingCriteriaList(job.options.callbacks[CRITERIA])
+            ask = partial(criteria, _ids_of(job, job.options.rules.device), None)
             verdicts[job] = job.ask_once(CRITERIA, ask).reshape(1)
         except Exception as error:
-            if not job.rules.fails_alone:
+            if not job.options.rules.fails_alone:
                 raise
             job.fail(f"its stopping criterion raised {error!r}")
     return list(compress(verdicts, torch.cat([*verdicts.values()]).tolist())) if verdicts else []

@@ -33,10 +33,10 @@ class _Texts:
 
     def catch_up(self) -> None:
         for number, (job, text) in enumerate(self.jobs.items()):
-            prompt = len(job.prompt) + (len(job.source.ids) if job.source else 0)
+            prompt = len(job.prompt.ids) + (len(job.prompt.source.ids) if job.prompt.source else 0)
             start = len(text) or (prompt if number else 0)
             if not text:
-                text += [*(job.source.ids if job.source else ()), *job.prompt]
+                text += [*(job.prompt.source.ids if job.prompt.source else ()), *job.prompt.ids]
             text += job.tokens[len(text) - prompt :]
             for at in range(start, len(text)):
                 for size in (size for size in SIZES if size <= at):
@@ -95,7 +95,7 @@ class Drafter:
             self._by_prompt = {key: one for key, one in self._by_prompt.items() if one in used}
             self._most = 2 * len(self._records)
         for job in (job for job in jobs if _may_guess(job) and job not in self._records):
-            key = job.source and job.source.key, job.prompt
+            key = job.prompt.source and job.prompt.source.key, job.prompt.ids
             if key not in self._by_prompt or len(self._by_prompt[key].jobs) >= MAX_SAMPLES:
                 self._by_prompt[key] = _Texts()
             self._records[job] = _Record(texts := self._by_prompt[key])
@@ -117,12 +117,12 @@ class Drafter:
             record.texts.catch_up()
             length, following = record.texts.match(job)
             record.note(job, length, following)
-            most = min(job.budget - len(job.tokens) - 1, ROOM - len(rows))
+            most = min(job.options.budget - len(job.tokens) - 1, ROOM - len(rows))
             most = min(most, max_positions - job.decoder_length) if max_positions else most
             chance = 1.0
             for place, token in enumerate(following[: max(most, 0)]):
                 chance *= record.chance(length + place)
-                if chance < least or token >= vocabulary or token in job.rules.eos:
+                if chance < least or token >= vocabulary or token in job.options.rules.eos:
                     break
                 offers.append((chance, job, token))
         guesses: dict[Job, list[int]] = {}
@@ -133,4 +133,4 @@ class Drafter:
 
 def _may_guess(job: Job) -> bool:
     """A function that steers must see each token once, and none that is wrong."""
-    return job.rules.may_guess and not (job.variant and job.variant.edits)
+    return job.options.rules.may_guess and not (job.options.variant and job.options.variant.edits)

@@ -34,8 +34,10 @@ class Lockstep:
         """Take in the step's tokens, then ask the criteria."""
         tokens = self.ids.new_tensor([job.tokens[-1] for job in jobs])
         self.ids = torch.cat([self.ids, self._spread(jobs, tokens, self.pad)[:, None]], dim=1)
-        if jobs[0].scores:
-            self.scores += (self._spread(jobs, torch.stack([job.scores[-1] for job in jobs]), 0),)
+        if jobs[0].details.scores:
+            self.scores += (
+                self._spread(jobs, torch.stack([job.details.scores[-1] for job in jobs]), 0),
+            )
         return list(compress(jobs, criteria(self.ids, self.scores or None)[_rows(jobs)].tolist()))
 
     def _spread(self, jobs: list[Job], values: torch.Tensor, filler: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from ..cache.memory import upload
 from ..core.job import Job
-from ..core.rules import Penalties
+from ..core.options import Penalties
 from .histories import padded
 
 OPTIONS = ("presence_penalty", "frequency_penalty", "logit_bias")
@@ -61,5 +61,7 @@ def penalise(
 
 def penalise_jobs(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
     """This stage serves all jobs of a batch at once, each by its own penalties."""
-    answers = [job.history_array()[len(job.prompt) :] for job in jobs]
-    return penalise(scores, answers, [job.penalties for job in jobs if job.penalties])
+    answers = [job.history_array()[len(job.prompt.ids) :] for job in jobs]
+    return penalise(
+        scores, answers, [job.options.penalties for job in jobs if job.options.penalties]
+    )

@@ -20,7 +20,7 @@ from transformers.generation import logits_process as stock
 
 from ..cache.memory import upload
 from ..core.job import Job
-from ..core.rules import Stage
+from ..core.options import Stage
 from ..model import compat
 from ..model.compat import Model
 from . import filters
@@ -54,24 +54,24 @@ WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogi
 
 def _is_first_free_step(processor: stock.LogitsProcessor, job: Job) -> bool:
     """After a prompt of one token, a forced BOS takes the first step."""
-    return len(job.tokens) == int(len(job.prompt) <= 1 and processor.follows_forced_bos)
+    return len(job.tokens) == int(len(job.prompt.ids) <= 1 and processor.follows_forced_bos)
 
 
 # They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
 LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
     stock.MinLengthLogitsProcessor: lambda p, job: (
-        0 if job.decoder_length < job.row_options.get("min_length", p.min_length) else None
+        0 if job.decoder_length < job.options.row_options.get("min_length", p.min_length) else None
     ),
     stock.MinNewTokensLengthLogitsProcessor: lambda p, job: (
         TEMPLATE_WIDTH
-        if len(job.tokens) < job.row_options.get("min_new_tokens", p.min_new_tokens)
+        if len(job.tokens) < job.options.row_options.get("min_new_tokens", p.min_new_tokens)
         else None
     ),
     stock.ForcedBOSTokenLogitsProcessor: lambda p, job: (
-        1 if len(job.prompt) + len(job.tokens) == 1 else None
+        1 if len(job.prompt.ids) + len(job.tokens) == 1 else None
     ),
     stock.ForcedEOSTokenLogitsProcessor: lambda p, job: (
-        p.max_length - 1 if len(job.tokens) == job.budget - 1 else None
+        p.max_length - 1 if len(job.tokens) == job.options.budget - 1 else None
     ),
     stock.SuppressTokensAtBeginLogitsProcessor: (
         lambda p, job: p.begin_index if _is_first_free_step(p, job) else None
@@ -263,14 +263,14 @@ class Processors:
         """For processors that hold a row's state, and for those that we have never seen."""
         for row, job in enumerate(jobs):
             own, history = scores[row : row + 1], job.history()
-            if index not in job.own_processors:
-                processor = self.from_stock(list(job.prompt), job.budget, job.negative_prompt)[
-                    index
-                ]
-                for length in range(len(job.prompt), len(history)):  # catches up after a fault
+            if index not in job.processors.own:
+                processor = self.from_stock(
+                    list(job.prompt.ids), job.options.budget, job.prompt.negative_ids
+                )[index]
+                for length in range(len(job.prompt.ids), len(history)):  # catches up after a fault
                     _on_ids(processor, [history[:length]], own.clone())
-                job.own_processors[index] = processor
-            own[:] = _on_ids(job.own_processors[index], [history], own)
+                job.processors.own[index] = processor
+            own[:] = _on_ids(job.processors.own[index], [history], own)
         return scores
 
 
@@ -335,7 +335,7 @@ def _on_padded(
 
 def _encoder_ids(job: Job) -> tuple[int, ...]:
     """Where there is no encoder, stock takes the prompt for its input."""
-    return job.source.ids if job.source else job.prompt
+    return job.prompt.source.ids if job.prompt.source else job.prompt.ids
 
 
 def _favour_the_prompt(

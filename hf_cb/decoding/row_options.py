@@ -53,7 +53,7 @@ def take_row_options(options: dict[str, Any]) -> dict[str, float]:
 
 
 def values_of(jobs: list[Job], name: str, default: Any) -> list[Any]:
-    return [job.row_options.get(name, default) for job in jobs]
+    return [job.options.row_options.get(name, default) for job in jobs]
 
 
 def row_option(jobs: list[Job], name: str, default: float, device: torch.device) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from ..cache.memory import is_out_of_memory, upload
 from ..core.job import Job
-from ..core.rules import Rules
+from ..core.options import Rules
 from .beams import Ranking, rank
 from .noise import draw
 from .row_options import row_option
@@ -32,13 +32,13 @@ class Draw(NamedTuple):
 
     def append_to(self, job: Job) -> None:
         if self.logprob is not None:
-            job.logprobs.append(self.logprob)
+            job.details.logprobs.append(self.logprob)
         if self.top is not None:
-            job.tops.append(self.top)
+            job.details.tops.append(self.top)
         if self.scores is not None:
-            job.scores.append(self.scores)
+            job.details.scores.append(self.scores)
         if self.logits is not None:
-            job.logits.append(self.logits)
+            job.details.logits.append(self.logits)
         job.tokens.append(self.token)
 
 
@@ -75,7 +75,7 @@ class PendingDraws(NamedTuple):
                 if job.error or token < 0:
                     job.fail(job.error or NOT_FINITE)
                     continue
-                own = logprob if job.rules.keeps_logprobs else None
+                own = logprob if job.options.rules.keeps_logprobs else None
                 draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
         return draws
 
@@ -87,7 +87,7 @@ def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> Pen
     """
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
-        rows_of[job.rules].append(row)
+        rows_of[job.options.rules].append(row)
     groups = []
     for rules, rows in rows_of.items():
         assert logits is not None
@@ -133,7 +133,7 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
     for stage in rules.stages:
         scores = stage(jobs, scores)
     if rules.do_sample:
-        keys, steps = [job.noise_key for job in jobs], [len(job.tokens) for job in jobs]
+        keys, steps = [job.options.noise_key for job in jobs], [len(job.tokens) for job in jobs]
         tokens = draw(scores, keys, steps, has_kernels=tunes_cpu)
     elif tunes_cpu:  # NumPy's is several times faster, and treats ties and NaN alike
         tokens = torch.from_numpy(scores.numpy().argmax(-1))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -72,31 +71,18 @@ class Guide:
     That follows from the tokens, so it outlasts a fault.
     """
 
-    def __init__(self, option: str, start: LLMatcher, read: int = 0) -> None:
-        """The grammar is that of this `option`. `start` has `read` so many tokens of the answer."""
-        self.option, self._start, self._read = option, start, read
+    def __init__(self, option: str, start: LLMatcher) -> None:
+        """The grammar is that of this `option`."""
+        self.option, self._start = option, start
         self._place: tuple[LLMatcher, int] | None = None
 
     def after(self, tokens: list[int]) -> LLMatcher:
         place, self._place = self._place, None  # if a Ctrl-C lands below, start again
-        matcher, read = place or (self._start.deep_copy(), self._read)
+        matcher, read = place or (self._start.deep_copy(), 0)
         if read < len(tokens):
             matcher.consume_tokens(tokens[read:])
         self._place = matcher, len(tokens)
         return matcher
-
-
-@dataclass(eq=False, slots=True)
-class GuidedJob(Job):
-    """A guided job is one whose answer must fit a schema."""
-
-    guide: Guide | None = None
-
-    def with_tokens(self, tokens: list[int]) -> Job:
-        """The `tokens` must go on from the job's own. If they leave the schema, only the stand-in fails."""
-        other = cast(GuidedJob, Job.with_tokens(self, tokens))
-        other.guide = Guide(_guide_of(self).option, _matcher(self, self.tokens), len(self.tokens))
-        return other
 
 
 class Schemas:
@@ -166,7 +152,7 @@ class Schemas:
                 why = "it ended with an EOS that is not a special token"
             if why is not None:
                 job.fail(
-                    f"its `{_guide_of(job).option}` cannot be met, as when another option bans or forces "
+                    f"its `{job.options.guide.option}` cannot be met, as when another option bans or forces "
                     f"a token: {why}"
                 )
         return []
@@ -181,14 +167,8 @@ def _special(tokenizer: PreTrainedTokenizerBase, tokens: set[int]) -> set[int]:
     }
 
 
-def _guide_of(job: Job) -> Guide:
-    guide = cast(GuidedJob, job).guide
-    assert guide
-    return guide
-
-
 def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
-    return _guide_of(job).after(tokens)
+    return job.options.guide.after(tokens)
 
 
 def _error_of(matcher: LLMatcher) -> str:

@@ -6,8 +6,9 @@ import torch
 
 from ..cache.memory import upload
 from ..core.job import Job
+from ..core.options import JobOptions, Rules
+from ..core.prompt import Prompt
 from ..core.request import Score
-from ..core.rules import Rules
 
 
 class Sheet:
@@ -50,14 +51,17 @@ def jobs_for(sheets: list[Sheet]) -> list[Job]:
 
     def mark_last(jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
         for job, row in zip(jobs, logits.split(1), strict=True):
-            mark(job, job.width - 1, row)
+            mark(job, job.prompt.width - 1, row)
         return logits
 
     rules = Rules(stages=[mark_last], scorer=mark)
-    jobs = [Job(index, sheet.inputs, 1, rules) for index, sheet in enumerate(sheets)]
-    for job, sheet in zip(jobs, sheets, strict=True):
+    jobs = []
+    for index, sheet in enumerate(sheets):
+        prompt, options = Prompt(f"pair {index}", sheet.inputs), JobOptions(1, rules)
         if len(sheet.tokens) > 1:  # what is scored must go through the model, so it is not shared
-            job.keys, job.scored = job.keys[: sheet.first], range(sheet.first, job.width - 1)
+            prompt.keys = prompt.keys[: sheet.first]
+            options.scored = range(sheet.first, prompt.width - 1)
+        jobs.append(Job(index, prompt, options))
     return jobs
 
 

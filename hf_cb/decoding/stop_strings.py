@@ -66,7 +66,11 @@ class Spelling:
         return tuple(one if isinstance(one, AnswerStop) else self._spelt(one) for one in strings)
 
     def stopped(self, jobs: list[Job]) -> list[Job]:
-        return [job for job in jobs if self.has_ended(job.prompt, job.tokens, job.stop_strings)]
+        return [
+            job
+            for job in jobs
+            if self.has_ended(job.prompt.ids, job.tokens, job.options.stop_strings)
+        ]
 
     def has_ended(
         self, prompt: Sequence[int], tokens: list[int], strings: tuple[str | bytes, ...]

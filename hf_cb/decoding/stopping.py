@@ -18,16 +18,16 @@ def mark_finished(jobs: list[Job]) -> None:
     for job in jobs:
         if job.finish_reason:
             continue
-        if job.tokens[-1] in job.rules.eos:
+        if job.tokens[-1] in job.options.rules.eos:
             job.finish_reason = "eos"
         elif job in stopped:
             job.finish_reason = "stop"
-        elif len(job.tokens) == job.budget:
+        elif len(job.tokens) == job.options.budget:
             job.finish_reason = "length"
         elif is_overdue(job):
             job.finish_reason = "time"
 
 
 def is_overdue(job: Job) -> bool:
-    limit = job.rules.max_time
+    limit = job.options.rules.max_time
     return limit is not None and time.monotonic() - job.arrived > limit

@@ -71,7 +71,7 @@ class Follower:
         work, host, old = self._work, self._work.host, self._work.choice
         self._epoch = None  # so that a fault here leads to another try
         work.prefix_cache.forget_origin()
-        work.guessed = {}  # the old model drew them
+        work.draft_logits = {}  # the old model made them
         choice = old if self.keeps_runner else choose_runner(host)
         # Autocast that is entered by mistake must not cost running jobs their keys. The cache objects.
         is_recast = bool(work.scheduler.running) and self._key.modes != host.identity.key.modes
@@ -80,7 +80,9 @@ class Follower:
             work.note_choice(choice)
             work.scheduler.outdate()
         else:
-            if any(job.media for job in self._ledger.reported):  # they are laid out for `old`
+            if any(
+                job.prompt.media for job in self._ledger.reported
+            ):  # they are laid out for `old`
                 choice = stock_steps(host, choice.why_not_faster or "its runner has changed")
             work.adopt(choice)
             self._recovery.rebuild()

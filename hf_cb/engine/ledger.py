@@ -50,7 +50,8 @@ class Ledger:
     def repair(self, max_positions: int | None) -> list[Job]:
         """Work out the news and the arrivals from the jobs alone. Returns the jobs that were running."""
         for job in self.reported:
-            job.forget_half_a_token()
+            job.details.truncate(len(job.tokens))  # a token is recorded last
+            job.processors.own.clear()
             if job.search and not job.finish_reason:
                 job.search.restart()
         self.news = {}

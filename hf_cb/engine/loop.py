@@ -18,7 +18,6 @@ from ..probe.verdicts import Choice
 from ..runners.accelerators import SMALL_CALL
 from ..runners.gallery import Gallery
 from ..runners.results import hand_out
-from ..scheduling.plan import Allowance, Plan
 from .changes import Follower
 from .commits import Committer
 from .ledger import Ledger
@@ -127,7 +126,7 @@ class Engine:
     def submit(self, job: Job) -> None:
         """Queue a job that fits the model. One that has failed already is only reported."""
         self._recovery.begin()
-        if job.rules.beams and not job.finish_reason:
+        if job.options.rules.beams and not job.finish_reason:
             begin_search(job)
         self._ledger.add(job)
         self._recovery.end()
@@ -145,7 +144,7 @@ class Engine:
                 for beam in job.beams:
                     self._work.scheduler.retire(beam)
             if job.search:  # none of its beams is an answer yet
-                job.tokens, job.weight_versions = [], []
+                job.tokens, job.details.weight_versions = [], []
         self._recovery.end()
         return is_open
 
@@ -219,57 +218,39 @@ class Engine:
     def _run_until_news(self, is_streamed: bool) -> None:
         """A plan may all go into a long prompt, so it can take several to reach a token."""
         work, recovery = self._work, self._recovery
-        in_lockstep = next(iter(self._ledger.reported)).rules.in_lockstep
+        in_lockstep = next(iter(self._ledger.reported)).options.rules.in_lockstep
         version = self._follower.monitor.count if self._follower else 0
-        has_news = self._committer.commit_waiting(version)
+        has_news = self._accept_drafts(version)
         while not has_news and self._has_work():
             allowance = work.allowance(is_streamed, in_lockstep)
-            planned, work.ahead = work.ahead, None
-            plan = planned or work.scheduler.plan(allowance)  # 1. schedule
-            stand_ins = work.add_guesses(plan)
-            jobs = [job for job in plan.jobs if not job.finish_reason]
+            plan = work.scheduler.plan(allowance)  # 1. schedule
+            work.add_guesses(plan)
             phase, draws = Phase.MOVING, None
             try:
-                if not planned:
-                    work.runner.follow(plan)
+                work.runner.follow(plan)
                 phase = Phase.RUNNING
-                logits = hand_out(plan, work.runner.run(plan))  # 2. run
+                logits = work.hold_drafts(plan, hand_out(plan, work.runner.run(plan)))  # 2. run
                 phase = Phase.SAMPLING
-                drawing, has_kernel = plan.jobs + stand_ins, work.accelerators.tunes_cpu
-                pending = sample(drawing, logits, has_kernel)  # 3. sample
-                phase = Phase.ADVANCING
-                self._advance(plan, allowance)
-                draws = pending.read()
+                draws = sample(plan.jobs, logits, work.accelerators.tunes_cpu).read()  # 3. sample
             except BaseException as error:
                 if not recovery.can_retry(error, plan, phase, in_lockstep):
                     raise
             if draws is None:
                 has_news = not recovery.make_room(plan, phase, allowance)
             else:  # 4. commit
-                has_news = self._committer.commit(plan, jobs, stand_ins, draws, version)
+                work.advance(plan)
+                has_news = self._committer.commit(plan.jobs, draws, version)
         if not (work.scheduler or self._ledger.arrivals):
             work.rest()
+
+    def _accept_drafts(self, version: int) -> bool:
+        """Give a token, with no pass, to each job whose newest was drafted. Returns whether any was."""
+        jobs, logits = self._work.take_right_drafts()
+        if jobs:
+            draws = sample(jobs, logits, self._work.accelerators.tunes_cpu).read()
+            self._committer.commit(jobs, draws, version)
+        return bool(jobs)
 
     def _has_work(self) -> bool:
         self._queue_arrivals()  # a rebuild puts jobs back among them
         return bool(self._work.scheduler)
-
-    def _advance(self, plan: Plan, allowance: Allowance) -> None:
-        """Move the schedule past a step that is launched. If the device is busy, plan the next one."""
-        work, scheduler = self._work, self._work.scheduler
-        work.count(plan)
-        work.throttle.ease()
-        scheduler.advance(plan)
-        work.runner.gallery.release(plan.starting)
-        if work.runner.plans_ahead and plan.jobs and not any(job.search for job in plan.jobs):
-            for job in plan.jobs:
-                job.awaited = 1
-                if job.finish_reason or len(job.tokens) + 1 == job.budget:
-                    scheduler.retire(job)
-            if scheduler:
-                ahead = scheduler.plan(allowance)
-                work.runner.follow(ahead)
-                work.runner.prepare(ahead)
-                work.ahead = ahead
-            for job in plan.jobs:
-                job.awaited = 0

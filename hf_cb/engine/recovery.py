@@ -25,11 +25,10 @@ class Phase(enum.Enum):
     MOVING = enum.auto()  # the cache is being rearranged
     RUNNING = enum.auto()  # the pass writes only to slots that nobody reads yet
     SAMPLING = enum.auto()  # the user's processors may have seen the step
-    ADVANCING = enum.auto()  # the schedule has moved on
 
     @property
     def leaves_cache_whole(self) -> bool:
-        return self in (Phase.RUNNING, Phase.SAMPLING)
+        return self is not Phase.MOVING
 
 
 class Recovery:
@@ -60,9 +59,10 @@ class Recovery:
 
     def can_retry(self, error: BaseException, plan: Plan, phase: Phase, in_lockstep: bool) -> bool:
         """Whether a step that failed may be tried again with less. If not, the error is the caller's."""
+        self._work.draft_logits = {}
         for job in plan.jobs:
-            job.own_processors.clear()  # they may have seen this step
-        was_seen = in_lockstep and phase in (Phase.SAMPLING, Phase.ADVANCING)
+            job.processors.own.clear()  # they may have seen this step
+        was_seen = in_lockstep and phase is Phase.SAMPLING
         # Other processes that share the model would be left inside a pass.
         if is_out_of_memory(error) and not (was_seen or self._work.host.ranks):
             return True
@@ -91,8 +91,6 @@ class Recovery:
             work.accelerators.switch_off()  # which frees their copy of the weights
 
         if can_go_on and phase.leaves_cache_whole:
-            for job in scheduler.running.keys() - set(jobs):  # it has ended, and was still planned
-                scheduler.retire(job)
             scheduler.drop_idle_pieces()
             if not work.runner.can_repeat:
                 work.runner.forget_rows()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ import torch
 from ..cache.memory import free_bytes, is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
-from ..decoding import Draw
 from ..decoding.drafts import ROOM, Drafter
 from ..model.host import Host
 from ..model.kept import kept_for
@@ -58,8 +57,8 @@ class Workspace:
         self.runner: Runner
         self.prefix_cache: PrefixCache
         self.scheduler: Scheduler
-        self.ahead: Plan | None  # the next step, if it was planned while the device ran the last
-        self.guessed: dict[Job, deque[Draw]]  # tokens behind right guesses, yet to be committed
+        # The logits after each row's drafted tokens, which give a token each while the draft is right.
+        self.draft_logits: dict[Job, torch.Tensor]
         self._drafter = Drafter()
         self.adopt(choice)
         shares = choice.shares or {str(host.device): 1.0}
@@ -92,7 +91,7 @@ class Workspace:
             self.runner.gallery.rates = kept_for(self.host.model).image_rates
 
     def drop_cache(self) -> None:
-        self.ahead, self.guessed = None, {}
+        self.draft_logits = {}
         self.runner.drop_cache()
         self.scheduler = Scheduler(self._traits())
 
@@ -128,7 +127,7 @@ class Workspace:
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
             self.runner.pools.states.expected = 1 + max(
-                2 * rows, rows + ROOM * any(job.rules.may_guess for job in jobs)
+                2 * rows, rows + ROOM * any(job.options.rules.may_guess for job in jobs)
             )
 
     def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
@@ -151,21 +150,46 @@ class Workspace:
         room = int(self.free_bytes * SCORES_SHARE) // (BYTES_PER_LOGIT * self.host.vocabulary)
         return MIN_SCORED if self.host.device.type == "cpu" else max(room, MIN_SCORED)
 
-    def add_guesses(self, plan: Plan) -> list[Job]:
-        """Let the rows of a narrow pass guess. Returns a stand-in for each guess, to draw the token after it."""
+    def add_guesses(self, plan: Plan) -> None:
+        """Let the rows of a narrow pass guess their next tokens."""
         is_narrow = not (plan.prompts or plan.starting or self.throttle.is_frugal)
         if is_narrow and self.runner.checks_guesses:
             guesses = self._drafter.propose(
                 plan.jobs, self.host.vocabulary, self.host.max_positions
             )
             self.scheduler.add_guesses(plan, guesses)
-        return [
-            job.with_tokens(job.tokens + job.ids(job.length, last))
-            for job, _, last, *_ in plan.guesses
-        ]
 
-    def count(self, plan: Plan) -> None:
-        """Add a step that has been launched to the stats."""
+    def hold_drafts(self, plan: Plan, logits: torch.Tensor | None) -> torch.Tensor | None:
+        """Set the logits of `plan.guesses` aside, and return those of `plan.jobs`."""
+        if logits is None or not plan.guesses:
+            return logits
+        counts = Counter(segment.job for segment in plan.guesses)
+        own, *others = logits.split([len(plan.jobs), *counts.values()])
+        self.draft_logits = dict(zip(counts, others, strict=True))
+        return own
+
+    def take_right_drafts(self) -> tuple[list[Job], torch.Tensor | None]:
+        """Return the jobs whose newest token was drafted, with the logits after that token."""
+        right = {
+            job: logits
+            for job, logits in self.draft_logits.items()
+            if len(logits) and not job.finish_reason and job.tokens[-1] == job.draft[0]
+        }
+        for job in right:
+            self.scheduler.accept_guess(job)
+        self.draft_logits = {job: logits[1:] for job, logits in right.items()}
+        self.stats.accepted_tokens += len(right)
+        self.stats.computed_tokens += len(right)
+        return list(right), torch.stack([one[0] for one in right.values()]) if right else None
+
+    def advance(self, plan: Plan) -> None:
+        """Move the schedule past a step that has run."""
+        self._count(plan)
+        self.throttle.ease()
+        self.scheduler.advance(plan)
+        self.runner.gallery.release(plan.starting)
+
+    def _count(self, plan: Plan) -> None:
         stats, scheduler, jobs = self.stats, self.scheduler, plan.jobs
         if jobs:
             stats.count_step(self._live_reason())

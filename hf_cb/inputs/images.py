@@ -15,8 +15,8 @@ import torch
 
 from ..core.job import Job
 from ..core.media import Media, Picture
+from ..core.options import JobOptions
 from ..core.prompt import ImageInputs, Prompt
-from ..core.rules import Rules
 from ..engine import Engine
 from ..model import compat
 from ..model.digest import digest
@@ -25,7 +25,6 @@ from ..model.pictures import cut_flat, cut_nested, inputs_for_stock, is_nested, 
 from ..model.stock import Fallback
 from ..probe.choose import obstacle_to_pictures
 from ..runners.gallery import Gallery
-from .jobs import JobOptions, copy_media, make_job
 from .model_inputs import BY_TOKEN, CROSS_MASK, TOKEN_TYPES
 
 JobsByPrompt = dict[Prompt, list[Job]]
@@ -50,11 +49,7 @@ def place_images(engine: Engine, jobs: JobsByPrompt, work: list[Job]) -> Fallbac
                 return fallback
         prompts = [prompt for prompt in jobs if prompt.media]
         is_due = prompts and engine.choice.kind.refills
-        obstacle = _lay_out(engine, gallery, prompts) if is_due else None
-        for prompt in prompts:
-            for job in jobs[prompt]:
-                copy_media(prompt, job)
-        return obstacle
+        return _lay_out(engine, gallery, prompts) if is_due else None
 
     return engine.host.borrow(place)
 
@@ -174,7 +169,7 @@ def _shortened(prompt: Prompt, place: Callable[[Prompt], object]) -> Job:
     by_token = {name: tensor[:, columns] for name, tensor in media.by_token.items()}
     short.media = Media(pictures, by_token, media.is_marked)
     place(short)
-    return make_job(0, short, JobOptions(1, Rules()))
+    return Job(0, short, JobOptions(1))
 
 
 def _place(host: Host, cuts_typed_prompts: bool, prompt: Prompt) -> str | None:

@@ -87,23 +87,26 @@ class VariantMaker:
             self._checked.add(adapter)
         vectors, edits = self._steering(options.steer or {})
         captures = {name: self._site("capture", name) for name in options.capture or ()}
-        width = prompt_width or job.width
+        width = prompt_width or job.prompt.width
         captured = {
-            "all": range(job.source_size, sys.maxsize),
+            "all": range(job.prompt.source_size, sys.maxsize),
             "last_prompt": range(width - 1, width),
             "answer": range(width, sys.maxsize),
         }[options.capture_positions or "all"]
-        job.variant = Variant(
+        job.options.variant = Variant(
             adapter, vectors, edits, captures, captured, options.output_hidden_states
         )
-        job.keys = _keys_under(job.variant, job)
+        job.prompt = job.prompt.with_keys(_keys_under(job.options.variant, job))
 
     def obstacle_to_mixing(self, job: Job) -> str | None:
         """Say why this job's adapter needs passes of its own, if it does."""
-        if not (job.variant and job.variant.adapter) or self._engine.choice.kind.max_rows == 1:
+        if (
+            not (job.options.variant and job.options.variant.adapter)
+            or self._engine.choice.kind.max_rows == 1
+        ):
             return None
         unseen = [name for name in self._layers if name not in self.survey.sites]
-        if unseen and (job.media or job.source):
+        if unseen and (job.prompt.media or job.prompt.source):
             return f"the adapter layer `{unseen[0]}` works on images or an encoder's states"
         return self._obstacle_in_text
 
@@ -184,11 +187,11 @@ def _keys_under(variant: Variant, job: Job) -> tuple[int, ...]:
     """
     if variant.edits or variant.keeps_hidden_states:  # a function may do anything
         return ()
-    keys = job.keys
-    if variant.captures and variant.captured.start < job.width:
+    keys = job.prompt.keys
+    if variant.captures and variant.captured.start < job.prompt.width:
         # Two tokens stay its own, since a recurrent layer takes a single one for a decode step.
-        end = max(min(variant.captured.start, job.width - 2, len(keys)), 0)
-        while end and job.next_cut(end) != end:
+        end = max(min(variant.captured.start, job.prompt.width - 2, len(keys)), 0)
+        while end and job.prompt.next_cut(end) != end:
             end -= 1
         keys = keys[:end]
     if not (keys and (variant.adapter or variant.vectors)):

@@ -32,7 +32,7 @@ class LengthDependentRope:
         return bool(self.modules)
 
     def horizons(self, job: Job, first: int, last: int) -> list[int]:
-        at_once = job.width
+        at_once = job.prompt.width
         if self.refill_length is not None and job.length >= self.refill_length:
             at_once = max(at_once, self.refill_length)
         return [max(at_once, position + 1) for position in range(first, last)]

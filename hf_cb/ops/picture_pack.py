@@ -27,7 +27,7 @@ class PicturePack(Pack):
         self._tokens = {
             index: range(end - (segment.last - segment.first), end)
             for index, (segment, end) in enumerate(zip(segments, ends, strict=True))
-            if segment.job.media and segment.first < segment.job.width
+            if segment.job.prompt.media and segment.first < segment.job.prompt.width
         }
         self._odd: dict[tuple[Pattern, Window], dict[int, torch.Tensor]] = {}
 

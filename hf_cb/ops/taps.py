@@ -134,19 +134,19 @@ class OwnEdits(Op):
         hidden, start = tensors[0].clone(memory_format=torch.contiguous_format), 0
         for segment in pack.segments:
             job, end = segment.job, start + segment.last - segment.first
-            edit = job.variant.edits.get(self.site) if job.variant else None
+            edit = job.options.variant.edits.get(self.site) if job.options.variant else None
             if edit and not (job.finish_reason or job.error):
                 try:
                     hidden[0, start:end] = self._edited(edit, hidden[0, start:end], segment)
                 except Exception as error:
-                    if not job.rules.fails_alone or is_out_of_memory(error):
+                    if not job.options.rules.fails_alone or is_out_of_memory(error):
                         raise
                     job.error = f"`steer` raised {error!r}"  # it ends at its next token
             start = end
         return hidden
 
     def _edited(self, edit: Edit, hidden: Tensor, segment: Segment) -> Tensor:
-        first = segment.first - segment.job.source_size
+        first = segment.first - segment.job.prompt.source_size
         positions = torch.arange(first, first + len(hidden), device=hidden.device)
         # It may call parts of the model, which must then run without our patches.
         outside: list[Patch] = [(vars(owner), "active", False)]

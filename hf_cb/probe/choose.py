@@ -18,6 +18,8 @@ import torch
 from ..cache.memory import is_out_of_memory, return_freed_pages
 from ..core.job import Job
 from ..core.media import Picture
+from ..core.options import JobOptions
+from ..core.prompt import Prompt
 from ..core.stats import Stats
 from ..core.window import FULL
 from ..model import compat
@@ -88,19 +90,19 @@ def obstacle_to_pictures(
 
 def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
     """The prompt goes in twice: once whole, and once in two pieces, the first of them in its pass."""
-    assert job.media
+    assert job.prompt.media
     texts = _texts(host)
     steps, answer = SHAPES[0][1], texts[0][SHAPES[0][0] :]
-    inputs = {"input_ids": host.tensor([list(job.prompt)])}
-    inputs |= inputs_for_stock(job.media, host.device)
+    inputs = {"input_ids": host.tensor([list(job.prompt.ids)])}
+    inputs |= inputs_for_stock(job.prompt.media, host.device)
     expected, cache = _stock_steps(host, inputs, answer)
-    jobs = [Job(i, job.prompt, steps, media=job.media) for i in range(2)]
+    jobs = [Job(i, job.prompt, JobOptions(steps)) for i in range(2)]
     try:
         runner = kind.start(host, Stats())
-        if _tower_mixes(runner, job.media.pictures[0]):
+        if _tower_mixes(runner, job.prompt.media.pictures[0]):
             return "the features of an image depend on the other images in its batch"
         runner.gallery.max_pictures = 1  # stock had them together
-        logits = drive(runner, dict.fromkeys(jobs, answer), tokens=job.width * 3 // 2)
+        logits = drive(runner, dict.fromkeys(jobs, answer), tokens=job.prompt.width * 3 // 2)
     except NeedsStock:
         raise
     except Unsupported as error:
@@ -272,14 +274,12 @@ def _tolerance(host: Host, logits: torch.Tensor, cache: object) -> float:
 
 def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor, Runner]:
     runner.length_watch.lie = lie
-    answers = {
-        Job(i, tuple(texts[i][:width]), steps, source=made_up_source(runner.host, i)): texts[i][
-            width:
-        ]
-        for i, (width, steps) in enumerate(SHAPES)
-    }
+    answers = {}
+    for i, (width, steps) in enumerate(SHAPES):
+        prompt = Prompt("", tuple(texts[i][:width]), source=made_up_source(runner.host, i))
+        answers[Job(i, prompt, JobOptions(steps))] = texts[i][width:]
     # Sources are never cut, and two must meet in one pass.
-    tokens = max(job.width + 1 if job.source else CHUNK for job in answers)
+    tokens = max(job.prompt.width + 1 if job.prompt.source else CHUNK for job in answers)
     return drive(runner, answers, tokens), runner
 
 
@@ -298,7 +298,7 @@ def drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.T
         for job, row in zip(plan.jobs, () if rows is None else rows, strict=True):
             logits[job].append(row)
             job.tokens.append(answers[job][len(job.tokens)])
-            if len(job.tokens) == job.budget:
+            if len(job.tokens) == job.options.budget:
                 scheduler.retire(job)
     return torch.stack([row for job in jobs for row in logits[job]])
 

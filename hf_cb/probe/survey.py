@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.job import Job
+from ..core.options import JobOptions
+from ..core.prompt import Prompt
 from ..core.stats import Stats
 from ..core.variant import Site
 from ..model.host import Host
@@ -75,13 +77,13 @@ def _shape_of(tensor: object) -> torch.Size | None:
 def _survey(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
     tokens, size = max(free_primes(host, 3), default=101), host.text_config.vocab_size
     *prompt, answer = (size // 4 + 7919 * i % max(size // 2, 1) for i in range(tokens + 1))
-    job = Job(0, tuple(prompt), 2, source=made_up_source(host, 0))
+    job = Job(0, Prompt("", tuple(prompt), source=made_up_source(host, 0)), JobOptions(2))
     runner, watch = kind.start(host, Stats()), _Watch(asks_for_hidden_states)
     runner.variants.spies = [
         around_call(module, partial(watch.module, name) if name else watch.model)
         for name, module in host.model.named_modules()
     ]
-    drive(runner, {job: [answer, answer]}, job.width)
+    drive(runner, {job: [answer, answer]}, job.prompt.width)
     prefill, step = watch.passes
 
     sites: dict[str, Site | None] = dict.fromkeys([*prefill, *step])

@@ -60,13 +60,13 @@ class _Verdict(NamedTuple):
 def repays_probe(host: Host, job: Job) -> bool:
     """For a call of one row, which has nothing to gain but the accelerators."""
     switches = read_switches()
-    if "always" in switches or job.width > MAX_UNPROBED_WIDTH or host.weights < MIN_WEIGHTS:
+    if "always" in switches or job.prompt.width > MAX_UNPROBED_WIDTH or host.weights < MIN_WEIGHTS:
         return True
     if host.device.type != "cpu" and "triton" not in switches:  # the others serve a CPU
-        return job.rules.may_guess
+        return job.options.rules.may_guess
     work = WorkEstimate(host.weights)
     work.add([job], 1)
-    return bool(switches) and job.budget > MIN_BUDGET and work.repays_accelerators
+    return bool(switches) and job.options.budget > MIN_BUDGET and work.repays_accelerators
 
 
 def kept_or_made(

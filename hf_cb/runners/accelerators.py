@@ -28,7 +28,6 @@ from ..ops.checks import (
     quantised_product_agrees,
 )
 from ..ops.linear import FastLinears
-from ..scheduling.block_table import BlockTable
 from .payoff import WorkEstimate
 from .switches import VARIABLE, read_switches
 
@@ -83,13 +82,6 @@ class Accelerators:
     def runs_behind(self) -> bool:
         """Whether a pass is only launched, and the host is free while the device works on it."""
         return "graphs" in self.names
-
-    def prepare(self, block_table: BlockTable) -> None:
-        """Build the tables of a pass that is yet to come."""
-        if "triton" in self.names:
-            from ..backends.cuda.tables import tables_of
-
-            tables_of(block_table)
 
     def expect(self, jobs: list[Job], rows: int) -> None:
         """Switch on once there is enough work."""

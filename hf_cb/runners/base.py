@@ -97,11 +97,6 @@ class Runner(ABC):
         """Put the plan's segments through the model, which writes their keys to the cache."""
 
     @property
-    def plans_ahead(self) -> bool:
-        """Whether the next step may be planned and prepared before this one's tokens are known."""
-        return False
-
-    @property
     def checks_guesses(self) -> bool:
         """Whether it runs `plan.guesses`."""
         return False
@@ -109,9 +104,6 @@ class Runner(ABC):
     def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
         """Give these beams the keys and the recurrent state of their parents."""
         self.pools.follow(upkeep)
-
-    def prepare(self, plan: Plan) -> None:  # noqa: B027
-        """Do now what `run` will need, and what does not depend on the newest tokens."""
 
     def follow(self, plan: Plan) -> None:
         started = time.perf_counter()
@@ -153,8 +145,8 @@ class Runner(ABC):
 
     def inputs_of(self, job: Job, first: int, last: int) -> dict[str, torch.Tensor]:
         """Positions `first` to `last` of one job, which are all embeddings or all ids."""
-        if job.embeds is not None and first < job.width:
-            return {"inputs_embeds": job.embeds[None, first:last].to(self.host.device)}
+        if job.prompt.embeds is not None and first < job.prompt.width:
+            return {"inputs_embeds": job.prompt.embeds[None, first:last].to(self.host.device)}
         return {"input_ids": self.host.tensor([job.ids(first, last)])}
 
 

@@ -14,6 +14,8 @@ from transformers.utils import ModelOutput
 
 from ..core.job import Job
 from ..core.lazy import cached_property
+from ..core.options import JobOptions
+from ..core.prompt import Prompt
 from ..core.source import Source
 from ..model import compat
 from ..model.host import ChangedByTrial, Host
@@ -33,7 +35,7 @@ _PLAIN: dict[str, Any] = {
 } | dict.fromkeys(
     "cache_implementation prefill_chunk_size stop_strings token_healing max_length min_new_tokens".split()
 )
-_NOBODY = Job(None, (0,), 1)  # stands for a job that has left its cohort
+_NOBODY = Job(None, Prompt("", (0,)), JobOptions(1))  # stands for a job that has left its cohort
 
 
 class Cohort:
@@ -129,14 +131,16 @@ class CohortRunner(Runner):
         logits: dict[Job, torch.Tensor] = {}
         for jobs, cohort in self.cohorts:
             rows = [job if job in decoding else _NOBODY for job in jobs]
-            segments = [Segment(job, job.cached, job.length, []) for job in rows]
+            segments = [Segment(job, job.length - 1, job.length, []) for job in rows]
             newest = [job.tokens[-1] if job.tokens else 0 for job in jobs]
             self.variants.around(segments, partial(cohort.feed, newest))
             logits.update(zip(jobs, cohort.logits, strict=True))
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
         for job in plan.starting:
-            alike[job.width, job.length, job.embeds is None, job.media and job].append(job)
+            alike[
+                job.prompt.width, job.length, job.prompt.embeds is None, job.prompt.media and job
+            ].append(job)
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
@@ -147,17 +151,19 @@ class CohortRunner(Runner):
         return Results(of_rows, prompts, starting)
 
     def _start(self, jobs: list[Job]) -> Cohort:
-        if source := jobs[0].source:  # only runners of one row get such jobs
-            inputs = sourced_inputs(self.host, source, jobs[0].prompt)
+        if source := jobs[0].prompt.source:  # only runners of one row get such jobs
+            inputs = sourced_inputs(self.host, source, jobs[0].prompt.ids)
         else:
-            prompts = [self.inputs_of(job, 0, job.width) for job in jobs]
+            prompts = [self.inputs_of(job, 0, job.prompt.width) for job in jobs]
             inputs = {name: torch.cat([prompt[name] for prompt in prompts]) for name in prompts[0]}
-        if jobs[0].media:  # it is alone
-            inputs |= inputs_for_stock(jobs[0].media, self.host.device)
-        budget, width = max(job.budget for job in jobs), jobs[0].width
+        if jobs[0].prompt.media:  # it is alone
+            inputs |= inputs_for_stock(jobs[0].prompt.media, self.host.device)
+        budget, width = max(job.options.budget for job in jobs), jobs[0].prompt.width
         start = partial(Cohort, self.host, inputs, budget, self.accelerators.patches)
-        cohort = self.variants.around([Segment(j, j.source_size, width, []) for j in jobs], start)
-        self.stats.prefill_tokens += sum(job.width for job in jobs)
+        cohort = self.variants.around(
+            [Segment(j, j.prompt.source_size, width, []) for j in jobs], start
+        )
+        self.stats.prefill_tokens += sum(job.prompt.width for job in jobs)
         for at in range(width, jobs[0].length):  # the tokens of jobs that were evicted
             feed = partial(cohort.feed, [job.tokens[at - width] for job in jobs])
             self.variants.around([Segment(job, at, at + 1, []) for job in jobs], feed)

@@ -71,7 +71,7 @@ class Gallery:
             self._awaited.setdefault(picture, weakref.WeakSet()).add(media)
 
     def release(self, prefilled: Iterable[Job]) -> None:
-        for media in filter(None, (job.media for job in prefilled)):
+        for media in filter(None, (job.prompt.media for job in prefilled)):
             for picture in media.pictures:
                 awaited = self._awaited.get(picture, weakref.WeakSet())
                 awaited.discard(media)
@@ -134,14 +134,18 @@ class Gallery:
         output = self._form.wrap([torch.cat(some) for some in zip(*parts, strict=True)])
         owners = [module for module in host.modules if hasattr(type(module), TOWER)]
         patches = [replace_forward(module, lambda *_, **__: output, TOWER) for module in owners]
-        media = next(s.job.media for s in segments if s.job.media)
+        media = next(s.job.prompt.media for s in segments if s.job.prompt.media)
         inputs = dict(shown[0][0].inputs)  # they only make the model ask
         for name, sample in media.by_token.items():
             inputs[name] = torch.cat([_by_token(name, s, sample) for s in segments], dim=1)
         inputs = {name: tensor.to(host.device) for name, tensor in inputs.items()}
         if media.axes:
             axes = [
-                [position for s in segments for position in s.job.positions(s.first, s.last, axis)]
+                [
+                    position
+                    for s in segments
+                    for position in s.job.prompt.positions(s.first, s.last, axis)
+                ]
                 for axis in range(len(media.axes))
             ]
             inputs["position_ids"] = host.tensor(axes)[:, None]
@@ -149,14 +153,19 @@ class Gallery:
 
 
 def shown_in(segments: Iterable[Segment]) -> list[tuple[Picture, slice]]:
-    return [one for s in segments if s.job.media for one in s.job.media.shown(s.first, s.last)]
+    return [
+        one
+        for s in segments
+        if s.job.prompt.media
+        for one in s.job.prompt.media.shown(s.first, s.last)
+    ]
 
 
 def _by_token(name: str, segment: Segment, sample: torch.Tensor) -> torch.Tensor:
     """Zeros stand for text."""
     job, first, last, *_ = segment
-    if job.media and name in job.media.by_token and first < job.width:
-        return job.media.by_token[name][:, first:last].to(sample)
+    if job.prompt.media and name in job.prompt.media.by_token and first < job.prompt.width:
+        return job.prompt.media.by_token[name][:, first:last].to(sample)
     return sample.new_zeros(1, last - first)
 
 

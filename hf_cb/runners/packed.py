@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from operator import is_
 from typing import Any
 
 import torch
@@ -72,7 +71,6 @@ class PackedRunner(Runner):
                 self.keeps = Keeping.PROMPTS
 
     def forget_rows(self) -> None:
-        self._prepared: tuple[list[Segment], Pack] | None = None
         self._row_states = RowStates()
 
     def follow(self, plan: Plan) -> None:
@@ -106,29 +104,14 @@ class PackedRunner(Runner):
         )
 
     @property
-    def plans_ahead(self) -> bool:
-        is_plain = not (self.host.rope or self.is_recurrent)
-        return self.accelerators.runs_behind and self.host.is_undisturbed and is_plain
-
-    @property
     def checks_guesses(self) -> bool:
-        return not (self.host.rope or self.plans_ahead)
+        return not self.host.rope
 
     def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
         super().fork(parents, upkeep)
         self._row_states.fork(parents)
 
-    def prepare(self, plan: Plan) -> None:
-        segments = plan.decoding + plan.prompts
-        pack = self._pack(plan, segments)
-        for window in self.windows if segments else ():
-            self.accelerators.prepare(pack.block_table(window))
-        self._prepared = segments, pack
-
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
-        prepared, self._prepared = self._prepared, None
-        if prepared and len(prepared[0]) == len(segments) and all(map(is_, prepared[0], segments)):
-            return prepared[1]
         block_table = partial(plan.block_table, segments)
         return Pack(block_table, self.pools, self.accelerators.backend, self.windows)
 
@@ -179,7 +162,9 @@ class PackedRunner(Runner):
                 self.pools.states, segments, bool(plan.guesses)
             )
         if self.keeps is Keeping.PROMPTS:
-            flags = [[int(at < s.job.width)] for s in segments for at in range(s.first, s.last)]
+            flags = [
+                [int(at < s.job.prompt.width)] for s in segments for at in range(s.first, s.last)
+            ]
             pack.inputs[mixers.IS_PROMPT] = self.host.tensor(flags)[None].float()
         logits = self._logits(pack, self.variants.load(pack, segments), segments, wanted)
         self.variants.collect(pack)
@@ -189,7 +174,9 @@ class PackedRunner(Runner):
         self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
     ) -> torch.Tensor:
         host, horizons = self.host, None
-        positions = [position for s in segments for position in s.job.positions(s.first, s.last)]
+        positions = [
+            position for s in segments for position in s.job.prompt.positions(s.first, s.last)
+        ]
         if host.rope:
             horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)]
         if _is_embedded(segments[0]):
@@ -296,4 +283,4 @@ class PackedRunner(Runner):
 
 
 def _is_embedded(segment: Segment) -> bool:
-    return segment.job.embeds is not None and segment.first < segment.job.width
+    return segment.job.prompt.embeds is not None and segment.first < segment.job.prompt.width

@@ -15,6 +15,8 @@ import torch
 from transformers import DynamicCache
 
 from ..core.job import Job
+from ..core.options import JobOptions
+from ..core.prompt import Prompt
 from ..core.stats import Stats
 from ..core.window import Window
 from ..model import compat
@@ -76,7 +78,7 @@ class PaddedRunner(Runner):
 
     def check_assumptions(self, text: list[int]) -> None:
         if self.kind.takes_chunks:
-            job = Job(0, tuple(text), 1)
+            job = Job(0, Prompt("", tuple(text)), JobOptions(1))
             self._check_state_is_kept(job)
             self._check_window_is_in_mask(job)
 
@@ -90,9 +92,9 @@ class PaddedRunner(Runner):
             cache = DynamicCache(config=config)
             names = (config.attribute_map.get(name, name) for name in WINDOWS)
             sizes = [(vars(config), name, window) for name in names if vars(config).get(name)]
-            return with_patches(sizes, partial(self._extend, job, cache, 0, job.width))
+            return with_patches(sizes, partial(self._extend, job, cache, 0, job.prompt.width))
 
-        if logits(2).equal(logits(job.width)):
+        if logits(2).equal(logits(job.prompt.width)):
             raise WindowOnlyInCache("its sliding window is in its cache alone")
 
     def _check_state_is_kept(self, job: Job) -> None:
@@ -137,7 +139,7 @@ class PaddedRunner(Runner):
         """The logits of the last `count` positions."""
         host = self.host
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
-        inputs = {"position_ids": host.tensor([list(job.positions(first, last))])}
+        inputs = {"position_ids": host.tensor([list(job.prompt.positions(first, last))])}
         segments = [Segment(job, first, last, [])]
         more, patches = self.gallery.lend(segments) if shown_in(segments) else ({}, [])
         return host.forward(
@@ -156,8 +158,8 @@ class PaddedRunner(Runner):
         lengths = [job.length for job in jobs]
         self.batch.prepare(max(lengths) - 1, partial(plan.block_table, plan.decoding))
         newest = positions = host.tensor([[job.cached] for job in jobs])
-        if any(job.media for job in jobs):
-            positions = host.tensor([list(j.positions(j.cached, j.length)) for j in jobs])
+        if any(job.prompt.media for job in jobs):
+            positions = host.tensor([list(j.prompt.positions(j.cached, j.length)) for j in jobs])
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
         forward = partial(
             host.forward,

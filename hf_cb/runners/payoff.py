@@ -28,11 +28,11 @@ class WorkEstimate:
     rows: int = 0  # at once
 
     def add(self, jobs: list[Job], rows: int) -> None:
-        new_tokens = sum(job.budget for job in jobs)
-        passes = max(new_tokens / rows, *(job.budget for job in jobs))
+        new_tokens = sum(job.options.budget for job in jobs)
+        passes = max(new_tokens / rows, *(job.options.budget for job in jobs))
         self.passes += passes
         self.rows = min(self.rows + len(jobs), rows)
-        tokens = new_tokens + sum(job.width for job in jobs)
+        tokens = new_tokens + sum(job.prompt.width for job in jobs)
         self.seconds += self.weights * (
             passes * SECONDS_PER_WEIGHT_READ + tokens * SECONDS_PER_WEIGHT_USED
         )

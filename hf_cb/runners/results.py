@@ -13,8 +13,8 @@ def hand_out(plan: Plan, results: Results) -> torch.Tensor | None:
     ends = {}
     for segment, (logits, _) in zip(plan.prompts, results.prompts, strict=True):
         job, scored = segment.job, segment.scored
-        if logits is not None and scored and job.rules.scorer:
-            job.rules.scorer(job, scored.start, logits[: len(scored)])
+        if logits is not None and scored and job.options.rules.scorer:
+            job.options.rules.scorer(job, scored.start, logits[: len(scored)])
         if logits is not None and segment.ends_a_prompt:
             ends[segment.pieces[-1]] = logits[-1]
     if ends:  # a copy, or each piece would hold on to the logits of the whole pass

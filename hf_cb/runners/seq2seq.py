@@ -65,10 +65,6 @@ class DecoderRunner(PackedRunner):
         """A source lies beside the keys of a sliding layer, which can therefore drop none."""
         return replace(super().traits(costs), token_bytes={FULL: sum(costs.token_bytes.values())})
 
-    @property
-    def plans_ahead(self) -> bool:
-        return False
-
     def check_assumptions(self, text: list[int]) -> None:
         self._try(self.decoder_positions, self._decode, text)
 
@@ -80,8 +76,8 @@ class DecoderRunner(PackedRunner):
         forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
 
     def run(self, plan: Plan) -> Results:
-        sources = [s._replace(last=s.job.source_size) for s in plan.prompts if not s.first]
-        rest = [s._replace(first=max(s.first, s.job.source_size)) for s in plan.prompts]
+        sources = [s._replace(last=s.job.prompt.source_size) for s in plan.prompts if not s.first]
+        rest = [s._replace(first=max(s.first, s.job.prompt.source_size)) for s in plan.prompts]
         if sources:
             self._encode(plan, sources)
         rows, done, _ = self._run_pass(
@@ -121,11 +117,11 @@ class DecoderRunner(PackedRunner):
         self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
     ) -> torch.Tensor:
         ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
-        places = [at - s.job.source_size for s in segments for at in range(s.first, s.last)]
+        places = [at - s.job.prompt.source_size for s in segments for at in range(s.first, s.last)]
         positions = self.decoder_positions
-        most = max(len(s.job.prompt) + s.job.budget - 1 for s in segments)
+        most = max(len(s.job.prompt.ids) + s.job.options.budget - 1 for s in segments)
         self._tabulate(positions, max(places) + 1, most, self.host.max_positions)
-        if any(positions.pad in s.job.prompt[:-1] for s in segments):
+        if any(positions.pad in s.job.prompt.ids[:-1] for s in segments):
             raise NeedsStock("a decoder prompt holds the pad token, which shifts its positions")
         decode = partial(self._decode, patches=patches)
         return self._pass(positions, decode, pack, ids, places, wanted)
@@ -281,5 +277,5 @@ class Seq2SeqRunner(DecoderRunner):
 
 
 def _source_of(job: Job) -> Source:
-    assert job.source
-    return job.source
+    assert job.prompt.source
+    return job.prompt.source

@@ -46,8 +46,10 @@ class Variants:
 
     def expect(self, jobs: Iterable[Job]) -> None:
         """Get ready for these jobs too, and no longer for those that have ended."""
-        self._jobs = {job for job in (*self._jobs, *jobs) if job.variant and not job.finish_reason}
-        variants = [job.variant for job in self._jobs if job.variant]
+        self._jobs = {
+            job for job in (*self._jobs, *jobs) if job.options.variant and not job.finish_reason
+        }
+        variants = [job.options.variant for job in self._jobs if job.options.variant]
         mixes = self._mixes_adapters and any(variant.adapter for variant in variants)
         names = (None, BASE, *adapters.names_of(self.host.model)) if mixes else ()
         if (needs := Needs(Taps.of(variants), names)) != self._needs:
@@ -59,7 +61,7 @@ class Variants:
 
     def load(self, pack: Pack, segments: Sequence[Segment]) -> list[Patch]:
         """Put the variants of these segments into their pack, and return the patches for its pass."""
-        jobs = [job for job, *_ in segments if job.variant and not job.finish_reason]
+        jobs = [job for job, *_ in segments if job.options.variant and not job.finish_reason]
         if not self._jobs.issuperset(jobs):
             self.expect(jobs)
         needs, host = self._needs, self.host
@@ -82,7 +84,7 @@ class Variants:
         """After a pass: move to the CPU what its jobs capture. A position that comes again is skipped."""
         for segment, start in _with_starts(pack.segments if pack.outputs else ()):
             job = segment.job
-            if not (variant := job.variant) or job.finish_reason:
+            if not (variant := job.options.variant) or job.finish_reason:
                 continue
             wanted = {site.name: variant.captured for site in variant.captures.values()}
             if variant.keeps_hidden_states:
@@ -93,15 +95,15 @@ class Variants:
                 if first < last:
                     at = start + first - segment.first
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
-                    kept = job.activations.setdefault(name, {})
+                    kept = job.details.activations.setdefault(name, {})
                     for position, row in enumerate(rows, first):
                         # A guess may have been there.
-                        if position >= job.cached or position not in kept:
+                        if position >= job.length - 1 or position not in kept:
                             kept[position] = row
 
     def around(self, segments: Sequence[Segment], forward: Callable[[], T], wanted: int = 1) -> T:
         """Run a pass that has a row for each segment, and logits for the last `wanted` of each row."""
-        if not (self.spies or any(segment.job.variant for segment in segments)):
+        if not (self.spies or any(segment.job.options.variant for segment in segments)):
             return forward()
         pack = _RowsPack()
         patches = [*self.load(pack, segments), (vars(owner), "pack", pack)]
@@ -130,7 +132,7 @@ class _RowsPack(Pack):
 
 
 def _adapter_of(job: Job) -> str | None:
-    return job.variant.adapter if job.variant else None
+    return job.options.variant.adapter if job.options.variant else None
 
 
 def _sizes(segments: Sequence[Segment]) -> list[int]:
@@ -144,6 +146,9 @@ def _with_starts(segments: Sequence[Segment]) -> Iterator[tuple[Segment, int]]:
 def _vectors(site: Site, segments: Sequence[Segment], device: torch.device) -> torch.Tensor:
     """Lay out `[1, tokens, width]`, with zeros for the jobs that do not steer this site."""
     zeros = torch.zeros(site.width, device=device, dtype=torch.float32)
-    own = (job.variant.vectors.get(site, zeros) if job.variant else zeros for job, *_ in segments)
+    own = (
+        job.options.variant.vectors.get(site, zeros) if job.options.variant else zeros
+        for job, *_ in segments
+    )
     rows = [vector.expand(size, -1) for vector, size in zip(own, _sizes(segments), strict=True)]
     return torch.cat(rows)[None]

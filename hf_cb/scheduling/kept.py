@@ -33,7 +33,7 @@ class Kept:
         return sum(self.pieces.values())
 
     def expect(self, jobs: list[Job], sign: int = 1) -> None:
-        self._tokens_open += sign * sum(job.width + job.budget for job in jobs)
+        self._tokens_open += sign * sum(job.prompt.width + job.options.budget for job in jobs)
         self._most_tokens_open = max(self._most_tokens_open, self._tokens_open)
 
     def claim(self, lasts: Iterable[Piece]) -> None:
@@ -66,7 +66,7 @@ class Kept:
             or not placement.span
             or job.error
             or job.search
-            or not job.is_keyed
+            or not job.prompt.is_keyed
         ):
             return
         end = job.cached
@@ -128,7 +128,7 @@ class Kept:
     @staticmethod
     def until_snapshot(job: Job, first: int, traits: Traits) -> int:
         """The most tokens that a prompt's segment may have, if it starts at `first`."""
-        tokens = job.width - STRIDE - first
+        tokens = job.prompt.width - STRIDE - first
         return (
             tokens
             if traits.recurrent and traits.keeps is not Keeping.NOTHING and tokens > 1
@@ -141,7 +141,7 @@ class Kept:
             piece = pieces[-1]
             if traits.keeps is not Keeping.NOTHING and piece.tokens and first > piece.start:
                 gap = first - max(piece.snapshots, default=piece.start)
-                if gap >= self.stride(traits) or 0 <= job.width - STRIDE - first <= 1:
+                if gap >= self.stride(traits) or 0 <= job.prompt.width - STRIDE - first <= 1:
                     piece.snapshots[first] = piece.state
 
     # What goes

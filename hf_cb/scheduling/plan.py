@@ -95,7 +95,7 @@ class Segment(NamedTuple):
     @property
     def scored(self) -> range:
         """The positions of a prompt whose logits go to its job's scorer."""
-        scored = self.job.scored
+        scored = self.job.options.scored
         return range(max(self.first, scored.start), min(self.last, scored.stop))
 
     @property

@@ -171,7 +171,7 @@ class Scheduler:
     def add_guesses(self, plan: Plan, guesses: dict[Job, list[int]]) -> None:
         """Add a segment to the plan for each guess that the strip has room for."""
         for job, tokens in guesses.items():
-            placement, job.guesses = self.running[job], tokens
+            placement, job.draft = self.running[job], tokens
             for at, span in enumerate(self.layout.guess(placement, len(tokens)), job.length):
                 plan.guesses.append(Segment(job, at, at + 1, placement.pieces, span))
 
@@ -180,12 +180,13 @@ class Scheduler:
         placement = self.running[job]
         assert placement.span
         placement.span = placement.span._replace(size=placement.span.size + 1)
+        job.cached, job.draft = job.cached + 1, job.draft[1:]
 
     def fork(self, parents: dict[Job, Job]) -> dict[Window, Upkeep]:
         """After a step, and before its tokens: give these beams their parents' keys, where they differ."""
         moves: dict[Window, list[Move]] = {pool: [] for pool in self.layout.stores}
         for job, parent in parents.items():
-            first = job.width + common_length(tuple(job.tokens), tuple(parent.tokens))
+            first = job.prompt.width + common_length(tuple(job.tokens), tuple(parent.tokens))
             if first < job.length:
                 for pool, own in self.layout.fork(
                     self.running[job], self.running[parent], first, job.length
@@ -198,8 +199,10 @@ class Scheduler:
 
     def advance(self, plan: Plan) -> None:
         self.layout.front += bool(plan.decoding)
+        for segment in plan.decoding:
+            segment.job.cached = segment.last
         for job in plan.starting:
-            self.running[job].has_started = True
+            self.running[job].has_started, job.cached = True, job.length
 
     def _insert(self, jobs: list[Job]) -> dict[Job, Piece]:
         self._free_unfilled()
@@ -215,9 +218,10 @@ class Scheduler:
                 store.keep(piece, 0, piece.filled)
 
     def _place(self, job: Job, shared: Piece, arrival: int | None = None) -> Placement:
+        job.cached, job.draft = 0, ()
         span_start = (
-            max(shared.end, job.source_size)
-            if job.source
+            max(shared.end, job.prompt.source_size)
+            if job.prompt.source
             else span_start_after(shared, self.traits)
         )
         return Placement(job, shared, span_start, arrival=arrival or self.tree.arrival)
@@ -258,7 +262,7 @@ class Scheduler:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else allowance.tokens) // price, 1)
                     last = min(
-                        placement.job.next_cut(
+                        placement.job.prompt.next_cut(
                             self._cut(placement.job, piece, most, allowance.scored)
                         ),
                         piece.end,
@@ -279,21 +283,23 @@ class Scheduler:
         """Where the next segment of a piece ends."""
         first = piece.filled
         if self.traits.prefill is Prefill.WHOLE:
-            return job.width if first < job.width else first + 1
+            return job.prompt.width if first < job.prompt.width else first + 1
         windows = [pool.size or 0 for pool in self.layout.stores]
         if windows and all(windows):  # the segment itself would be most of such a model's cache
             most = min(most, max(*windows, MIN_SLIDING_CHUNK))
-        if job.scored:
-            most = min(most, max(job.scored.start - first, 0) + scored)
+        if job.options.scored:
+            most = min(most, max(job.options.scored.start - first, 0) + scored)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
             return (
                 first + 1
-                if first >= job.width
-                else _cut_no_single(first, most, min(piece.end, job.width))
+                if first >= job.prompt.width
+                else _cut_no_single(first, most, min(piece.end, job.prompt.width))
             )
         end = (
-            job.width if (job.embeds is not None or job.media) and first < job.width else piece.end
+            job.prompt.width
+            if (job.prompt.embeds is not None or job.prompt.media) and first < job.prompt.width
+            else piece.end
         )
         return min(end, first + most)
 

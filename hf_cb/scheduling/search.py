@@ -28,23 +28,23 @@ class Search:
     def find(self, job: Job) -> Piece:
         """The piece that the job goes on from. It is made if need be."""
         piece, position, common = self._in_tree(job)
-        placement, in_row = self._in_rows(job.keys)
+        placement, in_row = self._in_rows(job.prompt.keys)
         if placement and _pays(job, position, in_row) and self._publish(placement, job, in_row):
             piece, position, common = self._in_tree(job)
         if position < piece.end:
             piece = self._split(piece, position)
         # A window has moved on, or no state was saved there. Then the next job will find a piece.
         common = max(common, in_row)
-        common -= self.traits.steps_differ and common == job.width - 1
+        common -= self.traits.steps_differ and common == job.prompt.width - 1
         if self.takes_parts and common - position >= MIN_TOKENS_SAVED:
-            piece = self.tree.add(piece, job.keys[position:common])
+            piece = self.tree.add(piece, job.prompt.keys[position:common])
         return piece
 
     # In the tree
 
     def _in_tree(self, job: Job) -> tuple[Piece, int, int]:
         """The best piece, the position in it, and how far any piece agrees with the prompt."""
-        matches = sorted(self.tree.matches(job.keys), key=itemgetter(1), reverse=True)
+        matches = sorted(self.tree.matches(job.prompt.keys), key=itemgetter(1), reverse=True)
         best, position = self.tree.root, 0
         for piece, end in matches:
             if end < position:
@@ -58,12 +58,12 @@ class Search:
 
     def _fits(self, job: Job, piece: Piece, position: int) -> bool:
         """Whether the job can go on from this position."""
-        if not self.takes_parts and not position == piece.end == job.width:
+        if not self.takes_parts and not position == piece.end == job.prompt.width:
             return False
-        if job.next_cut(position) != position:
+        if job.prompt.next_cut(position) != position:
             return False
         if self.traits.steps_differ:  # no part may be left that is one token
-            sizes = [job.width - position]
+            sizes = [job.prompt.width - position]
             if position < piece.end:
                 sizes += piece.end - position, position - piece.start, position - piece.filled
             if 1 in sizes:
@@ -98,7 +98,7 @@ class Search:
         histories = [
             (placement.job.all_keys(), placement)
             for placement in self.running
-            if placement.job.is_keyed
+            if placement.job.prompt.is_keyed
             and not placement.job.search
             and self.tree.is_reachable(placement.shared)
         ]
@@ -117,14 +117,14 @@ class Search:
         if common <= placement.shared.end:
             return False
         if not placement.span:
-            if not own or own.end > donor.width:
+            if not own or own.end > donor.prompt.width:
                 return False
-            own.parent, own.tokens = placement.shared, donor.keys[own.start :]
+            own.parent, own.tokens = placement.shared, donor.prompt.keys[own.start :]
             own.users, own.arrival = 1, max(placement.arrival, placement.shared.arrival)
             self.tree.link(own)
             placement.shared, placement.span_start = own, span_start_after(own, self.traits)
             return True
-        end, newest = min(common, job.cached, donor.cached), donor.cached
+        end, newest = min(common, job.length - 1, donor.cached), donor.cached
         has_window = all(
             max(pool.first_seen(end), placement.shared.end) >= store.window.first_seen(newest)
             for pool, store in self.layout.stores.items()
@@ -132,7 +132,7 @@ class Search:
         has_state = not (self.traits.recurrent or self.traits.steps_differ)
         if not (self.takes_parts and has_window and has_state and end > placement.shared.end):
             return False
-        if not placement.shared.is_whole or job.next_cut(end) != end:
+        if not placement.shared.is_whole or job.prompt.next_cut(end) != end:
             return False
         self.kept.publish(placement, end, self.traits)
         return True
@@ -140,4 +140,4 @@ class Search:
 
 def _pays(job: Job, first: int, last: int) -> bool:
     """Whether these positions are worth a piece of their own."""
-    return last - first >= MIN_TOKENS_SAVED or first < last == job.width
+    return last - first >= MIN_TOKENS_SAVED or first < last == job.prompt.width

@@ -18,9 +18,9 @@ REWIND = 512  # tokens that sliding layers keep beyond their window, for a turn 
 def columns_for(placement: Placement, span_start: int) -> int:
     """The columns that a job is likely to need before long, if its span starts at `span_start`."""
     job = placement.job
-    final = job.width + job.budget - 1 - span_start
+    final = job.prompt.width + job.options.budget - 1 - span_start
     span = job.length - span_start
-    return final if job.budget <= MAX_COLUMNS else min(final, span + 32 + span // 2)
+    return final if job.options.budget <= MAX_COLUMNS else min(final, span + 32 + span // 2)
 
 
 def capacity_for(placements: list[Placement]) -> int:
@@ -42,7 +42,7 @@ def store_size(needed: int, outlook: list[Placement], strip: Strip, pool: Window
     admitted = waiting = 0
     sources: set[int] = set()
     for placement in outlook:
-        source = placement.job.source
+        source = placement.job.prompt.source
         if placement.has_started or (source and source.key in sources):
             continue
         sources.update([source.key] if source else ())

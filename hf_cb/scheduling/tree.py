@@ -108,8 +108,8 @@ class Tree:
         pieces = dict.fromkeys(jobs, self.root)
         below: dict[Piece, dict[Tokens, list[Job]]] = defaultdict(dict)
         for job in jobs if self.sharing is not Sharing.NOTHING else ():
-            if job.is_keyed or (job.keys and self.sharing is Sharing.PREFIXES):
-                below[find(job) if find else self.root].setdefault(job.keys, []).append(job)
+            if job.prompt.is_keyed or (job.prompt.keys and self.sharing is Sharing.PREFIXES):
+                below[find(job) if find else self.root].setdefault(job.prompt.keys, []).append(job)
         for parent, users in below.items():
             pieces.update(self._branch(parent, users, keeps))
         for job, piece in pieces.items():
@@ -248,7 +248,7 @@ def in_running_order(pieces: dict[Job, Piece]) -> list[Job]:
     The users of a piece stay together, at the place of their longest, so few are held at once.
     """
     below: dict[Piece | None, list[Piece | Job]] = {None: []}  # None stands for the root
-    for job in sorted(pieces, key=lambda job: (-job.width, -job.budget)):
+    for job in sorted(pieces, key=lambda job: (-job.prompt.width, -job.options.budget)):
         member: Piece | Job = job
         piece = pieces[job]
         while piece.parent and piece not in below:

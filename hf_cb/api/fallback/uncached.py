@@ -28,11 +28,11 @@ def fallback_for_no_cache(
     engine: Engine, settings: Settings, jobs: list[Job], is_lone: bool = False
 ) -> Fallback | None:
     """Say how `use_cache=False` would change the answers of these jobs, if it is set and would."""
-    if settings.config.use_cache is not False or any(job.embeds is not None for job in jobs):
+    if settings.config.use_cache is not False or any(job.prompt.embeds is not None for job in jobs):
         return None  # stock too uses a cache for embeddings
     if fallback := fallback_for_uncached_rope(engine, settings, jobs):
         return fallback
-    if any(job.media and not job.media.is_marked for job in jobs):
+    if any(job.prompt.media and not job.prompt.media.is_marked for job in jobs):
         return Fallback(
             "`use_cache=False` may let an answer attend both ways, as its prompt does", _CURE
         )
@@ -74,7 +74,7 @@ def fallback_for_uncached_rope(
     rope = engine.host.rope
     if settings.config.use_cache is False and rope and rope.refill_length is None:
         switch = min(unscaled_length(module.config) for module in rope.modules)
-        if any(job.width + job.budget - 1 > switch for job in jobs):
+        if any(job.prompt.width + job.options.budget - 1 > switch for job in jobs):
             return Fallback(
                 f"`use_cache=False` changes this model's RoPE past {switch} tokens", _CURE
             )

@@ -1,12 +1,13 @@
-"""Rules say how a job's tokens are chosen, and when it ends."""
+"""The options of a job: how its tokens are chosen, and when it ends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .beams import BeamOptions
+from .variant import Variant
 
 if TYPE_CHECKING:
     import torch
@@ -52,3 +53,23 @@ class Rules:
 
     in_lockstep: bool = False  # the user's callbacks see all rows at once
     fails_alone: bool = False  # an error in a callback ends one job, and not the run
+
+
+@dataclass(slots=True)
+class JobOptions:
+    """How one prompt is to be answered.
+
+    Jobs with the same `rules` are sampled as one batch, and may differ in all the other fields.
+    """
+
+    budget: int  # of new tokens
+    rules: Rules = field(default_factory=Rules)
+    noise_key: int = 0  # decides its samples
+    stop_strings: tuple[str | bytes, ...] = ()
+    row_options: Mapping[str, float] = field(default_factory=dict)  # such as `temperature`
+    penalties: Penalties | None = None
+    guide: Any = None  # holds the answer to a grammar; `decoding/` defines it
+    callbacks: Mapping[str, Any] = field(default_factory=dict)  # by their option
+    variant: Variant | None = None
+    scored: range = range(0)  # positions of the prompt whose logits go to `rules.scorer`
+    runs_alone: bool = False  # only stock's steps can run it, though the model's other jobs refill
