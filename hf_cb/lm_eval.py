@@ -21,10 +21,10 @@ from .api.fallback.attempt import CannotRun
 from .api.fallback.reasons import fallback_for_options
 from .api.generator import ContinuousBatchGenerator
 from .api.settings import Settings
+from .core.fallback import Fallback
 from .core.lazy import cached_property
 from .core.request import Request
 from .decoding.stop_strings import AnswerStop
-from .model.stock import Fallback
 
 __all__ = ["ContinuousLM"]
 # That the harness hands over; its progress bar and its cache advance by this many.

@@ -19,8 +19,8 @@ from transformers import (
 )
 
 import hf_cb
+from hf_cb.core.fallback import Fallback
 from hf_cb.engine import Engine
-from hf_cb.model.stock import NeedsStock
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:strategy=")]
 PROMPTS = make_prompts(9, 3, 6, 4)
@@ -241,7 +241,7 @@ def test_max_time_is_for_the_whole_call(more, monkeypatch):
 
 def test_a_call_that_goes_to_stock_half_way_has_stocks_samples(model, monkeypatch):
     def gives_up(engine, *_):
-        raise NeedsStock("of a hook")
+        raise Fallback("of a hook")
 
     options = {"do_sample": True, "max_new_tokens": 5}
     torch.manual_seed(1)

@@ -7,8 +7,8 @@ from helpers import continuous, pad
 
 import hf_cb
 from hf_cb import ContinuousBatchGenerator, Request, last_stats
+from hf_cb.core.fallback import Fallback
 from hf_cb.engine import Engine
-from hf_cb.model.stock import NeedsStock
 
 PROMPTS = [[5, 6, 7, 8], [9, 10], [11, 12, 13]]
 
@@ -83,7 +83,7 @@ def test_a_refused_request_changes_no_other_sample(model):
 
 def test_a_pass_that_needs_stock_is_a_value_error_for_requests(model, monkeypatch):
     def gives_up(engine, *_):
-        raise NeedsStock("of a hook")
+        raise Fallback("of a hook")
 
     monkeypatch.setattr(Engine, "step", gives_up)
     generator = ContinuousBatchGenerator(model, max_new_tokens=2)

@@ -17,31 +17,31 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.options import Rules
 from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
-from ..inputs.images import JobsByPrompt
 from ..inputs.model_inputs import image_inputs, quoted
 from ..inputs.padding import Batch, RowNames, add_negative_prompts
 from ..inputs.reader import read_batch
-from ..inputs.variants import VariantOptions
 from ..model import adapters
 from ..model.compat import Model
 from ..model.host import lock_of
 from ..model.patches import with_patches
-from ..model.stock import Fallback
 from .fallback import run_stock
 from .fallback.attempt import attempt
 from .fallback.reasons import fallback_for_beam_options, fallback_for_images, fallback_for_options
+from .images import JobsByPrompt
 from .options import is_list, per_prompt, refusal
 from .output import build_output, pad_token, repeated_ids
 from .own_generate import prepares_calls
 from .run import Run, StockCall, start_call
 from .seeds import noise_keys, seed_of_call
 from .settings import Settings
+from .variant_maker import VariantOptions
 from .variants import options_by_row
 
 # A call holds the model for so many steps at once, since putting a model that trains into eval mode

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tqdm.auto import tqdm
 
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.request import Completion, Request, Score, Update
 from ..core.stats import Stats
@@ -23,7 +24,6 @@ from ..inputs.reader import tokenizer_in
 from ..model.host import unwrap
 from ..model.kept import kept_for
 from ..model.monitor import Monitor
-from ..model.stock import Fallback
 from .answers import OF_REQUESTS, AnswerOptions, Format
 from .call import generate
 from .fallback.attempt import CannotRun, without_stock

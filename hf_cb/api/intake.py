@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..core.chat import Thought
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.options import JobOptions, Rules, Stopper
 from ..core.prompt import Prompt
@@ -22,13 +23,10 @@ from ..decoding.row_options import take_row_options
 from ..decoding.schema import Schemas
 from ..decoding.text import Decoder, Transcript
 from ..engine import Engine
-from ..inputs.images import place_images
 from ..inputs.jobs import check_job
 from ..inputs.padding import RowNames
 from ..inputs.reader import encode_source_request, read_request, tokenizer_in
 from ..inputs.sources import SourceReader
-from ..inputs.variants import VariantMaker, VariantOptions
-from ..model.stock import Fallback
 from .answers import OF_REQUESTS, THOUGHT, AnswerOptions, Format
 from .fallback.attempt import CannotRun
 from .fallback.notices import fall_back, warn_of_undecided_cache
@@ -39,10 +37,12 @@ from .fallback.reasons import (
     fallback_for_variants,
 )
 from .fallback.uncached import fallback_for_no_cache, fallback_for_uncached_rope
+from .images import place_images
 from .options import is_list, vocabulary_of, whole_number
 from .own_generate import split_call
 from .seeds import fresh_seed
 from .settings import Settings
+from .variant_maker import VariantMaker, VariantOptions
 from .variants import OF_A_PROMPT
 
 MAX_SETTINGS = 256  # distinct sets of options that are remembered

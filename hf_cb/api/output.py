@@ -103,7 +103,9 @@ def build_output(
         more |= beams.beam_fields(leaders, settings, steps, prompts.device)
     else:
         for name in filter(lambda name: getattr(config, f"output_{name}"), ("scores", "logits")):
-            more[name] = _by_step([getattr(job.details, name) for job in jobs], steps, prompts.device)
+            more[name] = _by_step(
+                [getattr(job.details, name) for job in jobs], steps, prompts.device
+            )
     has_encoder = settings.model.config.is_encoder_decoder
     output = _KINDS[settings.has_beams, has_encoder](
         sequences=sequences,

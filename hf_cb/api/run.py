@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..engine import Engine, Limits
-from ..inputs.images import JobsByPrompt, place_images
 from ..inputs.jobs import check_job
 from ..inputs.model_inputs import quoted
-from ..inputs.variants import VariantMaker, VariantOptions
 from ..model.hooks import find_hooks
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.monitor import Monitor
 from ..model.ranks import needs_sync
-from ..model.stock import Fallback, NeedsStock
 from ..probe.choose import stock_steps
 from ..probe.verdicts import repays_probe
 from .fallback.attempt import attempt
@@ -29,7 +27,9 @@ from .fallback.notices import (
 )
 from .fallback.reasons import fallback_for_beams, fallback_for_variants
 from .fallback.uncached import fallback_for_no_cache
+from .images import JobsByPrompt, place_images
 from .settings import Settings
+from .variant_maker import VariantMaker, VariantOptions
 
 
 class StockCall(NamedTuple):
@@ -147,7 +147,7 @@ class Run:
                     f"a callback has changed the model in this call, and now {reason}"
                 )
             if self._settings.config.use_cache is False:
-                raise NeedsStock(f"{reason}, which rules out `use_cache=False`; use generate()")
+                raise Fallback(f"{reason}, which rules out `use_cache=False`; use generate()")
         self.announce()
 
 

@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ..core.fallback import Fallback
 from ..core.request import Score
 from ..core.stats import Stats
 from ..decoding.scores import Sheet, jobs_for
 from ..inputs.jobs import check_job
 from ..inputs.pairs import Side, read_pair
-from ..inputs.variants import VariantMaker
 from ..model.host import Host, lock_of
 from ..model.kept import kept_for
 from ..model.patches import Patch
 from ..model.ranks import needs_sync
-from ..model.stock import Fallback
 from .fallback.attempt import attempt
 from .fallback.notices import fall_back
 from .fallback.run import adapter_for_all
@@ -30,6 +29,7 @@ from .options import top_count
 from .own_generate import acts_in_generate
 from .run import Run, StockCall
 from .settings import Settings
+from .variant_maker import VariantMaker
 from .variants import activations_of, options_by_row
 
 MAX_PLAIN_ROWS = 256  # of logits, that a plain pass turns into float32 at once

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..core.job import Job
-from ..inputs.variants import VariantOptions
 from ..ops.taps import HIDDEN_STATE
 from .options import is_list
+from .variant_maker import VariantOptions
 
 OF_A_PROMPT = ("adapter_name", "steer", "capture", "capture_positions")
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from ..core.fallback import Fallback
 from ..core.prompt import ImageInputs, Prompt
 from ..model import compat
 from ..model.compat import Model
 from ..model.pictures import Tensors
-from ..model.stock import Fallback
 from .model_inputs import PROMPT_INPUTS
 
 

@@ -16,11 +16,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..core.chat import ChatOptions
+from ..core.fallback import Fallback
 from ..core.prompt import Prompt
 from ..model import compat
 from ..model.compat import Model
 from ..model.pictures import PIXELS, Tensors
-from ..model.stock import Fallback
 from .chats import TEXT_ONLY, check_chat, encode_chat
 from .model_inputs import image_inputs, is_extra, quoted, source_inputs
 from .padding import Batch, ReadOptions, RowNames, read_padded

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.fallback import Fallback
 from ..core.lazy import cached_property
 from ..core.prompt import Prompt
 from ..core.source import Source
@@ -15,7 +16,6 @@ from ..model.digest import digest
 from ..model.encoder import Encoder
 from ..model.hooks import find_hooks
 from ..model.host import Host
-from ..model.stock import Fallback
 from ..probe.choose import choose_runner
 from ..runners.kinds import STOCK_STEPS
 from .jobs import check_tokens

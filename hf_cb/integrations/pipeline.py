@@ -18,10 +18,10 @@ from transformers import GenerationMixin
 from ..api.call import generate, generate_each
 from ..api.own_generate import KEYWORD
 from ..api.settings import read_option
+from ..core.fallback import Fallback
 from ..inputs.model_inputs import image_inputs, is_extra
 from ..model import compat
 from ..model.compat import Model
-from ..model.stock import Fallback
 
 DATASET_ROWS = 1024  # read at once. A list is read whole
 # The `generate` functions of models that we have wrapped besides the common one, as Whisper's.

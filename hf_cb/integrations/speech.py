@@ -18,9 +18,9 @@ from ..api.options import is_list, per_prompt, refusal
 from ..api.output import OUR_FIELDS
 from ..api.own_generate import KEYWORD, Answer
 from ..api.settings import read_option
+from ..core.fallback import Fallback
 from ..decoding import noise_key
 from ..model.compat import Model
-from ..model.stock import Fallback
 from .speech_rows import Rows, current
 
 MODULE, CLASS = "transformers.models.whisper.generation_whisper", "WhisperGenerationMixin"

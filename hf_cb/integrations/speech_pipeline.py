@@ -13,10 +13,10 @@ from ..api.call import fallback_for_each, generate, generate_each
 from ..api.options import is_list
 from ..api.own_generate import as_the_model_does, prepares_calls
 from ..api.settings import Settings, read_option
+from ..core.fallback import Fallback
 from ..model import compat
 from ..model.compat import Model
 from ..model.hooks import find_hooks
-from ..model.stock import Fallback
 from .pipeline import ReadAhead
 
 MAX_BYTES = 1 << 28  # of inputs, read at once: about 250 windows

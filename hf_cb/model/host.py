@@ -16,6 +16,7 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from ..cache.memory import upload
+from ..core.fallback import Fallback
 from ..core.lazy import cached_property
 from . import compat
 from .code import package_of
@@ -25,7 +26,6 @@ from .identity import Identity
 from .patches import Patch, in_eval_mode, owner, undoing, with_patches, without
 from .ranks import Ranks
 from .rope import LengthDependentRope
-from .stock import NeedsStock
 
 # By config, not by model: the attention implementation is set there, and two models may share one.
 _locks: dict[int, threading.RLock] = {}
@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):  # a thread that held a lock is gone in the 
 T = TypeVar("T")
 
 
-class ChangedByTrial(NeedsStock):
+class ChangedByTrial(Fallback):
     """The user's code has changed the model, or its own variables, in a pass of ours."""
 
 

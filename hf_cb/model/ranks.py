@@ -7,8 +7,8 @@ import torch.distributed as dist
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from ..core.fallback import Fallback
 from .compat import Model
-from .stock import NeedsStock
 
 TO_STOCK = 1 << 20  # a vote that outweighs those of all processes
 
@@ -58,7 +58,7 @@ class Ranks:
         for vote in (1, mine) if self.passes == 1 else (mine,):
             if (total := self._sum(vote)) >= TO_STOCK:
                 self.passes = 0
-                raise NeedsStock("another process that shares the model has a hook that needs it")
+                raise Fallback("another process that shares the model has a hook that needs it")
         return total > 0
 
     def _sum(self, mine: int) -> float:

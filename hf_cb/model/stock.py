@@ -1,10 +1,9 @@
-"""This module calls stock `generate`, registered or not, and defines the reasons for doing so."""
+"""This module calls stock `generate`, registered or not."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from transformers import GenerationMixin
@@ -17,21 +16,6 @@ T = TypeVar("T")
 beneath: list[Callable[..., Any]] = []
 # Stock calls `generate` again, as for an assistant, with a copy of a config that may name us.
 is_inside: ContextVar[bool] = ContextVar("is_inside_stock", default=False)
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """A function returns this if only stock `generate` can give the right answer to a call."""
-
-    reason: str  # a clause that can follow "since"
-    cure: str | None = None  # what the user can do to keep refill, as an imperative
-
-
-class NeedsStock(Exception):
-    """This carries the reason for a fallback up from inside a pass, where none can be returned.
-
-    It never reaches the user: `api/fallback/attempt.py` catches it.
-    """
 
 
 def stock_generate(model: Model, *args: Any, **kwargs: Any) -> Any:

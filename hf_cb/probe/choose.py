@@ -16,6 +16,7 @@ from typing import TypeVar, cast
 import torch
 
 from ..cache.memory import is_out_of_memory, return_freed_pages
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.media import Picture
 from ..core.options import JobOptions
@@ -26,7 +27,6 @@ from ..model import compat
 from ..model.host import ChangedByTrial, Host
 from ..model.patches import within
 from ..model.pictures import PIXELS, inputs_for_stock
-from ..model.stock import NeedsStock
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..runners import kinds
 from ..runners.base import Kind, Runner
@@ -41,7 +41,7 @@ from ..scheduling.tree import Sharing
 from .proof import fault_in_packing
 from .sources import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
 from .tokenwise import Fault
-from .users_code import Objection, examine
+from .users_code import examine
 from .verdicts import Choice, kept_or_made
 
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
@@ -63,7 +63,7 @@ def choose_runner(host: Host) -> Choice:
                 prove = partial(host.trial, partial(_proves_again, host))
                 return kept_or_made(host, partial(_probe, host), prove=prove)
         except ChangedByTrial as change:
-            objection = Objection(str(change), needs_batch=True)
+            objection = Fallback(str(change), needs_batch=True)
         return replace(stock_steps(host, objection.reason), objection=objection)
 
     return host.borrow(choose)
@@ -103,7 +103,7 @@ def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
             return "the features of an image depend on the other images in its batch"
         runner.gallery.max_pictures = 1  # stock had them together
         logits = drive(runner, dict.fromkeys(jobs, answer), tokens=job.prompt.width * 3 // 2)
-    except NeedsStock:
+    except Fallback:
         raise
     except Unsupported as error:
         return str(error)
@@ -218,7 +218,7 @@ def _try(
         logits, runner = attempt()
     except Unsupported as error:
         return error
-    except NeedsStock:
+    except Fallback:
         raise
     except Exception as error:
         # The caller must hear of what is not the runner's fault.

@@ -14,12 +14,13 @@ import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..cache.memory import is_out_of_memory
+from ..core.fallback import Fallback
 from ..model import compat, patches
 from ..model.checksum import Checksum, can_read
 from ..model.code import LIBRARIES
@@ -27,7 +28,6 @@ from ..model.encoder import Encoder, as_output
 from ..model.hooks import Hook, with_stand_ins
 from ..model.host import ChangedByTrial, Host
 from ..model.patches import within
-from ..model.stock import NeedsStock
 from . import tokenwise
 from .sizes import SizeGuard
 from .tokenwise import TokenAxes, free_primes
@@ -41,31 +41,28 @@ IMPURE = (
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Objection(NamedTuple):
-    """An objection says why the user's code needs stock's passes."""
-
-    reason: str
-    needs_batch: bool  # and not only stock's steps on each prompt: it could tell the two apart
-
-
-def examine(host: Host) -> Objection | None:
+def examine(host: Host) -> Fallback | None:
     """Also completes the model's identity. Call it while the model is borrowed."""
     identity, model = host.identity, host.model
     if not identity.has_users_code:
         return None
     if hook := identity.impure_hook:
-        return Objection(f"{hook.described(model)} {IMPURE}", True)
+        return Fallback(f"{hook.described(model)} {IMPURE}", needs_batch=True)
     if identity.hooks and model.config.is_encoder_decoder:
-        return Objection(f"it has an encoder, and {identity.hooks[0].described(model)}", True)
+        return Fallback(
+            f"it has an encoder, and {identity.hooks[0].described(model)}", needs_batch=True
+        )
     if identity.has_iterator and not identity.is_complete:
-        return Objection("its own code holds an iterator, which our passes would use up", True)
+        return Fallback(
+            "its own code holds an iterator, which our passes would use up", needs_batch=True
+        )
     primes = free_primes(host, 2)
     recorder = _Recorder(host, TokenAxes(primes))
     try:
         host.trial(partial(recorder.record, *primes))
     except ChangedByTrial:
-        return Objection(f"its own code {HAS_EFFECTS}", True)
-    except NeedsStock:
+        return Fallback(f"its own code {HAS_EFFECTS}", needs_batch=True)
+    except Fallback:
         raise
     except Exception as error:
         if is_out_of_memory(error):
@@ -83,7 +80,7 @@ class _Recorder(compat.TorchDispatchMode):
         super().__init__()
         self.host, self.axes = host, axes
         self.digest = hashlib.sha256()
-        self.objection: Objection | None = None
+        self.objection: Fallback | None = None
         self._hook: Hook | None = None  # that is running
         self._unseen = {id(hook): hook for hook in host.identity.hooks if hook.module is not None}
         self._steps = 0
@@ -119,7 +116,7 @@ class _Recorder(compat.TorchDispatchMode):
         who = hook.described(self.host.model) if hook else "its own code"
         needs_batch = bool(self.host.identity.hooks) or problem == HAS_EFFECTS
         if not self.objection or needs_batch > self.objection.needs_batch:
-            self.objection = Objection(f"{who} {problem}", needs_batch)
+            self.objection = Fallback(f"{who} {problem}", needs_batch=needs_batch)
 
     def call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
         self._unseen.pop(id(hook), None)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core import disk
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.window import Window
 from ..model.checksum import Checksum
@@ -24,7 +25,6 @@ from ..runners.kinds import BY_KEY
 from ..runners.payoff import WorkEstimate
 from ..runners.switches import read_switches
 from ..scheduling.plan import Traits
-from .users_code import Objection
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is probed in a blink, which is not worth avoiding
 MIN_BUDGET = 32  # the probe takes about fifteen passes, and a fast runner saves part of each
@@ -41,7 +41,7 @@ class Choice:
     costs: Traits = field(default_factory=Traits)
     shares: dict[str, float] = field(default_factory=dict)  # of the cache, on each device
     is_proven: bool = False  # it holds for any weights
-    objection: Objection | None = None  # if it is the user's code that needs this runner
+    objection: Fallback | None = None  # if it is the user's code that needs this runner
 
 
 class _Verdict(NamedTuple):

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..cache.memory import is_out_of_memory
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.media import Media, Picture
 from ..model.host import Host
 from ..model.patches import Patch, replace_forward
 from ..model.pictures import PIXELS, TOWER, joined, tower_of
-from ..model.stock import NeedsStock
 from ..scheduling.plan import Segment
 from .accelerators import Accelerators
 
@@ -103,7 +103,7 @@ class Gallery:
         counts = [picture.tokens for picture in pictures]
         features = self._tower(pictures) if pictures else []
         if any(len(part) != sum(counts) for part in features):
-            raise NeedsStock("the tokens of its images depend on more than their size")
+            raise Fallback("the tokens of its images depend on more than their size")
         return list(map(list, zip(*(part.split(counts) for part in features), strict=True)))
 
     def _tower(self, pictures: list[Picture]) -> Features:
@@ -124,7 +124,7 @@ class Gallery:
             if is_out_of_memory(error):
                 raise
             why = f"{type(error).__name__}: {str(error)[:80]}"
-            raise NeedsStock(f"its images cannot be encoded apart ({why})") from error
+            raise Fallback(f"its images cannot be encoded apart ({why})") from error
 
     def lend(self, segments: list[Segment]) -> tuple[dict[str, torch.Tensor], list[Patch]]:
         """More inputs for a pass over these, and patches by which the tower answers at once."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.source import Source
 from ..core.stats import Stats
@@ -19,7 +20,6 @@ from ..model.encoder import Encoder, as_output
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..model.patches import Patch, owner
-from ..model.stock import NeedsStock
 from ..ops import stages
 from ..ops.errors import Unsupported
 from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
@@ -103,7 +103,7 @@ class DecoderRunner(PackedRunner):
         states: torch.Tensor = encoded[0]
         mask = getattr(encoded, "attention_mask", None)
         if states.shape[:-1] != (1, source.size) or not (mask is None or mask.all()):
-            raise NeedsStock("the length of its encoder's output cannot be foreseen")
+            raise Fallback("the length of its encoder's output cannot be foreseen")
         return states
 
     def _project(self, pack: Pack, states: torch.Tensor) -> None:
@@ -122,7 +122,7 @@ class DecoderRunner(PackedRunner):
         most = max(len(s.job.prompt.ids) + s.job.options.budget - 1 for s in segments)
         self._tabulate(positions, max(places) + 1, most, self.host.max_positions)
         if any(positions.pad in s.job.prompt.ids[:-1] for s in segments):
-            raise NeedsStock("a decoder prompt holds the pad token, which shifts its positions")
+            raise Fallback("a decoder prompt holds the pad token, which shifts its positions")
         decode = partial(self._decode, patches=patches)
         return self._pass(positions, decode, pack, ids, places, wanted)
 

@@ -1,4 +1,4 @@
-"""This module catches the `NeedsStock` that a pass may raise, and makes a value or a user's error of it."""
+"""This module catches the `Fallback` that a pass may raise, and makes a value or a user's error of it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from ...model.stock import Fallback, NeedsStock
+from ...core.fallback import Fallback
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ def attempt(action: Callable[[], T | Fallback]) -> T | Fallback:
     state = torch.get_rng_state()
     try:
         result = action()
-    except NeedsStock as need:
-        result = Fallback(str(need))
+    except Fallback as need:
+        result = need.with_traceback(None)
     if isinstance(result, Fallback):
         torch.set_rng_state(state)
     return result
@@ -38,5 +38,5 @@ def without_stock() -> Iterator[None]:
     """Run a step of the request interface, where the need for stock is the user's error."""
     try:
         yield
-    except NeedsStock as need:
+    except Fallback as need:
         raise CannotRun(str(need)) from need

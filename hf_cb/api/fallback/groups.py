@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...core.fallback import Fallback
 from ...inputs.model_inputs import PROMPT_INPUTS, is_extra
 from ...inputs.padding import read_mask
 from ...model import compat
@@ -16,7 +17,6 @@ from ...model.hooks import find_hooks
 from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
-from ...model.stock import Fallback
 from ...probe.choose import choose_runner
 from ...runners.base import Kind
 from ..options import refusal

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 
+from ...core.fallback import Fallback
 from ...core.stats import Stats
-from ...model.stock import Fallback
 from ..settings import Settings
 
 

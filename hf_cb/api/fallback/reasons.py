@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from ...core.fallback import Fallback
 from ...engine import Engine
 from ...inputs.model_inputs import image_inputs, is_extra, quoted, source_inputs
 from ...model import compat
 from ...model.code import package_of
 from ...model.compat import Model
 from ...model.ranks import needs_sync
-from ...model.stock import Fallback
 from ..options import switched_off
 from ..settings import Settings
 

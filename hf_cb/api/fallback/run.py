@@ -8,15 +8,16 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ...core.fallback import Fallback
 from ...core.stats import Stats
-from ...inputs.variants import VariantOptions
 from ...model import adapters
 from ...model.kept import kept_for
 from ...model.patches import Patch, with_patches
-from ...model.stock import Fallback, stock_generate
+from ...model.stock import stock_generate
 from ..options import OURS, per_prompt, refusal
 from ..seeds import noise_keys, seed_of_call
 from ..settings import Settings
+from ..variant_maker import VariantOptions
 from ..variants import options_by_row
 from .groups import CallTensors, Group
 from .loop import StockLoop, is_plain_loop

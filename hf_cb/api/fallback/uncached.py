@@ -8,13 +8,13 @@ from __future__ import annotations
 from functools import partial
 
 from ...cache.memory import is_out_of_memory
+from ...core.fallback import Fallback
 from ...core.job import Job
 from ...engine import Engine
 from ...model.compat import tensors_in
 from ...model.hooks import find_hooks
 from ...model.host import ChangedByTrial, Host
 from ...model.rope import unscaled_length
-from ...model.stock import Fallback
 from ...probe.choose import TOLERANCE, is_reduced_precision
 from ...probe.verdicts import Choice, kept_or_made
 from ...runners.cohorts import Cohort

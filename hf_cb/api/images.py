@@ -13,19 +13,19 @@ from itertools import groupby
 
 import torch
 
+from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.media import Media, Picture
 from ..core.options import JobOptions
 from ..core.prompt import ImageInputs, Prompt
 from ..engine import Engine
+from ..inputs.model_inputs import BY_TOKEN, CROSS_MASK, TOKEN_TYPES
 from ..model import compat
 from ..model.digest import digest
 from ..model.host import Host
 from ..model.pictures import cut_flat, cut_nested, inputs_for_stock, is_nested, tower_of
-from ..model.stock import Fallback
 from ..probe.choose import obstacle_to_pictures
 from ..runners.gallery import Gallery
-from .model_inputs import BY_TOKEN, CROSS_MASK, TOKEN_TYPES
 
 JobsByPrompt = dict[Prompt, list[Job]]
 
