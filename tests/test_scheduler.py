@@ -418,4 +418,4 @@ def test_the_users_of_a_piece_run_together(seed):
         users = [i for i, job in enumerate(order) if piece in pieces[job].chain()]
         assert len(users) > 1 and users == list(range(users[0], users[-1] + 1))
         assert all(order[i].prompt.ids[piece.start : piece.end] == piece.tokens for i in users)
-        assert seed % 2 or all(order[i].prompt == piece.tokens for i in users)
+        assert seed % 2 or all(order[i].prompt.ids == piece.tokens for i in users)
