@@ -14,10 +14,10 @@ from types import FunctionType
 import numpy as np
 import torch
 
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
 from hf_cb.model.host import Host, unwrap
 from hf_cb.replay.on_cpu import CpuReplayer
-from hf_cb.replay.playback import Playback
 from hf_cb.replay.replayer import Replayer
 
 
@@ -58,7 +58,7 @@ class Passes(list):
         if not trials:
             wrap(Host, "trial", self._unwatched)
         if find_spec("triton"):
-            from hf_cb.replay.on_cuda import GraphReplayer, StaticPack
+            from hf_cb.backends.cuda.graphs import GraphReplayer, StaticPack
 
             wrap(GraphReplayer, "replay", self._graph)
             wrap(StaticPack, "load", self._graph_is_loaded)

@@ -125,8 +125,8 @@ def scoring(length):
 
 
 def runner_of_a_lone_prompt():
+    from hf_cb.backends import payoff
     from hf_cb.probe import verdicts
-    from hf_cb.runners import payoff
 
     with pytest.MonkeyPatch.context() as patch, pretending():
         patch.delenv("HF_CB_ACCELERATORS", raising=False)

@@ -10,9 +10,9 @@ import zoo
 from helpers import alone, assert_as_alone, continuous, make_prompts
 
 import hf_cb
+from hf_cb.backends import checks
 from hf_cb.backends.cpu import multiply, openmp
 from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.ops import checks
 from hf_cb.runners import accelerators
 
 PROMPTS = make_prompts(12, 3, 7)

@@ -11,12 +11,12 @@ from peft import LoraConfig, get_peft_model
 from torchao import quantization as ao
 
 from hf_cb.backends.cpu import halves, product
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.model.host import unwrap
 from hf_cb.model.kept import kept_for
 from hf_cb.ops.quantised import OpaqueLayer
 from hf_cb.probe import choose
 from hf_cb.replay.lowering import Regime, Step
-from hf_cb.replay.playback import Playback
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1), [5, 8, 3, 6]

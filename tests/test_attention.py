@@ -9,12 +9,13 @@ import zoo
 from helpers import assert_as_alone, make_prompts
 from processors import PROCESSORS
 
-from hf_cb.backends import portable, tiles
-from hf_cb.backends.base import Call
 from hf_cb.backends.cpu import compiler
 from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL, Window
+from hf_cb.ops.plain import attention as portable
+from hf_cb.ops.plain import tiles
+from hf_cb.ops.plain.attention import Portable
+from hf_cb.ops.plain.call import Call
 from hf_cb.scheduling import sizing
 from hf_cb.scheduling.block_table import BlockTable
 from hf_cb.scheduling.slots import Extent, clipped

@@ -15,12 +15,11 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 pytest.importorskip("triton", reason="Triton is for Linux")
 
 import hf_cb
-from hf_cb.backends.cuda import tables
+from hf_cb.backends.cuda import graphs, tables
 from hf_cb.backends.cuda.attention import CudaBackend
+from hf_cb.backends.cuda.capture import check_replayable
 from hf_cb.model.kept import kept_for
 from hf_cb.ops.errors import CannotReplay
-from hf_cb.replay import on_cuda as graphs
-from hf_cb.replay.capture import check_replayable
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]

@@ -23,12 +23,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import hf_cb
 from hf_cb import Request
-from hf_cb.backends.base import Call
+from hf_cb.backends import checks
 from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.backends.portable import Portable
 from hf_cb.core.window import FULL
 from hf_cb.model.kept import kept_for
-from hf_cb.ops import checks
+from hf_cb.ops.plain.attention import Portable
+from hf_cb.ops.plain.call import Call
 from hf_cb.runners import seq2seq
 from hf_cb.scheduling.block_table import BlockTable
 

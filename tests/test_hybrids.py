@@ -19,13 +19,13 @@ from helpers import (
 from transformers.models.lfm2 import modeling_lfm2
 
 import hf_cb
-from hf_cb.backends import experts, recurrent
 from hf_cb.backends.cpu import experts as cpu_experts
 from hf_cb.backends.cpu import recurrent as cpu_recurrent
 from hf_cb.backends.cpu.program import Program
 from hf_cb.cache.states import Move, StatePool, StateTable
 from hf_cb.model.compat import TorchDispatchMode
 from hf_cb.model.kept import kept_for
+from hf_cb.ops.plain import experts, recurrent
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 KINDS = """qwen3_5_text qwen3_5_moe_text qwen3_next olmo_hybrid lfm2 lfm2_moe granitemoehybrid nemotron_h

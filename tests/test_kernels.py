@@ -14,8 +14,8 @@ from hf_cb.backends.cpu.language import Pointer, loop
 from hf_cb.backends.cpu.multiply import multiply, multiply_quantised
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 from hf_cb.backends.cpu.tables import Heads, tables_of
-from hf_cb.backends.products import Scaling, library_product
 from hf_cb.core.window import FULL
+from hf_cb.ops.plain.products import Scaling, library_product
 from hf_cb.scheduling.block_table import BlockTable
 
 THREADS = 64

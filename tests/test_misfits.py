@@ -11,17 +11,17 @@ import zoo
 from helpers import alone, make_prompts
 
 import hf_cb
-from hf_cb.backends.base import Call, fits
 from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.backends.cpu.multiply import multiply
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
-from hf_cb.backends.portable import Portable
 from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
 from hf_cb.ops.errors import CannotReplay
 from hf_cb.ops.pack import Pack
+from hf_cb.ops.plain.attention import Portable
+from hf_cb.ops.plain.call import Call, fits
 from hf_cb.replay.lowering import Lowered
-from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 from hf_cb.scheduling.block_table import BlockTable
 

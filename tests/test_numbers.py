@@ -7,9 +7,9 @@ import zoo
 from helpers import assert_as_alone, make_prompts
 
 from hf_cb.backends.cpu import program
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.ops.pack import sample_pack
 from hf_cb.replay.lowering import Lowered
-from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")

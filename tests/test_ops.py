@@ -6,12 +6,12 @@ import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts
 from passes import as_a_librarys
 
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.model.patches import replace_forward
 from hf_cb.ops.base import Op
 from hf_cb.ops.errors import CannotReplay
 from hf_cb.ops.pack import current_pack, sample_pack
 from hf_cb.replay.lowering import Lowered
-from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 from hf_cb.runners.packed import PackedRunner
 

@@ -14,6 +14,7 @@ from transformers.models.llama import modeling_llama
 
 import hf_cb
 from hf_cb.backends.cpu import compiler, halves, product
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
 from hf_cb.model.kept import kept_for
 from hf_cb.ops.errors import CannotReplay
@@ -21,7 +22,6 @@ from hf_cb.ops.linear import Linear
 from hf_cb.ops.pack import sample_pack
 from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.on_cpu import CpuReplayer
-from hf_cb.replay.playback import Playback
 from hf_cb.replay.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")

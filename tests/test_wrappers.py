@@ -22,8 +22,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_cb
+from hf_cb.backends.cpu.playback import Playback
 from hf_cb.cache.pools import Layer
-from hf_cb.replay.playback import Playback
 
 pytestmark = pytest.mark.usefixtures("either_path")
 PROMPTS = make_prompts(11, 3, 7, 5)

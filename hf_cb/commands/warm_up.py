@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..backends.switches import VARIABLE, read_switches
     from ..model.patches import undoing
-    from ..runners.switches import VARIABLE, read_switches
 
     read_switches()  # a misspelt word should not wait for the model
     source = JobModel(arguments.model, arguments.dtype, None, trust_remote_code=False)

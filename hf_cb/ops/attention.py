@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..backends.base import Call
-from ..backends.portable import write
 from ..core.source import Visibility
 from .base import Op
+from .plain.attention import write
+from .plain.call import Call
 from .views import View
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..backends import experts as portable
 from ..model import compat, experts
 from ..model.patches import Patch, ReplacedName, owner
 from .base import Op
 from .pack import Pack
+from .plain import experts as portable
 
 if TYPE_CHECKING:
     from .cpu.base import Kernel

@@ -13,7 +13,6 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.cache_utils import Cache
 
-from ..backends.base import Call
 from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
@@ -22,6 +21,7 @@ from . import experts
 from .errors import Unsupported
 from .mixers import InPool
 from .pack import Pattern, current_pack
+from .plain.call import Call
 
 NAME = "hf_cb_packed"
 

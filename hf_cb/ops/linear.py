@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..backends.products import DTYPES, Multiply, library_product
 from ..model import compat
 from ..model.code import is_users
 from ..model.patches import Patch, replace_forward
 from .base import Op
+from .plain.products import DTYPES, Multiply, library_product
 
 if TYPE_CHECKING:
     from .cpu.base import Kernel

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from ..backends.recurrent import DeltaRule
 from ..model.code import is_users, names_in
 from ..model.patches import Patch, replace_forward
 from ..model.rebinding import innermost, reach_users_code, rebound
 from .errors import Unsupported
 from .pack import current_pack
+from .plain.recurrent import DeltaRule
 from .recurrent import Convolution, Scan
 
 IS_PROMPT = "is of a prompt"  # in `Pack.inputs`: `[1, tokens, 1]`, which is 0 in an answer

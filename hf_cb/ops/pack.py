@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..backends.base import Backend, Call
 from ..cache import Pools
 from ..cache.states import Move, StateTable
 from ..core.source import SourceView, Visibility
@@ -19,6 +18,7 @@ from ..scheduling.block_table import BlockTable
 from ..scheduling.plan import Segment
 from .attention import Attention
 from .base import Op
+from .plain.call import Backend, Call
 
 SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 

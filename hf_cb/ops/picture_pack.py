@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import torch
 
-from ..backends.base import Call
-from ..backends.portable import attend_by_mask
 from ..core.window import Window
 from ..scheduling.plan import Segment
 from .base import Op
 from .errors import Unsupported
 from .pack import Pack, Pattern
+from .plain.attention import attend_by_mask
+from .plain.call import Call
 
 
 class PicturePack(Pack):

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends.products import DTYPES, Scaling
 from ..model import compat
 from ..model.code import is_users, package_of
 from ..model.patches import Patch, replace_forward, within
 from .base import Op
 from .errors import CannotReplay
 from .pack import Pack, current_pack
+from .plain.products import DTYPES, Scaling
 
 if TYPE_CHECKING:
     from .cpu.base import Kernel

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..backends import recurrent
 from .base import Op
+from .plain import recurrent
 
 if TYPE_CHECKING:
     from .cpu.base import Kernel

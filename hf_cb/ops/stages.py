@@ -14,13 +14,13 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, EncoderDecoderCache
 from transformers.masking_utils import bidirectional_mask_function
 
-from ..backends.base import Call
 from ..core.source import SourceView
 from ..core.window import FULL, Window
 from ..model.patches import owner
 from . import interface
 from .errors import Unsupported
 from .pack import Pack, current_pack
+from .plain.call import Call
 from .positions import Bias
 
 NAME = "hf_cb_stages"

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..backends.payoff import WorkEstimate
+from ..backends.switches import read_switches
 from ..core import disk
 from ..core.fallback import Fallback
 from ..core.job import Job
@@ -22,8 +24,6 @@ from ..model.identity import Identity, Key
 from ..model.kept import file_under, kept_for
 from ..runners.base import Kind
 from ..runners.kinds import BY_KEY
-from ..runners.payoff import WorkEstimate
-from ..runners.switches import read_switches
 from ..scheduling.plan import Traits
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is probed in a blink, which is not worth avoiding

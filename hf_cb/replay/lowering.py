@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..backends.cpu.pointwise import Instruction, Number, Place, instructions_for, run_instructions
 from ..backends.cpu.program import Argument, Late, Program, Stage, float_bits, kernel
 from ..ops.cpu.base import Kernel, Site
+from ..ops.recording import Node, Operation, Recording
 from ..ops.views import Buffer, Constant, View
-from .graph import Node, Operation, Recording
-from .pointwise import Instruction, Number, Place, instructions_for, run_instructions
 from .rewrites import as_linear, is_cast_of_weight
 
 # The tokens that a step works on. The wanted ones come first in every buffer, and what leads only to

@@ -7,18 +7,18 @@ from functools import partial
 
 import torch
 
+from ..backends.checks import passes
 from ..backends.cpu.compiler import processor
+from ..backends.cpu.playback import Playback
 from ..backends.cpu.product import FEW_ROWS
 from ..model.host import Host
 from ..model.identity import Identity
 from ..model.kept import file_under, kept_for
 from ..model.patches import with_patches, without
 from ..ops import quantised
-from ..ops.checks import passes
 from ..ops.errors import CannotReplay
 from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
 from .lowering import Lowered
-from .playback import Playback
 from .recorder import Recorder
 from .replayer import MAX_KEPT, Forward, Replayer
 

@@ -19,8 +19,8 @@ from ..model import compat
 from ..ops.base import Op
 from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
+from ..ops.recording import Node, Operation, Recording
 from ..ops.views import Buffer, Constant, View, form_of
-from .graph import Node, Operation, Recording
 
 aten = torch.ops.aten
 

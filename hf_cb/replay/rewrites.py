@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from ..backends.products import DTYPES
 from ..model import compat
 from ..ops.linear import Linear
+from ..ops.plain.products import DTYPES
+from ..ops.recording import Node, Operation
 from ..ops.views import Constant, View
-from .graph import Node, Operation
 
 aten = torch.ops.aten
 

@@ -8,17 +8,7 @@ from __future__ import annotations
 from functools import cache
 from importlib import import_module
 
-from ..backends.base import Backend
-from ..backends.portable import Portable
-from ..backends.products import Multiply, library_product
-from ..cache.memory import is_out_of_memory
-from ..core.job import Job
-from ..model.checksum import Checksum, Kernel
-from ..model.experts import layers_in as layers_of_experts
-from ..model.host import Host
-from ..model.patches import Patch, owner
-from ..ops import quantised
-from ..ops.checks import (
+from ..backends.checks import (
     Checked,
     expert_product_agrees,
     is_close,
@@ -27,9 +17,19 @@ from ..ops.checks import (
     product_agrees,
     quantised_product_agrees,
 )
+from ..backends.payoff import WorkEstimate
+from ..backends.switches import VARIABLE, read_switches
+from ..cache.memory import is_out_of_memory
+from ..core.job import Job
+from ..model.checksum import Checksum, Kernel
+from ..model.experts import layers_in as layers_of_experts
+from ..model.host import Host
+from ..model.patches import Patch, owner
+from ..ops import quantised
 from ..ops.linear import FastLinears
-from .payoff import WorkEstimate
-from .switches import VARIABLE, read_switches
+from ..ops.plain.attention import Portable
+from ..ops.plain.call import Backend
+from ..ops.plain.products import Multiply, library_product
 
 SMALL_CALL = f"the call is too small to earn back a recording ({VARIABLE}=always makes one anyway)"
 

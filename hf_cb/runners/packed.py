@@ -234,7 +234,7 @@ class PackedRunner(Runner):
             return None
         names, work = self.accelerators.names, self.accelerators.work
         if "graphs" in names:
-            from ..replay.on_cuda import WARMING_UP, GraphReplayer  # it imports Triton
+            from ..backends.cuda.graphs import WARMING_UP, GraphReplayer  # it imports Triton
 
             if len(self.pools.layers) != self.layer_count:  # a live pass allocates the cache
                 self.live_reason = WARMING_UP

@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
-from ..backends.base import Call
-from ..backends.portable import strip_columns, write
 from ..cache import Pools, TrimmableLayer, TrimmableStaticCache
 from ..cache.memory import upload
 from ..core.window import Window
 from ..model import compat
+from ..ops.plain.attention import strip_columns, write
+from ..ops.plain.call import Call
 from ..scheduling.block_table import BlockTable
 from .base import LengthWatch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hf_cb.backends.products import DTYPES, library_product
+from hf_cb.ops.plain.products import DTYPES, library_product
 
 from .worker import synchronize
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...ops.plain.attention import Portable
+from ...ops.plain.call import Call, fits
+from ...ops.plain.products import DTYPES
 from ...scheduling.block_table import BlockTable
-from ..base import Call, fits
-from ..portable import Portable
-from ..products import DTYPES
 from .block import attend_panels
 from .compiler import Processor, processor
 from .decode import attend_parts

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import experts as portable
-from ..products import DTYPES
+from ...ops.plain import experts as portable
+from ...ops.plain.products import DTYPES
 from .compiler import Processor, processor
 from .language import Pointer, Value, Variable, floats, integer, loop, minimum, scratch, when, where
 from .panels import SIZE_STEP, STRETCH, Ahead, Layout, add_products, copy_panel

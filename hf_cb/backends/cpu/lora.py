@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..products import DTYPES
+from ...ops.plain.products import DTYPES
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, when
 from .maths import fold, four_sums
 from .program import Argument, Stage, Team, as_float, kernel

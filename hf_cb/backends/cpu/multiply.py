@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from ..products import DTYPES, Scaling, library_product
+from ...ops.plain.products import DTYPES, Scaling, library_product
 from . import product, shallow
 from .compiler import Processor, processor
 from .program import Late, Program

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...ops.plain.tiles import cut
 from ...scheduling.block_table import BlockTable
-from ..tiles import cut
 from .compiler import processor
 from .language import Pointer, Value
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from ...cache.memory import upload
+from ...ops.plain.attention import Portable
+from ...ops.plain.call import Call, fits
 from ...scheduling.block_table import BlockTable
-from ..base import Call, fits
-from ..portable import Portable
 from . import kernels
 from .tables import TILE_TOKENS, Room, packed, tables_of
 

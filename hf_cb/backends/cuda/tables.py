@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...ops.plain.tiles import cut
 from ...scheduling.block_table import BlockTable
-from ..tiles import cut
 
 WIDTH = 6  # of every table; even, so that each starts at a multiple of 16 bytes
 TILE_TOKENS = 64  # of a prompt, in one program

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...backends.base import Call, has_distances, is_regular
 from ...backends.cpu.attention import Cached, NewStates, attention_stages, heads_of
 from ...backends.cpu.program import Late, Stage, float_bits
 from ...backends.cpu.tables import Heads, tables_of
 from ...cache.pools import HeadForm, LayerForm
 from ..attention import Attention
 from ..errors import CannotReplay
+from ..plain.call import Call, has_distances, is_regular
 from ..views import View
 from .base import Binding, Kernel, Site
 

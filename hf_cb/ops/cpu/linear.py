@@ -6,7 +6,7 @@ import torch
 
 from ...backends.cpu import product, shallow
 from ...backends.cpu.program import Stage
-from ...backends.products import Scaling
+from ..plain.products import Scaling
 from ..views import View
 from .base import Kernel, Site
 

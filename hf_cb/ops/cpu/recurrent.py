@@ -10,8 +10,8 @@ import torch
 
 from ...backends.cpu import recurrent
 from ...backends.cpu.program import Argument, Late, Stage
-from ...backends.products import DTYPES
 from ..errors import CannotReplay
+from ..plain.products import DTYPES
 from ..views import View
 from .base import Binding, Kernel, Site
 

@@ -11,8 +11,8 @@ from collections.abc import Hashable
 
 import torch
 
-from ..backends.cpu import halves
-from ..cache.memory import free_bytes
+from ...cache.memory import free_bytes
+from . import halves
 
 MEMORY_SHARE = 0.8  # of what is free
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cache.states import StateTable
+from ...cache.states import StateTable
 
 CHUNK = 64  # tokens of a prompt that one product covers
 

@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..backends.base import Call, is_regular
-from ..backends.cuda.attention import launch, place_of
-from ..backends.cuda.tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
-from ..cache.memory import upload
-from ..cache.pools import LayerForm
-from ..core.window import Window
-from ..model import compat
-from ..model.identity import Identity
-from ..ops.base import Op
-from ..ops.checks import is_close, passes
-from ..ops.errors import CannotReplay
-from ..ops.pack import Pack
+from ...cache.memory import upload
+from ...cache.pools import LayerForm
+from ...core.window import Window
+from ...model import compat
+from ...model.identity import Identity
+from ...ops.base import Op
+from ...ops.errors import CannotReplay
+from ...ops.pack import Pack
+from ...ops.plain.call import Call, is_regular
+from ...replay.replayer import Forward, Replayer, without_cached_casts
+from ..checks import is_close, passes
+from .attention import launch, place_of
 from .capture import Capturer, check_replayable
-from .replayer import Forward, Replayer, without_cached_casts
+from .tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
 
 MAX_TOKENS = 2048  # a larger pass keeps the device busier than its launches keep the host
 USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many live passes, and one more

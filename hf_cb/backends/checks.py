@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..backends.base import Backend, Call
-from ..backends.portable import Portable
-from ..backends.products import DTYPES, Multiply, Scaling
 from ..cache.memory import is_out_of_memory
 from ..core.window import FULL, Window
+from ..ops.plain.attention import Portable
+from ..ops.plain.call import Backend, Call
+from ..ops.plain.products import DTYPES, Multiply, Scaling
 from ..scheduling.block_table import BlockTable
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..scheduling.block_table import BlockTable
+from ...scheduling.block_table import BlockTable
 
 
 class Call(NamedTuple):

@@ -7,16 +7,15 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from ..backends.cpu import halves, product
-from ..backends.cpu.program import Program
-from ..model import compat
-from ..ops.cpu.base import Binding
-from ..ops.errors import CannotReplay
-from ..ops.pack import Pack
-from ..ops.views import Buffer, Constant, View
-from . import copies
-from .graph import Node, Operation
-from .lowering import SCRATCH, Count, Lowered, Regime, Slot, Step
+from ...model import compat
+from ...ops.cpu.base import Binding
+from ...ops.errors import CannotReplay
+from ...ops.pack import Pack
+from ...ops.recording import Node, Operation
+from ...ops.views import Buffer, Constant, View
+from ...replay.lowering import SCRATCH, Count, Lowered, Regime, Slot, Step
+from . import copies, halves, product
+from .program import Program
 
 CHANGED = "its tensors no longer have the forms that were recorded"
 

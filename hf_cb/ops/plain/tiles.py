@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..cache.memory import upload
-from ..scheduling.block_table import BlockTable
-from ..scheduling.slots import spread
+from ...cache.memory import upload
+from ...scheduling.block_table import BlockTable
+from ...scheduling.slots import spread
 
 GATHER_COST = 16  # of a key, in the queries that could have used it meanwhile
 BATCH_COST = 1 << 17  # of one more batch, in pairs of a query and a key

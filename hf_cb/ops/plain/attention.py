@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..cache.memory import upload
-from ..scheduling.block_table import BlockTable
-from . import fork
-from .base import Call
+from ...backends import fork
+from ...cache.memory import upload
+from ...scheduling.block_table import BlockTable
+from .call import Call
 from .tiles import MAX_SCORES, Shape, Tiling, key_sets_of, mask_of, some_rows, split_common, tiling
 
 # Reading a shared start once for all its rows takes more operations than a copy for each, and

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..model.compat import TorchDispatchMode, reads_data, tensors_in
-from ..model.patches import undoing
-from ..ops.errors import CannotReplay
+from ...model.compat import TorchDispatchMode, reads_data, tensors_in
+from ...model.patches import undoing
+from ...ops.errors import CannotReplay
 
 
 class Capturer:

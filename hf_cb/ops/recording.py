@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..model import compat
-from ..ops.base import Op
-from ..ops.views import Constant, View
+from .base import Op
+from .views import Constant, View
 
 
 class Operation(NamedTuple):

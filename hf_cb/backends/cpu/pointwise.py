@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..backends.cpu.compiler import processor
-from ..backends.cpu.language import (
+from ...ops.plain.products import DTYPES
+from ...ops.recording import Operation
+from ...ops.views import View
+from .compiler import processor
+from .language import (
     Pointer,
     Value,
     Variable,
@@ -23,11 +26,8 @@ from ..backends.cpu.language import (
     minimum,
     scratch,
 )
-from ..backends.cpu.maths import fold, sigmoid, softplus, stretches, tanh
-from ..backends.cpu.program import Team, as_float
-from ..backends.products import DTYPES
-from ..ops.views import View
-from .graph import Operation
+from .maths import fold, sigmoid, softplus, stretches, tanh
+from .program import Team, as_float
 
 
 def _gelu(x: Value) -> Value:
