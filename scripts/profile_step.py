@@ -18,11 +18,10 @@ from bench.contenders import caller
 from bench.models import eos_tokens, load_model, load_tokenizer
 from bench.timing import in_calls
 
-from hf_cb.backends.cpu import openmp, program
+from hf_cb.backends.cpu import linking, openmp, program
 from hf_cb.cache import Pools
 from hf_cb.engine import ledger, loop
 from hf_cb.model.host import Host
-from hf_cb.replay import lowering
 from hf_cb.replay.replayer import Replayer
 
 KERNELS = {
@@ -87,7 +86,7 @@ def instrument(clock: Clock, stack: ExitStack) -> None:
             openmp.in_parallel = launch
 
     stack.enter_context(patch.object(program, "_kernel", named))
-    stack.enter_context(patch.object(lowering, "Program", OneByOne))
+    stack.enter_context(patch.object(linking, "Program", OneByOne))
     for name, places in PARTS.items():
         for owner, attribute in places:
             timed = clock.timed(name, getattr(owner, attribute))

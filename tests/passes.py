@@ -8,16 +8,14 @@ import copy
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from types import FunctionType
 
 import numpy as np
 import torch
 
-from hf_cb.backends.cpu.playback import Playback
+from hf_cb.backends.cpu.playback import CpuPlayback
 from hf_cb.backends.cpu.program import Program
 from hf_cb.model.host import Host, unwrap
-from hf_cb.replay.on_cpu import CpuReplayer
 from hf_cb.replay.replayer import Replayer
 
 
@@ -53,15 +51,10 @@ class Passes(list):
 
         wrap(Host, "call", self._live)
         wrap(Replayer, "_look_up", self._unwatched)
-        wrap(CpuReplayer, "replay", self._replayed)
-        wrap(Playback, "_programs", self._cut_in_two)
+        wrap(Replayer, "replay", self._replayed)
+        wrap(CpuPlayback, "_programs", self._cut_in_two)
         if not trials:
             wrap(Host, "trial", self._unwatched)
-        if find_spec("triton"):
-            from hf_cb.backends.cuda.graphs import GraphReplayer, StaticPack
-
-            wrap(GraphReplayer, "replay", self._graph)
-            wrap(StaticPack, "load", self._graph_is_loaded)
 
     def fail(self, error, when, where="halfway"):
         """Raise the error, "before" or "halfway" through each pass for which `when(pass)`."""
@@ -127,12 +120,19 @@ class Passes(list):
                 hooks.enter_context(module.register_forward_hook(hook))
             return call(host, *args, **kwargs)
 
-    def _replayed(self, replay, replayer, recording, forward, pack, *numbers):
+    def _replayed(self, replay, replayer, playback, pack, *numbers):
+        """Nothing can stop a graph, so there "halfway" is after it, and before its logits are used."""
         if not self._is_watched(replayer.host):
-            return replay(replayer, recording, forward, pack, *numbers)
-        self._begin_replay(*numbers)
+            return replay(replayer, playback, pack, *numbers)
+        is_graph = not isinstance(playback, CpuPlayback)
+        if not is_graph:
+            self._begin_replay(*numbers)
         with self._in_state("replayed"):
-            return replay(replayer, recording, forward, pack, *numbers)
+            logits = replay(replayer, playback, pack, *numbers)
+        if is_graph:
+            self._begin_replay(*numbers)
+            self.halfway(self[-1])
+        return logits
 
     def _cut_in_two(self, programs, playback):
         """The longest program holds all layers. It stops after half of its kernels."""
@@ -146,22 +146,6 @@ class Passes(list):
                 yield second
             else:
                 yield part
-
-    def _graph(self, replay, replayer, *args):
-        """Nothing can stop a graph, so "halfway" is after it, and before its logits are used."""
-        if not self._is_watched(replayer.host):
-            return replay(replayer, *args)
-        with self._in_state("graph"):
-            logits = replay(replayer, *args)
-        if not isinstance(logits, str):
-            self.halfway(self[-1])
-        return logits
-
-    def _graph_is_loaded(self, load, static, pack, *numbers):
-        has_room = load(static, pack, *numbers)
-        if has_room and self._state == "graph":
-            self._begin_replay(*numbers)
-        return has_room
 
 
 def _halves(program):

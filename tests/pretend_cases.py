@@ -125,13 +125,13 @@ def scoring(length):
 
 
 def runner_of_a_lone_prompt():
-    from hf_cb.backends import payoff
+    from hf_cb.backends.cpu import target
     from hf_cb.probe import verdicts
 
     with pytest.MonkeyPatch.context() as patch, pretending():
         patch.delenv("HF_CB_ACCELERATORS", raising=False)
         patch.setattr(verdicts, "MIN_WEIGHTS", 0)
-        patch.setattr(payoff, "MIN_SECONDS", 0)
+        patch.setattr(target, "MIN_SECONDS", 0)
         model, batch = moved(zoo.tiny_model("llama")), sent(pad(make_prompts(5)))
         model.generate(**batch, strategy="continuous", max_new_tokens=40)
     return hf_cb.last_stats(model).runner

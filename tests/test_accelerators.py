@@ -11,9 +11,8 @@ from helpers import alone, assert_as_alone, continuous, make_prompts
 
 import hf_cb
 from hf_cb.backends import checks
-from hf_cb.backends.cpu import multiply, openmp
-from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.runners import accelerators
+from hf_cb.backends.cpu import attention, openmp, product
+from hf_cb.backends.cpu.target import CpuTarget
 
 PROMPTS = make_prompts(12, 3, 7)
 
@@ -30,10 +29,10 @@ def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     continuous(zoo.tiny_model("llama"), PROMPTS, max_new_tokens=1)
     monkeypatch.setattr(checks, "_verdicts", {})
     if fault == "attention":
-        monkeypatch.setattr(CpuBackend, "attend", lambda self, call, *_: call.query.transpose(1, 2))
+        monkeypatch.setattr(attention, "float_bits", lambda number: 0)
     elif fault == "product":
-        right = multiply.multiply
-        monkeypatch.setattr(multiply, "multiply", lambda x, *rest: right(x * 1.01, *rest))
+        right = product.lay_out  # every token then gets the first one's input
+        monkeypatch.setattr(product, "lay_out", lambda form, x, _, *rest: right(form, x, 0, *rest))
     else:  # a PyTorch that was built without OpenMP
         monkeypatch.setattr(openmp, "_library", object)
     with pytest.warns(UserWarning, match="the accelerator .* is off"):
@@ -89,10 +88,10 @@ def test_they_are_checked_against_todays_weights(monkeypatch):
 
 
 def test_an_interrupt_while_compiling_loses_no_request(model, monkeypatch):
-    def interrupt():
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(accelerators, "_start_kernels", interrupt)
+    monkeypatch.setattr(CpuTarget, "start", interrupt)
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3)
     generator.submit(hf_cb.Request(PROMPTS[0]))
     with pytest.raises(KeyboardInterrupt):

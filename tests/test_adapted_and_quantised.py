@@ -8,15 +8,16 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import convert_outputs_to_fp32
 from helpers import assert_as_alone, continuous, make_prompts
 from peft import LoraConfig, get_peft_model
+from targets import recordings
 from torchao import quantization as ao
 
-from hf_cb.backends.cpu import halves, product
-from hf_cb.backends.cpu.playback import Playback
-from hf_cb.model.host import unwrap
-from hf_cb.model.kept import kept_for
+from hf_cb.backends.cpu import halves
+from hf_cb.backends.cpu.linking import ProgramKey
+from hf_cb.backends.cpu.playback import CpuPlayback
+from hf_cb.backends.cpu.program import Program
 from hf_cb.ops.quantised import OpaqueLayer
+from hf_cb.ops.steps import Step
 from hf_cb.probe import choose
-from hf_cb.replay.lowering import Regime, Step
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1), [5, 8, 3, 6]
@@ -40,9 +41,9 @@ def assert_replayed_as_alone(model):
 
 def python_steps(model):
     """What runs between the programs of the model's latest recording, in narrow and wide passes."""
-    lowered = list(kept_for(unwrap(model)).recordings.values())[-1]
-    regimes = (Regime(frozenset(few), frozenset()) for few in ([], ["tokens", "wanted"]))
-    return [p.call for r in regimes for p in lowered.programs(r) if isinstance(p, Step)]
+    lowered = recordings(model)[-1]
+    regimes = (ProgramKey(frozenset(few), frozenset()) for few in ([], ["tokens", "wanted"]))
+    return [p.call for r in regimes for p in lowered.linked.programs(r) if isinstance(p, Step)]
 
 
 def with_lora(model, **settings):
@@ -80,7 +81,7 @@ def test_lora_runs_within_our_programs_and_no_weight_is_written(settings, bare_s
 def test_dora_follows_its_weights_and_holds_nothing_as_large_as_one(monkeypatch):
     model, runs = (
         with_lora(zoo.tiny_model("llama"), use_dora=True),
-        spy(monkeypatch, Playback, "run"),
+        spy(monkeypatch, CpuPlayback, "run"),
     )
     assert_replayed_as_alone(model)
     for name, weight in model.named_parameters():
@@ -91,8 +92,8 @@ def test_dora_follows_its_weights_and_holds_nothing_as_large_as_one(monkeypatch)
 
 def made_by(playback):
     """The constants that have memory of their own."""
-    held = {t.data_ptr() for t in playback.held}
-    return [t for t in playback.constants.values() if t.data_ptr() not in held]
+    held = {t.data_ptr() for t in playback.constants.held}
+    return [t for t in playback.constants.tensors.values() if t.data_ptr() not in held]
 
 
 WEIGHT_ONLY = {
@@ -113,7 +114,7 @@ def quantised(config, kind="llama"):
 
 @pytest.mark.parametrize("weights", WEIGHT_ONLY)
 def test_weight_only_integers_are_read_where_they_lie(weights, bare_steps, monkeypatch):
-    model, runs = quantised(WEIGHT_ONLY[weights], "qwen2"), spy(monkeypatch, Playback, "run")
+    model, runs = quantised(WEIGHT_ONLY[weights], "qwen2"), spy(monkeypatch, CpuPlayback, "run")
     assert_replayed_as_alone(model)
     assert len(python_steps(model)) == bare_steps
     assert max(map(torch.numel, made_by(runs[-1][0])), default=0) < 64
@@ -123,9 +124,9 @@ def test_weight_only_integers_are_read_where_they_lie(weights, bare_steps, monke
 
 def test_a_live_pass_reads_the_integers_too(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always,no-fusion")
-    model, asked = quantised(WEIGHT_ONLY["int4"]), spy(monkeypatch, product, "serves_quantised")
+    model, runs = quantised(WEIGHT_ONLY["int4"]), spy(monkeypatch, Program, "run")
     stats = assert_as_alone(model, PROMPTS, BUDGETS, 3).stats
-    assert len(asked) >= 29 * stats.decode_steps
+    assert len(runs) >= 29 * stats.decode_steps
 
 
 def test_lora_on_quantised_weights(bare_steps):

@@ -8,13 +8,12 @@ import torch
 import zoo
 from helpers import assert_as_alone, make_prompts
 from processors import PROCESSORS
+from targets import attend, started
 
 from hf_cb.backends.cpu import compiler
-from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.core.window import FULL, Window
 from hf_cb.ops.plain import attention as portable
 from hf_cb.ops.plain import tiles
-from hf_cb.ops.plain.attention import Portable
 from hf_cb.ops.plain.call import Call
 from hf_cb.scheduling import sizing
 from hf_cb.scheduling.block_table import BlockTable
@@ -108,7 +107,7 @@ def assert_is_attention(
     expected_cache = [buffer.clone() for buffer in cache]
     expected = definition(call, *expected_cache, block_table)
 
-    output = backend.attend(call, *cache, block_table)
+    output = attend(backend, call, *cache, block_table)
     assert output.dtype is dtype and output.is_contiguous()
     tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     torch.testing.assert_close(output.double().cpu(), expected, atol=tolerance, rtol=0)
@@ -121,20 +120,22 @@ def test_portable(seed, monkeypatch):
         monkeypatch.setattr(portable, "MIN_KEYS_SAVED", 0)
         for name, value in {"BATCH_COST": 0, "MAX_GATHERED": 20_000, "MAX_SCORES": 20_000}.items():
             monkeypatch.setattr(tiles, name, value)
-    assert_is_attention(Portable(), seed, torch.float32, zoo.DEVICE, longest=300)
+    assert_is_attention(started("portable"), seed, torch.float32, zoo.DEVICE, longest=300)
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_portable_sums_scores_in_float32(seed, monkeypatch):
     monkeypatch.setattr(portable, "MIN_KEYS_SAVED", 0)
     with torch.autocast(zoo.DEVICE, torch.float16, enabled=seed % 2 == 1):
-        assert_is_attention(Portable(), seed, torch.float16, zoo.DEVICE, longest=300, size=200.0)
+        assert_is_attention(
+            started("portable"), seed, torch.float16, zoo.DEVICE, longest=300, size=200.0
+        )
 
 
 @pytest.mark.sample(10)
 @pytest.mark.parametrize("seed", range(30))
 def test_cpu(seed, monkeypatch):
-    backend = CpuBackend()
+    backend = started()
     monkeypatch.setattr(torch, "get_num_threads", lambda: [1, 2, 3, 7][seed % 4])
     monkeypatch.setattr(compiler, "PROCESSOR", PROCESSORS[seed // 10 % len(PROCESSORS)])
     dims = (2, 16, 16) if seed % 3 == 0 else None
@@ -147,7 +148,9 @@ def test_cpu(seed, monkeypatch):
 def test_a_chunk_behind_a_long_past_has_no_mask(seed, monkeypatch):
     monkeypatch.setattr(tiles, "MAX_MASK", 20)
     monkeypatch.setattr(portable, "MAX_SCORES", 4000)
-    assert_is_attention(Portable(), seed, torch.float32, zoo.DEVICE, rows=(0, 1), longest=300)
+    assert_is_attention(
+        started("portable"), seed, torch.float32, zoo.DEVICE, rows=(0, 1), longest=300
+    )
     extents = np.array([[0, 0, 9000]])
     table = BlockTable(FULL, FULL, 0, np.array([0, 500]), np.array([0, 1]), extents, None)
     shape = tiles.Shape(2, 2, 16, torch.float32, torch.device("cpu"), False)

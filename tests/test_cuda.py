@@ -14,12 +14,14 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 
 pytest.importorskip("triton", reason="Triton is for Linux")
 
+from targets import started
+
 import hf_cb
 from hf_cb.backends.cuda import graphs, tables
-from hf_cb.backends.cuda.attention import CudaBackend
 from hf_cb.backends.cuda.capture import check_replayable
 from hf_cb.model.kept import kept_for
 from hf_cb.ops.errors import CannotReplay
+from hf_cb.replay.replayer import Replayer
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -33,19 +35,19 @@ def passes(monkeypatch):
     if zoo.DEVICE == "cpu":  # the interpreter takes long even for programs that do nothing
         for module in (tables, graphs):
             monkeypatch.setattr(module, "EXTRA_PARTS", 2)
-    seen, call = [], graphs.GraphReplayer.__call__
+    seen, call = [], Replayer.__call__
 
     def noting(*arguments):
         logits = call(*arguments)
         seen.append(arguments[0].live_reason is None)
         return logits
 
-    monkeypatch.setattr(graphs.GraphReplayer, "__call__", noting)
+    monkeypatch.setattr(Replayer, "__call__", noting)
     return seen
 
 
 def newest_graphs(model):
-    return list(kept_for(model).recordings.values())[-1]
+    return next(iter(list(kept_for(model).recordings.values())[-1].graphs.values()))
 
 
 def one_layer(kind="llama"):
@@ -59,7 +61,9 @@ def one_layer(kind="llama"):
 def test_kernels_against_the_definition(seed):
     dtypes = [torch.float32, torch.float16] + [torch.bfloat16] * (zoo.DEVICE != "cpu")
     rows = (0, 1, 3) if zoo.DEVICE == "cpu" else (0, 1, 70)
-    assert_is_attention(CudaBackend(), seed, dtypes[seed % len(dtypes)], zoo.DEVICE, rows)
+    assert_is_attention(
+        started("cuda", zoo.DEVICE), seed, dtypes[seed % len(dtypes)], zoo.DEVICE, rows
+    )
 
 
 @pytest.mark.gpu
@@ -68,13 +72,19 @@ def test_kernels_against_the_definition(seed):
 )
 def test_kernels_on_real_shapes_and_long_keys(dims):
     assert_is_attention(
-        CudaBackend(), 1, torch.bfloat16, zoo.DEVICE, rows=(9,), longest=2500, dims=dims
+        started("cuda", zoo.DEVICE),
+        1,
+        torch.bfloat16,
+        zoo.DEVICE,
+        rows=(9,),
+        longest=2500,
+        dims=dims,
     )
 
 
 def test_scores_are_summed_in_float32():
     assert_is_attention(
-        CudaBackend(), 3, torch.float16, zoo.DEVICE, rows=(2,), longest=40, size=200.0
+        started("cuda", zoo.DEVICE), 3, torch.float16, zoo.DEVICE, rows=(2,), longest=40, size=200.0
     )
 
 

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import targets
 import torch
 import zoo
 import zoo_media
@@ -19,15 +20,14 @@ from sources import (
     shared_model,
     tiny_model,
 )
+from targets import started
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import hf_cb
 from hf_cb import Request
-from hf_cb.backends import checks
-from hf_cb.backends.cpu.attention import CpuBackend
 from hf_cb.core.window import FULL
 from hf_cb.model.kept import kept_for
-from hf_cb.ops.plain.attention import Portable
+from hf_cb.ops.base import noise
 from hf_cb.ops.plain.call import Call
 from hf_cb.runners import seq2seq
 from hf_cb.scheduling.block_table import BlockTable
@@ -99,9 +99,9 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
         FULL, FULL, 0, bounds, torch.arange(4).numpy(), extents, None, is_causal
     )
     query, key, value = (
-        checks.noise(1, heads, sum(sizes), 16, seed=i) for i, heads in enumerate([2 * group, 2, 2])
+        noise(1, heads, sum(sizes), 16, seed=i) for i, heads in enumerate([2 * group, 2, 2])
     )
-    call = Call(query, key, value, 0.3, bias=checks.noise(2 * group, 179))
+    call = Call(query, key, value, 0.3, bias=noise(2 * group, 179))
     expected = []
     for own in map(slice, bounds, bounds[1:]):
         places = torch.arange(own.stop - own.start)
@@ -110,8 +110,8 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
         parts = (t[:, :, own] for t in call[:3])
         attend = torch.nn.functional.scaled_dot_product_attention
         expected.append(attend(*parts, mask, scale=0.3, enable_gqa=True).transpose(1, 2))
-    for backend in Portable(), CpuBackend():
-        output = backend.attend(call, *torch.zeros(2, 2, sum(sizes), 16), block_table)
+    for backend in started("portable"), started():
+        output = targets.attend(backend, call, *torch.zeros(2, 2, sum(sizes), 16), block_table)
         torch.testing.assert_close(output, torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
 
 

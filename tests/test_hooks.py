@@ -174,7 +174,7 @@ def test_a_hook_that_treats_tokens_alike_keeps_refill(edit, mode):
 )
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_hook_that_is_idle_in_all_our_passes(edit, kind, monkeypatch):
-    monkeypatch.setattr("hf_cb.ops.plain.attention.Portable.tokens_per_step", 8)
+    monkeypatch.setattr("hf_cb.backends.base.Target.tokens_per_step", 8)
     with torch.inference_mode():
         assert_as_stock(on_output(edit), kind=kind)
 

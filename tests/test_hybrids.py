@@ -16,10 +16,10 @@ from helpers import (
     snapshot,
     workspace_of,
 )
+from targets import multiply_experts
 from transformers.models.lfm2 import modeling_lfm2
 
 import hf_cb
-from hf_cb.backends.cpu import experts as cpu_experts
 from hf_cb.backends.cpu import recurrent as cpu_recurrent
 from hf_cb.backends.cpu.program import Program
 from hf_cb.cache.states import Move, StatePool, StateTable
@@ -217,7 +217,7 @@ def test_products_of_experts_against_their_definition(seed):
     for product in (experts.by_all_experts, experts.by_tiles):
         torch.testing.assert_close(product(x, index, weight).float(), plain, **tolerance)
     expected = plain if bias is None else plain + bias[index]
-    for multiply in (experts.multiply, cpu_experts.multiply):
+    for multiply in (experts.multiply, multiply_experts):
         torch.testing.assert_close(multiply(x, index, weight, bias).float(), expected, **tolerance)
 
 
@@ -266,7 +266,7 @@ def test_scans_against_their_definition(seed):
         rates,
         out,
     ]
-    form = cpu_recurrent.Scan(
+    form = cpu_recurrent.ScanForm(
         heads, shared, values, keys, decays, strength is not None, rates is not None
     )
     addresses = (0 if one is None else one.data_ptr() for one in tensors)

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from processors import PROCESSORS
+from targets import multiply, multiply_quantised
 
 from hf_cb.backends.cpu import attention, compiler, halves, maths, product
 from hf_cb.backends.cpu.language import Pointer, loop
-from hf_cb.backends.cpu.multiply import multiply, multiply_quantised
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 from hf_cb.backends.cpu.tables import Heads, tables_of
 from hf_cb.core.window import FULL

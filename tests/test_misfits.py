@@ -9,19 +9,16 @@ import torch
 import torch.nn.functional as F
 import zoo
 from helpers import alone, make_prompts
+from targets import attend, linked, lowered_for_cpu, multiply, started
 
 import hf_cb
-from hf_cb.backends.cpu.attention import CpuBackend
-from hf_cb.backends.cpu.multiply import multiply
-from hf_cb.backends.cpu.playback import Playback
 from hf_cb.backends.cpu.program import Program
 from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
+from hf_cb.ops.base import run_plainly
 from hf_cb.ops.errors import CannotReplay
 from hf_cb.ops.pack import Pack
-from hf_cb.ops.plain.attention import Portable
 from hf_cb.ops.plain.call import Call, fits
-from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.recorder import Recorder
 from hf_cb.scheduling.block_table import BlockTable
 
@@ -32,6 +29,7 @@ REACH = BlockTable(FULL, FULL, 0, np.array([0, 5]), np.array([0, 1]), np.array([
 @pytest.fixture
 def programs(monkeypatch):
     """One entry for each run of the CPU kernels."""
+    started()  # its self-check
     seen, run = [], Program.run
     monkeypatch.setattr(Program, "run", lambda *a: seen.append(1) or run(*a))
     return seen
@@ -40,11 +38,11 @@ def programs(monkeypatch):
 def lowered(function, held):
     recorder = Recorder(held)
     recording = recorder.record(lambda: function(recorder, *held)[0, recorder.keep])
-    return Lowered(recording, True)
+    return lowered_for_cpu(recording)
 
 
 def played(playback, pools=None, block_table=REACH, ids=IDS):
-    pack = Pack(lambda _: block_table, pools or Pools(), Portable(), [])
+    pack = Pack(lambda _: block_table, pools or Pools(), run_plainly, [])
     return playback.run(pack, ids, ids, list(range(len(ids))))
 
 
@@ -83,21 +81,21 @@ def test_a_tensor_of_another_form_is_not_bound(change):
     for index, tensor in enumerate(held):
         others = [*held[:index], CHANGES[change](tensor), *held[index + 1 :]]
         with pytest.raises(CannotReplay):
-            Playback(recorded, others)
+            linked(recorded, others)
         with pytest.raises(CannotReplay):
-            Playback(recorded, held).hold_first(others)
+            linked(recorded, held).replace_tables(others)
 
 
 @pytest.mark.parametrize("change", ["narrower", "strides", "dtype"])
 def test_an_assignment_to_data_cannot_reach_a_playback_and_stops_the_next(change):
     held = dense_tensors()
     recorded, expected = lowered(dense, held), expected_of(*held)
-    playback = Playback(recorded, held)
+    playback = linked(recorded, held)
     for tensor in held:
         tensor.data = CHANGES[change](tensor.data)
     torch.testing.assert_close(played(playback), expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(CannotReplay):
-        Playback(recorded, held)
+        linked(recorded, held)
 
 
 def test_tensors_that_were_tied_must_still_be_and_none_may_be_missing():
@@ -105,7 +103,7 @@ def test_tensors_that_were_tied_must_still_be_and_none_may_be_missing():
     recorded = lowered(dense, [table, weight, bias, bias])
     for held in [table, weight, bias, gain], [table, weight, bias]:
         with pytest.raises(CannotReplay):
-            Playback(recorded, held)
+            linked(recorded, held)
 
 
 def test_a_constant_that_comes_out_in_another_dtype_reaches_no_kernel(programs):
@@ -114,7 +112,7 @@ def test_a_constant_that_comes_out_in_another_dtype_reaches_no_kernel(programs):
     torch.set_default_dtype(torch.bfloat16)
     try:
         with pytest.raises(CannotReplay):
-            played(Playback(recorded, [table]))
+            played(linked(recorded, [table]))
     finally:
         torch.set_default_dtype(torch.float32)
     assert not programs
@@ -122,7 +120,7 @@ def test_a_constant_that_comes_out_in_another_dtype_reaches_no_kernel(programs):
 
 def test_a_table_may_have_any_length_and_its_indices_are_checked():
     table, *rest = dense_tensors()
-    playback = Playback(lowered(dense, [table, *rest]), [table[:6].clone(), *rest])
+    playback = linked(lowered(dense, [table, *rest]), [table[:6].clone(), *rest])
     torch.testing.assert_close(played(playback), expected_of(table, *rest), atol=1e-4, rtol=1e-4)
     for stray in 6, -1:
         with pytest.raises(IndexError):
@@ -133,13 +131,13 @@ def test_a_table_that_is_also_the_head_has_one_length():
     table, *_ = dense_tensors()
     recorded = lowered(lambda r, table: F.linear(F.embedding(r.ids, table), table), [table])
     with pytest.raises(CannotReplay):
-        Playback(recorded, [table[:6].clone()])
+        linked(recorded, [table[:6].clone()])
 
 
 def test_a_copy_of_another_weight_at_the_same_address_is_replaced():
     held, room = dense_tensors(), torch.zeros(64, 64, dtype=torch.bfloat16)
     kept = {(held[1].data_ptr(), (1, 64)): room[:1]}
-    playback = Playback(lowered(dense, held), held, kept)
+    playback = linked(lowered(dense, held), held, kept)
     playback.use_halves()
     assert playback.halved and len(kept) == 1 and not room.any()
     torch.testing.assert_close(played(playback), expected_of(*held), atol=1e-4, rtol=1e-4)
@@ -149,7 +147,7 @@ def test_a_live_product_leaves_odd_operands_to_pytorch(programs):
     _, weight, bias, _ = dense_tensors()
     x = torch.randn(3, 64)
     for operands in (x, weight.T, bias), (x, weight, bias[:1]), (x.T.contiguous().T, weight, bias):
-        assert multiply(*operands).equal(F.linear(*operands))
+        torch.testing.assert_close(multiply(*operands), F.linear(*operands))
     for operands in (
         (x, weight, bias[:32]),
         (x, weight.view(-1, 32), None),
@@ -190,7 +188,7 @@ def pools_with(heads=4, dims=(16, 16), dtype=torch.float32, device="cpu", pool=F
 def test_cached_keys_of_another_form_are_an_error_that_names_the_cause(cached, cause, programs):
     held, new = [torch.randn(50, 64), torch.randn(4, 9)], torch.randn(1, 4, 5, 16)
     with pytest.raises(ValueError, match=cause):
-        played(Playback(lowered(attention, held), held), pools_with(**cached))
+        played(linked(lowered(attention, held), held), pools_with(**cached))
     with pytest.raises(ValueError, match=cause):
         pools_with(**cached).layer(0, REACH, new, new)
     assert not programs
@@ -202,7 +200,7 @@ def test_a_replay_stays_within_the_cache_the_bias_and_the_pass(short, programs):
     recorded = lowered(attention, [table, torch.randn(4, 31)])
 
     def play(slots=7, distances=9, tokens=5):
-        playback = Playback(recorded, [table, torch.randn(4, distances)])
+        playback = linked(recorded, [table, torch.randn(4, distances)])
         return played(playback, pools_with(slots=slots), ids=IDS[:tokens])
 
     with pytest.raises(CannotReplay):
@@ -236,12 +234,14 @@ def live_arguments(**shapes):
 def test_a_live_kernel_leaves_an_odd_call_to_pytorch(backend, odd, programs):
     if backend == "cuda":
         pytest.importorskip("triton")
-        from hf_cb.backends.cuda.attention import CudaBackend
     arguments = live_arguments(**ODD[odd])
-    with pytest.raises((RuntimeError, IndexError)) as plain:
-        Portable().attend(*arguments)
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as plain:
+        attend(started("portable"), *arguments)
+    if backend == "cpu":
+        attend(started(backend), *live_arguments())  # its self-check
+        programs.clear()
     with pytest.raises(plain.type):
-        (CudaBackend if backend == "cuda" else CpuBackend)().attend(*arguments)
+        attend(started(backend), *arguments)
     assert not programs
 
 

@@ -13,7 +13,7 @@ from torchao import quantization as ao
 
 import hf_cb
 from hf_cb.backends.cpu import lora
-from hf_cb.replay.on_cpu import CpuReplayer
+from hf_cb.replay.replayer import Replayer
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 8, 3, 6, 4, 7]
@@ -132,8 +132,8 @@ def test_keys_are_shared_only_within_an_adapter_and_never_stale(either_path):
 
 def test_any_mix_and_any_weights_take_one_recording_and_no_probe(probes, monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
-    model, made, record = three(), [], CpuReplayer.record
-    monkeypatch.setattr(CpuReplayer, "record", lambda *a: made.append(1) or record(*a))
+    model, made, record = three(), [], Replayer._record
+    monkeypatch.setattr(Replayer, "_record", lambda *a: made.append(1) or record(*a))
     for names in (NAMES, NAMES[::-1], ["c"] * 6):
         for name, weight in model.named_parameters():
             weight.data *= 1.1 if "lora_B" in name else 1

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 import zoo
 from helpers import assert_as_alone, make_prompts
+from targets import linked, lowered_for_cpu
 
 from hf_cb.backends.cpu import program
-from hf_cb.backends.cpu.playback import Playback
+from hf_cb.ops.base import run_plainly
 from hf_cb.ops.pack import sample_pack
-from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
@@ -41,7 +41,9 @@ def replayed(step, table):
     recorder = Recorder([table])
     recording = recorder.record(lambda: step(F.embedding(recorder.ids, table))[0, recorder.keep])
     ids = list(range(len(table)))
-    return Playback(Lowered(recording, True), [table]).run(sample_pack(None, []), ids, ids, ids)
+    return linked(lowered_for_cpu(recording), [table]).run(
+        sample_pack(run_plainly, []), ids, ids, ids
+    )
 
 
 def test_twenty_values_share_one_kernel(kernels):

@@ -5,13 +5,12 @@ import torch
 import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts
 from passes import as_a_librarys
+from targets import linked, lowered_for_cpu
 
-from hf_cb.backends.cpu.playback import Playback
 from hf_cb.model.patches import replace_forward
-from hf_cb.ops.base import Op
+from hf_cb.ops.base import Op, run_plainly
 from hf_cb.ops.errors import CannotReplay
 from hf_cb.ops.pack import current_pack, sample_pack
-from hf_cb.replay.lowering import Lowered
 from hf_cb.replay.recorder import Recorder
 from hf_cb.runners.packed import PackedRunner
 
@@ -34,7 +33,7 @@ def further_pass(pack, ids, keep, table):
 
 @pytest.mark.parametrize("width", [8, 22, 26])
 def test_further_inputs_outputs_and_callbacks_keep_the_callers_order(width):
-    table, packs = torch.randn(50, width), [sample_pack(None, []) for _ in "12"]
+    table, packs = torch.randn(50, width), [sample_pack(run_plainly, []) for _ in "12"]
     inputs = {"shift": torch.randn(1, 7, width), "count": torch.arange(7)[None]}
     for pack in packs:
         pack.inputs = inputs
@@ -43,7 +42,7 @@ def test_further_inputs_outputs_and_callbacks_keep_the_callers_order(width):
         lambda: further_pass(recorder.pack, recorder.ids, recorder.keep, table)
     )
     ids, wanted = [3, 1, 4, 1, 5, 9, 2], [0, 4, 6]
-    logits = Playback(Lowered(recording, True), [table]).run(packs[0], ids, ids, wanted)
+    logits = linked(lowered_for_cpu(recording), [table]).run(packs[0], ids, ids, wanted)
     expected = further_pass(packs[1], torch.tensor([ids]), torch.tensor(wanted), table)
     torch.testing.assert_close(logits, expected)
     torch.testing.assert_close(packs[0].outputs, packs[1].outputs)

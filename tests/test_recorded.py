@@ -10,19 +10,20 @@ import zoo
 from helpers import alone, assert_as_alone, completions, continuous, make_prompts
 from passes import as_a_librarys
 from processors import PROCESSORS
+from targets import linked, lowered_for_cpu, recordings
 from transformers.models.llama import modeling_llama
 
 import hf_cb
 from hf_cb.backends.cpu import compiler, halves, product
-from hf_cb.backends.cpu.playback import Playback
+from hf_cb.backends.cpu.playback import CpuPlayback
 from hf_cb.backends.cpu.program import Program
 from hf_cb.model.kept import kept_for
+from hf_cb.ops.base import run_plainly
 from hf_cb.ops.errors import CannotReplay
 from hf_cb.ops.linear import Linear
 from hf_cb.ops.pack import sample_pack
-from hf_cb.replay.lowering import Lowered
-from hf_cb.replay.on_cpu import CpuReplayer
 from hf_cb.replay.recorder import Recorder
+from hf_cb.replay.replayer import Replayer
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 3, 11, 1, 7, 5), [5, 12, 9, 16, 3, 6]
@@ -34,14 +35,14 @@ def passes(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     # For the kernels, whatever torch has. A function of the user's in torch would end replay.
     monkeypatch.setattr(torch, "get_num_threads", as_a_librarys(lambda: 2))
-    seen, call = [], CpuReplayer.__call__
+    seen, call = [], Replayer.__call__
 
     def noting(*arguments):
         logits = call(*arguments)
         seen.append(logits is not None)
         return logits
 
-    monkeypatch.setattr(CpuReplayer, "__call__", noting)
+    monkeypatch.setattr(Replayer, "__call__", noting)
     return seen
 
 
@@ -100,7 +101,7 @@ def test_bfloat16_is_as_close_to_float32_as_stock_is(how, passes, monkeypatch):
 
 
 def test_twenty_calls_of_different_sizes_make_one_recording(monkeypatch):
-    model, made = zoo.tiny_model("llama"), spy(monkeypatch, CpuReplayer, "record")
+    model, made = zoo.tiny_model("llama"), spy(monkeypatch, Replayer, "_record")
     for seed in range(20):
         model.train(seed % 2 == 0).lm_head.weight.data.mul_(1.01)
         continuous(
@@ -124,7 +125,7 @@ def test_a_replayed_step_runs_no_module_and_one_program_for_all_layers(model, mo
 
 def test_the_last_layer_works_only_on_tokens_whose_logits_are_read(model):
     continuous(model, PROMPTS, max_new_tokens=1)
-    steps = list(kept_for(model).recordings.values())[-1].steps
+    steps = recordings(model)[-1].steps
     counts = [
         step.count for step in steps for node, _ in step.kernels if isinstance(node.op, Linear)
     ]
@@ -240,7 +241,7 @@ def test_a_module_that_counts_is_never_replayed_and_counts_stocks_passes(passes)
 
 
 def test_a_wrong_replay_gives_way(passes, monkeypatch):
-    monkeypatch.setattr(Playback, "run", lambda *_: torch.zeros(2, zoo.VOCAB))
+    monkeypatch.setattr(CpuPlayback, "run", lambda *_: torch.zeros(2, zoo.VOCAB))
     with pytest.warns(UserWarning, match="the accelerator 'fusion' is off"):
         assert_as_alone(zoo.tiny_model("llama"), PROMPTS, 4)
     assert not any(passes)
@@ -249,7 +250,9 @@ def test_a_wrong_replay_gives_way(passes, monkeypatch):
 def replayed(function, held, ids, wanted):
     recorder = Recorder(held)
     recording = recorder.record(lambda: function(recorder.ids)[0, recorder.keep])
-    return Playback(Lowered(recording, True), held).run(sample_pack(None, []), ids, ids, wanted)
+    return linked(lowered_for_cpu(recording), held).run(
+        sample_pack(run_plainly, []), ids, ids, wanted
+    )
 
 
 STEPS = [

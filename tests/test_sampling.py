@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import completions, continuous, make_prompts, pad, shared_model, teacher_forced
 from scipy.stats import chi2_contingency, chisquare
+from targets import started
 
 from hf_cb.decoding.noise import draw, noise_key
 
@@ -32,7 +33,7 @@ def test_a_draw_does_not_depend_on_the_other_rows():
     scores = torch.randn(13, 50_001, generator=torch.Generator().manual_seed(0))
     each = [int(draw(scores[row, None], [row], [3])) for row in range(13)]
     assert (
-        draw(scores, list(range(13)), [3] * 13, has_kernels=True).tolist() == each
+        draw(scores, list(range(13)), [3] * 13, started().log_sums).tolist() == each
         and len(set(each)) > 10
     )
 

@@ -11,7 +11,7 @@ from helpers import alone, completions, continuous, make_prompts, pad, snapshot,
 from programs import run_here
 
 import hf_cb
-from hf_cb.replay.on_cpu import CpuReplayer
+from hf_cb.replay.replayer import Replayer
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
 PROMPTS, BUDGETS = make_prompts(20, 5, 11, 1, 7), [5, 8, 3, 6, 1]
@@ -206,8 +206,8 @@ def test_keys_are_shared_only_under_equal_vectors(model, either_path):
 
 def test_a_sweep_over_layers_and_strengths_is_recorded_once(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
-    model, made, record = zoo.tiny_model("llama"), [], CpuReplayer.record
-    monkeypatch.setattr(CpuReplayer, "record", lambda *a: made.append(1) or record(*a))
+    model, made, record = zoo.tiny_model("llama"), [], Replayer._record
+    monkeypatch.setattr(Replayer, "_record", lambda *a: made.append(1) or record(*a))
     for seed in range(2):
         steers = [{f"model.layers.{i % 4}": i * vector(seed)} for i in range(5)]
         output = continuous(model, PROMPTS, max_new_tokens=BUDGETS, steer=steers)

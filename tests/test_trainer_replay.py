@@ -14,12 +14,12 @@ from hf_cb.backends.cpu import halves, program
 from hf_cb.core.stats import Stats
 from hf_cb.model import host
 from hf_cb.probe import choose
-from hf_cb.replay.on_cpu import CpuReplayer
+from hf_cb.replay.replayer import Replayer
 
 SET_UP = {
     "probes": (choose, "_probe"),
     "proofs": (choose, "_fault_in_packing"),
-    "recordings": (CpuReplayer, "record"),
+    "recordings": (Replayer, "_record"),
     "compilations": (program, "compiled"),
 }
 

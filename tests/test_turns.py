@@ -26,7 +26,6 @@ from transformers import GenerationConfig
 import hf_cb
 from hf_cb.api.kept import release
 from hf_cb.model.kept import kept_for
-from hf_cb.runners.accelerators import Accelerators
 from hf_cb.scheduling import sizing
 
 FAMILIES = ["llama", "gemma3_text", "lfm2", "bamba"]
@@ -117,7 +116,6 @@ def test_conversations_that_branch_stop_early_and_outgrow_the_strip(seed, monkey
     model, known = zoo.tiny_model(FAMILIES[seed % 4]), make_prompts(30, 2, seed=seed)
     monkeypatch.setattr(sizing, "MAX_COLUMNS", draw.choice([12, 512]))
     monkeypatch.setattr(sizing, "REWIND", draw.choice([4, 512]))
-    monkeypatch.setattr(Accelerators, "runs_behind", seed < 8)
     if seed % 3 == 0:
         monkeypatch.setattr("hf_cb.engine.workspace.free_bytes", lambda device: 1_000_000)
     reused = 0

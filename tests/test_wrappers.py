@@ -22,7 +22,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_cb
-from hf_cb.backends.cpu.playback import Playback
+from hf_cb.backends.cpu.playback import CpuPlayback
 from hf_cb.cache.pools import Layer
 
 pytestmark = pytest.mark.usefixtures("either_path")
@@ -207,11 +207,11 @@ def test_a_call_frees_its_memory_without_the_garbage_collector():
     continuous(model, PROMPTS, max_new_tokens=1)
     gc.collect()
     gc.disable()
-    before = alive(Layer, Playback)
+    before = alive(Layer, CpuPlayback)
     try:
         continuous(model, PROMPTS * 2, max_new_tokens=3)
         list(hf_cb.ContinuousBatchGenerator(model).run(map(hf_cb.Request, PROMPTS * 2)))
-        assert alive(Layer, Playback).keys() == before.keys()
+        assert alive(Layer, CpuPlayback).keys() == before.keys()
     finally:
         gc.enable()
 

@@ -1,41 +1,56 @@
-"""Every accelerator proves itself against plain PyTorch before it is used."""
+"""The self-check, by which every fast path is compared with plain PyTorch before it is used."""
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..cache import Pools
 from ..cache.memory import is_out_of_memory
+from ..cache.states import Move, StateTable
+from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
-from ..ops.plain.attention import Portable
-from ..ops.plain.call import Backend, Call
-from ..ops.plain.products import DTYPES, Multiply, Scaling
+from ..ops.base import Op, run_plainly
+from ..ops.pack import Pack
 from ..scheduling.block_table import BlockTable
 
+FEW_TOKENS, SLOTS = 5, 240
+# A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece.
+_PIECE = (100, 0, 140)
+_EXTENTS = [
+    (0, 0, 40),
+    _PIECE,
+    (40, 140, 1),
+    _PIECE,
+    (41, 140, 9),
+    (50, 0, 25),
+    _PIECE,
+    (75, 140, 20),
+]
+_TOKEN_BOUNDS, _EXTENT_BOUNDS = [0, 1, 2, 3, 28, 48], [0, 1, 3, 5, 6, 8]
 
-def noise(*shape: int, seed: int = 0) -> torch.Tensor:
-    """Leaves the global generator alone."""
-    return torch.randn(
-        shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
-    )
+_verdicts: dict[Hashable, bool] = {}
 
 
 def is_close(
-    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype = torch.float32
+    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None
 ) -> bool:
-    """Within rounding, relative to the largest value in each row."""
+    """Whether they agree within the rounding of a dtype, relative to the largest value in each row."""
     if actual.shape != expected.shape:
         return False
-    tolerance = 1e-4 if dtype.itemsize >= 4 else 4e-2
-    allowed = tolerance * expected.float().abs().amax(-1, keepdim=True)
-    return bool(((actual.float() - expected.float()).abs() <= allowed).all())
+    tolerance = 1e-4 if (dtype or expected.dtype).itemsize >= 4 else 4e-2
+    actual, expected = (one.float().nan_to_num(0, 0, 0) for one in (actual, expected))
+    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, True)).all())
 
 
 def passes(name: str, check: Callable[[], bool]) -> bool:
-    """Run the self-check of one of our kernels. If it fails, say so: the call goes on, but slower."""
+    """Run the self-check of an accelerator. If it fails, say so: the call goes on, but slower."""
     try:
         problem = None if check() else "its result differs from PyTorch's"
     except Exception as error:
@@ -43,121 +58,75 @@ def passes(name: str, check: Callable[[], bool]) -> bool:
             raise
         problem = f"{type(error).__name__}: {str(error)[:200]}"
     if problem:
-        warnings.warn(
-            f"the accelerator {name!r} is off, and plain PyTorch takes its place: {problem}",
-            stacklevel=2,
-        )
+        warn_of_loss(name, problem)
     return problem is None
 
 
-def product_agrees(multiply: Multiply, dtype: torch.dtype) -> bool:
-    """With few rows and with many. It is asked once in a process."""
-
-    def check() -> bool:
-        weight, bias = noise(70, 96).to(dtype), noise(70, seed=1).to(dtype)
-        inputs = [noise(1, rows, 96, seed=2).to(dtype) for rows in (1, 5, 13)]
-        expected = (x.float() @ weight.float().T + bias for x in inputs)
-        with torch.autocast("cpu", enabled=False):
-            return all(is_close(multiply(x, weight, bias), next(expected), dtype) for x in inputs)
-
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
-    if (multiply, dtype) not in _verdicts:
-        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
-    return _verdicts[multiply, dtype]
+def warn_of_loss(name: str, problem: str) -> None:
+    notice = f"the accelerator {name!r} is off, and plain PyTorch takes its place: {problem}"
+    warnings.warn(notice, stacklevel=2)
 
 
-def quantised_product_agrees(multiply: Callable[..., torch.Tensor], dtype: torch.dtype) -> bool:
-    """Check it as `product_agrees` does a plain one, once in a process."""
-
-    def check() -> bool:
-        integers, zeros = ((noise(70, depth) * 20).to(torch.int8) for depth in (96, 3))
-        scaling = Scaling(noise(70, 3, seed=1).to(dtype), zeros)
-        inputs = [noise(rows, 96, seed=2).to(dtype) for rows in (5, 13)]
-        expected = (x.float() @ scaling.expand(integers).T for x in inputs)
-        results = (multiply(x, integers, None, scaling) for x in inputs)
-        with torch.autocast("cpu", enabled=False):
-            return all(is_close(result, next(expected), dtype) for result in results)
-
-    if (multiply, dtype) not in _verdicts:
-        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
-    return _verdicts[multiply, dtype]
+def passes_once(topic: Hashable, name: str, check: Callable[[], bool]) -> bool:
+    """Do what `passes` does, but only once in a process for each `topic`."""
+    if topic not in _verdicts:
+        _verdicts[topic] = passes(name, check)
+    return _verdicts[topic]
 
 
-def expert_product_agrees(multiply: Callable[..., torch.Tensor], dtype: torch.dtype) -> bool:
-    """Check the product of routed experts likewise."""
-
-    def check() -> bool:
-        x, weight = noise(13, 1, 96).to(dtype), noise(3, 64, 96, seed=1).to(dtype)
-        index = noise(13, 3, seed=2).topk(2).indices
-        with torch.autocast("cpu", enabled=False):
-            expected = (weight[index].float() @ x.float()[..., None])[..., 0]
-            return is_close(multiply(x, index, weight, None), expected, dtype)
-
-    if (multiply, dtype) not in _verdicts:
-        _verdicts[multiply, dtype] = dtype in DTYPES and passes("products", check)
-    return _verdicts[multiply, dtype]
+def has_failed(topic: Hashable) -> bool:
+    return _verdicts.get(topic) is False
 
 
-def attention_agrees(backend: Backend, like: Call) -> bool:
-    """On the shapes of a real layer, with and without a window."""
-    _, heads, _, key_dim = like.query.shape
-    _, shared, _, value_dim = like.value.shape
-
-    def sample(seed: int, *shape: int) -> torch.Tensor:
-        return noise(*shape, seed=seed).to(like.value)
-
-    def results(some: Backend, block_table: BlockTable) -> tuple[torch.Tensor, ...]:
-        count = len(block_table.positions)
-        query, key = sample(1, 1, heads, count, key_dim), sample(2, 1, shared, count, key_dim)
-        value, sinks = sample(3, 1, shared, count, value_dim), like.sinks
-        bias = None if like.bias is None else noise(heads, 321, seed=6).to(like.bias)
-        call = Call(query, key, value, key_dim**-0.5, like.softcap, sinks, bias)
-        keys, values = sample(4, shared, 400, key_dim), sample(5, shared, 400, value_dim)
-        return some.attend(call, keys, values, block_table), keys, values
-
-    pairs = (
-        pair
-        for block_table in map(_sample_block_table, (FULL, Window(150)))
-        for pair in zip(
-            results(backend, block_table), results(Portable(), block_table), strict=True
-        )
-    )
-    return all(is_close(ours, plain, like.value.dtype) for ours, plain in pairs)
+def op_agrees(op: Op, like: Sequence[Any], launch: Callable[..., torch.Tensor]) -> bool:
+    """Compare a kernel with the op's plain form, on made-up arguments `like` these: results and state."""
+    pairs = []
+    with torch.autocast(like[0].device.type, enabled=False):
+        filled = Pools() if op.is_tokenwise else _filled_pools(op, like)
+        for tokens in (FEW_TOKENS, _TOKEN_BOUNDS[-1]) if op.is_tokenwise else _TOKEN_BOUNDS[-1:]:
+            given = op.arranged(*op.sample(tokens, *like))
+            ours, plain = _mixed_pack(filled), _mixed_pack(filled)
+            results = launch(ours, *given), op.run(plain, *given)
+            pairs += [results] * op.has_result
+            pairs += zip(_tensors_in(ours.pools), _tensors_in(plain.pools), strict=True)
+    return all(is_close(*pair, like[0].dtype) for pair in pairs)
 
 
-def _sample_block_table(window: Window) -> BlockTable:
-    """A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece."""
-    piece = (200, 0, 140)
-    extents = [(3, 0, 70), piece, (80, 140, 1), piece, (90, 140, 9), (100, 0, 25), piece]
-    tables = [0, 1, 2, 3, 28, 48], [0, 1, 3, 5, 6, 8], [*extents, (360, 140, 20)]
-    token_bounds, extent_bounds, table = map(np.array, tables)
-    return BlockTable(window, window, 3, token_bounds, extent_bounds, table, rectangle=None)
+def _filled_pools(op: Op, like: Sequence[Any]) -> Pools:
+    """Let the plain form fill all slots of keys, and all of recurrent state but the first."""
+    pools = Pools()
+    pools.sizes[FULL], pools.states.size = SLOTS, len(_TOKEN_BOUNDS) + 2
+    bounds, extents = np.array([0, SLOTS]), np.array([[0, 0, SLOTS]])
+    table = BlockTable(FULL, FULL, 0, bounds, np.arange(2), extents, None)
+    pack, size = Pack(lambda _: table, pools, run_plainly, []), pools.states.size
+    pack.state_table = StateTable([Move(i, i + 1, i, i + 1) for i in range(size - 1)], rows=0)
+    tokens = SLOTS if op.result_axis else size - 1
+    op.run(pack, *op.arranged(*op.sample(tokens, *like)))
+    return pools
 
 
-_verdicts: dict[tuple[object, ...], bool] = {}
+def _mixed_pack(filled: Pools) -> Pack:
+    pools = copy.copy(filled)
+    pools.layers, pools.states = copy.deepcopy(filled.layers), copy.copy(filled.states)
+    pools.states.layers = copy.deepcopy(filled.states.layers)
+    pack = Pack(_mixed_block_table, pools, run_plainly, [])
+    moves = map(Move, _TOKEN_BOUNDS, _TOKEN_BOUNDS[1:], [1, 2, 2, 0, 2], range(3, 8))
+    pack.state_table = StateTable(list(moves), rows=3)
+    return pack
 
 
-class Checked:
-    """This back end uses `fast` for the layers on whose shape it agrees with the portable one."""
+def _mixed_block_table(visibility: Visibility) -> BlockTable:
+    table = partial(BlockTable, pool=FULL, token_bounds=np.array(_TOKEN_BOUNDS), rectangle=None)
+    if visibility is SourceView.AMONG:
+        starts = np.array(_TOKEN_BOUNDS[:-1])
+        extents = np.column_stack([starts, 0 * starts, np.diff(_TOKEN_BOUNDS)])
+        return table(FULL, decoding=0, extent_bounds=np.arange(6), extents=extents, is_causal=False)
+    table = partial(table, decoding=3, extent_bounds=np.array(_EXTENT_BOUNDS))
+    if visibility is SourceView.ACROSS:
+        return table(FULL, extents=np.array(_EXTENTS), is_causal=False, stores=False)
+    return table(FULL if visibility == FULL else Window(150), extents=np.array(_EXTENTS))
 
-    def __init__(self, name: str, fast: Backend) -> None:
-        self.name, self.fast = name, fast
-        self.has_declined = False
-        self.dense, self.tokens_per_step = fast.dense, fast.tokens_per_step
-        self.min_tokens_in_place = fast.min_tokens_in_place
-        self.serves_encoders = True
 
-    def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-    ) -> torch.Tensor:
-        if not (self.fast.serves_encoders or (block_table.is_causal and call.bias is None)):
-            return Portable().attend(call, keys, values, block_table)
-        query, value = call.query, call.value
-        shape = query.shape[1::2], value.shape[1::2], value.dtype, value.device
-        key = type(self.fast), *shape, call.softcap, call.sinks is None, call.bias is None
-        if key not in _verdicts:
-            _verdicts[key] = passes(self.name, lambda: attention_agrees(self.fast, call))
-        if _verdicts[key]:
-            return self.fast.attend(call, keys, values, block_table)
-        self.has_declined = True
-        return Portable().attend(call, keys, values, block_table)
+def _tensors_in(pools: Pools) -> list[torch.Tensor]:
+    keys = [tensor for layer in pools.layers.values() for tensor in (layer.keys, layer.values)]
+    return [*keys, *(states.flatten(1) for states in pools.states.layers.values())]

@@ -7,6 +7,7 @@ unlike inverse-CDF sampling, only a near-tie lets rounding in the logits change 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -48,16 +49,11 @@ def _gumbel(keys: list[int], steps: list[int], count: int, device: torch.device)
     return uniform.log_().neg_().log_().neg_().float().to(device)
 
 
-def _log_sums(blocks: torch.Tensor, has_kernels: bool) -> torch.Tensor:
-    if has_kernels and blocks.is_cpu and blocks.dtype is torch.float32:
-        from ..backends.cpu.sampling import log_sums  # it imports LLVM
-
-        return log_sums(blocks)
-    return blocks.logsumexp(-1)
-
-
 def draw(
-    scores: torch.Tensor, keys: list[int], steps: list[int], has_kernels: bool = False
+    scores: torch.Tensor,
+    keys: list[int],
+    steps: list[int],
+    log_sums: Callable[[torch.Tensor], torch.Tensor] = lambda blocks: blocks.logsumexp(-1),
 ) -> torch.Tensor:
     """One token for each row, from the softmax of `scores`; -1 where that is no distribution."""
     rows, vocabulary = scores.shape
@@ -65,6 +61,6 @@ def draw(
         scores = F.pad(scores, (0, -vocabulary % BLOCK), value=-torch.inf)
     blocks = scores.reshape(rows, -1, BLOCK)
     noise = _gumbel(keys, steps, blocks.shape[1] + BLOCK, scores.device)
-    best, block = (_log_sums(blocks, has_kernels) + noise[:, BLOCK:]).max(-1)
+    best, block = (log_sums(blocks) + noise[:, BLOCK:]).max(-1)
     within = (blocks[torch.arange(rows, device=scores.device), block] + noise[:, :BLOCK]).argmax(-1)
     return torch.where(best.isfinite(), block * BLOCK + within, -1)

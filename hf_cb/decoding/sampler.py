@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..backends.base import Target
 from ..cache.memory import is_out_of_memory, upload
 from ..core.job import Job
 from ..core.options import Rules
@@ -80,11 +81,8 @@ class PendingDraws(NamedTuple):
         return draws
 
 
-def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> PendingDraws:
-    """Launch the choice of a token for each job, from its row of the logits.
-
-    `tunes_cpu` takes our kernels and NumPy, where they are faster.
-    """
+def sample(jobs: list[Job], logits: torch.Tensor | None, target: Target) -> PendingDraws:
+    """Launch the choice of a token for each job, from its row of the logits."""
     rows_of = defaultdict(list)
     for row, job in enumerate(jobs):
         rows_of[job.options.rules].append(row)
@@ -100,7 +98,7 @@ def sample(jobs: list[Job], logits: torch.Tensor | None, tunes_cpu: bool) -> Pen
             groups.append(
                 _rank(rules, members, theirs)
                 if rules.beams
-                else _choose(rules, members, theirs, tunes_cpu)
+                else _choose(rules, members, theirs, target)
             )
         except Exception as error:
             if not rules.fails_alone or is_out_of_memory(error):
@@ -126,7 +124,7 @@ def _rank(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> _Group:
     return _Group(leaders, table, kept_scores, kept_logits)
 
 
-def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool) -> _Group:
+def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, target: Target) -> _Group:
     needs_logprobs = rules.keeps_logprobs or rules.top_count
     needs_logits = rules.keeps_logits or needs_logprobs
     scores = logits.clone() if needs_logits and rules.stages else logits
@@ -134,11 +132,9 @@ def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, tunes_cpu: bool
         scores = stage(jobs, scores)
     if rules.do_sample:
         keys, steps = [job.options.noise_key for job in jobs], [len(job.tokens) for job in jobs]
-        tokens = draw(scores, keys, steps, has_kernels=tunes_cpu)
-    elif tunes_cpu:  # NumPy's is several times faster, and treats ties and NaN alike
-        tokens = torch.from_numpy(scores.numpy().argmax(-1))
+        tokens = draw(scores, keys, steps, log_sums=target.log_sums)
     else:
-        tokens = scores.argmax(-1)
+        tokens = target.argmax(scores)
     tokens = tokens[:, None]
     columns = [logits.new_zeros(len(jobs), 1)]
     if needs_logprobs:

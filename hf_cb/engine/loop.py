@@ -231,7 +231,7 @@ class Engine:
                 phase = Phase.RUNNING
                 logits = work.hold_drafts(plan, hand_out(plan, work.runner.run(plan)))  # 2. run
                 phase = Phase.SAMPLING
-                draws = sample(plan.jobs, logits, work.accelerators.tunes_cpu).read()  # 3. sample
+                draws = sample(plan.jobs, logits, work.accelerators.target).read()  # 3. sample
             except BaseException as error:
                 if not recovery.can_retry(error, plan, phase, in_lockstep):
                     raise
@@ -247,7 +247,7 @@ class Engine:
         """Give a token, with no pass, to each job whose newest was drafted. Returns whether any was."""
         jobs, logits = self._work.take_right_drafts()
         if jobs:
-            draws = sample(jobs, logits, self._work.accelerators.tunes_cpu).read()
+            draws = sample(jobs, logits, self._work.accelerators.target).read()
             self._committer.commit(jobs, draws, version)
         return bool(jobs)
 

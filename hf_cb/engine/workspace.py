@@ -120,7 +120,7 @@ class Workspace:
         self._drafter.expect(jobs)
         jobs = [beam for job in jobs for beam in job.beams]
         self.accelerators.expect(jobs, self.max_rows)
-        self.stats.accelerators = self.accelerators.names
+        self.stats.accelerators = self.accelerators.target.names
         self.runner.variants.expect(jobs)
         self.scheduler.adopt(self._traits())
         self.scheduler.add(jobs)
@@ -132,7 +132,7 @@ class Workspace:
 
     def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
         """The most that the next step may use."""
-        tokens = self.limits.chunk_size or self.accelerators.backend.tokens_per_step
+        tokens = self.limits.chunk_size or self.accelerators.target.tokens_per_step
         allowance = Allowance(
             self.max_rows,
             tokens,

@@ -25,7 +25,6 @@ class _Owner(threading.local):
     pack: object = None
     stage = ""  # of an encoder-decoder model
     skips_softcap = False
-    multiply_experts: Callable[..., Any] | None = None  # our kernel, if it is on
 
 
 owner = _Owner()

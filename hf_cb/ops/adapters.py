@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,6 @@ from ..model.patches import Patch, owner, replace_forward, with_patches, within
 from .base import Op
 from .pack import Pack, current_pack
 from .quantised import autocast_dtype
-
-if TYPE_CHECKING:
-    from .cpu.base import Kernel
 
 CHOICES = "adapter choices"  # in `Pack.inputs`: `[1, tokens]`
 
@@ -37,6 +34,7 @@ class MixedLora(Op):
     width: int  # of the result
 
     is_tokenwise = True
+    axes = (0, 0)
 
     def run(self, pack: Pack, *tensors: Any) -> Tensor:
         x, choices, *factors = tensors
@@ -51,10 +49,9 @@ class MixedLora(Op):
     def blank(self, *tensors: Any) -> Tensor:
         return tensors[0].new_zeros((len(tensors[0]), self.width))
 
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.lora import kernel_for  # it imports LLVM
-
-        return kernel_for(self, *views)
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        x, choices, *factors = super().sample(tokens, *tensors)
+        return x, torch.arange(tokens).to(choices)[:, None] % len(self.scales), *factors
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..core.source import Visibility
-from .base import Op
-from .plain.attention import write
+from ..core.source import SourceView, Visibility
+from .base import Op, noise
+from .plain.attention import attend, write
 from .plain.call import Call
-from .views import View
 
 if TYPE_CHECKING:
-    from .cpu.base import Kernel
     from .pack import Pack
+
+SAMPLE_DISTANCES = 801  # of a made-up bias; more than any made-up pass needs
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Attention(Op):
     softcap: float | None
     only_stores: bool = False  # nobody reads its result
 
+    axes = (2, 2, 2)
+    result_axis = 1
+
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         query, key, value, sinks, bias = tensors
         call = Call(query, key, value, self.scale, self.softcap, sinks, bias)
@@ -39,7 +43,7 @@ class Attention(Op):
         if self.only_stores:
             write(call, layer.keys, layer.values, block_table)
             return value.new_empty(_result_shape(query, value))
-        return pack.backend.attend(call, layer.keys, layer.values, block_table)
+        return attend(call, layer.keys, layer.values, block_table)
 
     def blank(self, *tensors: Any) -> torch.Tensor:
         query, _, value, *_ = tensors
@@ -50,10 +54,18 @@ class Attention(Op):
         states = [t if t.stride(3) == 1 else t.contiguous() for t in states]
         return *states, None if sinks is None else sinks.float().contiguous(), bias
 
-    def kernel(self, *views: View | None) -> Kernel | None:
-        from .cpu.attention import kernel_for  # it imports LLVM
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        *others, bias = super().sample(tokens, *tensors)
+        return *others, None if bias is None else noise(len(bias), SAMPLE_DISTANCES).to(bias)
 
-        return kernel_for(self, *views)
+    @property
+    def variety(self) -> Hashable:
+        visibility = self.visibility if isinstance(self.visibility, SourceView) else None
+        return bool(self.softcap), visibility, self.only_stores
+
+    @property
+    def has_result(self) -> bool:
+        return not self.only_stores
 
 
 def _result_shape(query: torch.Tensor, value: torch.Tensor) -> tuple[int, ...]:

@@ -1,11 +1,12 @@
-"""This module defines `Op`, the seam behind which we take over a function of the model.
+"""The seam behind which we take over a function of the model.
 
-A new op is one file in this folder, with up to four parts:
+A new op is one file in this folder, with up to three parts:
 
 1. A patch that leads the model's function to `current_pack().apply(op, *tensors)`.
 2. Its state for each row, if it has any. It finds that through the pack.
 3. `run`, its plain PyTorch form over a packed pass.
-4. Perhaps a `kernel` for recorded passes on a CPU, which lies in `cpu/`.
+
+A kernel for it is one more file, in the folder of its device under `backends/`.
 
 In a recording an op is one opaque node. All else in a recording acts on each token alone, which is
 the proof that the model packs.
@@ -14,19 +15,20 @@ the proof that the model packs.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from .views import View
-
 if TYPE_CHECKING:
-    from .cpu.base import Kernel
     from .pack import Pack
+
+# Runs an op on a pack and its arguments, by a kernel if there is one. A tokenwise op needs no pack.
+Apply = Callable[..., torch.Tensor]
 
 
 class Op(ABC):
-    """An op stands for one call of a function that we have taken over, with that call's settings.
+    """One call of a function that we have taken over, with that call's settings.
 
     A recording keeps it, so it must not refer to the model, to a tensor or to a request. Tensors are
     arguments, of which any but the first may be None. All else comes from the pack.
@@ -34,14 +36,16 @@ class Op(ABC):
 
     # Whether it acts on each token alone and has no effect. Then a replay may give it only some of
     # the tokens, in any order. Any other op runs in every pass, on all tokens, in the caller's order.
-    is_tokenwise = False
+    is_tokenwise: ClassVar[bool] = False
+    # The axis of tokens in each of its first arguments. The others are the same for all tokens.
+    axes: ClassVar[tuple[int, ...]] = (0,)
+    result_axis: ClassVar[int] = 0
 
     @abstractmethod
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         """Compute the result in plain PyTorch, and leave the arguments as they are.
 
-        Live passes call this. So does a replay, between two programs, if there is no kernel. The
-        check of a new recording calls it too, with a `sample_pack`, which belongs to no request.
+        This runs wherever there is no kernel, and every kernel is checked against it.
         """
 
     def blank(self, *tensors: Any) -> torch.Tensor:
@@ -49,9 +53,34 @@ class Op(ABC):
         return torch.zeros_like(tensors[0], memory_format=torch.contiguous_format)
 
     def arranged(self, *tensors: Any) -> tuple[Any, ...]:
-        """Bring the arguments into the form that the kernel needs. This is recorded too."""
+        """Bring the arguments into the form that kernels need. This is recorded too."""
         return tensors
 
-    def kernel(self, *views: View | None) -> Kernel | None:
-        """Return a kernel that was made for arguments of just these forms, if there is one."""
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        """Make up arguments like these, for so many `tokens`, on which to check a kernel."""
+        made = list(tensors)
+        for place, (tensor, axis) in enumerate(zip(tensors, self.axes, strict=False)):
+            if tensor is not None:
+                shape = (*tensor.shape[:axis], tokens, *tensor.shape[axis + 1 :])
+                made[place] = noise(*shape, seed=place).to(tensor)
+        return tuple(made)
+
+    @property
+    def variety(self) -> Hashable:
+        """The settings that lead to other code in a kernel, each of which needs a check of its own."""
         return None
+
+    @property
+    def has_result(self) -> bool:
+        """False if it runs only for its effect."""
+        return True
+
+
+def run_plainly(op: Op, pack: Any, *tensors: torch.Tensor | None) -> torch.Tensor:
+    return op.run(pack, *tensors)
+
+
+def noise(*shape: int, seed: int = 0) -> torch.Tensor:
+    """Draw normal numbers on the CPU, and leave the global generator alone."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")

@@ -7,33 +7,33 @@ an op, and the router and the activation stay the model's own code, which is rec
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..model import compat, experts
 from ..model.patches import Patch, ReplacedName, owner
-from .base import Op
+from .base import Op, noise
 from .pack import Pack
-from .plain import experts as portable
-
-if TYPE_CHECKING:
-    from .cpu.base import Kernel
+from .plain import experts as plain
 
 NAME = "hf_cb_experts"
 
 
+@dataclass(frozen=True)
 class ExpertProduct(Op):
     """This op multiplies each token by the weights of the experts that it has chosen.
 
-    `backends/experts.py` describes its arguments: `x`, `index`, `weight` and `bias`.
+    `plain/experts.py` describes its arguments: `x`, `index`, `weight` and `bias`.
     """
 
     is_tokenwise = True
+    axes = (0, 0)
 
     def run(self, pack: Pack, *tensors: Any) -> Tensor:
-        return (owner.multiply_experts or portable.multiply)(*tensors)
+        return plain.multiply(*tensors)
 
     def blank(self, *tensors: Any) -> Tensor:
         x, index, weight, _ = tensors
@@ -43,10 +43,11 @@ class ExpertProduct(Op):
         x, index, *others = tensors
         return x.contiguous(), index.long().contiguous(), *others
 
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.experts import kernel_for  # it imports LLVM
-
-        return kernel_for(*views)
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        x, index, weight, bias = super().sample(tokens, *tensors)
+        few = min(len(weight), index.shape[1] + 1)
+        index = noise(tokens, few).topk(index.shape[1]).indices.to(index)
+        return x, index, weight[:few], None if bias is None else bias[:few]
 
 
 def config_patches(modules: list[nn.Module]) -> list[Patch]:

@@ -1,31 +1,22 @@
-"""The linear op is the product of each token with a weight.
-
-`FastLinears` patches our product into a model that runs live. A recording needs no patch, since it
-shows every product as one of PyTorch's operations.
-"""
+"""The product of each token with a weight, which a recording shows as one of PyTorch's operations."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from ..model import compat
-from ..model.code import is_users
-from ..model.patches import Patch, replace_forward
 from .base import Op
-from .plain.products import DTYPES, Multiply, library_product
+from .plain.products import library_product
 
 if TYPE_CHECKING:
-    from .cpu.base import Kernel
     from .pack import Pack
 
-LinearLayer: TypeAlias = nn.Linear | Conv1D
-_TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}
+SAMPLE_OUTPUTS = 70  # of a weight, on which a kernel is checked
 
 
+@dataclass(frozen=True)
 class Linear(Op):
     """This op computes `x @ weight.T + bias`. Its arguments have one dtype, and dense rows."""
 
@@ -35,64 +26,9 @@ class Linear(Op):
         return library_product(*tensors)
 
     def blank(self, *tensors: Any) -> torch.Tensor:
-        x, weight, _ = tensors
+        x, weight, *_ = tensors
         return x.new_zeros((len(x), len(weight)))
 
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.linear import kernel_for  # it imports LLVM
-
-        return kernel_for(*views)
-
-
-class FastLinears:
-    """These patches give a model's plain linear layers our product, and leave other layers alone."""
-
-    def __init__(self, modules: list[nn.Module], multiply: Multiply) -> None:
-        self.multiply = multiply
-        is_patched = any(map(is_users, (nn.functional.linear, torch.addmm)))
-        layers = () if is_patched else filter(_is_plain_linear, modules)
-        self._forwards = [_Forward(layer, multiply) for layer in layers]
-        self.patches: list[Patch] = [replace_forward(one.layer, one) for one in self._forwards]
-
-    @property
-    def has_copies(self) -> bool:
-        return any(forward.copy is not None for forward in self._forwards)
-
-
-def _is_plain_linear(module: Any) -> TypeGuard[LinearLayer]:
-    """A subclass or a replaced forward may do anything. Hooks run as ever."""
-    kind = type(module)
-    return (
-        kind in _TRUSTED
-        and kind.forward.__globals__["__name__"] == _TRUSTED[kind]
-        and "forward" not in vars(module)
-        and not compat.inner_tensors(module.weight)
-    )
-
-
-def _is_plain(tensor: Any) -> bool:
-    """Not quantised, sharded or offloaded."""
-    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.is_cpu and tensor.dtype in DTYPES
-
-
-class _Forward:
-    def __init__(self, layer: LinearLayer, multiply: Multiply) -> None:
-        self.layer, self.multiply = layer, multiply
-        self.copy: torch.Tensor | None = None  # of the weight, in the form that the product needs
-
-    def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        layer = self.layer
-        weight, bias = layer.weight, layer.bias
-        is_cast = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
-        tensors = (x, weight) if bias is None else (x, weight, bias)
-        fits = all(_is_plain(t) and (is_cast or t.dtype is dtype) for t in tensors)
-        by_output = weight.T if fits and isinstance(layer, Conv1D) else weight
-        if not (fits and dtype in DTYPES and x.shape[-1:] == by_output.shape[1:] and x.numel()):
-            return type(layer).forward(layer, x, *args, **kwargs)
-        if weight.dtype is not dtype or not by_output.is_contiguous():
-            if self.copy is None or self.copy.dtype is not dtype:
-                self.copy = by_output.to(dtype).contiguous()
-            by_output = self.copy
-        bias = None if bias is None else bias.to(dtype).contiguous()
-        return self.multiply(x.to(dtype).contiguous(), by_output, bias)
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        x, *others = super().sample(tokens, *tensors)
+        return x, *(None if one is None else one[:SAMPLE_OUTPUTS] for one in others)

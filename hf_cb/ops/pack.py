@@ -17,8 +17,8 @@ from ..model.patches import owner
 from ..scheduling.block_table import BlockTable
 from ..scheduling.plan import Segment
 from .attention import Attention
-from .base import Op
-from .plain.call import Backend, Call
+from .base import Apply, Op, run_plainly
+from .plain.call import Call
 
 SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 
@@ -51,6 +51,7 @@ class Pack:
       with tensors in the order of the ids. A CUDA graph cannot, so such a pass runs live there.
     """
 
+    kernels: Apply = staticmethod(run_plainly)
     is_live = True  # and not being recorded
     is_trial = False  # it may take its time to check the model
     latest: Call | None = None  # of `attend`
@@ -66,10 +67,10 @@ class Pack:
         self,
         block_table: Callable[[Any], BlockTable],
         pools: Pools,
-        backend: Backend,
+        kernels: Apply,
         windows: list[Window],
     ) -> None:
-        self.block_table, self.pools, self.backend = cache(block_table), pools, backend
+        self.block_table, self.pools, self.kernels = cache(block_table), pools, kernels
         self.begin(windows)
 
     def begin(self, windows: list[Window], like: Pack | None = None) -> None:
@@ -78,6 +79,7 @@ class Pack:
         self.masks = self.calls = self.states = 0  # asked for so far
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
+        self.built: dict[Hashable, Any] = {}  # what kernels share in this pass
         if like:
             self.patch_key, self.modules = like.patch_key, like.modules
 
@@ -90,7 +92,7 @@ class Pack:
 
     def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
         """Run an op. A pack that traces its pass notes the op instead."""
-        return op.run(self, *tensors)
+        return self.kernels(op, self, *tensors)
 
     def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Window | Pattern:
         """Masks are the same in every pass, so only the first needs to `read` them."""
@@ -129,11 +131,11 @@ def current_pack() -> Pack:
     return pack
 
 
-def sample_pack(backend: Backend, windows: list[Window], like: Pack | None = None) -> Pack:
+def sample_pack(kernels: Apply, windows: list[Window], like: Pack | None = None) -> Pack:
     """Make a pack of two short prompts for a check, with a cache of its own."""
     pools = Pools()
     pools.sizes[FULL] = len(SAMPLE_POSITIONS)
-    pack = Pack(_two_prompts, pools, backend, windows)
+    pack = Pack(_two_prompts, pools, kernels, windows)
     first, second = (state.slot for state in pools.states.take(2))
     pack.state_table = StateTable([Move(0, 3, 0, first), Move(3, 5, 0, second)], rows=0)
     if like:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,36 +17,22 @@ from torch import nn
 from ..model import compat
 from ..model.code import is_users, package_of
 from ..model.patches import Patch, replace_forward, within
-from .base import Op
+from .base import Apply, Op
 from .errors import CannotReplay
+from .linear import Linear
 from .pack import Pack, current_pack
 from .plain.products import DTYPES, Scaling
 
-if TYPE_CHECKING:
-    from .cpu.base import Kernel
-
-# Multiplies an input, the integers and a bias, under this scaling.
-Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Scaling], torch.Tensor]
 _LIBRARIES = ("torchao", "bitsandbytes")
 
 
-class QuantisedLinear(Op):
+@dataclass(frozen=True)
+class QuantisedLinear(Linear):
     """This op computes `x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
-
-    is_tokenwise = True
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         x, integers, bias, *scaling = tensors
         return nn.functional.linear(x, Scaling(*scaling).expand(integers).to(x.dtype), bias)
-
-    def blank(self, *tensors: Any) -> torch.Tensor:
-        x, integers, *_ = tensors
-        return x.new_zeros((len(x), len(integers)))
-
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.linear import quantised_kernel_for  # it imports LLVM
-
-        return quantised_kernel_for(*views)
 
 
 @dataclass(frozen=True)
@@ -78,13 +64,11 @@ def is_quantised_layer(module: nn.Module) -> bool:
     )
 
 
-def live_patches(modules: list[nn.Module], product: Product) -> list[Patch]:
+def live_patches(modules: list[nn.Module], apply: Apply) -> list[Patch]:
     """Give our product to the layers whose weights it can read."""
     layers = (one for one in modules if _weight_only(one) and is_quantised_layer(one))
     return [
-        replace_forward(
-            layer, partial(_forward, layer, product, partial(type(layer).forward, layer))
-        )
+        replace_forward(layer, partial(_forward, layer, apply, partial(type(layer).forward, layer)))
         for layer in layers
     ]
 
@@ -130,7 +114,7 @@ def _weight_only(layer: nn.Module) -> _Weight | None:
 
 
 def _forward(
-    layer: Any, product: Product, otherwise: Callable[..., Any], *args: Any, **kwargs: Any
+    layer: Any, apply: Apply, otherwise: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     weight = _weight_only(layer)
     if not weight or kwargs or len(args) != 1 or type(x := args[0]) is not torch.Tensor:
@@ -141,14 +125,14 @@ def _forward(
     if not (fits and (cast or layer.weight.dtype is dtype)):
         return otherwise(x)
     rows, bias = x.to(dtype).reshape(-1, depth), None if bias is None else bias.to(dtype)
-    result = product(rows.contiguous(), weight.integers, bias, weight.scaling)
+    result = apply(
+        QuantisedLinear(), None, rows.contiguous(), weight.integers, bias, *weight.scaling
+    )
     return result.view(*x.shape[:-1], width).to(x.dtype if weight.keeps_dtype else dtype)
 
 
-def _as_node(
-    x: torch.Tensor, integers: torch.Tensor, bias: torch.Tensor | None, scaling: Scaling
-) -> torch.Tensor:
-    return current_pack().apply(QuantisedLinear(), x, integers, bias, *scaling)
+def _as_node(op: Op, _: None, *tensors: torch.Tensor | None) -> torch.Tensor:
+    return current_pack().apply(op, *tensors)
 
 
 def _as_opaque_node(index: int, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -45,3 +45,13 @@ class Recording(NamedTuple):
     logits: View
     outputs: dict[str, View]  # see `Pack.outputs`
     held: list[Constant]  # for each of the model's tensors; one that came twice has one constant
+
+
+class Gather(Op):
+    """The choice of the tokens whose logits are wanted, which are the pack's `keep`."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def run(self, pack: Any, *tensors: Any) -> Any:
+        return tensors[0].index_select(self.axis, pack.keep)

@@ -1,6 +1,6 @@
 """These ops keep the rows of a pass apart in recurrent layers. `mixers.py` patches them in.
 
-Their state lies in the pack's pool of states. `backends/recurrent.py` defines what they compute.
+Their state lies in the pack's pool of states. `plain/recurrent.py` defines what they compute.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from .base import Op
 from .plain import recurrent
 
 if TYPE_CHECKING:
-    from .cpu.base import Kernel
     from .pack import Pack
 
 
@@ -35,11 +34,6 @@ class Convolution(Op):
         x, taps, bias = tensors
         return x if x.stride(1) == 1 else x.contiguous(), taps.contiguous(), bias
 
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.recurrent import convolution_kernel_for  # it imports LLVM
-
-        return convolution_kernel_for(self.layer, *views)
-
 
 @dataclass(frozen=True)
 class Scan(Op):
@@ -47,6 +41,8 @@ class Scan(Op):
 
     layer: int
     own: recurrent.DeltaRule | None = None
+
+    axes = (0, 0, 0, 0, 0)
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         _, key, value, *_ = inputs = recurrent.ScanInputs(*tensors)
@@ -61,7 +57,9 @@ class Scan(Op):
     def arranged(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
-    def kernel(self, *views: Any) -> Kernel | None:
-        from .cpu.recurrent import scan_kernel_for  # it imports LLVM
-
-        return scan_kernel_for(self.layer, *views)
+    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        """Keep the state bounded: keys are short, it decays, and strengths lie between 0 and 1."""
+        query, key, value, decay, strength, rates = super().sample(tokens, *tensors)
+        decay = decay.abs() * (-0.1 if rates is None else 0.1)  # rates are negative
+        strength = None if strength is None else strength.sigmoid()
+        return query, torch.nn.functional.normalize(key, dim=-1), value, decay, strength, rates

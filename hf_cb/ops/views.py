@@ -5,6 +5,7 @@ Kernels get bare addresses and can check nothing, so the records hold all that t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -104,6 +105,23 @@ class View:
         is_matrix = self.axis == 0 and len(self.shape) == 2 and self.rows == 1
         return is_matrix and 1 in (self.shape[1], self.strides[1])
 
+    def is_dense(self, shape: tuple[int, ...]) -> bool:
+        """Whether it has this shape, and its elements lie side by side in order."""
+        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        pairs = zip(shape, self.strides, strides, strict=False)
+        return self.shape == shape and all(size == 1 or own == dense for size, own, dense in pairs)
+
     def example(self) -> torch.Tensor:
         """Make a tensor of this form, whose values are not set."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+
+def view_of(tensor: torch.Tensor, axis: int | None, index: int) -> View:
+    """Describe the argument at this `index` of an op in a live pass, whose tokens lie along `axis`."""
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if axis is None:
+        return View(Constant(index), tensor.dtype, tuple(shape), tuple(strides))
+    step = strides[axis] if shape[axis] > 1 else tensor.numel()
+    shape[axis] = 1
+    own = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    return View(Buffer(tensor.dtype, step), tensor.dtype, tuple(shape), own, 0, axis)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..backends.checks import noise
 from ..core.source import Source
 from ..model import compat
 from ..model.encoder import Encoder, as_output
 from ..model.host import Host
+from ..ops.base import noise
 from ..runners.cohorts import sourced_inputs
 
 MIXES_ROWS = "it counts the tokens of a pass, as experts of limited capacity do"

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..backends.choice import target_for
 from ..backends.payoff import WorkEstimate
 from ..backends.switches import read_switches
 from ..core import disk
@@ -60,13 +61,17 @@ class _Verdict(NamedTuple):
 def repays_probe(host: Host, job: Job) -> bool:
     """For a call of one row, which has nothing to gain but the accelerators."""
     switches = read_switches()
-    if "always" in switches or job.prompt.width > MAX_UNPROBED_WIDTH or host.weights < MIN_WEIGHTS:
+    if (
+        "always" in switches.on
+        or job.prompt.width > MAX_UNPROBED_WIDTH
+        or host.weights < MIN_WEIGHTS
+    ):
         return True
-    if host.device.type != "cpu" and "triton" not in switches:  # the others serve a CPU
+    if not (kind := target_for(host.device, switches)):
         return job.options.rules.may_guess
     work = WorkEstimate(host.weights)
     work.add([job], 1)
-    return bool(switches) and job.options.budget > MIN_BUDGET and work.repays_accelerators
+    return job.options.budget > MIN_BUDGET and kind.repays(work)
 
 
 def kept_or_made(

@@ -19,7 +19,7 @@ from ..model import compat
 from ..ops.base import Op
 from ..ops.errors import CannotReplay
 from ..ops.pack import Pack
-from ..ops.recording import Node, Operation, Recording
+from ..ops.recording import Gather, Node, Operation, Recording
 from ..ops.views import Buffer, Constant, View, form_of
 
 aten = torch.ops.aten
@@ -148,12 +148,11 @@ class Recorder(compat.TorchDispatchMode):
             self.operations.append(operation)
 
     def _keep_wanted(self, result: torch.Tensor, whole: torch.Tensor, axis: int) -> torch.Tensor:
-        """A replay puts the wanted tokens first, so this is a copy of the first few."""
         source = self._view(whole)
         if source.axis != axis or source.rows > 1:
             raise CannotReplay(UNEVEN)
         results = [self._new(result, self.wanted)]
-        self.operations.append(Operation(aten.clone.default, (source,), {}, results))
+        self.operations.append(Node(Gather(axis), (source,), results))
         return result
 
     def _tokens_of(self, tensor: torch.Tensor) -> int | None:

@@ -1,71 +1,87 @@
-"""This module keeps the books of both kinds of replay: what is recorded, and whether it still holds."""
+"""The choice of a playback for each pass: the recording if there is one, or else a graph of the live pass."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 
+from ..backends.base import Forward, Playback, Target
+from ..backends.checks import passes
+from ..backends.switches import VARIABLE
 from ..model import compat
 from ..model.host import Host
 from ..model.identity import Identity
 from ..model.kept import file_under, kept_for
-from ..model.patches import undoing, without
+from ..model.patches import with_patches
+from ..ops import quantised
+from ..ops.autocast import without_cached_casts
 from ..ops.errors import CannotReplay
-from ..ops.pack import Pack
+from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
+from ..ops.steps import Lowered
+from .lowering import lower
 from .obstacles import obstacle_in
-
-# The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
-Forward = Callable[[Pack, dict[str, torch.Tensor], torch.Tensor, torch.Tensor], torch.Tensor]
-R = TypeVar("R")
+from .recorder import Recorder
 
 MAX_KEPT = 8  # recordings of a model: with its adapter on and off, and under different patches
+# Of the logits, relative to their spread, by the size of the smallest dtype in a pass.
+TOLERANCE = {4: 1e-3, 2: 0.1}
+CHANGES = "a pass changes the model's attributes, which a replay would not"
 
 
-class Replayer(ABC, Generic[R]):
-    """A replayer finds or makes the recording for each pass of one run, and replays it.
+@dataclass
+class Recorded:
+    """What a model's record keeps of one kind of pass."""
 
-    A recording `R` must not refer to the model, which could then never be freed.
-    """
+    lowered: Lowered | str  # or why it has no recording
+    graphs: dict[Hashable, Any] = field(default_factory=dict)  # of its live pass, for the target
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+
+class Replayer:
+    """The playbacks of one stack of the model, in one run."""
+
+    def __init__(self, host: Host, target: Target, name: str = "") -> None:
+        """`name` tells a model's stacks apart."""
+        self.host, self.target, self.name = host, target, name
+        self.tables: list[torch.Tensor] = []  # which the pass reads, and which may be replaced
         self.live_reason: str | None = None  # why the latest pass was not replayed
         self._identity: Identity | None = None
-        self._found: dict[Hashable, R | str] = {}  # a recording, or why there is none
+        self._found: dict[Hashable, Playback | str] = {}  # a playback, or why there is none
 
     def __call__(
         self, forward: Forward, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
     ) -> torch.Tensor | None:
         """Return the logits of the tokens to `keep`, or None if this pass has to run live."""
-        found = self._recording_for(forward, pack)
-        result: torch.Tensor | str
-        self.live_reason = None
-        if isinstance(found, str):
-            result = found
-        else:
-            try:
-                result = self.replay(found, forward, pack, ids, positions, keep)
-            except CannotReplay as error:  # the live pass writes the same slots again
-                result = str(error)
-        if isinstance(result, str):
-            self.live_reason = result
+        pack.modules = self.host.modules
+        if isinstance(playback := self._playback_for(forward, pack), str):
+            self.live_reason = playback
             return None
-        return result
+        try:
+            playback.replace_tables(self.tables)
+            logits = self.replay(playback, pack, ids, positions, keep)
+        except CannotReplay as error:  # the live pass writes the same slots again
+            self.live_reason = str(error)
+            return None
+        self.live_reason = playback.live_reason
+        return logits
+
+    def replay(
+        self, playback: Playback, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
+    ) -> torch.Tensor:
+        return playback.run(pack, ids, positions, keep)
 
     @property
     def has_copies(self) -> bool:
         """Whether it reads copies of some weights, which a write to the weights does not reach."""
-        return False
+        return any(isinstance(one, Playback) and one.has_copies for one in self._found.values())
 
-    def _recording_for(self, forward: Forward, pack: Pack) -> R | str:
+    def _playback_for(self, forward: Forward, pack: Pack) -> Playback | str:
         if compat.has_modes():
             return "a dispatch mode, such as a FLOP counter, is watching torch's operations"
         if (identity := self.host.identity) is not self._identity:
-            self.detach()
             self._identity, self._found = identity, {}
         forms = ((name, t.dtype, t.shape[2:]) for name, t in pack.inputs.items())
         if (patches := (pack.patch_key, *forms)) not in self._found:
@@ -80,60 +96,81 @@ class Replayer(ABC, Generic[R]):
                 "it has modules or patched functions of your own, whose settings your code could "
                 "change between two steps (a `generate` call without callbacks is replayed)"
             )
-        return obstacle_in(self.host.modules, self.is_opaque)
+        return obstacle_in(self.host.modules, quantised.is_quantised_layer)
 
     def _look_up(
         self, forward: Forward, pack: Pack, identity: Identity, patches: Hashable
-    ) -> R | str:
-        known = kept_for(self.host.model).recordings
-        key = type(self), identity.key, patches, self.depends_on(identity)
-        found: R | str
-        if key in known:
-            found = known[key]
-        else:
-            try:
+    ) -> Playback | str:
+        """Go down from the fastest playback. What is kept for later calls must not refer to the model."""
+        record, target = kept_for(self.host.model), self.target
+        key = target.key, identity.key, patches, self.name
+        kept = record.recordings.get(key) or Recorded(self._lowered(forward, pack, identity))
+        file_under(record.recordings, key, kept, MAX_KEPT)
+        try:
+            if isinstance(kept.lowered, Lowered):
+                return self._link(kept.lowered)
+            held = self.tables + identity.tensors
+            live = kept.lowered != CHANGES and target.link_live(forward, pack, held, kept.graphs)
+            return live or kept.lowered
+        except CannotReplay as error:
+            return str(error)
+
+    def _lowered(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered | str:
+        found: Lowered | str = f"{VARIABLE} has no-fusion"
+        try:
+            if "fusion" in self.target.names:
                 with torch.inference_mode(False), torch.no_grad():  # a later call may be outside it
-                    found = without_cached_casts(lambda: self.record(forward, pack, identity))
-            except CannotReplay as error:
-                found = str(error)
-            if identity.attributes_have_changed():
-                found = "a pass changes the model's attributes, which a replay would not"
-        file_under(known, key, found, MAX_KEPT)
-        return found
+                    found = without_cached_casts(partial(self._record, forward, pack, identity))
+        except CannotReplay as error:
+            found = str(error)
+        return CHANGES if identity.attributes_have_changed() else found
 
-    def is_opaque(self, layer: torch.nn.Module) -> bool:
-        """Whether a replay runs this layer's own code."""
-        return False
+    def _link(self, lowered: Lowered) -> Playback:
+        held = self.tables + self.host.identity.tensors
+        return self.target.link(lowered, held, kept_for(self.host.model).copies)
 
-    def depends_on(self, identity: Identity) -> Hashable:
-        """What else a recording fixes."""
-        return None
+    def _record(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered:
+        """Record, lower and check a pass. Its tokens are made up, so that no call decides the verdict."""
+        host, target, size = self.host, self.target, self.host.text_config.vocab_size
+        ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
+        positions, keep = SAMPLE_POSITIONS, [2, 4]
+        live, replayed = (sample_pack(target.apply, pack.windows, pack) for _ in "12")
+        inputs = {"input_ids": host.tensor([ids])}
+        expected = forward(live, inputs, host.tensor([positions]), host.tensor(keep))
 
-    def detach(self) -> None:
-        """Drop what is held of the model's tensors, since the model has changed."""
+        recorder = Recorder(self.tables + identity.tensors, pack)
+        given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
+        patches = quantised.recording_patches(
+            host.modules, target.serves(quantised.QuantisedLinear)
+        )
+        recording = recorder.record(partial(with_patches, patches, partial(forward, *given)))
+        lowered = lower(recording, target)
 
-    @abstractmethod
-    def record(self, forward: Forward, pack: Pack, identity: Identity) -> R:
-        """Make a recording of passes like this one, or raise `CannotReplay`."""
+        def agrees() -> bool:
+            replayed.is_trial = True
+            logits = self._link(lowered).run(replayed, ids, positions, keep)
+            pairs = [
+                (logits, expected),
+                *zip(_last_cached(replayed), _last_cached(live), strict=True),
+            ]
+            dtypes = {view.dtype for step in lowered.steps for view in step.results}
+            least = min(dtype.itemsize for dtype in dtypes if dtype.is_floating_point)
+            return max(_distance(*pair) for pair in pairs) <= TOLERANCE[4 if least >= 4 else 2]
 
-    @abstractmethod
-    def replay(
-        self,
-        recording: R,
-        forward: Forward,
-        pack: Pack,
-        ids: list[int],
-        positions: list[int],
-        keep: list[int],
-    ) -> torch.Tensor | str:
-        """Return the logits, or else say why this one pass has to run live."""
+        if not passes("fusion", agrees):
+            raise CannotReplay("its recording failed the check against a live pass")
+        return lowered
 
 
-def without_cached_casts(action: Callable[[], R]) -> R:
-    """A recording would outlive the weights that autocast keeps.
+def _last_cached(pack: Pack) -> list[torch.Tensor]:
+    """Return the values of the last layer with attention, and the states of the last recurrent one."""
+    layers, states = pack.pools.layers, pack.pools.states.layers
+    found = [layers[max(layers)].values] if layers else []
+    return [*found, states[max(states)][1:3]] if states else found
 
-    A wrapper that enters autocast switches the cache on again, so it is also emptied.
-    """
-    torch.clear_autocast_cache()
-    action = partial(undoing, action, torch.clear_autocast_cache)
-    return without(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), action)
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Where the live pass is not finite, or bans a token by a huge number, ours need only do the same."""
+    logits, expected = (t.float().nan_to_num().clamp(-1e4, 1e4) for t in (logits, expected))
+    spread = expected[expected.abs() < 1e4].std().clamp(min=1e-12)
+    return float((logits - expected).square().mean().sqrt() / spread)

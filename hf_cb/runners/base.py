@@ -128,7 +128,7 @@ class Runner(ABC):
     @property
     def has_copies(self) -> bool:
         """Whether it holds anything that was derived from the weights, besides keys and values."""
-        return self.accelerators.has_copies or self.gallery.has_features
+        return self.accelerators.target.has_copies or self.gallery.has_features
 
     def state_of(self, job: Job) -> object:
         """A copy of the recurrent state of a row that has just been through a pass."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, LinearAttentionCacheLayerMixin
@@ -58,8 +57,7 @@ class PackedRunner(Runner):
         interface.register()
         self._look_at_layers()
         self.windows: list[Window] = []
-        self.layer_count: int | None = None  # once a pass has been through them all
-        self._replayer: Replayer[Any] | None = None
+        self._replayer: Replayer | None = None
         self.live_reason = None
 
     def _look_at_layers(self) -> None:
@@ -86,21 +84,21 @@ class PackedRunner(Runner):
         self._look_at_layers()
         self._replayer = None
         if not self.pools.layers:
-            self.windows, self.layer_count = [], None
+            self.windows = []
 
     @property
     def has_copies(self) -> bool:
         return super().has_copies or bool(self._replayer and self._replayer.has_copies)
 
     def traits(self, costs: Traits) -> Traits:
-        backend = self.accelerators.backend
+        target = self.accelerators.target
         return replace(
             costs,
             # With such a RoPE, a prefix's keys depend on the length of the whole prompt.
             sharing=Sharing.PROMPTS if self.host.rope else Sharing.PREFIXES,
             recurrent=self.is_recurrent,
-            dense=backend.dense,
-            min_tokens_in_place=backend.min_tokens_in_place,
+            dense=target.dense,
+            min_tokens_in_place=target.min_tokens_in_place,
         )
 
     @property
@@ -113,7 +111,7 @@ class PackedRunner(Runner):
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
         block_table = partial(plan.block_table, segments)
-        return Pack(block_table, self.pools, self.accelerators.backend, self.windows)
+        return Pack(block_table, self.pools, self.accelerators.target.apply, self.windows)
 
     def run(self, plan: Plan) -> Results:
         # A pass takes ids or embeddings, not both.
@@ -196,7 +194,6 @@ class PackedRunner(Runner):
             inputs["input_ids"] = host.tensor([ids])
         keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
         logits = self.run_model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
-        self.layer_count = pack.calls
         return logits[: len(wanted)]
 
     @cached_property
@@ -214,8 +211,6 @@ class PackedRunner(Runner):
             return reason
         if self.host.rope:
             return "its RoPE depends on the length of each row"
-        if self.is_recurrent and self.accelerators.runs_behind:
-            return "recurrent layers are replayed only on a CPU"
         if self.kind.counts_from_cache:
             return "it counts positions from the length of its cache"
         return None
@@ -232,19 +227,7 @@ class PackedRunner(Runner):
         self.live_reason = self._why_no_replay()
         if self.live_reason:
             return None
-        names, work = self.accelerators.names, self.accelerators.work
-        if "graphs" in names:
-            from ..backends.cuda.graphs import WARMING_UP, GraphReplayer  # it imports Triton
-
-            if len(self.pools.layers) != self.layer_count:  # a live pass allocates the cache
-                self.live_reason = WARMING_UP
-                return None
-            self._replayer = self._replayer or GraphReplayer(self.host)
-        elif self._replayer is None and work:
-            from ..replay.on_cpu import CpuReplayer  # it imports LLVM
-
-            self._replayer = CpuReplayer(self.host, "products" in names, work.rows, work.passes)
-        assert self._replayer
+        self._replayer = self._replayer or Replayer(self.host, self.accelerators.target)
         logits = self._replayer(
             partial(self.run_model, patches=patches), pack, ids, positions, wanted
         )

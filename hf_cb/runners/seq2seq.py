@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from ..backends.base import Forward
 from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.source import Source
@@ -24,15 +25,12 @@ from ..ops import stages
 from ..ops.errors import Unsupported
 from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
 from ..ops.positions import Positions
-from ..replay.replayer import Forward
+from ..replay.replayer import Replayer
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.views import block_table_of
 from .accelerators import Accelerators
 from .base import Kind, Prefilled, Results
 from .packed import PackedRunner
-
-if TYPE_CHECKING:
-    from ..replay.on_cpu import CpuReplayer
 
 MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 
@@ -55,7 +53,7 @@ class DecoderRunner(PackedRunner):
         host = self.host
         self.encoder = Encoder(host)
         self.decoder_positions = Positions(host, host.model.get_decoder(), self._start_decoder)
-        self._replayers: dict[Positions, CpuReplayer] = {}
+        self._replayers: dict[Positions, Replayer] = {}
 
     def forget_weights(self) -> None:
         super().forget_weights()
@@ -70,7 +68,7 @@ class DecoderRunner(PackedRunner):
 
     def _try(self, positions: Positions, forward: Forward, text: list[int]) -> None:
         positions.tabulate(MIN_POSITIONS)
-        pack = sample_pack(self.accelerators.backend, self.windows)
+        pack = sample_pack(self.accelerators.target.apply, self.windows)
         pack.is_trial, tensor = True, self.host.tensor
         inputs = {"input_ids": tensor([text[: len(SAMPLE_POSITIONS)]])}
         forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
@@ -89,7 +87,7 @@ class DecoderRunner(PackedRunner):
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
         block_table = partial(block_table_of, plan, segments)
-        return Pack(block_table, self.pools, self.accelerators.backend, self.windows)
+        return Pack(block_table, self.pools, self.accelerators.target.apply, self.windows)
 
     # Sources
 
@@ -143,7 +141,7 @@ class DecoderRunner(PackedRunner):
         return logits[keep.to(logits.device)]
 
     def _start_decoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
-        pack = sample_pack(self.accelerators.backend, self.windows)
+        pack = sample_pack(self.accelerators.target.apply, self.windows)
         truthful = [*patches, (vars(self.length_watch), "lie", 0)]
         self._decoder_pass(pack, ids, torch.arange(ids.shape[1]).to(ids)[None], truthful)
 
@@ -196,15 +194,12 @@ class DecoderRunner(PackedRunner):
         index = positions.index(ids, places)
         tensor, accelerators = self.host.tensor, self.accelerators
         self.live_reason = accelerators.why_no_replay
-        if self.host.device.type != "cpu" or accelerators.runs_behind:
+        if not self.live_reason and "fusion" not in accelerators.target.names:
             self.live_reason = "an encoder-decoder model is replayed only on a CPU"
-        if not self.live_reason and (work := accelerators.work):
+        if not self.live_reason:
             if positions not in self._replayers:
-                from ..replay.on_cpu import CpuReplayer  # it imports LLVM
-
                 name = "decoder" if positions is self.decoder_positions else "encoder"
-                options = "products" in accelerators.names, work.rows, work.passes, name
-                self._replayers[positions] = CpuReplayer(self.host, *options)
+                self._replayers[positions] = Replayer(self.host, accelerators.target, name)
             replayer = self._replayers[positions]
             replayer.tables = positions.tables
             logits = replayer(forward, pack, ids, index, wanted)
@@ -265,7 +260,7 @@ class Seq2SeqRunner(DecoderRunner):
         return states[0][keep.to(states.device)]
 
     def _start_encoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
-        pack = sample_pack(self.accelerators.backend, self.windows)
+        pack = sample_pack(self.accelerators.target.apply, self.windows)
         self._encoder_pass(pack, {"input_ids": ids}, patches)
 
     def _encoder_pass(

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from hf_cb.backends.cpu.target import CpuTarget
+from hf_cb.backends.switches import ON_BY_DEFAULT
+from hf_cb.ops.linear import Linear
 from hf_cb.ops.plain.products import DTYPES, library_product
 
 from .worker import synchronize
@@ -30,9 +33,9 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
     x, weight = (torch.randn(size, size, device=device).to(dtype) for _ in range(2))
     methods: list[Callable[..., torch.Tensor]] = [torch.nn.functional.linear]
     if device.type == "cpu" and dtype in DTYPES:
-        from hf_cb.backends.cpu.multiply import multiply
-
-        methods += [library_product, multiply]
+        target = CpuTarget(device)
+        target.start(frozenset(ON_BY_DEFAULT))
+        methods += [library_product, partial(target.apply, Linear(), None)]
     seconds = min(best_seconds(partial(method, x, weight, None), device, 30) for method in methods)
     return 2 * size**3 / seconds
 

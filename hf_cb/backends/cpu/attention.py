@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ...ops.plain.attention import Portable
-from ...ops.plain.call import Call, fits
+from ...cache.pools import HeadForm, LayerForm
+from ...ops.attention import Attention
+from ...ops.errors import CannotReplay
+from ...ops.plain.call import Call, has_distances, is_regular
 from ...ops.plain.products import DTYPES
-from ...scheduling.block_table import BlockTable
+from ...ops.views import View
 from .block import attend_panels
-from .compiler import Processor, processor
+from .compiler import processor
 from .decode import attend_parts
+from .kernel import KERNELS, Binding, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, when
 from .maths import LOWEST, exp, stretches
-from .program import Argument, Late, Program, Stage, Team, float_bits, kernel
+from .program import Argument, Late, Stage, Team, float_bits, kernel
 from .tables import Heads, table, tables_of
 
 
@@ -110,42 +111,64 @@ def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads)
             (Pointer(out, heads.dtype) + unit * dim + at).store(mixed * (1.0 / total))
 
 
-@cache
-def _program(heads: Heads, _: Processor) -> Program:
-    header, keys, values, slots, scale, cap, sinks, bias, length, out, *new = map(Late, range(19))
-    sources = [NewStates(*new[i : i + 3]) for i in (0, 3, 6)]
-    cached, terms = Cached(keys, values, slots), (bias, length)
-    return Program(attention_stages(heads, header, cached, sources, scale, sinks, out, terms, cap))
+@KERNELS.add(Attention, "attention")
+def kernel_for(op: Attention, *views: Any) -> CpuKernel | None:
+    states, (sinks, bias) = views[:3], views[3:]
+    if any(view.axis != 2 for view in states) or any(v and v.axis is not None for v in views[3:]):
+        return None
+    query, key, value, *others = (view and view.example() for view in views)
+    call = Call(query, key, value, op.scale, op.softcap, *others)
+    heads = heads_of(call) if is_regular(call) else None
+    return heads and AttentionKernel(op, heads, states, sinks, bias)
 
 
-class CpuBackend:
-    """This back end runs the attention kernels in a live pass. PyTorch gets what does not fit them."""
+class AttentionKernel(CpuKernel):
+    """This kernel writes the keys and values of all tokens, and attends for those that need it."""
 
-    dense = False
-    min_tokens_in_place = 16
-    tokens_per_step = 512  # more would only push the activations out of the processor's cache
-    serves_encoders = True
+    skips_results = True
 
-    def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-    ) -> torch.Tensor:
-        if not (fits(call, keys, values, block_table) and (heads := heads_of(call))):
-            return Portable().attend(call, keys, values, block_table)
-        new = [t if t.stride(3) == 1 else t.contiguous() for t in call[:3]]
-        _, queries, count, _ = call.query.shape
-        tables = block_table.built(
-            ("cpu", heads), lambda: tables_of(block_table, heads, np.arange(count), count)
-        )
-        header = block_table.built(("header", heads), tables.header)
-        sinks = None if call.sinks is None else call.sinks.float().contiguous()
-        output = values.new_empty((1, count, queries, heads.value_dim))
-        arguments = [header.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[1]]
-        arguments += float_bits(call.scale), float_bits(call.softcap or 0)
-        arguments.append(0 if sinks is None else sinks.data_ptr())
-        arguments += (0, 0) if call.bias is None else (call.bias.data_ptr(), call.bias.shape[1])
-        arguments += (
-            output.data_ptr(),
-            *(n for t in new for n in (t.data_ptr(), *t.stride()[2:0:-1])),
-        )
-        _program(heads, processor()).run(dict(enumerate(arguments)))
-        return output
+    def __init__(
+        self,
+        op: Attention,
+        heads: Heads,
+        states: tuple[View, ...],
+        sinks: View | None,
+        bias: View | None,
+    ) -> None:
+        self.op, self.heads, self.states, self.sinks, self.bias = op, heads, states, sinks, bias
+        self.free_axes = {bias: 1} if bias else {}
+        cpu, dims = torch.device("cpu"), (heads.key_dim, heads.value_dim)
+        self._form = LayerForm(*(HeadForm(heads.shared, dim, heads.dtype, cpu) for dim in dims))
+
+    def stages(self, site: StageContext) -> list[Stage]:
+        op, address = self.op, site.address
+        header = Late((op.visibility, self.heads, site.tokens.name))
+        cached = Cached(*(Late((name, op.layer)) for name in ("keys", "values", "slots")))
+        new = [NewStates(address(view), view.step, view.strides[1]) for view in self.states]
+        bias = address(self.bias), Late(("distances", self.bias.base)) if self.bias else 0
+        scale, softcap = float_bits(op.scale), float_bits(op.softcap or 0)
+        sinks, out = address(self.sinks), address(site.result)
+        return attention_stages(self.heads, header, cached, new, scale, sinks, out, bias, softcap)
+
+    def bind(self, binding: Binding, tokens: Late) -> None:
+        pack, order, values, tensor, built = binding
+        index, visibility = self.op.layer, self.op.visibility
+        block_table = pack.block_table(visibility)
+        if self.bias:
+            if not has_distances(tensor(self.bias), block_table):
+                raise CannotReplay("its table of position biases is too short")
+            values["distances", self.bias.base] = tensor(self.bias).shape[1]
+        if (name := (visibility, self.heads, tokens.name)) not in built:
+            asking = values[tokens.name]
+            if (same := (visibility, self.heads, asking)) not in built:
+                tables = tables_of(block_table, self.heads, order, asking)
+                built[same] = tables, tables.header()
+            built[name] = built[same]
+            values[name] = built[name][1].ctypes.data
+        layer = pack.pools.layer_of(index, block_table, self._form)
+        slots = layer.keys.shape[1]
+        if block_table.tokens != len(order) or block_table.end > slots:
+            raise CannotReplay("the pass does not fit its cache")
+        values["keys", index] = layer.keys.data_ptr()
+        values["values", index] = layer.values.data_ptr()
+        values["slots", index] = slots

@@ -8,18 +8,18 @@ even if all tokens choose alike. An expert that nobody chooses is not read.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ...ops.plain import experts as portable
+from ...ops.experts import ExpertProduct
 from ...ops.plain.products import DTYPES
-from .compiler import Processor, processor
+from ...ops.views import View
+from .compiler import processor
+from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, integer, loop, minimum, scratch, when, where
 from .panels import SIZE_STEP, STRETCH, Ahead, Layout, add_products, copy_panel
-from .program import Argument, Late, Program, Stage, Team, kernel
+from .program import Argument, Stage, Team, kernel
 
 BLOCK_WORDS = 3 << 16  # of a block's inputs, which stay in the second-level cache
 MAX_BLOCK_ROWS = 192
@@ -60,47 +60,9 @@ def layout_of(
     return Layout(dtype, is_transposed) if is_transposed or strides[1:] == (depth, 1) else None
 
 
-def library_is_faster(dtype: torch.dtype, choices: int, experts: int) -> bool:
-    """Whether oneDNN has the better kernel for so many choices in all."""
-    has_unit = dtype is torch.bfloat16 and processor().has("amx-bf16")
-    return has_unit and choices > MATRIX_UNIT_ROWS * experts
-
-
 def room_for(choices: int, experts: int) -> int:
     """Count the bytes of a `_Table` for so many choices in all."""
     return 8 * (1 + experts + 4 * choices)
-
-
-def stages(layout: Layout, operands: Operands) -> list[Stage]:
-    return [Stage(kernel(body, layout=layout), operands) for body in (_sort, _multiply)]
-
-
-def multiply(x: Tensor, index: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Run one product, for a live pass. PyTorch takes what the kernels were not made for."""
-    (tokens, choices), (experts, width, depth) = index.shape, weight.shape
-    layout = layout_of(weight.dtype, weight.shape, weight.stride())
-    numbers = [x, weight] if bias is None else [x, weight, bias]
-    if not (
-        layout
-        and all(one.is_cpu and one.dtype is layout.dtype for one in numbers)
-        and x.shape in ((tokens, 1, depth), (tokens, choices, depth))
-        and (bias is None or (bias.shape == (experts, width) and bias.is_contiguous()))
-        and not library_is_faster(layout.dtype, index.numel(), experts)
-    ):
-        return portable.multiply(x, index, weight, bias)
-    x, index = x.contiguous(), index.to("cpu", torch.long).contiguous()
-    out = x.new_empty((tokens, choices, width))
-    room = x.new_empty(room_for(index.numel(), experts), dtype=torch.uint8)
-    inputs = x.data_ptr(), x.shape[1] * depth, depth * (x.shape[1] > 1), index.data_ptr(), choices
-    addresses = [0 if one is None else one.data_ptr() for one in (weight, bias, out, room)]
-    values = *inputs, *addresses, tokens, choices, experts, width, depth
-    _program(layout, processor()).run(dict(zip(Operands._fields, values, strict=True)))
-    return out
-
-
-@cache
-def _program(layout: Layout, _: Processor) -> Program:
-    return Program(stages(layout, Operands(*map(Late, Operands._fields))))
 
 
 class _Block(NamedTuple):
@@ -245,3 +207,44 @@ def _start_sums(given: _Given, block: _Block, column: Value, sums: Pointer, outp
         start.set((given.bias + block.expert * given.width + column).load(outputs))
     for row in loop(0, block.rows):
         (sums + row * outputs).store(start)
+
+
+@KERNELS.add(ExpertProduct, "products")
+def kernel_for(
+    op: ExpertProduct, x: View, index: View, weight: View, bias: View | None
+) -> CpuKernel | None:
+    layout = layout_of(weight.dtype, weight.shape, weight.strides)
+    count, width, depth = weight.shape
+    if not layout or weight.axis is not None or not index.has_dense_rows:
+        return None
+    if x.axis != 0 or x.dtype is not weight.dtype or x.strides[2] != 1:
+        return None
+    if x.shape[1:] not in ((1, depth), (index.shape[1], depth)):
+        return None
+    if bias and (bias.dtype, bias.shape, bias.strides) != (x.dtype, (count, width), (width, 1)):
+        return None
+    return ExpertKernel(layout, x, index, weight, bias)
+
+
+class ExpertKernel(CpuKernel):
+    """This kernel sorts the tokens by expert, and multiplies by the weights where they lie."""
+
+    def __init__(
+        self, layout: Layout, x: View, index: View, matrices: View, bias: View | None
+    ) -> None:
+        self.layout, self.x, self.index, self.matrices, self.bias = layout, x, index, matrices, bias
+
+    def stages(self, site: StageContext) -> list[Stage]:
+        x, index, address = self.x, self.index, site.address
+        inputs = address(x), x.step, x.strides[1], address(index), index.step
+        others = address(self.matrices), address(self.bias), address(site.result), SCRATCH
+        operands = Operands(*inputs, *others, site.tokens, index.shape[1], *self.matrices.shape)
+        return [Stage(kernel(body, layout=self.layout), operands) for body in (_sort, _multiply)]
+
+    def pays(self, tokens: int) -> bool:
+        has_unit = self.layout.dtype is torch.bfloat16 and processor().has("amx-bf16")
+        per_expert = tokens * self.index.shape[1] / self.matrices.shape[0]
+        return not (has_unit and per_expert > MATRIX_UNIT_ROWS)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return room_for(tokens * self.index.shape[1], self.matrices.shape[0])

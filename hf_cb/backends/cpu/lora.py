@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import torch
 
+from ...ops.adapters import MixedLora
 from ...ops.plain.products import DTYPES
+from ...ops.views import View
+from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, when
 from .maths import fold, four_sums
-from .program import Argument, Stage, Team, as_float, kernel
+from .program import Argument, Stage, Team, as_float, float_bits, kernel
 
 DEPTH_STEP = 16  # the inputs of a layer must be a multiple of this
 RANK_STEP = 8
@@ -117,3 +120,42 @@ def _four_dots(rows: list[Pointer], x: Pointer, count: Value, lanes: int) -> Val
         for row, own in zip(rows, sums, strict=True):
             own.set(fma((row + at).load(lanes), inputs, own))
     return fold(four_sums(*sums), 4)
+
+
+@KERNELS.add(MixedLora, "products")
+def kernel_for(op: MixedLora, x: View, choices: View, *factors: View | None) -> CpuKernel | None:
+    if not (x.has_dense_rows and choices.has_dense_rows and serves(x.dtype, x.shape[1], op.width)):
+        return None
+    pairs = list(zip(factors[::2], factors[1::2], strict=True))
+    for down, up in pairs:
+        rank = down.shape[0] if down else 0
+        shapes = (rank, x.shape[1]), (op.width, rank)
+        for view, shape in zip((down, up), shapes, strict=True):
+            if view and not (view.axis is None and view.dtype is x.dtype and view.is_dense(shape)):
+                return None
+    return LoraKernel(op, x, choices, pairs)
+
+
+class LoraKernel(CpuKernel):
+    """This kernel looks up each token's adapter, so its work does not grow with their number."""
+
+    def __init__(
+        self, op: MixedLora, x: View, choices: View, pairs: list[tuple[View | None, View | None]]
+    ) -> None:
+        self.op, self.x, self.choices, self.pairs = op, x, choices, pairs
+        self.ranks = [down.shape[0] if down else 0 for down, _ in pairs]
+
+    def stages(self, site: StageContext) -> list[Stage]:
+        x, choices, address = self.x, self.choices, site.address
+        adapters = [
+            Adapter(address(down), address(up), rank, float_bits(scale))
+            for (down, up), rank, scale in zip(self.pairs, self.ranks, self.op.scales, strict=True)
+        ]
+        operands = Operands(
+            *(address(x), x.step, address(choices), choices.step, address(site.result)),
+            *(SCRATCH, site.tokens, x.shape[1], self.op.width, max(self.ranks), len(adapters)),
+        )
+        return stages(x.dtype, operands, adapters)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return room_for(tokens, max(self.ranks))

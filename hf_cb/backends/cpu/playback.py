@@ -3,103 +3,101 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...model import compat
-from ...ops.cpu.base import Binding
-from ...ops.errors import CannotReplay
+from ...ops.autocast import without_autocast
 from ...ops.pack import Pack
 from ...ops.recording import Node, Operation
+from ...ops.steps import Count, Lowered, Step
 from ...ops.views import Buffer, Constant, View
-from ...replay.lowering import SCRATCH, Count, Lowered, Regime, Slot, Step
+from ..base import Playback
+from ..constants import Constants
 from . import copies, halves, product
+from .kernel import SCRATCH, Binding
+from .linking import Linked, ProgramKey, Slot
 from .program import Program
 
-CHANGED = "its tensors no longer have the forms that were recorded"
+# So many narrow passes earn back the pass over all weights that half-size copies need in each run.
+PASSES_BEFORE_HALVES = 16
+CPU = torch.device("cpu")
 
 
-class Playback:
-    """A playback holds the memory of a recording's passes, and checks all that the kernels rely on.
+class CpuPlayback(Playback):
+    """The memory of a recording's passes, with checks of all that the kernels rely on.
 
-    A tensor of the model's that has not the form of the recorded one raises `CannotReplay`, here or
-    in any method. Keys that were cached in another form raise a `ValueError`.
+    The wanted tokens come first in every buffer, so what leads only to logits is done for them
+    alone: most of the last layer, for most tokens of a prompt.
     """
 
     def __init__(
         self,
         lowered: Lowered,
         held: list[torch.Tensor],
-        kept: dict[Hashable, torch.Tensor] | None = None,
+        kept: dict[Hashable, Any],
+        narrow_passes: float = 0,
     ) -> None:
-        """`held` are the model's tensors, as the recorder had them. For `kept`, see `copies.py`."""
-        if len(held) != len(lowered.recording.held):
-            raise CannotReplay(CHANGED)
-        self.lowered, self.held = lowered, list(held)
-        self.constants: dict[Constant, torch.Tensor] = {}
+        """For `kept`, see `copies.py`. So many `narrow_passes` are expected."""
+        lowered.linked = lowered.linked or Linked(lowered)
+        self.recording, self.linked = lowered.recording, lowered.linked
+        self.constants = Constants(lowered, held)
         self.memory: dict[Hashable, torch.Tensor] = {}  # of the slots
         self.values: dict[Hashable, int] = {}  # of the programs' late arguments
         self.halved: frozenset[Constant] = frozenset()
-        self.has_tried_halves = False
+        self._has_tried_halves = False
+        self._narrow_passes = narrow_passes  # done or expected
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
-        self._linked: set[Regime] = set()
-        for constant, tensor in zip(lowered.recording.held, held, strict=True):
-            assert isinstance(constant.source, int)
-            if tensor is not held[constant.source]:  # the two were tied
-                raise CannotReplay(CHANGED)
-            self._bind(constant, tensor)
-        self._kept = {} if kept is None else kept
-        copies.drop_others(self._kept, held)
-        self._use_kept_casts()
+        self._with_addresses: set[ProgramKey] = set()
+        self._kept = kept
+        copies.drop_others(kept, held)
+        self._use_kept_casts(lowered)
 
     @property
     def has_copies(self) -> bool:
-        """Whether it has made anything from the model's tensors that is more than a view of one."""
-        plain = (tensor for tensor in self.held if not compat.inner_tensors(tensor))
-        held = {tensor.untyped_storage().data_ptr() for tensor in plain}
-        made = (t for constant, t in self.constants.items() if _is_made_from_the_model(constant))
-        return bool(self.halved) or any(t.untyped_storage().data_ptr() not in held for t in made)
+        return bool(self.halved) or self.constants.has_copies
 
-    def hold_first(self, tensors: list[torch.Tensor]) -> None:
-        """In the place of the first ones. No constant may have been made from those."""
-        for index, tensor in enumerate(tensors):
-            if tensor is not self.held[index]:
-                self._linked.clear()
-                self._bind(self.lowered.recording.held[index], tensor)
-                self.held[index] = tensor
+    def replace_tables(self, tables: list[torch.Tensor]) -> None:
+        if self.constants.replace_first(tables):
+            self._with_addresses.clear()
 
-    def _bind(self, constant: Constant, tensor: torch.Tensor) -> None:
-        """Keep a view of our own, whose form and memory outlast an assignment to `tensor.data`."""
-        _check(constant, tensor, self.lowered.free_axes.get(constant))
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        self.constants[constant] = tensor.detach() if is_plain else tensor
-
-    def _use_kept_casts(self) -> None:
+    def _use_kept_casts(self, lowered: Lowered) -> None:
         """Take autocast's casts of the weights from the kept copies."""
-        casts = {c: self.constants[c.arguments[0]] for c in self.lowered.casts}
+        read = (one for one in lowered.constants if isinstance(one, Constant))
+        casts = {cast: self.constants[cast.parts[0]] for one in read for cast in _casts_in(one)}
         casts = {cast: weight for cast, weight in casts.items() if halves.can_copy(weight)}
         found = copies.refreshed(self._kept, list(casts.values()), False) if casts else []
         for cast, copy in zip(casts, found, strict=True):
             if copy is not None:
-                self._bind(cast, copy)
+                self.constants[cast] = copy
 
     def use_halves(self) -> None:
         """In narrow passes from now on, read half-size copies of the weights that have exact ones."""
-        weights = {w: t for w in self.lowered.weights if halves.may_halve(t := self._value(w))}
+        weights = {w: t for w in self.linked.weights if halves.may_halve(t := self.constants[w])}
         found = zip(
             weights, copies.refreshed(self._kept, list(weights.values()), True), strict=True
         )
         exact = {name: copy for name, copy in found if copy is not None}
         self.memory |= {("half", name): copy for name, copy in exact.items()}  # for our lifetime
         self.values |= {("half", name): copy.data_ptr() for name, copy in exact.items()}
-        self.halved, self.has_tried_halves = frozenset(exact), True
+        self.halved, self._has_tried_halves = frozenset(exact), True
 
     def run(
         self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
     ) -> torch.Tensor:
-        """Return the logits of the `wanted` tokens, which begin with all rows, and fill `pack.outputs`."""
-        recording, order = self.lowered.recording, np.arange(len(ids))
+        return without_autocast(CPU, partial(self._run, pack, ids, positions, wanted))
+
+    def _run(
+        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
+    ) -> torch.Tensor:
+        self._narrow_passes += len(ids) <= product.FEW_ROWS
+        is_due = self._narrow_passes > PASSES_BEFORE_HALVES and not self._has_tried_halves
+        if is_due and wanted and not pack.is_trial:  # an encoder's passes want no logits
+            self.use_halves()
+        recording, order = self.recording, np.arange(len(ids))
         if wanted and wanted[-1] >= len(wanted):
             order = np.concatenate([wanted, np.delete(order, wanted)])
         self._make_room({"tokens": len(ids), "wanted": len(wanted)})
@@ -107,8 +105,8 @@ class Playback:
             self._memory_of(view).numpy().view(np.int64)[: len(ids)] = np.take(numbers, order)
         for name, view in recording.inputs.items():
             self._put(view, pack.inputs[name], order)
-        binding = Binding(pack, order, self.values, lambda view: self._value(view.constant), {})
-        for kernel, tokens in self.lowered.to_bind:
+        binding = Binding(pack, order, self.values, lambda view: self.constants[view.constant], {})
+        for kernel, tokens in self.linked.to_bind:
             kernel.bind(binding, tokens)
         for part in self._programs():
             if isinstance(part, Program):
@@ -122,25 +120,27 @@ class Playback:
 
     def _programs(self) -> list[Program | Step]:
         few = (count for count in self._capacity if self.values[count] <= product.FEW_ROWS)
-        regime = Regime(frozenset(few), self.halved)
-        parts = self.lowered.programs(regime)
-        if regime not in self._linked:
+        key = ProgramKey(frozenset(few), self.halved)
+        parts = self.linked.programs(key)
+        if key not in self._with_addresses:
             names = (name for part in parts if isinstance(part, Program) for name in part.names)
-            self.values |= {n: self._value(n).data_ptr() for n in names if isinstance(n, Constant)}
-            self._linked.add(regime)
+            self.values |= {
+                n: self.constants[n].data_ptr() for n in names if isinstance(n, Constant)
+            }
+            self._with_addresses.add(key)
         return parts
 
     def _make_room(self, counts: dict[Count, int]) -> None:
         for name, count in counts.items():
             if count > self._capacity[name]:
-                for slot in {slot for slot in self.lowered.slots.values() if slot.tokens == name}:
+                for slot in {slot for slot in self.linked.slots.values() if slot.tokens == name}:
                     self._allocate(slot, count * slot.token_bytes)
                 if name == "tokens":
-                    sizes = (kernel.scratch_bytes(count) for kernel in self.lowered.kernels)
+                    sizes = (kernel.scratch_bytes(count) for kernel in self.linked.kernels)
                     self._allocate(SCRATCH.name, max(sizes, default=0))
                 self._capacity[name] = count
             self.values[name] = count
-        logits = self._slot_of(self.lowered.recording.logits)  # they are the caller's to keep
+        logits = self._slot_of(self.recording.logits)  # they are the caller's to keep
         self._allocate(logits, counts[logits.tokens] * logits.token_bytes)
 
     def _allocate(self, name: Hashable, size: int) -> None:
@@ -178,7 +178,7 @@ class Playback:
 
     def _tensor(self, view: View, count: int) -> torch.Tensor:
         if isinstance(view.base, Constant):
-            return self._value(view.base)
+            return self.constants[view.base]
         shape, strides = list(view.shape), list(view.strides)
         shape[view.axis or 0], strides[view.axis or 0] = (
             count * view.rows,
@@ -188,38 +188,15 @@ class Playback:
 
     def _slot_of(self, view: View) -> Slot:
         assert isinstance(view.base, Buffer)
-        return self.lowered.slots[view.base]
+        return self.linked.slots[view.base]
 
     def _memory_of(self, view: View) -> torch.Tensor:
         return self.memory[self._slot_of(view)]
 
-    def _value(self, constant: Constant) -> torch.Tensor:
-        if constant not in self.constants:
-            self._compute(constant, {})
-        return self.constants[constant]
 
-    def _compute(self, constant: Constant, between: dict[Constant, torch.Tensor]) -> torch.Tensor:
-        """Keep only what passes read. The results `between` may be as large as weights, as DoRA's are."""
-        if (known := self.constants.get(constant, between.get(constant))) is not None:
-            return known
-        assert callable(constant.source)
-        given = constant.arguments, constant.keywords
-        arguments, keywords = compat.tree_map_only(
-            Constant, lambda part: self._compute(part, between), given
-        )
-        tensor = compat.tree_leaves(constant.source(*arguments, **keywords))[constant.part]
-        if constant in self.lowered.constants:
-            self._bind(constant, tensor)
-        else:
-            _check(constant, tensor, None)
-        return between.setdefault(constant, tensor)
-
-
-def _check(constant: Constant, tensor: torch.Tensor, free_axis: int | None) -> None:
-    if constant.form and not constant.form.fits(tensor, free_axis):
-        raise CannotReplay(CHANGED)
-
-
-def _is_made_from_the_model(constant: Constant) -> bool:
-    parts = constant.parts
-    return any(isinstance(one.source, int) or _is_made_from_the_model(one) for one in parts)
+def _casts_in(constant: Constant) -> list[Constant]:
+    """Find what it is made from that is one of the model's tensors in bfloat16, as autocast makes it."""
+    is_cast = constant.source is compat.CAST and constant.keywords == {"dtype": torch.bfloat16}
+    if is_cast and type(constant.parts[0].source) is int:
+        return [constant]
+    return [cast for part in constant.parts for cast in _casts_in(part)]

@@ -6,13 +6,12 @@ Each result is rounded as PyTorch rounds it, but what only the run itself reads 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...ops.plain.products import DTYPES
-from ...ops.recording import Operation
-from ...ops.views import View
+from ...ops.instructions import REDUCTIONS, Instruction
+from ...ops.views import Buffer, Constant, View
 from .compiler import processor
 from .language import (
     Pointer,
@@ -27,7 +26,7 @@ from .language import (
     scratch,
 )
 from .maths import fold, sigmoid, softplus, stretches, tanh
-from .program import Team, as_float
+from .program import Late, Stage, Team, as_float, float_bits, kernel
 
 
 def _gelu(x: Value) -> Value:
@@ -62,26 +61,12 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "copy": lambda _, x: x,
     "fill": lambda _, x: x,
 }
-MAX_PARTS = 16  # that a sum adds up one by one, as it does the results of a token's experts
-_ONLY_LAYOUT = {"dtype", "layout", "device", "memory_format", "non_blocking"}
 
 
 class Number(NamedTuple):
     """This stands for one of the numbers that a kernel is given."""
 
     place: int
-
-
-class Instruction(NamedTuple):
-    """An instruction applies one function to views and numbers.
-
-    For a kernel, the views' bases are replaced by indices of `Place`, and each number by the index of
-    an argument. So one kernel serves all values of an epsilon or a scale.
-    """
-
-    name: str
-    result: View
-    inputs: tuple[View | float | Number, ...]
 
 
 class Place(NamedTuple):
@@ -91,71 +76,42 @@ class Place(NamedTuple):
     is_local: bool
 
 
-def instructions_for(operation: Operation) -> list[Instruction] | None:
-    """None if it is not one that the kernel knows."""
-    function, arguments, keywords, (result, *others) = operation
-    name = function.overloadpacket.__name__.strip("_")
-    if others or any(view.dtype not in DTYPES for view in (result, *operation.inputs)):
-        return None
-    if name == "cat":
-        return _concatenation(result, *arguments)
-    if name in ("mean", "sum"):
-        return _reduction(name, result, *arguments[:2])
-    if name == "clamp" and len(arguments) > 1:
-        x, low, high = (*arguments, None)[:3]
-        arguments = x, -math.inf if low is None else low, math.inf if high is None else high
-    if name == "pow" and isinstance(arguments[1], int | float):
-        name, arguments = f"pow {float(arguments[1])}", arguments[:1]
-    if name == "gelu":
-        name, keywords = f"gelu {keywords.get('approximate')}", {}
-    if name not in FUNCTIONS or not _ONLY_LAYOUT.issuperset(keywords):
-        return None
-    if len(arguments) != FUNCTIONS[name].__code__.co_argcount:
-        return None
-    return [Instruction(name, result, tuple(_broadcast(one, result) for one in arguments))]
+class Pointwise:
+    """The kernel for a run of instructions.
 
+    In its `body`, each view's base is the index of one of `bases`, and each number the index of an
+    argument. So one kernel serves all layers, and all values of an epsilon or a scale.
+    """
 
-def _reduction(
-    name: str, result: View, x: View, axes: Sequence[int] | None = None
-) -> list[Instruction] | None:
-    """Reduce along the last axis, or else add up the few parts of another one."""
-    if not axes or len(axes) > 1 or (axis := axes[0] % len(x.shape)) == x.axis:
-        return None
-    if len(result.shape) < len(x.shape):
-        shape, strides = ((*one[:axis], 1, *one[axis:]) for one in (result.shape, result.strides))
-        result = replace(result, shape=shape, strides=strides)
-    if axis == len(x.shape) - 1:
-        return [Instruction(name, result, (x,))] if x.strides[-1] == 1 else None
-    if name != "sum" or x.shape[axis] > MAX_PARTS:
-        return None
-    offsets = (x.offset + part * x.strides[axis] for part in range(x.shape[axis]))
-    parts = (replace(x, shape=result.shape, offset=offset) for offset in offsets)
-    return [Instruction("total", result, tuple(parts))]
-
-
-def _concatenation(result: View, parts: list[View], axis: int = 0) -> list[Instruction]:
-    copies, offset = [], result.offset
-    for part in parts:
-        copies.append(
-            Instruction("clone", replace(result, shape=part.shape, offset=offset), (part,))
+    def __init__(self, instructions: list[Instruction]) -> None:
+        self.bases: list[Buffer | Constant] = []
+        self.numbers: list[int] = []
+        self.body = tuple(
+            (name, self._numbered(result), tuple(map(self._numbered, inputs)))
+            for name, result, inputs in instructions
         )
-        offset += part.shape[axis] * result.strides[axis]
-    return copies
 
+    def _numbered(self, operand: Any) -> View | Number:
+        if not isinstance(operand, View):
+            self.numbers.append(float_bits(operand))
+            return Number(len(self.numbers) - 1)
+        if operand.base not in self.bases:
+            self.bases.append(operand.base)
+        return replace(operand, base=self.bases.index(operand.base))  # type: ignore[arg-type]
 
-def _broadcast(argument: Any, result: View) -> View | float:
-    if not isinstance(argument, View):
-        return float(argument)
-    own = [
-        stride * (size > 1) for size, stride in zip(argument.shape, argument.strides, strict=True)
-    ]
-    return replace(
-        argument, shape=result.shape, strides=(*[0] * (len(result.shape) - len(own)), *own)
-    )
+    def stage(self, tokens: Late, address: Callable[[Buffer | Constant], Late | None]) -> Stage:
+        """A buffer without an `address` lies on the stack."""
+        addresses = list(map(address, self.bases))
+        places = tuple(
+            Place(base.nbytes if isinstance(base, Buffer) else 0, found is None)
+            for base, found in zip(self.bases, addresses, strict=True)
+        )
+        compiled = kernel(run_instructions, places=places, instructions=self.body)
+        return Stage(compiled, (tokens, *(found or 0 for found in addresses), *self.numbers))
 
 
 def run_instructions(
-    team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: tuple[Instruction, ...]
+    team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: tuple[Any, ...]
 ) -> None:
     """After `tokens`, the arguments are the address of each place, and then the numbers."""
     starts = [
@@ -195,7 +151,7 @@ def _write(instruction: Instruction, addresses: list[Any], numbers: dict[Any, Va
         return floats((row_of(view, index) + at * step).load(lanes if step else 1), lanes)
 
     for index in _indices(result.shape[:-1]):
-        if name in ("mean", "sum"):
+        if name in REDUCTIONS:
             total = _sum(row_of(views[1], index), count := views[1].shape[-1])
             row_of(result, index).store(total / count if name == "mean" else total)
             continue

@@ -7,17 +7,23 @@ moves: a row's single move, or all moves of prompts, of which one may go on from
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...cache.states import Move, StateTable
+from ...ops.errors import CannotReplay
+from ...ops.plain.products import DTYPES
+from ...ops.recurrent import Convolution, Scan
+from ...ops.views import View
 from .compiler import processor
+from .kernel import KERNELS, Binding, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, where
 from .maths import LINE, exp, fold, four_sums, stretches
-from .program import Argument, Stage, Team, kernel
+from .program import Argument, Late, Stage, Team, kernel
 
 CHANNELS = 512  # of a convolution, in one unit of work
 VALUES = 32  # of a recurrence, in one unit of work
@@ -53,7 +59,7 @@ def _work(team: Team, table: Value, parts: int) -> Iterator[tuple[Value, Iterato
         yield unit % parts, tokens(where(is_prompts, rows, run - 1), where(is_prompts, moves, run))
 
 
-class Convolution(NamedTuple):
+class ConvolutionForm(NamedTuple):
     """This is all that a convolution's kernel is compiled for."""
 
     dtype: torch.dtype  # of the input and the result
@@ -62,7 +68,7 @@ class Convolution(NamedTuple):
     has_bias: bool
 
 
-def convolution_stage(form: Convolution, *arguments: Argument) -> Stage:
+def convolution_stage(form: ConvolutionForm, *arguments: Argument) -> Stage:
     """The arguments are those of `_convolve`. The taps and the bias are float32."""
     return Stage(kernel(_convolve, form=form), arguments)
 
@@ -77,7 +83,7 @@ def _convolve(
     bias: Value,
     out: Value,
     *,
-    form: Convolution,
+    form: ConvolutionForm,
 ) -> None:
     channels, size = form.channels, math.gcd(form.channels, CHANNELS)
     slot = (form.width - 1) * channels
@@ -96,7 +102,7 @@ def _convolve(
                 (Pointer(out, form.dtype) + place * channels + at).store(total)
 
 
-class Scan(NamedTuple):
+class ScanForm(NamedTuple):
     """This is all that a recurrence's kernel is compiled for. All its tensors are float32."""
 
     heads: int
@@ -112,7 +118,7 @@ class Scan(NamedTuple):
         return self.values % 4 == self.keys % 4 == self.heads % self.shared == 0
 
 
-def scan_stage(form: Scan, *arguments: Argument) -> Stage:
+def scan_stage(form: ScanForm, *arguments: Argument) -> Stage:
     """The arguments are those of `_scan`. Each token's part of a tensor is contiguous."""
     return Stage(kernel(_scan, form=form), arguments)
 
@@ -129,7 +135,7 @@ def _scan(
     rates: Value,
     out: Value,
     *,
-    form: Scan,
+    form: ScanForm,
 ) -> None:
     """A part of a state stays in the first-level cache while the tokens of a prompt go through it."""
     heads, shared, values, keys = form[:4]
@@ -163,7 +169,7 @@ def _scan(
 class _Step(NamedTuple):
     """This is one token's work on four rows of a state."""
 
-    form: Scan
+    form: ScanForm
     before: Pointer
     scale: Value | None  # if the whole head decays alike
     decay: Pointer
@@ -208,3 +214,93 @@ class _Step(NamedTuple):
                 (after + row * keys + at).store(state)
                 own.set(fma(state, (query + at).load(lanes), own))
         return fold(four_sums(*sums), 4)
+
+
+TABLE = "state table"
+
+
+@KERNELS.add(Convolution)
+def convolution_kernel_for(
+    op: Convolution, x: View, taps: View, bias: View | None
+) -> CpuKernel | None:
+    width, channels = taps.shape
+    if not (x.has_dense_rows and x.dtype in DTYPES and x.shape[1] == channels):
+        return None
+    if not (_is_constant(taps, taps.shape) and _is_constant(bias, (channels,))):
+        return None
+    form = ConvolutionForm(x.dtype, channels, width, bias is not None)
+    stage = partial(convolution_stage, form)
+    return RecurrentKernel(op.layer, (width - 1, channels), stage, (x, x.step, taps, bias))
+
+
+@KERNELS.add(Scan)
+def scan_kernel_for(
+    op: Scan,
+    query: View,
+    key: View,
+    value: View,
+    decay: View,
+    strength: View | None,
+    rates: View | None,
+) -> CpuKernel | None:
+    (_, heads, values), (_, shared, keys), (_, _, *decays) = value.shape, key.shape, decay.shape
+    form = ScanForm(
+        heads, shared, values, keys, (decays[0], decays[1]), bool(strength), bool(rates)
+    )
+    shapes = key.shape, key.shape, value.shape, (1, heads, *decays), (1, heads)
+    if not all(map(_is_whole_buffer, (query, key, value, decay, strength), shapes)):
+        return None
+    if decays not in ([1, 1], [values, 1], [1, keys]) or not form.is_served:
+        return None
+    if not _is_constant(rates, (heads, values, keys)):
+        return None
+    stage = partial(scan_stage, form)
+    return RecurrentKernel(
+        op.layer, (heads, values, keys), stage, (query, key, value, decay, strength, rates)
+    )
+
+
+def _is_constant(view: View | None, shape: tuple[int, ...]) -> bool:
+    return not view or (view.axis is None and _is_dense(view, shape))
+
+
+def _is_whole_buffer(view: View | None, shape: tuple[int, ...]) -> bool:
+    return not view or (view.axis == 0 and view.step == math.prod(shape) and _is_dense(view, shape))
+
+
+def _is_dense(view: View, shape: tuple[int, ...]) -> bool:
+    return view.dtype is torch.float32 and view.is_dense(shape)
+
+
+class RecurrentKernel(CpuKernel):
+    """This kernel takes each segment of a pass from one slot of the pool to another."""
+
+    def __init__(
+        self,
+        layer: int,
+        shape: tuple[int, ...],
+        stage: Callable[..., Stage],
+        arguments: tuple[View | int | None, ...],
+    ) -> None:
+        """`stage` takes the table, the states, these `arguments` and the result."""
+        self.layer, self.shape, self.stage, self.arguments = layer, shape, stage, arguments
+
+    def stages(self, site: StageContext) -> list[Stage]:
+        own: list[Argument] = [
+            one if isinstance(one, int) else site.address(one) for one in self.arguments
+        ]
+        return [
+            self.stage(Late(TABLE), Late(("states", self.layer)), *own, site.address(site.result))
+        ]
+
+    def bind(self, binding: Binding, tokens: Late) -> None:
+        pack, order, values, _, built = binding
+        table = pack.state_table
+        states = pack.pools.states.layer(self.layer, self.shape, torch.float32, torch.device("cpu"))
+        if TABLE not in built:
+            built[TABLE] = table_for(table, order), table.numbers.max(0)
+            values[TABLE] = built[TABLE][0].ctypes.data
+        _, end, *slots = built[TABLE][1]
+        if end != len(order) or max(slots) >= len(states):
+            raise CannotReplay("the pass does not fit its pool of states")
+        values["states", self.layer] = states.data_ptr()

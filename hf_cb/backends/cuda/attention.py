@@ -5,33 +5,41 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...cache.memory import upload
-from ...ops.plain.attention import Portable
+from ...ops.attention import Attention
+from ...ops.pack import Pack
 from ...ops.plain.call import Call, fits
-from ...scheduling.block_table import BlockTable
+from ...ops.steps import Kernel
+from ..base import Registry
 from . import kernels
 from .tables import TILE_TOKENS, Room, packed, tables_of
 
 PARTS_AT_ONCE = 8
 
 
-class CudaBackend:
-    """This back end runs the Triton kernels, and leaves a call that does not fit them to PyTorch."""
+KERNELS = Registry()
 
-    dense = False
-    min_tokens_in_place = 64
-    tokens_per_step = 8192
-    serves_encoders = False
 
-    def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-    ) -> torch.Tensor:
-        if not fits(call, keys, values, block_table):
-            return Portable().attend(call, keys, values, block_table)
+@KERNELS.add(Attention)
+class AttentionKernel(Kernel):
+    def __init__(self, op: Attention, *views: Any) -> None:
+        self.op = op
+
+    def launch(self, pack: Pack, *tensors: Any) -> torch.Tensor:
+        op, (query, key, value, sinks, bias) = self.op, tensors
+        call, block_table = (
+            Call(query, key, value, op.scale, op.softcap, sinks, bias),
+            pack.block_table(op.visibility),
+        )
+        layer = pack.pools.layer(op.layer, block_table, key, value)
+        keys, values = layer.keys, layer.values
+        if not (fits(call, keys, values, block_table) and block_table.is_causal and bias is None):
+            return op.run(pack, *tensors)
 
         def uploaded_tables() -> Sequence[torch.Tensor]:
             tables = tables_of(block_table)

@@ -18,12 +18,12 @@ from ...cache.memory import upload
 from ...cache.pools import LayerForm
 from ...core.window import Window
 from ...model import compat
-from ...model.identity import Identity
+from ...ops.autocast import without_cached_casts
 from ...ops.base import Op
 from ...ops.errors import CannotReplay
 from ...ops.pack import Pack
 from ...ops.plain.call import Call, is_regular
-from ...replay.replayer import Forward, Replayer, without_cached_casts
+from ..base import Forward, Playback
 from ..checks import is_close, passes
 from .attention import launch, place_of
 from .capture import Capturer, check_replayable
@@ -97,7 +97,7 @@ class StaticPack(Pack):
     def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
         if not op.is_tokenwise:
             raise CannotReplay("Python code has to run within each pass, which a graph cannot do")
-        return super().apply(op, *tensors)
+        return op.run(self, *tensors)
 
     def attend(self, call: Call, window: Window) -> torch.Tensor:
         if not is_regular(call):
@@ -123,20 +123,40 @@ class Graphs:
         self.failure: str | None = None
 
 
-class GraphReplayer(Replayer[Graphs]):
-    """This replayer launches graphs. Without CUDA it keeps the same books, and runs the padded pass."""
+class LiveGraphs(Playback):
+    """Graphs of the live pass. Without CUDA it keeps the same books, and runs the padded pass."""
 
-    def depends_on(self, identity: Identity) -> Hashable:
-        """A graph reads the weights where they lie, so their values may change."""
-        return identity.addresses
-
-    def record(self, forward: Forward, pack: Pack, identity: Identity) -> Graphs:
-        if any(map(compat.inner_tensors, identity.tensors)):
+    def __init__(
+        self,
+        device: torch.device,
+        forward: Forward,
+        held: list[torch.Tensor],
+        kept: dict[Hashable, Any],
+    ) -> None:
+        if any(map(compat.inner_tensors, held)):
             raise CannotReplay("a model with quantised weights is replayed only on a CPU")
-        device = self.host.device
-        idle = StaticPack(Bucket(2, 2, False), pack, device)
-        check_replayable(partial(self._run, forward, idle, None), device)
-        return Graphs(device, idle.forms)
+        self.device, self.forward, self.kept = device, forward, kept
+        self.addresses = tuple(tensor.data_ptr() for tensor in held)
+
+    def run(
+        self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
+    ) -> torch.Tensor:
+        if hasattr(pack, "state_table") or (not pack.pools.layers):
+            raise CannotReplay(WARMING_UP)
+        if self.addresses not in self.kept:
+            idle = StaticPack(Bucket(2, 2, False), pack, self.device)
+            check_replayable(partial(self._run, self.forward, idle, None), self.device)
+            self.kept.clear()
+            self.kept[self.addresses] = Graphs(self.device, idle.forms)
+        self.live_reason = None
+        if isinstance(
+            result := self.replay(
+                self.kept[self.addresses], self.forward, pack, ids, positions, keep
+            ),
+            str,
+        ):
+            raise CannotReplay(result)
+        return result
 
     def replay(
         self,
@@ -159,7 +179,7 @@ class GraphReplayer(Replayer[Graphs]):
             return graphs.failure
         if bucket not in graphs.packs:
             with torch.inference_mode(False):  # a later call may come from outside it
-                graphs.packs[bucket] = StaticPack(bucket, pack, self.host.device)
+                graphs.packs[bucket] = StaticPack(bucket, pack, self.device)
         static = graphs.packs[bucket]
         if not static.load(pack, ids, positions, keep):
             return "a pass has more prompts or shared pieces than its graph has room for"

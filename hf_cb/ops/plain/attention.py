@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...backends import fork
 from ...cache.memory import upload
 from ...scheduling.block_table import BlockTable
 from .call import Call
@@ -22,9 +21,8 @@ from .tiles import MAX_SCORES, Shape, Tiling, key_sets_of, mask_of, some_rows, s
 # Reading a shared start once for all its rows takes more operations than a copy for each, and
 # pays only from about this many keys saved.
 MIN_KEYS_SAVED = 1 << 15
+MIN_COMMON = 128  # tokens of such a start
 FEW_ROWS = 4  # at most one in so many
-
-fork.guard()  # on import, since a `fork` may come while another thread is starting the first run
 
 
 class Partial(NamedTuple):
@@ -34,29 +32,25 @@ class Partial(NamedTuple):
     log_sum: torch.Tensor | None  # the log of the softmax's denominator, if scores were written
 
 
-class Portable:
-    """This back end serves any call on any device, with PyTorch's own operations."""
+def attend(
+    call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+) -> torch.Tensor:
+    """Write the call's keys and values into a layer's `[heads, slots, dim]`, and attend.
 
-    dense = True
-    min_tokens_in_place = 128
-    tokens_per_step = 4096
-    serves_encoders = True
-
-    def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-    ) -> torch.Tensor:
-        if block_table.stores:
-            write(call, keys, values, block_table)
-        layer = _Layer(call, keys, values, block_table)
-        parts = [layer.rows()] if block_table.decoding else []
-        if block_table.decoding < len(block_table.counts):
-            parts.append(layer.prompts())
-        output, log_sum = _joined(parts, with_log_sum=call.sinks is not None)
-        if call.sinks is not None and log_sum is not None:
-            sinks = call.sinks.float().view(len(keys), 1, -1, 1)
-            output = output * torch.sigmoid(log_sum - sinks)
-        output = output.transpose(0, 1).reshape(1, output.shape[1], -1, output.shape[3])
-        return output.to(values.dtype).contiguous()
+    Returns a contiguous `[1, tokens, heads, value dim]`.
+    """
+    if block_table.stores:
+        write(call, keys, values, block_table)
+    layer = _Layer(call, keys, values, block_table)
+    parts = [layer.rows()] if block_table.decoding else []
+    if block_table.decoding < len(block_table.counts):
+        parts.append(layer.prompts())
+    output, log_sum = _joined(parts, with_log_sum=call.sinks is not None)
+    if call.sinks is not None and log_sum is not None:
+        sinks = call.sinks.float().view(len(keys), 1, -1, 1)
+        output = output * torch.sigmoid(log_sum - sinks)
+    output = output.transpose(0, 1).reshape(1, output.shape[1], -1, output.shape[3])
+    return output.to(values.dtype).contiguous()
 
 
 def write(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable) -> None:
@@ -182,9 +176,7 @@ class _Layer:
 
     def _tile_rows(self) -> tuple[Tiling, tuple[torch.Tensor, Tiling] | None]:
         rows = key_sets_of(self.block_table, 0, self.block_table.decoding, self.shape.device)
-        if groups := self.block_table.common_starts(
-            min_users=4, min_size=Portable.min_tokens_in_place
-        ):
+        if groups := self.block_table.common_starts(min_users=4, min_size=MIN_COMMON):
             own, common = split_common(self.block_table, rows, groups)
             saved = ((common.counts - 1) * common.sizes).sum()
             if saved >= max(MIN_KEYS_SAVED, own.sizes.sum()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -21,23 +21,6 @@ class Call(NamedTuple):
     # Added to the scores, by how far the key lies after the query: a contiguous float32
     # [heads, distances], with 0 in the middle. Never together with `softcap`.
     bias: torch.Tensor | None = None
-
-
-class Backend(Protocol):
-    """A back end computes attention over the extents of a block table."""
-
-    dense: bool  # see `Traits`
-    min_tokens_in_place: int  # likewise
-    tokens_per_step: int  # of prompts
-    serves_encoders: bool  # it takes a `bias`, and a block table that is not causal
-
-    def attend(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-    ) -> torch.Tensor:
-        """Write the call's keys and values into a layer's `[heads, slots, dim]`, and attend.
-
-        Returns a contiguous `[1, tokens, heads, value dim]`.
-        """
 
 
 def is_regular(call: Call) -> bool:

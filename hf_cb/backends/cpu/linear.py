@@ -1,32 +1,48 @@
-"""This module puts a linear product into a program, be its weight plain or quantised."""
+"""The kernels of linear products, be the weight plain or quantised."""
 
 from __future__ import annotations
 
 import torch
 
-from ...backends.cpu import product, shallow
-from ...backends.cpu.program import Stage
-from ..plain.products import Scaling
-from ..views import View
-from .base import Kernel, Site
+from ...ops.linear import Linear
+from ...ops.plain.products import DTYPES, Scaling
+from ...ops.quantised import QuantisedLinear
+from ...ops.views import View
+from . import product, shallow
+from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
+from .program import Stage
 
 
-def kernel_for(x: View, weight: View, bias: View | None) -> Kernel:
+@KERNELS.add(Linear, "products")
+def kernel_for(op: Linear, x: View, weight: View, bias: View | None) -> CpuKernel | None:
+    if not (_fit(x, weight, bias) and weight.dtype is x.dtype):
+        return None
     is_shallow = shallow.serves(weight.shape[1])
     return ShallowKernel(x, weight, bias) if is_shallow else LinearKernel(x, weight, bias)
 
 
+@KERNELS.add(QuantisedLinear, "products")
 def quantised_kernel_for(
-    x: View, integers: View, bias: View | None, scales: View, zeros: View | None
-) -> Kernel | None:
+    op: QuantisedLinear,
+    x: View,
+    integers: View,
+    bias: View | None,
+    scales: View,
+    zeros: View | None,
+) -> CpuKernel | None:
     scaling = Scaling(scales.example(), zeros.example() if zeros else None)
-    fits = x.has_dense_rows and product.serves_quantised(integers.example(), scaling)
-    if bias and (bias.shape, bias.strides) != (integers.shape[:1], (1,)):
-        return None
+    fits = _fit(x, integers, bias) and product.serves_quantised(integers.example(), scaling)
     return LinearKernel(x, integers, bias, scales, zeros) if fits else None
 
 
-class LinearKernel(Kernel):
+def _fit(x: View, matrix: View, bias: View | None) -> bool:
+    if not (x.has_dense_rows and x.dtype in DTYPES and x.shape[1:] == matrix.shape[1:]):
+        return False
+    has_right_bias = not bias or (bias.is_dense(matrix.shape[:1]) and bias.dtype is x.dtype)
+    return has_right_bias and matrix.is_dense(matrix.shape)
+
+
+class LinearKernel(CpuKernel):
     """This kernel multiplies by a weight where it lies. Products of one input lay it out once."""
 
     def __init__(
@@ -43,31 +59,31 @@ class LinearKernel(Kernel):
         self.form = product.Form(x.dtype, matrix.dtype, False, scales.dtype if scales else None)
         self.group = "products", self.form.in_pairs
 
-    def stages(self, site: Site) -> list[Stage] | None:
+    def stages(self, site: StageContext) -> list[Stage] | None:
         x, (width, depth), address = self.x, self.matrix.shape, site.address
         if not (self.scales or product.serves(x.dtype, depth, site.is_few)):
             return None
         form, weight = self.form._replace(is_few=site.is_few), address(self.matrix)
-        lay_out = product.lay_out(form, address(x), x.step, site.tokens, depth, site.scratch)
+        lay_out = product.lay_out(form, address(x), x.step, site.tokens, depth, SCRATCH)
         if site.half and site.is_few:
             form, weight = form._replace(weights=torch.bfloat16), site.half
         groups = self.scales.shape[1] if self.scales else 0
         scaling = address(self.scales), address(self.zeros), groups
         operands = weight, address(self.bias), address(site.result), scaling
-        multiply = product.multiply(form, site.scratch, site.tokens, (width, depth), *operands)
+        multiply = product.multiply(form, SCRATCH, site.tokens, (width, depth), *operands)
         return [lay_out, multiply] if site.is_first else [multiply._replace(waits=False)]
 
     def scratch_bytes(self, tokens: int) -> int:
         return product.room_for(tokens, self.matrix.shape[1])
 
 
-class ShallowKernel(Kernel):
+class ShallowKernel(CpuKernel):
     """This kernel multiplies by a weight with few inputs, and reads both operands where they lie."""
 
     def __init__(self, x: View, matrix: View, bias: View | None) -> None:
         self.x, self.matrix, self.bias = x, matrix, bias
 
-    def stages(self, site: Site) -> list[Stage]:
+    def stages(self, site: StageContext) -> list[Stage]:
         x, (width, depth) = self.x, self.matrix.shape
         operands = map(site.address, (self.matrix, self.bias, site.result))
         return [
