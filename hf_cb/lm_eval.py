@@ -17,9 +17,9 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from .api.fallback.attempt import CannotRun
-from .api.fallback.reasons import fallback_for_options
+from .api.fallback import Attempt
 from .api.generator import ContinuousBatchGenerator
+from .api.reasons import check_options
 from .api.settings import Settings
 from .core.fallback import Fallback
 from .core.lazy import cached_property
@@ -31,6 +31,7 @@ __all__ = ["ContinuousLM"]
 REQUESTS_AT_ONCE = 2048
 # The texts, if the harness's cache is to know them; the context's tokens; the continuation's.
 Pair = tuple[tuple[str, str] | None, list[int], list[int]]
+Options = dict[str, Any]
 
 
 def _warn(words: str) -> None:
@@ -140,34 +141,38 @@ class ContinuousLM(HFLM):
         # The harness's own is the padded width plus the budget.
         widths = [len(p) if self.has_own_max_length else context.shape[1] for p in prompts]
         budgets = [max_length - width for width in widths]
-        answers = self._together(prompts, budgets, stop, options)
-        if isinstance(answers, Fallback):
-            cure = f". To run them together, {answers.cure}" if answers.cure else ""
-            _warn(f"runs one prompt at a time, since {answers.reason}{cure}")
-            answers = []
-            for prompt, budget in zip(prompts, budgets, strict=True):
-                own = options | {"attention_mask": torch.ones_like(prompt[None])}
-                row = super()._model_generate(prompt[None], len(prompt) + budget, stop, **own)[0]
-                answers.append(row[len(prompt) :].tolist())
+        answers = self._answers(prompts, budgets, stop, options)
         width = max(map(len, answers))
         padded = [row + [self.tokenizer.pad_token_id] * (width - len(row)) for row in answers]
         return torch.cat([context, context.new_tensor(padded)], dim=1)
 
+    def _answers(
+        self, prompts: list[torch.Tensor], budgets: list[int], stop: list[str], options: Options
+    ) -> list[list[int]]:
+        with Attempt() as attempt:
+            return self._together(prompts, budgets, stop, options)
+        reason, cure = attempt.fallback.reason, attempt.fallback.cure
+        _warn(
+            f"runs one prompt at a time, since {reason}"
+            + f". To run them together, {cure}" * bool(cure)
+        )
+        answers = []
+        for prompt, budget in zip(prompts, budgets, strict=True):
+            own = options | {"attention_mask": torch.ones_like(prompt[None])}
+            row = super()._model_generate(prompt[None], len(prompt) + budget, stop, **own)[0]
+            answers.append(row[len(prompt) :].tolist())
+        return answers
+
     def _together(
-        self,
-        prompts: list[torch.Tensor],
-        budgets: list[int],
-        stop: list[str],
-        options: dict[str, Any],
-    ) -> list[list[int]] | Fallback:
+        self, prompts: list[torch.Tensor], budgets: list[int], stop: list[str], options: Options
+    ) -> list[list[int]]:
         options = options | {"use_cache": True}
         if not options.get("temperature") and not options.get("do_sample"):
             options |= {"do_sample": False, "temperature": None}  # the harness means "greedy"
         settings = Settings(self.generator.model, options | {"tokenizer": self.tokenizer})
-        if fallback := fallback_for_options(settings):
-            return fallback
+        check_options(settings)
         if settings.has_beams:
-            return Fallback("the harness stops a search of several beams in a way of its own")
+            raise Fallback("the harness stops a search of several beams in a way of its own")
         own = settings.config.stop_strings or ()
         strings = [
             *([own] if isinstance(own, str) else own),
@@ -182,8 +187,10 @@ class ContinuousLM(HFLM):
         try:
             with self._autocast():
                 completions = list(self.generator.run(requests, ordered=True))
-        except CannotRun as refusal:
-            return Fallback(str(refusal))
+        except ValueError as refusal:
+            if isinstance(refusal.__cause__, Fallback):
+                raise refusal.__cause__ from None
+            raise
         if error := next((one.error for one in completions if one.error), None):
             raise ValueError(error)
         return [completion.tokens for completion in completions]

@@ -15,7 +15,7 @@ from jobs import batch, command, generate, instructions, read, request, user, wr
 from programs import ROOT
 from texts import save_chat_model
 
-from hf_cb.data import extras
+from hf_cb.core import checks
 
 # As pip writes it.
 SCRIPT = "import sys\nfrom hf_cb.__main__ import main\nsys.exit(main())\n"
@@ -62,7 +62,7 @@ def test_any_fault_is_one_line(saved_model, tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_is_named_and_plain_jobs_need_none(saved_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(checks, "find_spec", lambda name: None)
     monkeypatch.delitem(sys.modules, "accelerate", raising=False)
     data, as_json = instructions(tmp_path, 1), {"response_format": {"type": "json_object"}}
     (tmp_path / "in.parquet").touch()

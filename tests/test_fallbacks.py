@@ -241,7 +241,7 @@ def test_max_time_is_for_the_whole_call(more, monkeypatch):
 
 def test_a_call_that_goes_to_stock_half_way_has_stocks_samples(model, monkeypatch):
     def gives_up(engine, *_):
-        raise Fallback("of a hook")
+        raise Fallback("of a hook", needs_batch=True)
 
     options = {"do_sample": True, "max_new_tokens": 5}
     torch.manual_seed(1)
@@ -337,20 +337,19 @@ def test_a_cache_where_it_changes_nothing(make):
 
 @pytest.mark.parametrize("value", [None, 0])
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
-def test_a_cache_that_is_neither_on_nor_off_is_on_with_a_warning(kind, value):
+def test_a_cache_that_is_neither_on_nor_off_is_stocks(kind, value, either_path):
     model, options = shared_model(kind), {"max_new_tokens": 6, "use_cache": value}
-    with one_warning(f"`use_cache={value}` counts as True"):
-        output = continuous(model, PROMPTS, **options, allow_fallback=False)
-    assert completions(output) == alone(model, PROMPTS, 6)
+    prompts = make_prompts(5, 5, 5)  # stock fails on a mask with padding
+    with one_warning(f"`use_cache={value}`"):
+        output = continuous(model, prompts, **options)
+    assert output.sequences.equal(model.generate(**pad(prompts), **options))
     # On a request, None stands for the generator's default.
     for defaults, own in [(options, {})] + [({}, options)] * (value is not None):
-        generator = hf_cb.ContinuousBatchGenerator(model, **defaults)
-        with one_warning(f"`use_cache={value}` counts as True"):
-            done = list(generator.run([hf_cb.Request(ids, **own) for ids in PROMPTS], ordered=True))
-        assert [one.tokens for one in done] == completions(output)
+        with pytest.raises(ValueError, match="pass `use_cache=True`"):
+            hf_cb.ContinuousBatchGenerator(model, **defaults).submit(hf_cb.Request([5], **own))
 
 
-@pytest.mark.filterwarnings("error:`use_cache")
+@pytest.mark.filterwarnings("error:.*`use_cache")
 @pytest.mark.parametrize("value", [None, True, False])
 def test_a_cache_that_a_config_leaves_unset_or_sets_plainly_gets_no_warning(value):
     model, config = shared_model("llama"), GenerationConfig(max_new_tokens=6, use_cache=value)

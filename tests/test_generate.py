@@ -119,7 +119,10 @@ def test_a_row_that_the_template_refuses_fails_alone_and_can_be_mended(tmp_path,
     data = write(tmp_path / "in.jsonl", [{"instruction": chat} for chat in chats])
     assert "no such role" in generated(folder, data)[1]["error"]
     printed = capsys.readouterr()
-    assert "1 failed" in printed.out and "in.jsonl, line 2: it cannot be tokenised" in printed.err
+    assert (
+        "1 failed" in printed.out
+        and "in.jsonl, line 2: the prompt cannot be tokenised" in printed.err
+    )
     chats[1] = user("b")
     rows = generated(folder, write(data, [{"instruction": chat} for chat in chats]))
     assert [row["completion"] for row in rows] == stock(folder, chats)

@@ -25,8 +25,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig, MptConfig
 
 from hf_cb.data import checkpoint as digests
-from hf_cb.data.context import context_length
 from hf_cb.data.model import JobModel
+from hf_cb.model.limits import context_length
 
 TOKENIZER = texts.byte_level(chat_template=None)
 PROMPTS = ["one", "a longer one", "x"]

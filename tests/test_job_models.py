@@ -28,9 +28,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from vision import save_small_smolvlm
 
 from hf_cb import ContinuousBatchGenerator, Request
+from hf_cb.api.frontend import Frontend
 from hf_cb.data import answering
-from hf_cb.data.images import ImageFolder, image_source, load_image
-from hf_cb.data.model import JobModel
+from hf_cb.inputs.image_files import ImageFolder, image_source, load_image
 
 IMAGES = [
     Image.fromarray(np.random.default_rng(i).integers(256, size=(3, 4, 3), dtype=np.uint8))
@@ -110,10 +110,10 @@ def test_a_changed_image_is_refused_and_a_text_model_says_so(vlm, saved_model, t
 
 
 def test_images_are_read_only_as_memory_allows(vlm, expected, tmp_path, monkeypatch):
-    output, written, encode = tmp_path / "out.jsonl", [], JobModel.encode
+    output, written, encode = tmp_path / "out.jsonl", [], Frontend.encode
     monkeypatch.setattr(answering, "MAX_PIXEL_BYTES", 0)
     monkeypatch.setattr(
-        JobModel, "encode", lambda *a, **k: written.append(len(read(output))) or encode(*a, **k)
+        Frontend, "encode", lambda *a, **k: written.append(len(read(output))) or encode(*a, **k)
     )
     rows = generated(vlm, on_disk(tmp_path), "--image-column", "image")
     assert written == [0, 1, 2, 2] and [row["completion"] for row in rows] == expected[0]

@@ -23,10 +23,8 @@ FLAG = {"strategy": "continuous"}
 @pytest.fixture
 def runs(monkeypatch):
     """The rows of each run of the engine."""
-    seen, run = [], call._run
-    monkeypatch.setattr(
-        call, "_run", lambda one, *rest: seen.append(len(one.jobs)) or run(one, *rest)
-    )
+    seen, run = [], call.admit
+    monkeypatch.setattr(call, "admit", lambda *given: seen.append(len(given[1])) or run(*given))
     return seen
 
 

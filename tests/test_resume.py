@@ -15,8 +15,8 @@ from helpers import PACKAGE, REAL_MODEL
 from jobs import batch, command, generate, generated, instructions, names_in, read, request, write
 from programs import ROOT
 
+from hf_cb.api.frontend import Frontend
 from hf_cb.data import driver
-from hf_cb.data.model import JobModel
 
 SAMPLED = "--temperature", 0.9, "--keep", "id"
 FILES = ["in.jsonl", "out.jsonl", "out.jsonl.settings.json"]
@@ -25,13 +25,13 @@ FILES = ["in.jsonl", "out.jsonl", "out.jsonl.settings.json"]
 @pytest.fixture
 def encoded(monkeypatch):
     """The text of each prompt that is generated for."""
-    seen, original = [], JobModel.encode
+    seen, original = [], Frontend.encode
 
-    def encode(self, chat, *how, **more):
-        seen.append(chat[-1]["content"][0]["text"])
-        return original(self, chat, *how, **more)
+    def encode(self, prompt, *how):
+        seen.append(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+        return original(self, prompt, *how)
 
-    monkeypatch.setattr(JobModel, "encode", encode)
+    monkeypatch.setattr(Frontend, "encode", encode)
     return seen
 
 
@@ -190,7 +190,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(driver, "answer", answer)
     (tmp_path / "model").mkdir()
     monkeypatch.setattr("hf_cb.data.generate_job.GenerateJob.check", lambda *_: False)
-    monkeypatch.setattr("hf_cb.data.openai.batch_job.BatchJob.check", lambda *_: False)
+    monkeypatch.setattr("hf_cb.data.batch_job.BatchJob.check", lambda *_: False)
     peaks, text = [], "word " * 200
     for count in (300, 300, 3000):
         data, output = tmp_path / f"in.{kind}", tmp_path / f"{len(peaks)}.jsonl"

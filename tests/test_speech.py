@@ -50,8 +50,8 @@ def clips(whisper):
 @pytest.fixture
 def runs(monkeypatch):
     """The rows of each run of the engine."""
-    seen, original = [], call._run
-    monkeypatch.setattr(call, "_run", lambda c, *a: seen.append(len(c.jobs)) or original(c, *a))
+    seen, original = [], call.admit
+    monkeypatch.setattr(call, "admit", lambda *a: seen.append(len(a[1])) or original(*a))
     return seen
 
 

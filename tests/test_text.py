@@ -242,7 +242,7 @@ def test_a_cancelled_request_gives_up_the_text_that_was_held_back():
     updates += drain(generator)
     assert [u.text for u in updates if u.id == id] == ["a", "", "", "", "日"]
     assert {u.id: u.completion.text for u in updates if u.completion} == {id: "a日", waiting: ""}
-    assert not generator._transcripts
+    assert not generator._requests
 
 
 @pytest.mark.parametrize("family", ["byte-level", "unigram, clean-up"])

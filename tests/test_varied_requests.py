@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StopStringCriteria
 
 from hf_cb import ContinuousBatchGenerator, Request
-from hf_cb.api import intake
+from hf_cb.api import frontend
 from hf_cb.decoding.stop_strings import spelling_of
 
 PROMPTS = make_prompts(*[4] * 12)
@@ -38,8 +38,8 @@ def test_the_work_does_not_grow_with_the_variety(model, tokenizer, options, monk
             assert {done.finish_reason for done in generator.run(requests)} == {"length"}
         return count.operations, len(built)
 
-    built, settings = [], intake.Settings
-    monkeypatch.setattr(intake, "Settings", lambda *a: built.append(1) or settings(*a))
+    built, settings = [], frontend.Settings
+    monkeypatch.setattr(frontend, "Settings", lambda *a: built.append(1) or settings(*a))
     work(1)
     assert work(12) == work(2)
 

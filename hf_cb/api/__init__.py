@@ -1,1 +1,5 @@
-"""This layer holds what users call: `generate` and the generators, with their options, results and fallbacks."""
+"""What users call: `generate`, the generators and `score`, with their options and results.
+
+A call is read in `call.py`, and a request in `frontend.py`. Their jobs pass `admission.py`, and
+`run.py` drives the engine. What raises a `Fallback` on the way goes to `stock/`.
+"""

@@ -1,4 +1,4 @@
-"""This module reads the options that only requests have: how a chat is put, and what its answer may be."""
+"""The options that only requests have: how a chat is put, and what its answer may be."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.chat import ChatOptions, Thought
+from ..core.request import Encoded
 from ..decoding import constraints, penalties
 from ..decoding.messages import ForcedFormat, OwnFormat, can_parse
 from ..decoding.tools import NO_PARSER, forced_tools, read_tools
-from ..inputs.reader import chat_encoder, is_chat, tokenizer_in
 from ..inputs.templates import thought_of
 
 OF_REQUESTS = (
@@ -19,13 +19,11 @@ OF_REQUESTS = (
     *constraints.OPTIONS,
     *penalties.OPTIONS,
 )
-# The commands encode a chat themselves. They pass this with its ids, as a `Thought` or False.
-THOUGHT = "thought_of_chat"
 Format = OwnFormat | ForcedFormat
 
 
 class AnswerOptions:
-    """These are a request's `OF_REQUESTS`, merged with the generator's defaults and checked."""
+    """A request's `OF_REQUESTS`, merged with the generator's defaults and checked."""
 
     def __init__(
         self, own: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int
@@ -35,7 +33,7 @@ class AnswerOptions:
         options.update(own)
         chat = ChatOptions._make(map(options.get, ChatOptions._fields))
         self.chat = chat._replace(tools=read_tools(chat.tools))
-        self._choice, self._thought = options.get("tool_choice"), options.get(THOUGHT)
+        self._choice = options.get("tool_choice")
         if (is_parallel := options.get("parallel_tool_calls")) not in (None, True, False):
             raise ValueError(
                 f"`parallel_tool_calls` must be True or False, not {is_parallel!r:.40}"
@@ -45,30 +43,25 @@ class AnswerOptions:
         self.constraint = constraints.read_constraint(options, self._forced, self._is_single)
         self.penalties = penalties.read_penalties(options, vocabulary)
 
-    def thought(self, prompt: object, processor: Any) -> Thought | None:
+    def thought_after(self, prompt: Encoded) -> Thought | None:
         """Find the thought that may come before a constrained answer."""
-        if self.constraint and is_chat(prompt):
-            return thought_of(chat_encoder(processor), self.chat)
-        return self._thought or None
+        encoder = prompt.chat_encoder
+        return thought_of(encoder, self.chat) if self.constraint and encoder is not None else None
 
     def format_of(
-        self, prompt: object, ids: tuple[int, ...], processor: Any, thought: Thought | None
+        self, prompt: Encoded, ids: tuple[int, ...], tokenizer: Any, thought: Thought | None
     ) -> Format | None:
         """Choose what makes the `message` of the answer, if anything can."""
-        tokenizer, tools = tokenizer_in(processor), self.chat.tools
-        is_a_chat = is_chat(prompt) or self._thought is not None
-        if not is_a_chat and (
-            unfit := [
-                name for name in self.chat.given if name != "tools" or isinstance(prompt, str)
-            ]
-        ):
+        is_a_chat, tools = prompt.chat_encoder is not None, self.chat.tools
+        # With token ids, `tools` still tell how to read the answer.
+        unfit = [name for name in self.chat.given if name != "tools" or prompt.is_plain_text]
+        if unfit and not is_a_chat:
             raise ValueError(
                 f"`{unfit[0]}` goes to the chat template, so the prompt must be a list of messages"
             )
         if self.constraint:
-            return (
-                ForcedFormat(tokenizer, thought, bool(self._forced)) if is_a_chat or tools else None
-            )
+            forced = ForcedFormat(tokenizer, thought, bool(self._forced))
+            return forced if is_a_chat or tools else None
         if not can_parse(tokenizer):
             if tools and self._choice != "none":
                 raise ValueError(NO_PARSER)

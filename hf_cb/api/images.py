@@ -27,34 +27,29 @@ from ..model.pictures import cut_flat, cut_nested, inputs_for_stock, is_nested, 
 from ..probe.choose import obstacle_to_pictures
 from ..runners.gallery import Gallery
 
-JobsByPrompt = dict[Prompt, list[Job]]
 
-
-def place_images(engine: Engine, jobs: JobsByPrompt, work: list[Job]) -> Fallback | str | None:
-    """Fill in the `media` and `keys` of the prompts that have images, and of their jobs.
+def place_images(engine: Engine, prompts: list[Prompt], work: list[Job]) -> str | None:
+    """Fill in the `media` and `keys` of those prompts that have images.
 
     Args:
-        jobs: They have passed `check_job`, since the model may be run on their ids.
         work: The jobs whose size decides whether the vision tower gets the accelerators.
 
     Returns:
-        None if the rows refill; or why they must run one at a time; or a `Fallback`.
+        Why the rows must run one at a time, or None if they refill.
     """
     gallery = engine.gallery_for(work)
 
-    def place() -> Fallback | str | None:
-        with_images = (prompt for prompt in jobs if prompt.images)
+    def place() -> str | None:
+        with_images = (prompt for prompt in prompts if prompt.images)
         for _, batch in groupby(with_images, lambda prompt: id(_images(prompt).tensors)):
-            if fallback := _cut_batch(engine, gallery, list(batch)):
-                return fallback
-        prompts = [prompt for prompt in jobs if prompt.media]
-        is_due = prompts and engine.choice.kind.refills
-        return _lay_out(engine, gallery, prompts) if is_due else None
+            _cut_batch(engine, gallery, list(batch))
+        placed = [prompt for prompt in prompts if prompt.media]
+        return _lay_out(engine, gallery, placed) if placed and engine.choice.kind.refills else None
 
     return engine.host.borrow(place)
 
 
-def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> Fallback | None:
+def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> None:
     """Cut the tensors of one processor's batch between its rows."""
     host, inputs = engine.host, _images(prompts[0]).tensors
     by_token = {name: inputs[name] for name in BY_TOKEN if name in inputs}
@@ -67,7 +62,7 @@ def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> Fallb
     if pictures is not None and can_match:
         pictures = _matched(gallery, prompts, pictures)
     if pictures is None or len(pictures) != len(prompts):
-        return Fallback("its images cannot be cut between rows")
+        raise Fallback("its images cannot be cut between rows")
 
     token = getattr(host.model.config, "image_token_id", None)
     for row, (prompt, own) in enumerate(zip(prompts, pictures, strict=True)):
@@ -79,12 +74,11 @@ def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> Fallb
             cut[CROSS_MASK] = cut[CROSS_MASK][:, :, : len(own)]
         types = [cut[name] for name in TOKEN_TYPES if name in cut]
         if not own and any(tensor.any() for tensor in types):
-            return Fallback(f"{prompt.name} has token types, and no image")
+            raise Fallback(f"{prompt.name} has token types, and no image")
         if own:
             marks = [id == token for id in prompt.ids]
             is_marked = all(tensor[0].bool().tolist() == marks for tensor in types)
             prompt.media, prompt.keys = Media(own, cut, is_marked), ()
-    return None
 
 
 def _images(prompt: Prompt) -> ImageInputs:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin
 
 from ..model import compat
+from ..model.limits import output_vocabulary
 
 OURS = (
     "strategy",
@@ -39,7 +40,7 @@ HONOURED = frozenset(
 )
 
 # They cannot change the tokens: stock reads them only in other modes, or to choose how keys
-# are stored. For `use_cache`, see `fallback/uncached.py`.
+# are stored. For `use_cache`, see `uncached.py`.
 WITHOUT_EFFECT = frozenset(
     """use_cache max_cache_len disable_compile num_beam_groups diversity_penalty low_memory
     prompt_lookup_num_tokens num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
@@ -118,23 +119,22 @@ def sort_fields(config: GenerationConfig) -> tuple[list[str], list[str]]:
     return for_stock, foreign
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
+def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     try:
-        if not isinstance(value, bool) and operator.index(value) >= minimum:
-            return operator.index(value)
+        number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        pass
-    raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
-
-
-def vocabulary_of(model: compat.Model) -> int:
-    return int(model.config.get_text_config(decoder=True).vocab_size)
+        number = None
+    if number is None or number < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} may be at most {maximum:,}, not {number:,}")
+    return number
 
 
 def top_count(value: Any, model: compat.Model) -> int:
     """How many of the likeliest tokens `top_logprobs` asks for."""
     count = 0 if value is None else whole_number("`top_logprobs`", value, 0)
-    if count and count > (size := vocabulary_of(model)):
+    if count and count > (size := output_vocabulary(model)):
         raise ValueError(f"`top_logprobs` is {count}, but the model has only {size} tokens")
     return count
 

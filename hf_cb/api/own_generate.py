@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,8 @@ def split_call(
     if unfit := unfit + ["temperature"] * is_list(options.get("temperature")):
         raise ValueError(f"{name} has `{unfit[0]}`, but {_ONE_PASS}")
     ours = {own: options[own] for own in OURS if own in options}
-    call = _prepared(model, options | dict.fromkeys(ours) | row) | ours
+    with lock_of(model) if prepares_calls(model) else nullcontext():  # it may detect the language
+        call = _prepared(model, options | dict.fromkeys(ours) | row) | ours
     inputs = {own: call.pop(own) for own in ("inputs", *source_inputs(model)) if own in call}
     if WhisperTimeStampLogitsProcessor in map(type, call.get("logits_processor") or ()):
         raise ValueError(f"{name} is longer than one window or needs timestamps, but {_ONE_PASS}")

@@ -26,11 +26,11 @@ def fresh_seed(settings: Settings) -> int:
     return int(torch.randint(2**62, (), device="cpu")) if settings.config.do_sample else 0
 
 
-def seed_of_call(settings: Settings, is_keyword: bool) -> Any:
+def seed_of_call(settings: Settings) -> Any:
     """Return the call's seed. One from a trainer's config never changes, so we mix in the step and rank."""
     if settings.seed is None:
         return fresh_seed(settings)
-    if is_keyword or not settings.config.do_sample:
+    if "seed" in settings.arguments or not settings.config.do_sample:
         return settings.seed
     trainer = _calling_trainer()
     if trainer is not None:

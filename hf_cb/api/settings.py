@@ -1,7 +1,8 @@
-"""This module merges and checks the options of one call or one request."""
+"""The merged and checked options of one call or one request."""
 
 from __future__ import annotations
 
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ from .own_generate import own_options
 from .variants import OF_A_PROMPT
 
 STRATEGY = "continuous"
+MAX_COUNTS = {"num_beams": 10_000, "num_return_sequences": 100_000}  # each is a job of its own
 
 
 def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
@@ -47,13 +49,14 @@ def read_option(name: str, model: Model, options: dict[str, Any]) -> Any:
 
 
 class Settings:
-    """Settings are the keyword arguments of `generate`, merged with the generation config as in stock.
+    """The keyword arguments of `generate`, merged with the generation config as in stock.
 
     `config` has stock's options, attributes have ours, and `model_inputs` has what is left for the model.
     """
 
     def __init__(self, model: Model, options: dict[str, Any]) -> None:
-        self.model, self.started = model, time.perf_counter()
+        self.model, self.arguments, self.started = model, options, time.perf_counter()
+        self.is_checked = False  # by `reasons.check_options`
         self.has_own_generate = type(model).generate is not GenerationMixin.generate
         self.device = scores_device(model)
         self._read_ours({name: read_option(name, model, options) for name in OURS})
@@ -87,6 +90,9 @@ class Settings:
         for name in constraints.OPTIONS:
             if getattr(self.config, name, None) is not None:
                 raise ValueError(f"`{name}` goes on an hf_cb.Request, not in a generation config")
+        for name, most in MAX_COUNTS.items():
+            if (count := getattr(self.config, name)) is not None:
+                whole_number(f"`{name}`", count, int(name != "num_beams"), most)
         fields, self.foreign_fields = sort_fields(self.config)
         self.for_stock = fields + sorted(passed)  # the names of the options that only stock runs
         self.has_beams = (self.config.num_beams or 1) > 1
@@ -109,6 +115,15 @@ class Settings:
         if self.output_logprobs:
             return "output_logprobs"
         return "top_logprobs" if self.top_count else None
+
+    @property
+    def watchers(self) -> list[str]:
+        """The names of the options under which the user's code runs between steps, and sees the batch."""
+        return self.callbacks.with_state() + ["streamer"] * (self.streamer is not None)
+
+    @property
+    def has_guidance(self) -> bool:
+        return self.config.guidance_scale not in (None, 1)
 
     @property
     def jobs_per_prompt(self) -> int:
@@ -164,7 +179,9 @@ class Settings:
             if ours[name] not in (None, True, False):
                 raise ValueError(f"`{name}` must be True or False, not {ours[name]!r}")
         size, seed = ours["max_batch_size"], ours["seed"]
-        self.max_batch_size = None if size is None else whole_number("`max_batch_size`", size, 1)
+        self.max_batch_size = (
+            size if size is None else whole_number("`max_batch_size`", size, 1, sys.maxsize)
+        )
         self.seed = seed if seed is None or is_list(seed) else whole_number("`seed`", seed, 0)
         self.output_logprobs = bool(ours["output_logprobs"])
         self.top_count = top_count(ours["top_logprobs"], self.model)
@@ -175,15 +192,18 @@ class Settings:
         self.variants = {name: ours[name] for name in (*OF_A_PROMPT, "adapter_names")}
         self.warns_of_fallback = True
 
-    def rules(self, lockstep: Lockstep | None = None, fails_alone: bool = False) -> Rules:
-        """Build the rules for choosing tokens. Raises if one of stock's processors refuses its argument."""
+    def rules(self, lockstep: Lockstep | None = None, of_request: Callbacks | None = None) -> Rules:
+        """Build the rules for choosing tokens. Raises if one of stock's processors refuses its argument.
+
+        `of_request` replaces the callbacks, and makes an error in one of them fail only its job.
+        """
         config, criteria = self.config, self.callbacks.criteria
         stoppers: list[Stopper] = [self.spelling.stopped] if self.spelling else []
         if lockstep:
             stoppers.append(partial(lockstep.stopped, criteria))
         elif criteria:
             stoppers.append(partial(met_criteria, criteria))
-        processors = Processors(self.model, config, self.callbacks, lockstep)
+        processors = Processors(self.model, config, of_request or self.callbacks, lockstep)
         stages = processors.stages()
         return Rules(
             device=self.device,
@@ -202,7 +222,7 @@ class Settings:
             keeps_scores=bool(config.return_dict_in_generate and config.output_scores),
             keeps_logits=bool(config.return_dict_in_generate and config.output_logits),
             in_lockstep=lockstep is not None,
-            fails_alone=fails_alone,
+            fails_alone=of_request is not None,
         )
 
     @property
@@ -219,7 +239,7 @@ class Settings:
         candidates = max(2, 1 + ends) * config.num_beams
         return BeamOptions(config.num_beams, penalty, config.early_stopping or False, candidates)
 
-    @property
+    @cached_property
     def processors_keep_state(self) -> bool:
         processors = Processors(self.model, self.config, self.callbacks, None)
         processors.stages()

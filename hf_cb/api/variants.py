@@ -67,12 +67,13 @@ def _stacked(job: Job, name: str, width: int) -> torch.Tensor:
 
 
 def hidden_states(
-    jobs: Sequence[Job], columns: Sequence[slice], width: int, steps: int, device: torch.device
+    jobs: Sequence[Job], columns: Sequence[slice], width: int, device: torch.device
 ) -> tuple[tuple[torch.Tensor, ...], ...]:
     """Lay them out as stock does: by step, then by layer, with zeros for padding and ended rows.
 
     `columns` are those of each job's prompt, among the `width` of the padded batch.
     """
+    steps = max((len(job.tokens) for job in jobs), default=0)
     found = {name: rows for job in jobs for name, rows in job.details.activations.items()}
     by_layer = []
     for name in (name for name in found if name.startswith(HIDDEN_STATE)):

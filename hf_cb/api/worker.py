@@ -47,10 +47,10 @@ class Worker(ContinuousBatchGenerator):
 
     def prepare(self) -> None:
         """Start the engine now, so that what would fail every request is raised once."""
-        run, intake = self._start()
-        if run.engine.host.ranks:
+        run, _ = self._start()
+        if run.host.ranks:
             raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
-        if intake.settings.progress_bar:
+        if run.settings.progress_bar:
             raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")
         self._tickets = {}
 

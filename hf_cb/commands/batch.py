@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..data import driver
 from ..data.arguments import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
-from ..data.images import image_folder
 from ..data.model import JobModel
+from ..inputs.image_files import image_folder
 from .report import report
 
 HELP = "Answer a file of requests in OpenAI's batch format. Run the same command again to resume."
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..data.openai.batch_job import BatchJob  # here, so that --help does not wait for pydantic
+    from ..data.batch_job import BatchJob  # here, so that --help does not wait for pydantic
 
     name, dtype, beams = arguments.model, arguments.dtype, arguments.num_beams
     images = image_folder(arguments.input.parent, arguments.image_root)

@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..core.checks import require, utf8_size
 from ..data import driver
 from ..data.arguments import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
-from ..data.extras import require
 from ..data.file_job import MAX_SAMPLES, MAX_TOP
 from ..data.generate_job import GenerateFlags, GenerateJob
-from ..data.images import image_folder
 from ..data.json_text import loads, with_floats
 from ..data.model import JobModel
 from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
-from ..data.text import lines, located, utf8_size
+from ..data.text import lines, located
+from ..inputs.image_files import image_folder
 from .report import report
 
 HELP = "Generate for every row of a file or a dataset. Run the same command again to resume."

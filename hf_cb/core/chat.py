@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-Tool = dict[str, Any]  # as OpenAI declares one: {"type": "function", "function": {...}}
+JsonObject = dict[str, Any]
+Tool = JsonObject  # as OpenAI declares one: {"type": "function", "function": {...}}
 
 
 class ChatOptions(NamedTuple):
@@ -19,6 +20,9 @@ class ChatOptions(NamedTuple):
     @property
     def given(self) -> list[str]:
         return [name for name, value in zip(self._fields, self, strict=True) if value]
+
+    def as_options(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
 
 
 class Thought(NamedTuple):

@@ -1,4 +1,4 @@
-"""A `Prompt` is one row of input, in the one form that every kind of input is read into."""
+"""One row of input, in the form that text, chats, images and audio are all read into."""
 
 from __future__ import annotations
 
@@ -15,12 +15,10 @@ if TYPE_CHECKING:
 
 
 class ImageInputs(NamedTuple):
-    """This holds a row's images as a processor has given them, perhaps with those of other rows."""
+    """A row's images as a processor has given them, perhaps with those of other rows."""
 
     tensors: dict[str, Tensor]  # all rows of a batch have the same object
-    columns: (
-        slice  # where the row lies between its padding, in tensors with an entry for each token
-    )
+    columns: slice  # of the row without its padding, in tensors with an entry for each token
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +43,10 @@ class Prompt:
     keys: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.count_positions()
+
+    def count_positions(self) -> None:
+        """Set the widths and the keys. Call it again once the size of the source is known."""
         source = self.source
         self.source_size = source.size if source else 0
         self.width = self.source_size + len(self.ids if self.embeds is None else self.embeds)

@@ -13,6 +13,22 @@ FinishReason = Literal["eos", "stop", "length", "time", "cancelled", "error"]
 Chat = Sequence[Mapping[str, Any]]
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """A prompt that needs no more tokenising. A `Request` may hold one."""
+
+    inputs: Any  # token ids, or a tokenizer's or a processor's output for one row
+    chat_encoder: Any = None  # whose chat template has written it, if it was a chat
+    is_plain_text: bool = False
+
+    @property
+    def ids(self) -> list[int]:
+        """The token ids, if there is no padding."""
+        ids = self.inputs["input_ids"] if isinstance(self.inputs, Mapping) else self.inputs
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        return list(ids[0] if ids and isinstance(ids[0], list) else ids)
+
+
 class Request:
     """A request is one prompt, and the options in which it differs from the generator's defaults.
 
@@ -24,7 +40,7 @@ class Request:
 
     def __init__(
         self,
-        prompt_ids: str | Chat | Iterable[int] | torch.Tensor | Mapping[str, Any],
+        prompt_ids: str | Chat | Iterable[int] | torch.Tensor | Mapping[str, Any] | Encoded,
         *,
         id: Hashable | None = None,
         **options: Any,

@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 from tqdm.auto import tqdm
 
+from ..core.chat import JsonObject
 from ..core.request import Completion, Request, Score
 from .file_job import FileJob, Pair, PendingLine, Task, Throughput
-from .json_text import JsonObject, as_line
+from .json_text import as_line
 from .model import JobModel
 
 MAX_PIXEL_BYTES = 1 << 30  # of the requests that have been read and have not ended
@@ -154,5 +155,6 @@ class _RequestStream:
 
 
 def _bytes_of(request: Request) -> int:
-    inputs = request.prompt_ids.values() if isinstance(request.prompt_ids, Mapping) else ()
-    return sum(getattr(value, "nbytes", 0) for value in inputs)
+    inputs = getattr(request.prompt_ids, "inputs", None)
+    values = inputs.values() if isinstance(inputs, Mapping) else ()
+    return sum(getattr(value, "nbytes", 0) for value in values)

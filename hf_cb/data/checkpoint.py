@@ -47,6 +47,10 @@ def base_of(name: str) -> str:
     return _Folder(name, may_download=True).base() or name
 
 
+def has_adapter(name: str) -> bool:
+    return _Folder(name, may_download=True).find(_ADAPTER_CONFIG) is not None
+
+
 def holder_of(name: str, *files: str) -> str:
     """Return the name of an adapter's base model, unless the adapter has one of these files itself."""
     folder = _Folder(name, may_download=True)

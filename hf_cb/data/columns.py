@@ -7,8 +7,9 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from .json_text import JsonObject, TypedNumber
-from .text import utf8_size
+from ..core.chat import JsonObject
+from ..core.checks import utf8_size
+from .json_text import TypedNumber
 
 
 @lru_cache(maxsize=4096)

@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ..core.chat import JsonObject
 from .columns import plain_name
-from .json_text import JsonObject
 from .text import FENCE, MAX_ROW, TOO_LONG, checked_lines
 
 TITLE_LINES = 20  # how far down a header may be

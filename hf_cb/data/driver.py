@@ -26,7 +26,6 @@ class _Assignment(NamedTuple):
     kept: int  # how many lines earlier runs had finished
     has_images: bool
     num_beams: int | None
-    is_sampled: bool
 
 
 def run(
@@ -90,10 +89,12 @@ def _prepare(
             "every answer of a beam search; choose another file"
         )
     has_work = any(lines)
-    has_images = has_work and job.check(model)
+    if has_work:
+        model.has_images = job.has_images
+        job.check(model)
     results.check_checkpoint(checkpoint_digests(model.name, may_download=has_work), has_work)
     results.begin()
-    return _Assignment(files, lines, kept, has_images, model.num_beams, job.is_sampled)
+    return _Assignment(files, lines, kept, model.has_images, model.num_beams)
 
 
 def _generate(
@@ -105,12 +106,8 @@ def _generate(
     if not files.share(process).exists():
         raise ValueError(f"process {process} cannot see {files.folder}; all must share that folder")
     with (files.part(process) if process else files.output).open("ab") as output:
-        model.device, model.has_images, model.num_beams = (
-            processes.device(),
-            assignment.has_images,
-            assignment.num_beams,
-        )
-        model.is_sampled = assignment.is_sampled
+        model.device = processes.device()
+        model.has_images, model.num_beams = assignment.has_images, assignment.num_beams
         tasks = _tasks(files.share(process))
         return answer(job, model, tasks, output, assignment.lines[process], processes.local_index)
 

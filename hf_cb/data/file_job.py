@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from ..core.chat import JsonObject
 from ..core.request import Completion, Request, Score
-from .json_text import JsonObject
 from .model import JobModel
 
 MAX_SAMPLES = 10_000  # the most that --n may ask for
 MAX_TOP = 100  # the most that --top-logprobs may ask for
+
+OUTDATED = "awaits_larger_budget"  # the field that marks a line which is being generated again
 
 Pair = tuple[list[int], list[int]]  # a context, and its continuation
 
@@ -52,13 +54,13 @@ class FileJob(Protocol):
 
     unit: str  # what users call a line of the output
     settings: dict[str, Any]  # all that decides the answers, beside the rows
-    is_sampled: bool  # some request is; it is known after `tasks`
+    has_images: bool  # it is known after `tasks`
 
     def tasks(self) -> Iterator[Task]:
         """Yield the tasks in input order. Raises at a row that stops the whole job."""
 
-    def check(self, model: JobModel) -> bool:
-        """Raise if the model cannot do the tasks. Returns whether it must read images.
+    def check(self, model: JobModel) -> None:
+        """Raise if the model cannot do the tasks.
 
         The driver calls this after `tasks`, and before the weights load.
         """
@@ -90,6 +92,12 @@ class JobSummary(NamedTuple):
     first_error: str | None
     kept: int = 0  # how many lines earlier runs had finished
     throughput: Throughput = Throughput()
+
+
+def in_users_words(error: object, id: object) -> str:
+    """Reword a request's error: its id differs from run to run, and a job's options are flags."""
+    text = str(error).replace(f"request {id!r}", "the prompt")
+    return text.replace("`num_beams=1`", "--num-beams 1")
 
 
 def cost_of(characters: int, budget: int) -> int:

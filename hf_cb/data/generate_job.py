@@ -7,22 +7,25 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..core.chat import ChatOptions
+from ..core.chat import ChatOptions, JsonObject
+from ..core.checks import utf8_size
 from ..core.request import Completion, Request, Score
-from .chat_flags import chat_options, is_more_than_text
-from .chats import CheckedChat, images_of, text_of
-from .completions import alternatives, error_of
-from .file_job import LineStatus, Pair, PendingLine, Task, cost_of
-from .images import image_digest
-from .json_text import JsonObject, dumps
+from ..inputs.image_files import image_digest
+from ..openai.completions import alternatives, is_more_than_text, sampling
+from ..openai.messages import CheckedChat, encode, has_template, images_of, text_of
+from .file_job import OUTDATED, LineStatus, Pair, PendingLine, Task, cost_of, in_users_words
+from .json_text import dumps
 from .labels import label_pairs, probabilities
-from .model import JobModel, ids_of, sampling
-from .text import located, utf8_size
+from .model import JobModel
+from .text import located
 
-FIELDS = """row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
-    top_logprobs parsed_message label_probabilities""".split()
+if TYPE_CHECKING:
+    from ..api.frontend import Frontend
+
+FIELDS = f"""row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
+    top_logprobs parsed_message label_probabilities {OUTDATED}""".split()
 _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop raw".split()
 
 
@@ -98,7 +101,7 @@ class GenerateJob:
                 if value != getattr(GenerateFlags(), name)
             },
         }
-        self.is_sampled = bool(arguments.temperature)
+        self.has_images = False
         self._first_chat: str | None = None
         self._first_image: str | None = None
 
@@ -112,37 +115,41 @@ class GenerateJob:
                     self._first_chat = self._first_chat or where
                 if images := images_of(chat):
                     repeated["image_digests"] = [*map(image_digest, images)]
-                    self._first_image = self._first_image or where
+                    self._first_image, self.has_images = self._first_image or where, True
             keys = [f"{row}.{sample}" for sample in range(self._flags.n or 1)]
             cost = cost_of(len(text_of(chat)), self._arguments.max_new_tokens)
             yield Task(where, keys, repeated, cost, chat)
 
-    def check(self, model: JobModel) -> bool:
+    def check(self, model: JobModel) -> None:
         from ..decoding.stop_strings import spelling_of
+        from ..inputs.model_inputs import reads_images
+        from ..inputs.templates import template_arguments
 
-        if self._first_image and not model.reads_images:
+        flags, frontend = self._flags, model.frontend
+        if self._first_image and not reads_images(frontend.model.config):
             raise ValueError(
                 f"{self._first_image}: it has an image, and {model.name} reads only text"
             )
-        flags = self._flags
         needs_template = "--system" if flags.system is not None else self._first_chat
         needs_template = next(map(_flag, flags.chat.given), needs_template)
-        if not model.template and needs_template:
+        if needs_template and not has_template(frontend):
             raise ValueError(
                 f"{needs_template}: a chat needs a template, and {model.name} has none"
             )
         if self._arguments.stop:
             with located("--stop"):
-                spelling_of(model.tokenizer).spell(self._arguments.stop)
-        if flags.chat.given:
-            model.check_chat_options(flags.chat)
-        if flags.constraints or flags.tools:
-            model.check_answer_options(flags.constraints | {"tools": flags.tools})
+                spelling_of(frontend.tokenizer).spell(self._arguments.stop)
+        tokenizer = frontend.tokenizer
+        template_arguments(tokenizer if tokenizer.chat_template else frontend.processor, flags.chat)
+        try:
+            options = {"max_new_tokens": 1, "tools": flags.tools, **flags.constraints}
+            frontend.read(Request([0], **options), 0)
+        except ValueError as error:
+            raise ValueError(in_users_words(error, 0)) from None
         if flags.choices and flags.logprobs and self._first_image:
             raise ValueError(
                 f"{self._first_image}: labels cannot be scored behind an image; drop --logprobs"
             )
-        return self._first_image is not None
 
     def status(self, line: JsonObject) -> LineStatus:
         key = f"{line['row']:d}.{line.get('sample', 0):d}"
@@ -157,31 +164,30 @@ class GenerateJob:
     def pending_lines(self, task: Task, model: JobModel) -> list[PendingLine]:
         from ..decoding import noise_key
 
-        arguments, flags = self._arguments, self._flags
-        as_chat = bool(model.template) and not arguments.raw
-        prompt = model.encode(task.content, as_chat, flags.chat)
-        model.check_length(prompt, spare=0)
-        budget = model.beam_budget(prompt, arguments.max_new_tokens)
+        arguments, flags, frontend = self._arguments, self._flags, model.frontend
+        as_chat = has_template(frontend) and not arguments.raw
+        prompt = encode(task.content, flags.chat if as_chat else None, frontend)
+        budget, room = arguments.max_new_tokens, frontend.room_after(prompt, least=0)
+        config = frontend.model.config.get_text_config(decoder=True)
+        if model.beams > 1 and room is not None and not getattr(config, "rope_parameters", None):
+            budget = min(budget, room + 1)  # stock's search would run past the table of positions
         options = {
             **sampling(arguments.temperature, arguments.top_p),
             "max_new_tokens": budget,
             "stop_strings": arguments.stop,
             **flags.constraints,
-            **(chat_options(model, flags.chat, bool(flags.constraints)) if as_chat else {}),
+            **flags.chat.as_options(),
             "output_logprobs": flags.logprobs,
             "top_logprobs": flags.top_logprobs,
         }
         pending_lines = []
-        pairs = (
-            partial(self._pairs, ids_of(prompt), model)
-            if flags.choices and flags.logprobs
-            else None
-        )
+        has_labels = flags.choices and flags.logprobs
+        pairs = partial(self._pairs, prompt.ids, frontend) if has_labels else None
         for key in task.keys:
             row, sample = map(int, key.split("."))
             # The first sample is the one that the row gets without --n.
             seed = noise_key(arguments.seed, row, *([sample] if sample else []))
-            finish = partial(self._line, task, key, budget, model)
+            finish = partial(self._line, task, key, budget, frontend)
             pending_lines.append(
                 PendingLine([Request(prompt, seed=seed, **options)], finish, pairs)
             )
@@ -193,12 +199,12 @@ class GenerateJob:
         return self._start_of_line(task, key) | ending
 
     def _pairs(
-        self, prompt: list[int], model: JobModel, completions: list[Completion]
+        self, prompt: list[int], frontend: Frontend, completions: list[Completion]
     ) -> list[Pair]:
-        """An answer that was cut off may not have come to its label."""
+        """Return the labels to score. An answer that was cut off may not have come to its own."""
         (done,) = completions
         return (
-            label_pairs(self._flags.choices or [], prompt, done, model)
+            label_pairs(self._flags.choices or [], prompt, done, frontend.decoder)
             if done.finish_reason == "eos"
             else []
         )
@@ -212,7 +218,7 @@ class GenerateJob:
         task: Task,
         key: str,
         budget: int,
-        model: JobModel,
+        frontend: Frontend,
         completions: list[Completion],
         scores: list[Score],
     ) -> JsonObject:
@@ -222,9 +228,9 @@ class GenerateJob:
             "completion": done.message["content"] if done.message and is_split else done.text,
             "tokens": len(done.tokens),
         }
-        line["finish_reason"] = model.finish_reason(done, budget)
+        line["finish_reason"] = frontend.finish_reason(done, budget)
         if done.error:
-            return line | {"error": _by_line(task, error_of(done))}
+            return line | {"error": _by_line(task, in_users_words(done.error, done.id))}
         if is_more_than_text(done):
             line["parsed_message"] = done.message
         if scores:
@@ -232,9 +238,10 @@ class GenerateJob:
         if self._flags.logprobs:
             line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
         if self._flags.top_logprobs:
+            piece = frontend.decoder.piece
             line["top_logprobs"] = [
                 [
-                    {"id": token, "text": model.piece(token).decode(errors="replace"), "logprob": p}
+                    {"id": token, "text": piece(token).decode(errors="replace"), "logprob": p}
                     for token, p in step
                 ]
                 for step in alternatives(done)

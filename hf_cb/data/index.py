@@ -13,10 +13,11 @@ from typing import NamedTuple
 from .file_job import LineStatus
 
 _TABLES = """
-CREATE TABLE lines (key TEXT PRIMARY KEY, reason, error, file, number, start, size) WITHOUT ROWID;
+CREATE TABLE lines (key TEXT PRIMARY KEY, reason, error, file, number, start, size, is_outdated)
+    WITHOUT ROWID;
 CREATE TABLE wanted (key TEXT UNIQUE, place);
 """
-_LOCATION = "file, number, start, size"
+_LOCATION = "file, number, start, size, is_outdated"
 _IN_ORDER = "FROM wanted CROSS JOIN lines USING (key) WHERE {} ORDER BY wanted.rowid"
 
 
@@ -27,6 +28,7 @@ class LineLocation(NamedTuple):
     number: int  # of the line
     start: int  # in bytes, as is the size
     size: int
+    is_outdated: bool = False  # a smaller budget has cut it off, and it awaits its successor
 
 
 def scratch_database(tables: str) -> sqlite3.Connection:
@@ -50,17 +52,23 @@ class LineIndex:
         self._run("DELETE FROM lines")
 
     def add(self, status: LineStatus, location: LineLocation) -> None:
-        """Record a line. Of two lines with one key, the first that did not fail counts."""
-        if self.finished(status.key) is None:
-            error = status.error and status.error.encode(errors="backslashreplace").decode()
+        """Record a line. Of those with one key, the first that is neither failed nor outdated counts.
+
+        An outdated line outlasts a failed one, and takes on its error.
+        """
+        error = status.error and status.error.encode(errors="backslashreplace").decode()
+        known = self._location("key = ?", status.key)
+        if not known or (known.is_outdated and status.reason != "error"):
             values = status.key, status.reason, error, *location
-            self._run("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+            self._run("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        elif known.is_outdated:
+            self._run("UPDATE lines SET error = ? WHERE key = ?", (error, status.key))
 
     def want(self, key: str, where: str) -> None:
         self._run("INSERT INTO wanted VALUES (?, ?)", (key, where.encode(errors="replace")))
 
     def finished(self, key: str) -> LineLocation | None:
-        return self._location("key = ?", key)
+        return self._location("key = ? AND NOT is_outdated", key)
 
     def any_finished(self) -> LineLocation | None:
         return self._location("TRUE")
@@ -76,10 +84,11 @@ class LineIndex:
         )
 
     def reasons(self) -> Counter[str]:
-        return Counter(dict(self._run("SELECT reason, COUNT(*) FROM lines GROUP BY reason")))
+        query = "SELECT IIF(is_outdated, 'error', reason), COUNT(*) FROM lines GROUP BY 1"
+        return Counter(dict(self._run(query)))
 
     def first_error(self) -> str | None:
-        query = "SELECT place, error " + _IN_ORDER.format("reason = 'error'")
+        query = "SELECT place, error " + _IN_ORDER.format("error IS NOT NULL")
         found = self._run(query).fetchone()
         if not found:
             return None
@@ -88,8 +97,8 @@ class LineIndex:
         return f"{place}: {error.removeprefix(f'{line}: ')}"
 
     def first_missing(self) -> str | None:
-        query = "SELECT place FROM wanted WHERE key NOT IN (SELECT key FROM lines)"
-        found = self._run(query).fetchone()
+        query = "SELECT place FROM wanted WHERE key NOT IN (SELECT key FROM lines WHERE {})"
+        found = self._run(query.format("NOT is_outdated OR error IS NOT NULL")).fetchone()
         return found[0].decode() if found else None
 
     def _location(self, condition: str, *values: str) -> LineLocation | None:

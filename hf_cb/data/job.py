@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..inputs.image_files import ImageFolder
+from ..openai.messages import read_chat
 from . import driver
-from .chats import read_chat
 from .generate_job import GenerateFlags, GenerateJob, PromptRow
-from .images import ImageFolder
 from .model import JobModel
 from .text import located
 

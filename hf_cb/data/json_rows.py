@@ -8,7 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .json_text import DECODER, JsonObject, check_depth, explained
+from ..core.chat import JsonObject
+from .json_text import DECODER, check_depth, explained
 from .text import FENCE, check_size, checked_lines, located
 
 _BETWEEN_VALUES = re.compile(rf"(?:[\s\ufeff]|{FENCE.pattern})*")

@@ -15,7 +15,6 @@ from typing import Any
 
 from .text import check_size, check_text
 
-JsonObject = dict[str, Any]
 MAX_DEPTH = 100
 _TOO_DEEP = f"a row may be nested at most {MAX_DEPTH} deep, and this one is deeper"
 # `json.dumps` cannot write a number from its digits. They go in as a string that starts with this

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from ..core.request import Completion, Score
 from .file_job import Pair
-from .model import JobModel
+
+if TYPE_CHECKING:
+    from ..decoding.text import Decoder
 
 
 def label_pairs(
-    labels: list[str], prompt: list[int], done: Completion, model: JobModel
+    labels: list[str], prompt: list[int], done: Completion, decoder: Decoder
 ) -> list[Pair]:
     """Put each label behind the prompt, and behind the answer's thought if it has one."""
-    spelt = [list(model.tokenizer.encode(label, add_special_tokens=False)) for label in labels]
+    spelt = [list(decoder.tokenizer.encode(label, add_special_tokens=False)) for label in labels]
     if any(
         longer.startswith(label)
         for label, longer in zip(sorted(labels), sorted(labels)[1:], strict=False)
     ):
         # One label begins another, so only the end of the answer tells them apart.
-        end = done.tokens[-1] if done.finish_reason == "eos" else model.tokenizer.eos_token_id
+        end = done.tokens[-1] if done.finish_reason == "eos" else decoder.tokenizer.eos_token_id
         spelt = [[*tokens, end] for tokens in spelt]
-    return [(prompt + _thought(done, model), tokens) for tokens in spelt]
+    return [(prompt + _thought(done, decoder), tokens) for tokens in spelt]
 
 
-def _thought(done: Completion, model: JobModel) -> list[int]:
+def _thought(done: Completion, decoder: Decoder) -> list[int]:
     """Return the answer's tokens up to its label."""
     label = (done.message or {}).get("content")
     if label is None or label == done.text:
         return []
     tokens, size = done.tokens[: -1 if done.finish_reason == "eos" else None], len(label.encode())
     while size > 0 and tokens:
-        size -= len(model.shown(tokens.pop()))
+        size -= len(decoder.shown(tokens.pop()))
     return tokens
 
 

@@ -7,7 +7,7 @@ import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .extras import require
+from ..core.checks import require
 
 if TYPE_CHECKING:
     import torch

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from string import Formatter
+from typing import Any
 
-from .chats import CheckedChat, read_chat
+from ..core.chat import JsonObject
+from ..core.checks import utf8_size
+from ..inputs.image_files import ImageFolder, image_source
+from ..openai.messages import CheckedChat, read_chat
 from .columns import as_text, cell, is_blank, key_of, plain_name
 from .generate_job import FIELDS, PromptRow
-from .images import ImageFolder, image_source
-from .json_text import JsonObject, TypedNumber, dumps, loads
+from .json_text import TypedNumber, dumps, loads
 from .tables import LocatedRow
-from .text import located, utf8_size
+from .text import located
 
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
@@ -69,7 +73,7 @@ class PromptBuilder:
             if not is_blank(image)
         ]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = read_chat(messages, self._folder, images)
+        chat = read_chat([*map(_as_plain_json, messages)], self._folder, images)
         if self._system and chat[0]["role"] == "system":
             raise ValueError("the chat has a system message of its own; remove it, or --system")
         if not isinstance(prompt, str):
@@ -91,6 +95,13 @@ def _prompt(row: JsonObject, column: str) -> str | list[JsonObject]:
         with located(f"{column!r} looks like a chat"):
             value = loads(value)
     return value if isinstance(value, list) else as_text(value, column)
+
+
+def _as_plain_json(message: Any) -> Any:
+    """Convert the fields that a template may print, such as a call's arguments. Content may hold bytes."""
+    if not isinstance(message, dict):
+        return message
+    return {n: v if n in ("role", "content") else json.loads(dumps(v)) for n, v in message.items()}
 
 
 def _check_for_output(value: object, name: str) -> None:

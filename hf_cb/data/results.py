@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .checkpoint import WEIGHTS
-from .file_job import FileJob, JobSummary, Task
+from .file_job import OUTDATED, FileJob, JobSummary, Task
 from .files import JobFiles, write_through
 from .index import LineIndex, LineLocation
 from .json_text import from_line
@@ -17,6 +17,7 @@ from .json_text import from_line
 FORMAT_VERSION = 3
 # Stored beside the job's own settings. Only format 1 has the last, a digest of all prompts.
 _ABOUT_THE_FILE = ("format_version", "began_in_format", "checkpoint", "prompts")
+_MARK = f', "{OUTDATED}": true}}'.encode()  # in place of a line's closing brace
 
 
 class JobResults(ExitStack):
@@ -60,7 +61,7 @@ class JobResults(ExitStack):
         ]
         is_alike = old.get("command") == new.get("command")
         if is_alike:
-            self._scan(drops_cut_off=self.has_larger_budget)
+            self._scan(outdates_cut_off=self.has_larger_budget)
         if changes and (self._index.any_finished() if is_alike else filled):
             raise ValueError(
                 f"cannot resume {files.name} with other settings ({'; '.join(changes)}); "
@@ -117,7 +118,10 @@ class JobResults(ExitStack):
         return self._first_format < 3
 
     def begin(self) -> None:
-        """Store this run's settings, and remove the failed lines so that they are generated again."""
+        """Store this run's settings, and remove the failed lines so that they are generated again.
+
+        What a smaller budget has cut off is marked first, since the new settings no longer tell.
+        """
         record = {"format_version": FORMAT_VERSION, **self._job.settings}
         if self._first_format != FORMAT_VERSION:
             record["began_in_format"] = self._first_format
@@ -166,7 +170,7 @@ class JobResults(ExitStack):
         old = self._files.parts_of_format_1() if self._is_format_1 else []
         return [path for path in (self._files.output, *self._files.parts(), *old) if path.exists()]
 
-    def _scan(self, drops_cut_off: bool = False) -> None:
+    def _scan(self, outdates_cut_off: bool = False) -> None:
         self._index.forget_lines()
         self._paths = self._find_paths()
         self._open = [self._readers.enter_context(path.open("rb")) for path in self._paths]
@@ -178,11 +182,10 @@ class JobResults(ExitStack):
                 location = LineLocation(file, number, start + raw.find(line[:1]), len(line))
                 try:
                     if line:
-                        status = self._job.status(from_line(line))
-                        is_dropped = drops_cut_off and status.reason == "length"
-                        self._index.add(
-                            status._replace(reason="error") if is_dropped else status, location
-                        )
+                        status = self._job.status(parsed := from_line(line))
+                        is_cut_off = outdates_cut_off and status.reason == "length"
+                        is_outdated = is_cut_off or OUTDATED in parsed
+                        self._index.add(status, location._replace(is_outdated=is_outdated))
                 except (ValueError, LookupError, TypeError, RecursionError):
                     if raw.endswith(b"\n"):  # only a last line can have been cut off by a kill
                         raise ValueError(
@@ -199,9 +202,7 @@ class JobResults(ExitStack):
         is_tidy = self._is_tidy(with_failures)
         if not is_tidy:
             locations = self._index.locations(with_failures)
-            write_through(
-                self._files.temporary, (self._bytes(location) + b"\n" for location in locations)
-            )
+            write_through(self._files.temporary, map(self._marked_line, locations))
         self._readers.close()
         if not is_tidy:
             self._files.temporary.replace(whole)
@@ -216,11 +217,16 @@ class JobResults(ExitStack):
             return False
         end = 0
         for location in self._index.locations(with_failures):
-            if location.file or location.start != end:
+            if location.file or location.start != end or location.is_outdated:
                 return False
             end += location.size + 1
         self._open[0].seek(max(end - 1, 0))
         return self._open[0].read(2) == (b"\n" if end else b"")
+
+    def _marked_line(self, location: LineLocation) -> bytes:
+        line = self._bytes(location)
+        needs_mark = location.is_outdated and OUTDATED not in from_line(line)
+        return (line[:-1] + _MARK if needs_mark else line) + b"\n"
 
     def _bytes(self, location: LineLocation) -> bytes:
         self._open[location.file].seek(location.start)

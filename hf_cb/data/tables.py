@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from ..core.chat import JsonObject
+from ..core.checks import require
 from .columns import as_text, cell, is_blank, key_of
 from .csv_rows import csv_rows
-from .extras import require
 from .json_rows import json_rows
-from .json_text import JsonObject
 from .text import located
 
 LocatedRow = tuple[str, JsonObject]  # where a row is, for messages, and the row

@@ -1,4 +1,4 @@
-"""This module reads a text file line by line, and checks text before a tokenizer gets it."""
+"""The lines of a text file, whatever its encoding and its line ends."""
 
 from __future__ import annotations
 
@@ -59,14 +59,3 @@ def check_size(row: str) -> None:
     """Raise if a row, as its file spells it, is longer than `MAX_ROW`."""
     if len(row) > MAX_ROW:
         raise ValueError(TOO_LONG)
-
-
-def utf8_size(text: str, name: str) -> int:
-    """Return the size in bytes. Raises for half of a surrogate pair, which no tokenizer can read."""
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{name} has half of a surrogate pair, {text[error.start]!a}, as when an emoji is "
-            "cut in two; remove it"
-        ) from None

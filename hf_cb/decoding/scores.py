@@ -1,6 +1,8 @@
-"""This module computes the log-probabilities of given tokens, and of the likeliest ones in their places."""
+"""The log-probabilities of given tokens, and of the likeliest ones in their places."""
 
 from __future__ import annotations
+
+from collections.abc import Hashable
 
 import torch
 
@@ -10,63 +12,72 @@ from ..core.options import JobOptions, Rules
 from ..core.prompt import Prompt
 from ..core.request import Score
 
+_SCORER = "scorer"  # the key of a job's `Scorer` among its callbacks
 
-class Sheet:
-    """A sheet collects the log-probabilities of one continuation.
 
-    They stay on the device until all are in.
-    """
+class Scorer:
+    """The log-probabilities of one continuation. They stay on the device until all are in."""
 
     def __init__(self, context: tuple[int, ...], tokens: tuple[int, ...], top: int) -> None:
-        self.tokens, self.top = tokens, top
+        self.context, self.tokens, self.top = context, tokens, top
         self.inputs = context + tokens[:-1]
         self.first = len(context) - 1  # the position whose logits judge the first token
-        self._marks: torch.Tensor | None = None
+        self._table: torch.Tensor | None = None
 
-    def mark(self, position: int, logits: torch.Tensor) -> None:
-        """`logits` are those of this position and of the next ones. Safe to repeat."""
+    def add(self, position: int, logits: torch.Tensor) -> None:
+        """Take the logits of this position and of the next ones. It is safe to repeat."""
         rows = slice(position - self.first, position - self.first + len(logits))
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         tokens = upload(torch.tensor(self.tokens[rows], device="cpu"), logits.device)[:, None]
         is_greedy = logprobs.argmax(-1, keepdim=True) == tokens
-        marks = torch.cat([logprobs.gather(1, tokens), is_greedy, top_of(logprobs, self.top)], 1)
-        if self._marks is None:
-            self._marks = marks.new_zeros(len(self.tokens), marks.shape[1])
-        self._marks[rows] = marks
+        table = torch.cat([logprobs.gather(1, tokens), is_greedy, top_of(logprobs, self.top)], 1)
+        if self._table is None:
+            self._table = table.new_zeros(len(self.tokens), table.shape[1])
+        self._table[rows] = table
 
     def score(self) -> Score:
-        assert self._marks is not None
-        rows = self._marks.tolist()
+        assert self._table is not None
+        rows = self._table.tolist()
         logprobs, is_greedy = [row[0] for row in rows], [bool(row[1]) for row in rows]
         tops = unzipped([read_top(row[2:]) for row in rows]) if self.top else (None, None)
         return Score(list(self.tokens), logprobs, is_greedy, *tops)
 
 
-def jobs_for(sheets: list[Sheet]) -> list[Job]:
-    """A job's one step marks the last token. The others are marked as its prompt is prefilled."""
+def scoring_job(id: Hashable, name: str, scorer: Scorer) -> Job:
+    """Make a job whose prefill scores a continuation, and whose one step scores its last token."""
+    prompt = Prompt(name, scorer.inputs)
+    options = JobOptions(1, _SCORING, callbacks={_SCORER: scorer})
+    if len(scorer.tokens) > 1:  # what is scored must go through the model, so it is not shared
+        prompt.keys = prompt.keys[: scorer.first]
+        options.scored = range(scorer.first, prompt.width - 1)
+    return Job(id, prompt, options)
 
-    def mark(job: Job, position: int, logits: torch.Tensor) -> None:
-        assert isinstance(job.id, int)
-        sheets[job.id].mark(position, logits)
 
-    def mark_last(jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
-        for job, row in zip(jobs, logits.split(1), strict=True):
-            mark(job, job.prompt.width - 1, row)
-        return logits
+def scorer_of(job: Job) -> Scorer:
+    return job.options.callbacks[_SCORER]
 
-    rules = Rules(stages=[mark_last], scorer=mark)
-    jobs = []
-    for index, sheet in enumerate(sheets):
-        prompt, options = Prompt(f"pair {index}", sheet.inputs), JobOptions(1, rules)
-        if len(sheet.tokens) > 1:  # what is scored must go through the model, so it is not shared
-            prompt.keys = prompt.keys[: sheet.first]
-            options.scored = range(sheet.first, prompt.width - 1)
-        jobs.append(Job(index, prompt, options))
-    return jobs
+
+def force_by_steps(job: Job) -> None:
+    """Make a scoring job decode its continuation, for a runner that has only a prompt's last logits."""
+    scorer = scorer_of(job)
+    job.prompt = Prompt(job.prompt.name, scorer.context)
+    job.options.budget, job.options.scored = len(scorer.tokens), range(0)
+
+
+def _score_next(jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
+    for job, row in zip(jobs, logits.split(1), strict=True):
+        scorer = scorer_of(job)
+        scorer.add(job.length - 1, row)
+        if len(job.tokens) + 1 < job.options.budget:
+            row[0, scorer.tokens[len(job.tokens)]] = torch.inf
+    return logits
+
+
+_SCORING = Rules(stages=[_score_next], scorer=lambda job, *given: scorer_of(job).add(*given))
 
 
 def top_of(logprobs: torch.Tensor, count: int) -> torch.Tensor:
-    """Each row's likeliest tokens, then their values. float32 holds ids exactly up to 16 million."""
+    """Return each row's likeliest tokens, then their values. float32 holds ids exactly up to 16 million."""
     if not count:
         return logprobs[:, :0]
     values, tokens = logprobs.topk(count)

@@ -15,6 +15,7 @@ from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 from ..core.lazy import cached_property
+from .stop_strings import Spelling, spelling_of
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 UNTIDY = "Well , it 's so ."  # `clean_up_tokenization_spaces` takes a space out at each mark
@@ -34,6 +35,14 @@ class Decoder:
         if self.backend is None:  # a model may have more ids, which only the Rust back end skips
             tokens = [token for token in tokens if token < self._size]
         return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special))
+
+    def piece(self, token: int) -> bytes:
+        """Return the bytes that spell the token, which may be part of a character."""
+        return _as_bytes(self._spelling.texts.get(token, b""))
+
+    def shown(self, token: int) -> bytes:
+        """Return the bytes that the token adds to a text. A special token adds none."""
+        return _as_bytes(self._spelling.shown(token))
 
     def settles(self, token: int) -> bool:
         """Byte tokens are decoded as a run, which one bad byte spoils and no skipped token ends."""
@@ -61,6 +70,14 @@ class Decoder:
     @cached_property
     def _size(self) -> int:
         return len(self.tokenizer)
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return spelling_of(self.tokenizer)
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text
 
 
 class Streamed(NamedTuple):

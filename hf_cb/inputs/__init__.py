@@ -1,1 +1,1 @@
-"""This layer turns text, chats, images, audio and padded batches into prompts, and those into jobs."""
+"""The reading of text, chats, images, audio and padded batches into prompts, without any weights."""

@@ -1,4 +1,4 @@
-"""These functions sort a model's inputs by name: the prompt, images, an encoder's source, and the rest."""
+"""A model's inputs, sorted by name into the prompt, images, an encoder's source, and the rest."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import transformers
+from transformers import PreTrainedConfig
 
 from ..model import compat
 from ..model.compat import Model
@@ -18,9 +20,11 @@ BY_TOKEN = (*TOKEN_TYPES, CROSS_MASK)  # they come with images, and have an entr
 
 
 def is_extra(name: str, value: Any, model: Model) -> bool:
-    """Whether a model input tells the model more than a prompt of text does."""
-    if value is None or name in PROMPT_INPUTS or (name == "logits_to_keep" and value == 1):
+    """Return whether an input tells the model more than a prompt of text does."""
+    if value is None or name in PROMPT_INPUTS:
         return False
+    if name == "logits_to_keep":  # any count keeps the last position, which is all that is read
+        return not (isinstance(value, int) and value >= 0)
     is_multimodal = model.config.get_text_config(decoder=True) is not model.config
     # There, token types mark images, and processors return zeros for plain text.
     return not (is_multimodal and name.endswith("token_type_ids") and not value.any())
@@ -40,8 +44,12 @@ def image_inputs(inputs: Mapping[str, Any], model: Model) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name in known}
 
 
+def reads_images(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def source_inputs(model: Model) -> set[str]:
-    """The names of the inputs that a row of an encoder-decoder model may have."""
+    """Return the names of the inputs that a row of an encoder-decoder model may have."""
     decoders = "input_ids", "decoder_input_ids", "decoder_attention_mask"
     return {compat.encoder_input(model), "inputs_embeds", "attention_mask", *decoders}
 

@@ -1,4 +1,4 @@
-"""These functions find the prompts in a padded batch, by its attention mask."""
+"""The prompts of a padded batch, found by its attention mask."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .model_inputs import PROMPT_INPUTS
 
 
 class ReadOptions(NamedTuple):
-    """This is all that reading needs to know of a call's options."""
+    """All that reading needs to know of a call's options."""
 
     model: Model
     config: GenerationConfig  # merged, with its special tokens resolved
@@ -28,16 +28,17 @@ class ReadOptions(NamedTuple):
 
 @dataclass
 class Batch:
-    """A batch holds the prompts of a call, and what is needed to lay its result out as stock does."""
+    """The prompts of a call, and what it takes to lay its result out as stock does."""
 
     prompts: list[Prompt]
     ids: torch.Tensor  # with their padding. It has no columns if there are only embeddings
     width: int  # of the ids or the embeddings, with padding
     columns: list[slice] = field(default_factory=list)  # of each prompt, without an encoder
+    is_padding_harmless: bool = False  # with an encoder: stock's batch would change no row
 
 
 class RowNames(NamedTuple):
-    """This says what errors call the rows of a batch: a request's `name`, or else their numbers."""
+    """What errors call the rows of a batch: a request's `name`, or else their numbers."""
 
     name: str = ""
     first: int = 0
@@ -48,7 +49,7 @@ class RowNames(NamedTuple):
 
 def read_padded(
     arguments: dict[str, Any], images: Tensors, options: ReadOptions, names: RowNames
-) -> Batch | Fallback:
+) -> Batch:
     """Read the batch of a decoder-only model."""
     inputs = arguments.get("inputs")
     ids, embeds, mask, positions = map(arguments.get, PROMPT_INPUTS)
@@ -63,7 +64,7 @@ def read_padded(
             shapes = f"`input_ids` is {list(ids.shape)} but `inputs_embeds` is {list(embeds.shape)}"
             if ids.ndim == 2 and len(ids) == len(embeds):
                 reason = "`input_ids` and `inputs_embeds` differ in length"
-                return Fallback(reason, "pass only one of them")
+                raise Fallback(reason, "pass only one of them")
             raise ValueError(f"{shapes}; pass one")
     elif ids is None:
         if options.config.bos_token_id is None:
@@ -77,12 +78,9 @@ def read_padded(
     shape = (ids if embeds is None else embeds).shape[:2]
     if mask is None:
         mask = _infer_mask(ids, options) if ids.shape == shape else torch.ones(shape, device="cpu")
-    if isinstance(mask, Fallback):
-        return mask
-    if isinstance(spans := read_mask("attention_mask", mask, shape), Fallback):
-        return spans
-    if positions is not None and (fallback := _check_positions(positions, spans, shape)):
-        return fallback
+    spans = read_mask("attention_mask", mask, shape)
+    if positions is not None:
+        _check_positions(positions, spans, shape)
     prompts = [
         Prompt(
             names.of(row),
@@ -97,22 +95,20 @@ def read_padded(
 
 def add_negative_prompts(
     prompts: list[Prompt], ids: torch.Tensor, mask: torch.Tensor | None
-) -> Fallback | None:
+) -> None:
     """Give each prompt its row of `negative_prompt_ids`, or the only row that there is."""
     if len(ids) not in (1, len(prompts)):
         raise ValueError(
             f"`negative_prompt_ids` has {len(ids)} rows for {len(prompts)} prompts; pass one for each"
         )
     mask = torch.ones_like(ids) if mask is None else mask
-    if isinstance(spans := read_mask("negative_prompt_attention_mask", mask, ids.shape), Fallback):
-        return spans
+    spans = read_mask("negative_prompt_attention_mask", mask, ids.shape)
     rows = [tuple(row[span].tolist()) for row, span in zip(ids, spans, strict=True)]
     for index, prompt in enumerate(prompts):
         prompt.negative_ids = rows[index % len(rows)]
-    return None
 
 
-def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice] | Fallback:
+def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice]:
     """Find the columns of each row that lie between its padding."""
     check_tensor(name, mask, 2, "[prompts, tokens]")
     if mask.shape != shape:
@@ -131,7 +127,7 @@ def read_mask(name: str, mask: torch.Tensor, shape: torch.Size) -> list[slice] |
         has_hole |= columns[-1] - columns[0] >= len(columns)
         spans.append(slice(columns[0], columns[-1] + 1))
     if has_hole:
-        return Fallback(
+        raise Fallback(
             f"`{name}` has a hole (if you passed none, it was inferred from the pad token)",
             "pass a mask that has zeros only at the ends of a row",
         )
@@ -154,29 +150,26 @@ def check_tensor(name: str, value: object, dimensions: int, layout: str) -> None
         raise ValueError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 
-def _infer_mask(ids: torch.Tensor, options: ReadOptions) -> torch.Tensor | Fallback:
+def _infer_mask(ids: torch.Tensor, options: ReadOptions) -> torch.Tensor:
     """Infer it as stock does: the pad token marks padding, unless it also is an EOS token."""
     pad = compat.pad_token(options.config)
     if pad is None or pad in compat.eos_tokens(options.config):
         return torch.ones_like(ids)
     if ids.shape[1] and ids.eq(pad).all(1).any():  # as where the BOS token is the pad token
         reason = "a prompt holds only the pad token, and there is no `attention_mask`"
-        return Fallback(reason, "pass an `attention_mask`")
+        raise Fallback(reason, "pass an `attention_mask`")
     return ids.ne(pad)
 
 
-def _check_positions(
-    positions: torch.Tensor, spans: list[slice], shape: torch.Size
-) -> Fallback | None:
-    """We number a prompt's tokens ourselves, so the caller's positions must agree with ours."""
+def _check_positions(positions: torch.Tensor, spans: list[slice], shape: torch.Size) -> None:
+    """Raise unless the caller's positions are those that we give a prompt's tokens ourselves."""
     cure = "leave out `position_ids`"
     if positions.ndim > 2:
-        return Fallback("`position_ids` has more than one axis of positions", cure)
+        raise Fallback("`position_ids` has more than one axis of positions", cure)
     if positions.ndim != 2 or positions.shape[1] != shape[1] or len(positions) not in (1, shape[0]):
         raise ValueError(
             f"`position_ids` has shape {list(positions.shape)}, but the prompts have {list(shape)}"
         )
     for span, given in zip(spans, positions.expand(shape).tolist(), strict=True):
         if given[span] != list(range(span.stop - span.start)):
-            return Fallback("`position_ids` do not count from 0 at each prompt's first token", cure)
-    return None
+            raise Fallback("`position_ids` do not count from 0 at each prompt's first token", cure)

@@ -16,9 +16,9 @@ import torch
 from transformers import GenerationMixin
 
 from ..api.call import generate, generate_each
+from ..api.fallback import Attempt
 from ..api.own_generate import KEYWORD
 from ..api.settings import read_option
-from ..core.fallback import Fallback
 from ..inputs.model_inputs import image_inputs, is_extra
 from ..model import compat
 from ..model.compat import Model
@@ -103,23 +103,31 @@ class ReadAhead:
         return [name for name in ("input_ids", "attention_mask") if arguments.get(name) is not None]
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
+        """Answer the pipeline's call for the current input. The first runs all that were read."""
         if self.current in self.rows and not self.is_refused:
-            rows = [
-                {name: row[name].to(self.device) for name in self.inputs_of(row, arguments)}
-                for row in self.rows.values()
-            ]
-            if isinstance(answers := generate_each(model, arguments, rows), Fallback):
-                self.refuse(answers)
-            else:
-                self.answers, self.rows = dict(zip(self.rows, answers, strict=True)), {}
+            self._run_ahead(model, arguments)
         if self.current in self.answers:
             return self.answers.pop(self.current)
+        return self.answer_one(model, arguments)
+
+    def answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any]:
+        """Answer some or all of the inputs that were read, or raise a `Fallback`."""
+        rows = [
+            {name: row[name].to(self.device) for name in self.inputs_of(row, arguments)}
+            for row in self.rows.values()
+        ]
+        return dict(zip(self.rows, generate_each(model, arguments, rows), strict=True))
+
+    def answer_one(self, model: Model, arguments: dict[str, Any]) -> Any:
         return generate(model, arguments, warns=not self.is_refused)
 
-    def refuse(self, fallback: Fallback) -> None:
-        """Leave the remaining inputs to a call each, and warn once."""
-        self.is_refused = True
-        warn_of_single_calls(fallback.reason, fallback.cure)
+    def _run_ahead(self, model: Model, arguments: dict[str, Any]) -> None:
+        with Attempt() as attempt:
+            self.answers |= self.answer_many(model, arguments)
+            self.rows = {i: row for i, row in self.rows.items() if i not in self.answers}
+            return
+        self.is_refused = True  # the remaining inputs get a call each, and one warning
+        warn_of_single_calls(attempt.fallback.reason, attempt.fallback.cure)
 
 
 class ImagesAhead(ReadAhead):

@@ -89,7 +89,8 @@ class _Windows:
             arguments[name] = [values[row] for row in self.rows.decoding]
         if self._retries and arguments["generation_config"].do_sample and not self._is_seeded:
             reason = "Whisper's temperature fallback draws from torch's generator"
-            self.latest = self._answer(model, arguments, fallback=Fallback(reason, "pass a `seed`"))
+            fallback = Fallback(reason, "pass a `seed`", needs_batch=True)
+            self.latest = self._answer(model, arguments, fallback=fallback)
         else:
             self.latest = self._answer(model, arguments)
         return self.latest

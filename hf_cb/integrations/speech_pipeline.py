@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..api.call import fallback_for_each, generate, generate_each
+from ..api.call import check_calls_can_join, generate, generate_each
 from ..api.options import is_list
 from ..api.own_generate import as_the_model_does, prepares_calls
 from ..api.settings import Settings, read_option
@@ -40,18 +39,12 @@ class ClipsAhead(ReadAhead):
     def can_join(self, item: Mapping[str, Any]) -> bool:
         return True
 
-    def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
-        if len(self.rows) > 1 and self.current in self.rows and not self.is_refused:
-            if isinstance(answers := self._answer_many(model, arguments), Fallback):
-                self.refuse(answers)
-            else:
-                self.answers |= answers
-                self.rows = {i: row for i, row in self.rows.items() if i not in self.answers}
-        if self.current in self.answers:
-            return self.answers.pop(self.current)
-        return as_the_model_does(model, arguments, partial(generate, warns=not self.is_refused))
+    def answer_one(self, model: Model, arguments: dict[str, Any]) -> Any:
+        return as_the_model_does(model, arguments, super().answer_one)
 
-    def _answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any] | Fallback:
+    def answer_many(self, model: Model, arguments: dict[str, Any]) -> dict[int, Any]:
+        if len(self.rows) == 1:
+            return {}
         key = compat.encoder_input(model)
         names = [name for name in (key, "attention_mask") if arguments.get(name) is not None]
         rows = {i: {n: row[n].to(self.device) for n in names} for i, row in self.rows.items()}
@@ -60,7 +53,7 @@ class ClipsAhead(ReadAhead):
             answers = _through_own_generate(model, arguments, list(rows.values()))
         else:
             answers = generate_each(model, arguments, [arguments | row for row in rows.values()])
-        return answers if isinstance(answers, Fallback) else dict(zip(rows, answers, strict=True))
+        return dict(zip(rows, answers, strict=True))
 
 
 def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[int, Row]:
@@ -78,20 +71,17 @@ def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[i
     }
 
 
-def _through_own_generate(
-    model: Model, arguments: dict[str, Any], rows: list[Row]
-) -> list[Any] | Fallback:
+def _through_own_generate(model: Model, arguments: dict[str, Any], rows: list[Row]) -> list[Any]:
     unfit = ["temperature"] * is_list(arguments.get("temperature"))
     whole = ("return_token_timestamps", "no_speech_threshold", "condition_on_prev_tokens")
     if unfit := unfit + [name for name in whole if read_option(name, model, arguments)]:
-        return Fallback(f"it sets `{unfit[0]}`")
+        raise Fallback(f"it sets `{unfit[0]}`")
     if find_hooks(model.modules()):
-        return Fallback("the model has a hook")
+        raise Fallback("the model has a hook")
     settings = Settings(model, {**arguments, "temperature": None})
-    if fallback := fallback_for_each(settings):
-        return fallback
+    check_calls_can_join(settings)
     if settings.config.return_dict_in_generate or settings.config.num_return_sequences > 1:
-        return Fallback("each clip has more than one sequence as its result")
+        raise Fallback("each clip has more than one sequence as its result")
     batch: dict[str, Any] = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
     if isinstance(settings.seed, int):  # as in a call for each
         batch["seed"] = [settings.seed] * len(rows)

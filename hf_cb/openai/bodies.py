@@ -22,12 +22,11 @@ from pydantic import (
     model_validator,
 )
 
-from ...core.chat import ChatOptions
-from ..chats import CheckedChat, read_chat
-from ..images import ImageFolder
-from ..json_text import JsonObject
-from ..text import utf8_size
+from ..core.chat import ChatOptions, JsonObject
+from ..core.checks import utf8_size
+from ..inputs.image_files import ImageFolder
 from .errors import RequestError, plain_error, unsupported
+from .messages import CheckedChat, read_chat
 
 MAX_CHOICES, MAX_TOP, MAX_STOPS, MAX_COUNT = 2048, 20, 64, 10**9
 SentPrompt = CheckedChat | list[int]  # a text is held as a chat of one message

@@ -9,15 +9,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.request import Completion, Score
-from ..chat_flags import is_more_than_text
-from ..chats import text_of
-from ..completions import alternatives
-from ..file_job import Pair
-from ..json_text import JsonObject
-from ..model import JobModel
+from ..api.frontend import Frontend
+from ..core.chat import JsonObject
+from ..core.request import Completion, Score
+from ..decoding.messages import reasoning_in
+from ..decoding.text import Decoder
 from .bodies import Body, CompletionBody, is_ids
+from .completions import alternatives, is_more_than_text
 from .decoder import AnswerDecoder
+from .messages import text_of
 
 _IMPOSSIBLE = -9999.0  # OpenAI writes this in place of a log-probability of minus infinity
 
@@ -30,11 +30,11 @@ class ChoiceBuilder:
     decoder: AnswerDecoder
     budget: int
     body: Body
-    model: JobModel
+    frontend: Frontend
     score: Score | None = None  # of its `pair`, once that is known
 
     @property
-    def pair(self) -> Pair | None:
+    def pair(self) -> tuple[list[int], list[int]] | None:
         """What has to be scored for `echo`: all of the prompt but its first token."""
         prompt, is_due = self.decoder.prompt, self._echoes and self.body.alternatives is not None
         return (prompt[:1], prompt[1:]) if is_due and len(prompt) > 1 else None
@@ -43,7 +43,7 @@ class ChoiceBuilder:
         """Return a choice, which `name` tells from all others. Its text leaves out the stop string."""
         end = self.decoder.stop_at(done.tokens)
         text = self.decoder.text(done.tokens)[:end]
-        is_cut_off = end is None and self.model.finish_reason(done, self.budget) == "length"
+        is_cut_off = end is None and self.frontend.finish_reason(done, self.budget) == "length"
         if self.body.is_chat:
             choice: JsonObject = {"message": self._message(done, text, name)}
         else:
@@ -54,8 +54,6 @@ class ChoiceBuilder:
         return choice
 
     def _message(self, done: Completion, text: str, name: str) -> JsonObject:
-        from ...decoding.messages import reasoning_in
-
         message: JsonObject = {"role": "assistant", "content": text, "refusal": None}
         parsed = done.message
         if not (parsed and (is_more_than_text(done) or getattr(self.body, "tools", None))):
@@ -85,22 +83,29 @@ class ChoiceBuilder:
 
     def _of_the_prompt(self) -> JsonObject:
         """Describe the prompt's tokens. As at OpenAI, the first has nulls, since nothing comes before it."""
-        model, prompt, score = self.model, self.decoder.prompt, self.score or Score([], [], [])
+        pieces, prompt, score = (
+            self.frontend.decoder,
+            self.decoder.prompt,
+            self.score or Score([], [], []),
+        )
         logprobs = [max(logprob, _IMPOSSIBLE) for logprob in score.logprobs]
         steps = zip(prompt[1:], logprobs, alternatives(score), strict=True)
         return {
-            "tokens": [_name(token, model) for token in prompt],
+            "tokens": [_name(token, pieces) for token in prompt],
             "token_logprobs": [None, *logprobs],
             "top_logprobs": [
                 None,
-                *(_by_name([*top, (token, p)], model) for token, p, top in steps),
+                *(_by_name([*top, (token, p)], pieces) for token, p, top in steps),
             ],
             "text_offset": self.decoder.prompt_offsets(self._echo()),
         }
 
     def _logprobs(self, done: Completion, end: int | None) -> JsonObject:
         """Describe the tokens that start before the character `end`, leaving out EOS."""
-        model, tokens = self.model, done.tokens[: -1 if done.finish_reason == "eos" else None]
+        pieces, tokens = (
+            self.frontend.decoder,
+            done.tokens[: -1 if done.finish_reason == "eos" else None],
+        )
         if self._echoes:  # an evaluation counts on the new token being there, whichever it is
             tokens = done.tokens
         offsets = [offset for offset in self.decoder.offsets(tokens) if end is None or offset < end]
@@ -112,42 +117,19 @@ class ChoiceBuilder:
         ]
         if self.body.is_chat:
             content = [
-                _entry(token, p, model) | {"top_logprobs": [_entry(*one, model) for one in top]}
+                _entry(token, p, pieces) | {"top_logprobs": [_entry(*one, pieces) for one in top]}
                 for token, p, top in steps
             ]
             return {"content": content, "refusal": None}
         own: JsonObject = {
-            "tokens": [_name(token, model) for token, _, _ in steps],
+            "tokens": [_name(token, pieces) for token, _, _ in steps],
             "token_logprobs": [logprob for _, logprob, _ in steps],
-            "top_logprobs": [_by_name([*top, (token, p)], model) for token, p, top in steps],
+            "top_logprobs": [_by_name([*top, (token, p)], pieces) for token, p, top in steps],
             "text_offset": [len(self._echo()) + offset for offset in offsets],
         }
         if not self._echoes:
             return own
         return {name: values + own[name] for name, values in self._of_the_prompt().items()}
-
-
-def response(
-    name: str, model: str, body: Body, builders: list[ChoiceBuilder], ended: list[Completion]
-) -> JsonObject:
-    """Return the `response` of a line. `ended` has `n` completions for each of the `builders`.
-
-    It holds no time and nothing random, so that a run can be repeated byte for byte.
-    """
-    used = sum(len(builder.decoder.prompt) for builder in builders)
-    made = sum(len(done.tokens) for done in ended)
-    answer = {
-        "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
-        "object": "chat.completion" if body.is_chat else "text_completion",
-        "created": 0,
-        "model": model,
-        "choices": [
-            {"index": index} | builders[index // body.n].choice(done, f"{name}_{index}")
-            for index, done in enumerate(ended)
-        ],
-        "usage": {"prompt_tokens": used, "completion_tokens": made, "total_tokens": used + made},
-    }
-    return {"status_code": 200, "request_id": name, "body": answer}
 
 
 def _call(function: JsonObject, id: str) -> JsonObject:
@@ -156,17 +138,17 @@ def _call(function: JsonObject, id: str) -> JsonObject:
     return {"id": id, "type": "function", "function": {"name": function["name"], "arguments": text}}
 
 
-def _by_name(likeliest_first: list[tuple[int, float]], model: JobModel) -> dict[str, float]:
+def _by_name(likeliest_first: list[tuple[int, float]], pieces: Decoder) -> dict[str, float]:
     """Key log-probabilities by token text. Of two tokens spelt alike, the likelier is kept."""
     named: dict[str, float] = {}
     for token, logprob in likeliest_first:
-        named.setdefault(_name(token, model), max(logprob, _IMPOSSIBLE))
+        named.setdefault(_name(token, pieces), max(logprob, _IMPOSSIBLE))
     return named
 
 
-def _entry(token: int, logprob: float, model: JobModel) -> JsonObject:
-    return {"token": _name(token, model), "logprob": logprob, "bytes": list(model.shown(token))}
+def _entry(token: int, logprob: float, pieces: Decoder) -> JsonObject:
+    return {"token": _name(token, pieces), "logprob": logprob, "bytes": list(pieces.shown(token))}
 
 
-def _name(token: int, model: JobModel) -> str:
-    return model.piece(token).decode(errors="backslashreplace")
+def _name(token: int, pieces: Decoder) -> str:
+    return pieces.piece(token).decode(errors="backslashreplace")

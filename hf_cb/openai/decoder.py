@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
-from ...core.lazy import cached_property
-from ..model import JobModel
+from ..api.frontend import Frontend
+from ..core.lazy import cached_property
 from .bodies import Body
 
 _CONTEXT = 8  # tokens of the prompt; they decide whether a continuation begins with a space
@@ -19,12 +19,13 @@ _utf8_decoder = codecs.getincrementaldecoder("utf-8")
 class AnswerDecoder:
     """This class decodes the answers to one prompt. Special tokens add nothing to the text."""
 
-    def __init__(self, prompt: list[int], body: Body, model: JobModel) -> None:
-        self.prompt, self._body, self._model = prompt, body, model
+    def __init__(self, prompt: list[int], body: Body, frontend: Frontend) -> None:
+        self.prompt, self._body, self._decoder = prompt, body, frontend.decoder
+        self._continues_prompt = not (body.is_chat or frontend.model.config.is_encoder_decoder)
 
     def text(self, tokens: list[int]) -> str:
         """Decode an answer: a chat's alone, and a text completion's as its prompt's continuation."""
-        decode = self._model.decoder.decode
+        decode = self._decoder.decode
         context, before = self._context
         whole = decode(context + tokens)
         return whole[len(before) :] if whole.startswith(before) else decode(tokens)
@@ -42,7 +43,7 @@ class AnswerDecoder:
     def offsets(self, tokens: list[int]) -> list[int]:
         """Return, for each token, the offset of the character to which its first byte belongs."""
         text, decode = self.text(tokens), _utf8_decoder("replace").decode
-        pieces = [decode(self._model.shown(token)) for token in tokens]
+        pieces = [decode(self._decoder.shown(token)) for token in tokens]
         if _BROKEN not in (spelt := "".join(pieces)) and text.rstrip(_BROKEN) == spelt:
             return [0, *accumulate(map(len, pieces))][:-1]
         # The tokenizer has edited the text, or some bytes make no character.
@@ -51,7 +52,7 @@ class AnswerDecoder:
 
     def prompt_text(self) -> str:
         """Decode a prompt that was sent as token ids, with its special tokens."""
-        decode = partial(self._model.decoder.decode, skips_special=False)
+        decode = partial(self._decoder.decode, skips_special=False)
         return self._whole_characters(self.prompt, decode)
 
     def prompt_offsets(self, echoed: str) -> list[int]:
@@ -59,12 +60,12 @@ class AnswerDecoder:
         offsets, at, decode = [], 0, _utf8_decoder("replace").decode
         for token in self.prompt:
             offsets.append(at)
-            piece = decode(self._model.piece(token))
+            piece = decode(self._decoder.piece(token))
             # A tokenizer may put a space before the first word, or write a character another way.
             found = next(
                 (one for one in (piece, piece.lstrip()) if echoed.startswith(one, at)), None
             )
-            size = len(piece) * bool(self._model.shown(token)) if found is None else len(found)
+            size = len(piece) * bool(self._decoder.shown(token)) if found is None else len(found)
             at = min(at + size, len(echoed))
         return offsets
 
@@ -78,12 +79,12 @@ class AnswerDecoder:
     @cached_property
     def _context(self) -> tuple[list[int], str]:
         """The prompt's last tokens, from the start of a character on, and their text."""
-        if self._body.is_chat or self._model.config.is_encoder_decoder:
+        if not self._continues_prompt:
             return [], ""
-        first, decode = max(len(self.prompt) - _CONTEXT, 0), self._model.decoder.decode
+        first, decode = max(len(self.prompt) - _CONTEXT, 0), self._decoder.decode
         if (text := decode(self.prompt[first:])) and _BROKEN not in text:
             return self.prompt[first:], text  # without the table of pieces, which is slow to make
-        while first and not _starts_a_character(self._model.shown(self.prompt[first])):
+        while first and not _starts_a_character(self._decoder.shown(self.prompt[first])):
             first -= 1
         return self.prompt[first:], self._whole_characters(self.prompt[first:], decode)
 
@@ -91,7 +92,7 @@ class AnswerDecoder:
         """Decode a prompt, leaving out a last character that only the answer completes."""
         text, utf8 = decode(tokens), _utf8_decoder("replace")
         if text.endswith(_BROKEN):
-            utf8.decode(b"".join(map(self._model.shown, tokens[-3:])))
+            utf8.decode(b"".join(map(self._decoder.shown, tokens[-3:])))
         if not (begun := len(utf8.getstate()[0])):
             return text
         # With byte fallback, each of those bytes is a token, and spoils the whole run before it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ValidationError
 
-from ..json_text import JsonObject
+from ..core.chat import JsonObject
 
 
 class RequestError(ValueError):

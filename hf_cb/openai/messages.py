@@ -1,4 +1,4 @@
-"""This module checks the chats that files hold, and brings them into one form.
+"""Chats as OpenAI and datasets write them: checked, brought into one form, and tokenised.
 
 In that form a message's content is a list of parts, each `{"type": "text", "text": ...}` or
 `{"type": "image", "source": ...}`. Any other part is refused, since a processor would fetch an
@@ -8,11 +8,16 @@ address that it names.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from .images import ImageFolder, image_source
-from .json_text import JsonObject, dumps
-from .text import utf8_size
+from ..core.chat import ChatOptions, JsonObject
+from ..core.checks import utf8_size
+from ..core.request import Encoded
+from ..inputs.image_files import ImageFolder, image_source, load_image
+
+if TYPE_CHECKING:
+    from ..api.frontend import Frontend
 
 CheckedChat = list[JsonObject]
 MAX_PROMPT = 1_500_000  # bytes of UTF-8: some 350,000 tokens
@@ -36,9 +41,56 @@ def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ())
         raise ValueError(f"the chat has places for {len(slots)} images, and the row {len(images)}")
     for slot, source in zip(slots, images, strict=True):
         slot["source"] = source
-    others = [dumps(one[key]) for one in chat for key in one.keys() - {"role", "content"}]
-    _check_size("".join([text_of(chat), *others]))
+    others = [one[key] for one in chat for key in one.keys() - {"role", "content"}]
+    _check_size(text_of(chat) + "".join(json.dumps(one, ensure_ascii=False) for one in others))
     return chat
+
+
+def has_template(frontend: Frontend) -> bool:
+    return bool(
+        frontend.tokenizer.chat_template or getattr(frontend.processor, "chat_template", None)
+    )
+
+
+def encode(chat: CheckedChat, options: ChatOptions | None, frontend: Frontend) -> Encoded:
+    """Tokenise a chat through the chat template, or without `options` as plain text."""
+    from ..inputs.model_inputs import reads_images
+
+    images, has_parts = [*map(load_image, images_of(chat))], reads_images(frontend.model.config)
+    if images and not has_parts:
+        raise ValueError("it has an image, and the model reads only text")
+    if options is None and images:
+        try:
+            return Encoded(
+                dict(frontend.processor(text=text_of(chat), images=images, return_tensors="pt"))
+            )
+        except Exception as error:  # each processor has errors of its own
+            raise ValueError(f"the prompt cannot be tokenised: {error}") from error
+    if options is None:
+        return Encoded(frontend.encode(text_of(chat), ChatOptions(), frontend.tokenizer).ids)
+    if not has_template(frontend):
+        raise ValueError("it is a chat, and the model has no chat template")
+    left = iter(images)
+    messages = [_with_images(one, left) if has_parts else _as_sent(one) for one in chat]
+    # A row of text gets the same ids whether or not other rows have made us load the processor.
+    needs_processor = images or not frontend.tokenizer.chat_template
+    encoder = frontend.processor if needs_processor else frontend.tokenizer
+    encoded = frontend.encode(messages, options, encoder)
+    return encoded if images else Encoded(encoded.ids, encoded.chat_encoder)
+
+
+def _as_sent(message: JsonObject) -> JsonObject:
+    """Return the message with a single text part as a string, which text models expect."""
+    parts = message["content"]
+    return message if len(parts) > 1 else message | {"content": text_of([message])}
+
+
+def _with_images(message: JsonObject, images: Iterator[object]) -> JsonObject:
+    parts = [
+        {"type": "image", "image": next(images)} if part["type"] == "image" else part
+        for part in message["content"]
+    ]
+    return message | {"content": parts}
 
 
 def _check_size(prompt: str) -> None:
@@ -72,9 +124,7 @@ def _message(given: object, name: str, folder: ImageFolder) -> JsonObject:
         _part(one, name, folder) for one in (content if isinstance(content, list) else [content])
     ]
     role = "system" if message["role"] == "developer" else message["role"]
-    # A template may print the other fields, such as a tool call's arguments, so they are plain JSON.
-    others = {key: json.loads(dumps(message[key])) for key in message.keys() - {"role", "content"}}
-    return message | others | {"role": role, "content": parts}
+    return message | {"role": role, "content": parts}
 
 
 def _part(given: object, name: str, folder: ImageFolder) -> JsonObject:

@@ -1,4 +1,4 @@
-"""This module reads a model's context length from its config."""
+"""A model's vocabulary and context length, read afresh and without its weights."""
 
 from __future__ import annotations
 
@@ -7,7 +7,25 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+    from .compat import Model
+
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def output_vocabulary(model: Model) -> int:
+    """Return the number of tokens that the model has logits for."""
+    return int(model.config.get_text_config(decoder=True).vocab_size)
+
+
+def input_vocabulary(model: Model, of_encoder: bool = False) -> int:
+    """Return the number of tokens that the decoder, or the encoder, has embeddings for."""
+    if not model.config.is_encoder_decoder:
+        words = model.get_input_embeddings()
+    elif of_encoder:
+        words = getattr(model.get_encoder(), "embed_tokens", None) or model.get_input_embeddings()
+    else:
+        words = getattr(model.get_decoder(), "embed_tokens", None)
+    return int(getattr(words, "num_embeddings", None) or output_vocabulary(model))
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

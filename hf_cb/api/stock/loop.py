@@ -1,4 +1,4 @@
-"""This module puts our options around stock's own loop of greedy search and sampling."""
+"""Our options, put around stock's own loop of greedy search and sampling."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from transformers import (
     StopStringCriteria,
 )
 
+from ...core.job import Job
 from ...decoding.noise import draw
-from ...decoding.scores import top_of
+from ...decoding.scores import read_top, top_of
 from ...model import compat
 from ...model.compat import Model
 from ...model.ranks import needs_sync
@@ -39,7 +40,7 @@ def is_plain_loop(settings: Settings) -> bool:
 
 
 class StockLoop:
-    """This goes to stock as `custom_generate`, and adds seeds, budgets and log-probabilities.
+    """A `custom_generate` that adds seeds, budgets and log-probabilities to stock's loop.
 
     Its steps read nothing back from the device.
     """
@@ -50,7 +51,7 @@ class StockLoop:
         self.settings, self.budgets, self.keys = settings, budgets, keys
         self.width = 0  # of the prompts
         self.stops: list[torch.Tensor] = []  # for each step, the rows that met a criterion
-        self.logprobs: list[torch.Tensor] = []  # of each row's token, then `top_of`
+        self._logprobs: list[torch.Tensor] = []  # of each row's token, then `top_of`
         self._scores: list[torch.Tensor] = []
 
     def __call__(
@@ -82,13 +83,20 @@ class StockLoop:
             output.scores = tuple(self._scores[: len(output.scores)])
         return output
 
+    def add_logprobs(self, jobs: list[Job]) -> None:
+        """Give each row's job those of its tokens, if they were asked for."""
+        table = torch.stack(self._logprobs, dim=1).tolist() if self._logprobs else ()
+        for job, steps in zip(jobs, table, strict=False):
+            job.details.logprobs = [step[0] for step in steps[: len(job.tokens)]]
+            job.details.tops = [read_top(step[1:]) for step in steps[: len(job.tokens)]]
+
     def after_step(self, ids: torch.Tensor, stopped: torch.Tensor) -> torch.Tensor:
-        """Returns the rows that have ended."""
+        """Return the rows that have ended."""
         self.stops.append(stopped)
         if self.settings.logprobs_option:
             own = self._all_logprobs.gather(1, ids[:, -1:])
             top = top_of(self._all_logprobs, self.settings.top_count)
-            self.logprobs.append(torch.cat([own, top], dim=1))
+            self._logprobs.append(torch.cat([own, top], dim=1))
         return stopped | (self._limits <= len(self.stops)) if self.budgets else stopped
 
     def _note_logits(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -96,7 +104,7 @@ class StockLoop:
         return logits
 
     def _draw(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Leaves stock no choice but the token that the seed gives in any other call."""
+        """Leave stock no choice but the token that the seed gives in any other call."""
         if self.settings.config.output_scores:
             self._scores.append(scores)
         tokens = draw(scores, self.keys or [], [ids.shape[1] - self.width] * len(ids))
@@ -105,7 +113,7 @@ class StockLoop:
 
 
 class _Criteria(StoppingCriteriaList):
-    """Still a list of stock's criteria, since its loop looks at their types."""
+    """Criteria that report to a `StockLoop`. They stay a list, since stock looks at their types."""
 
     def __init__(self, criteria: StoppingCriteriaList, loop: StockLoop) -> None:
         super().__init__(criteria)

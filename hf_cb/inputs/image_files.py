@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from .extras import require
+from ..core.checks import require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

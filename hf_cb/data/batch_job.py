@@ -9,23 +9,23 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...core.request import Completion, Request, Score
-from ..chats import images_of, text_of
-from ..completions import error_of
-from ..extras import require
-from ..file_job import LineStatus, Pair, PendingLine, Task, cost_of
-from ..images import ImageFolder, image_digest
-from ..index import scratch_database
-from ..json_text import JsonObject, loads, with_floats
-from ..model import JobModel, ids_of
-from ..text import FENCE, lines, utf8_size
-from .bodies import BODIES, Body, is_ids, read_body
-from .decoder import AnswerDecoder
-from .errors import RequestError, unsupported
-from .options import encode_prompt, is_sampled, request_options
-from .responses import ChoiceBuilder, response
+from ..core.chat import JsonObject
+from ..core.checks import require, utf8_size
+from ..core.request import Completion, Score
+from ..inputs.image_files import ImageFolder, image_digest
+from ..openai.bodies import BODIES, Body, is_ids, read_body
+from ..openai.errors import RequestError
+from ..openai.messages import images_of, text_of
+from .file_job import LineStatus, PendingLine, Task, cost_of, in_users_words
+from .index import scratch_database
+from .json_text import loads, with_floats
+from .model import JobModel
+from .text import FENCE, lines
+
+if TYPE_CHECKING:
+    from ..openai.exchange import Exchange
 
 # A line's `id` is this prefix, a digest of the `custom_id`, and a digest of what the request asks.
 _ID, _DIGITS = "batch_req_", 16
@@ -59,7 +59,7 @@ class BatchJob:
             **({"num_beams": beams} if beams else {}),
         }
         self.other_model: str | None = None  # the first other model that a request names
-        self.is_sampled = self._has_images = False
+        self.has_images = False
 
     def tasks(self) -> Iterator[Task]:
         first, has_requests = None, False
@@ -74,8 +74,8 @@ class BatchJob:
             why = f"; {first.where}: {first.content['refusal']['message']}" if first else ""
             raise ValueError(f"{self._path} has no requests, one on each line{why}")
 
-    def check(self, model: JobModel) -> bool:
-        return model.reads_images and self._has_images
+    def check(self, model: JobModel) -> None:
+        """Do nothing: a request that the model cannot answer fails by itself."""
 
     def status(self, line: JsonObject) -> LineStatus:
         key = line["id"][len(_ID) :][:_DIGITS]
@@ -92,26 +92,15 @@ class BatchJob:
         return f"request {task.repeated['custom_id']!r}"
 
     def pending_lines(self, task: Task, model: JobModel) -> list[PendingLine]:
-        from ...decoding import noise_key
+        from ..openai.exchange import Exchange
 
         if refusal := task.content.get("refusal"):
             raise RequestError(**refusal)
         body = BODIES[task.content["url"]].model_validate(task.content["body"])
-        seed = [self._seed, int(task.keys[0], 16)] if body.seed is None else [body.seed]
-        requests: list[Request] = []
-        choices = []
-        for sent in task.content["prompts"]:
-            prompt = encode_prompt(sent, body, model)
-            decoder = AnswerDecoder(ids_of(prompt), body, model)
-            options = request_options(prompt, body, model, decoder, self._budget)
-            choices.append(ChoiceBuilder(sent, decoder, options["max_new_tokens"], body, model))
-            for _ in range(body.n):
-                requests.append(Request(prompt, seed=noise_key(*seed, len(requests)), **options))
-        pairs: list[Pair] = [one.pair for one in choices if one.pair]
-        if pairs and model.config.is_encoder_decoder:
-            raise unsupported("echo", " together with `logprobs`, on a model with an encoder")
-        finish = partial(self._response, task, body, choices)
-        return [PendingLine(requests, finish, lambda _: pairs, body.alternatives or 0)]
+        seed = [self._seed, int(task.keys[0], 16)]
+        exchange = Exchange(body, task.content["prompts"], model.frontend, seed, self._budget)
+        finish, top = partial(self._line, task, exchange), body.alternatives or 0
+        return [PendingLine(exchange.requests, finish, lambda _: exchange.pairs, top)]
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
         refusal = error if isinstance(error, RequestError) else RequestError("")
@@ -138,7 +127,7 @@ class BatchJob:
             prompts = body.read_prompts(self._images)
             chats: list[Any] = [prompt for prompt in prompts if not is_ids(prompt)]
             images = [image for chat in chats for image in images_of(chat)]
-            self._has_images |= bool(images)
+            self.has_images |= bool(images)
             digest = _digest([url, given, *map(image_digest, images)])
             characters = sum(map(len, map(text_of, chats)))
             cost = cost_of(characters, body.budget or self._budget or 256) * body.n
@@ -155,28 +144,20 @@ class BatchJob:
         body = read_body(url, given)
         if body.constraints:
             require("llguidance", "json", "`response_format` or `structured_outputs`")
-        self.is_sampled |= is_sampled(body)
         if body.model not in (None, self.settings["model"]):
             self.other_model = self.other_model or body.model
         return body
 
-    def _response(
-        self,
-        task: Task,
-        body: Body,
-        choices: list[ChoiceBuilder],
-        ended: list[Completion],
-        scores: list[Score],
+    def _line(
+        self, task: Task, exchange: Exchange, ended: list[Completion], scores: list[Score]
     ) -> JsonObject:
         if failed := next((done for done in ended if done.error), None):
-            return self.failure(task, task.keys[0], ValueError(error_of(failed)))
-        for builder, score in zip((one for one in choices if one.pair), scores, strict=True):
-            builder.score = score
-        if body.budget == 0:
-            ended = [Completion(done.id, [], [], "length") for done in ended]
+            error = ValueError(in_users_words(failed.error, failed.id))
+            return self.failure(task, task.keys[0], error)
         name = task.repeated["id"].removeprefix(_ID)
-        made = response(name, self.settings["model"], body, choices, ended)
-        return task.repeated | {"response": made, "error": None}
+        body = exchange.response(name, self.settings["model"], ended, scores)
+        response = {"status_code": 200, "request_id": name, "body": body}
+        return task.repeated | {"response": response, "error": None}
 
 
 def _url_and_body(request: JsonObject) -> tuple[str, JsonObject]:

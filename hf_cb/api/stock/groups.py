@@ -1,15 +1,14 @@
-"""This module cuts a batch into the groups that stock runs. Mostly there is one: the batch as it came."""
+"""The cutting of a batch into the groups that stock runs. Mostly there is one: the batch as it came."""
 
 from __future__ import annotations
 
 import inspect
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ...core.fallback import Fallback
 from ...inputs.model_inputs import PROMPT_INPUTS, is_extra
 from ...inputs.padding import read_mask
 from ...model import compat
@@ -19,10 +18,10 @@ from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
 from ...probe.choose import choose_runner
 from ...runners.base import Kind
+from ..fallback import Attempt
 from ..options import refusal
+from ..reasons import peft_routing
 from ..settings import Settings
-from .attempt import attempt
-from .reasons import peft_routing
 
 _BY_TOKEN = {"inputs", *PROMPT_INPUTS, "token_type_ids", "mm_token_type_ids"}
 _BY_ROW = {
@@ -39,17 +38,17 @@ _BY_STEP = ("output_scores", "output_logits", "output_hidden_states")
 
 @dataclass
 class Group:
-    """A group is the rows that go into one call of stock."""
+    """The rows that go into one call of stock."""
 
     rows: list[int]  # of the prompts
     columns: slice | None = None  # all that is left without their padding
 
 
 class CallTensors:
-    """This holds the tensors of a call, and knows how they may be cut between rows."""
+    """The tensors of a call, and how they may be cut between rows."""
 
-    def __init__(self, arguments: dict[str, Any], settings: Settings) -> None:
-        self.arguments, self.settings = arguments, settings
+    def __init__(self, settings: Settings) -> None:
+        self.settings, arguments = settings, settings.arguments
         self.tensors = {
             name: value
             for name, value in arguments.items()
@@ -101,16 +100,48 @@ class CallTensors:
             for first in range(0, len(rows), size)
         ]
 
+    def manner(self, groups: list[Group]) -> str:
+        """Say how stock runs these groups, for the warning."""
+        if groups[0].columns:
+            return "the prompts of each width together, as padding would change their answers"
+        manner, rows = "it in smaller batches", len(groups[0].rows)
+        if len(groups) == 1:
+            is_larger = rows > (self.settings.max_batch_size or rows)
+            manner = "the batch as it came" + ", whatever max_batch_size says" * is_larger
+        if self.mask is not None:
+            manner += "; its padding is kept, and counts wherever it does in a stock batch"
+        return manner
+
+    def prompt_width(self, sequences: torch.Tensor, group: Group) -> int:
+        """Return how many columns of a group's result are its prompts."""
+        if self.settings.model.config.is_encoder_decoder:
+            if (start := self.tensors.get("decoder_input_ids")) is None:
+                return 1
+            has_added_start = start[group.rows[0], 0] != sequences[0, 0]
+            return start.shape[1] + int(has_added_start)
+        if self.ids is None:
+            return int("inputs_embeds" not in self.tensors)
+        return self.ids[:, group.columns or slice(None)].shape[1]
+
+    def padded_prompts(self, of_a_group: torch.Tensor) -> torch.Tensor:
+        """Return those of all rows as they came, also if they lost their padding or never started."""
+        copies = self.settings.config.num_return_sequences
+        if not self.settings.model.config.is_encoder_decoder and self.ids is not None:
+            return self.ids.to(of_a_group).repeat_interleave(copies, dim=0)
+        prompts = of_a_group[:1].repeat(self.count * copies, 1)
+        if (start := self.tensors.get("decoder_input_ids")) is not None:
+            prompts[:, -start.shape[1] :] = start.repeat_interleave(copies, dim=0)
+        return prompts
+
     def _is_seen_whole(self) -> bool:
-        """Whether the user's code, the result or the model could tell a part from the batch."""
+        """Return whether the user's code, the result or the model could tell a part from the batch."""
         settings, config, model = self.settings, self.settings.config, self.settings.model
         modules = list(model.modules())
         return bool(
             set(settings.for_stock) - _CAN_BE_CUT
             or config.cache_implementation == "paged"
-            or settings.callbacks.with_state()
+            or settings.watchers
             or settings.stop_length
-            or settings.streamer
             or (config.return_dict_in_generate and any(getattr(config, n) for n in _BY_STEP))
             or (config.return_dict_in_generate and settings.has_own_generate)
             or compat.has_own_loop(model)
@@ -140,17 +171,15 @@ class CallTensors:
         )
 
     def _padded_spans(self) -> list[slice] | None:
-        """Where the prompts lie, if they are text with padding that could be taken off."""
+        """Return where the prompts lie, if they are text with padding that could be taken off."""
         if (mask := self.mask) is None:
             return None
         is_text = all(tensor.shape[:2] == mask.shape for tensor in self.tensors.values())
         if not is_text or not set(self.tensors) <= _BY_TOKEN - {"position_ids"}:
             return None
-        try:
-            spans = read_mask("attention_mask", mask, mask.shape)
-        except ValueError:
-            return None
-        return None if isinstance(spans, Fallback) else spans
+        with suppress(ValueError), Attempt():
+            return read_mask("attention_mask", mask, mask.shape)
+        return None
 
     def _slow_runner(self) -> Kind | None:
         """Return the model's runner, if padding would change the answers of its rows."""
@@ -160,10 +189,12 @@ class CallTensors:
         kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
         if takes_positions and set(kinds) <= {"full_attention", "sliding_attention"}:
             return None
-        runner = attempt(lambda: choose_runner(Host(model)).kind)
-        return None if isinstance(runner, Fallback) or runner.refills else runner
+        with Attempt():
+            runner = choose_runner(Host(model)).kind
+            return None if runner.refills else runner
+        return None
 
 
 def _encoders(model: compat.Model) -> set[str]:
-    """Whatever an encoder reads has a row axis."""
+    """Return the name of an encoder's input, which always has a row axis."""
     return {compat.encoder_input(model)} if model.config.is_encoder_decoder else set()

@@ -1,0 +1,72 @@
+"""A request that the front end has read, and the making of its updates and its completion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from ..core.job import Job
+from ..core.request import Completion, Score, Update
+from ..decoding import noise_key
+from ..decoding.scores import scorer_of, unzipped
+from ..decoding.text import Transcript
+from .answers import Format
+from .seeds import fresh_seed
+from .settings import Settings
+from .variant_maker import VariantOptions
+from .variants import activations_of
+
+
+@dataclass(eq=False)
+class PreparedRequest:
+    """A job, with what its admission needs, and what reads its tokens as text and as a message."""
+
+    job: Job
+    settings: Settings
+    variant: VariantOptions = field(default_factory=VariantOptions)
+    seed: int | None = None  # its own
+    transcript: Transcript | None = None
+    format: Format | None = None
+
+    def set_noise(self, arrival: int) -> None:
+        """Decide its samples. That may draw from torch's generator, so do it in order of arrival."""
+        options, common = self.job.options, self.settings.seed
+        if self.seed is not None:
+            options.noise_key = noise_key(self.seed, 0, 0)
+        else:
+            seed = fresh_seed(self.settings) if common is None else common
+            options.noise_key = noise_key(seed, arrival, 0)
+
+    def update(self, has_token: bool) -> Update:
+        """Say what the last step has done. The same text comes again until the transcript is acknowledged."""
+        job, text = self.job, None
+        completion = self.completion() if job.finish_reason else None
+        if self.transcript and completion:
+            text = self.transcript.rest_of(completion.text or "")
+        elif self.transcript:
+            text = self.transcript.news(job.tokens)
+        return Update(job.id, job.tokens[-1] if has_token else None, completion, text)
+
+    def completion(self) -> Completion:
+        job, details, rules = self.job, self.job.details, self.job.options.rules
+        assert job.finish_reason
+        top_tokens, top_logprobs = unzipped(details.tops) if rules.top_count else (None, None)
+        message, is_whole = None, job.finish_reason == "eos"
+        if self.format and not job.error:
+            message = self.format.message(job.tokens[: -1 if is_whole else None], is_whole)
+        return Completion(
+            job.id,
+            job.tokens,
+            details.logprobs if rules.keeps_logprobs else None,
+            job.finish_reason,
+            job.error,
+            text=self.transcript.whole(job.tokens) if self.transcript else None,
+            top_tokens=top_tokens,
+            top_logprobs=top_logprobs,
+            weight_versions=details.weight_versions,
+            activations=activations_of(job),
+            message=message,
+        )
+
+    def score(self) -> Score:
+        """Return the result of a pair."""
+        return replace(scorer_of(self.job).score(), activations=activations_of(self.job))

@@ -1,0 +1,158 @@
+"""One exchange in OpenAI's format: a body becomes `Request`s, and their completions the response."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import MinPLogitsWarper
+
+from ..api.frontend import Frontend
+from ..core.chat import JsonObject
+from ..core.request import Completion, Encoded, Request, Score
+from ..decoding import noise_key
+from ..decoding.stop_strings import AnswerStop
+from ..inputs.templates import NotInTemplate
+from ..model.limits import output_vocabulary
+from .bodies import Body, ChatBody, SentPrompt, is_ids
+from .completions import sampling
+from .decoder import AnswerDecoder
+from .errors import RequestError, unsupported
+from .messages import encode
+from .responses import ChoiceBuilder
+
+_GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
+_TEXT_BUDGET = 16  # OpenAI's default for a text completion; a chat may fill the model's context
+_CHAT_BUDGET = 2048  # if the model's config names no context length
+
+
+class Exchange:
+    """The `requests` and the `pairs` to score that answer one body. A bad body raises a `ValueError`.
+
+    Args:
+        prompts: From `body.read_prompts`.
+        seed: The numbers from which all choices draw, if the body has no seed.
+        budget: It applies if the body has no token limit.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        prompts: list[SentPrompt],
+        frontend: Frontend,
+        seed: list[int],
+        budget: int | None,
+    ) -> None:
+        self._body, self._builders = body, list[ChoiceBuilder]()
+        self.requests: list[Request] = []
+        seed, options = seed if body.seed is None else [body.seed], _options(body, frontend)
+        for sent in prompts:
+            prompt, room = _encode(sent, body, frontend)
+            decoder, limit = AnswerDecoder(prompt.ids, body, frontend), _budget(body, budget, room)
+            self._builders.append(ChoiceBuilder(sent, decoder, limit, body, frontend))
+            stops = body.stop and _stop_strings(body.stop, decoder)
+            own: dict[str, Any] = options | {"max_new_tokens": limit, "stop_strings": stops}
+            for _ in range(body.n):
+                self.requests.append(
+                    Request(prompt, seed=noise_key(*seed, len(self.requests)), **own)
+                )
+        self.pairs = [builder.pair for builder in self._builders if builder.pair]
+        if self.pairs and frontend.model.config.is_encoder_decoder:
+            raise unsupported("echo", " together with `logprobs`, on a model with an encoder")
+
+    def response(
+        self, name: str, model: str, ended: list[Completion], scores: list[Score]
+    ) -> JsonObject:
+        """Make the response's body from the results of the `requests` and the `pairs`, in their order.
+
+        It holds no time and nothing random, so that a run can be repeated byte for byte.
+        """
+        body, builders = self._body, self._builders
+        for builder, score in zip((one for one in builders if one.pair), scores, strict=True):
+            builder.score = score
+        if body.budget == 0:
+            ended = [Completion(done.id, [], [], "length") for done in ended]
+        used = sum(len(builder.decoder.prompt) for builder in builders)
+        made = sum(len(done.tokens) for done in ended)
+        return {
+            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
+            "object": "chat.completion" if body.is_chat else "text_completion",
+            "created": 0,
+            "model": model,
+            "choices": [
+                {"index": index} | builders[index // body.n].choice(done, f"{name}_{index}")
+                for index, done in enumerate(ended)
+            ],
+            "usage": {
+                "prompt_tokens": used,
+                "completion_tokens": made,
+                "total_tokens": used + made,
+            },
+        }
+
+
+def _encode(sent: Any, body: Body, frontend: Frontend) -> tuple[Encoded, int | None]:
+    """Tokenise a prompt, and return it with the positions that it leaves, of which there must be one."""
+    chat = body.chat if isinstance(body, ChatBody) else None
+    try:
+        prompt = Encoded(sent) if is_ids(sent) else encode(sent, chat, frontend)
+    except NotInTemplate as error:
+        raise unsupported(error.option, f": {error.why}") from None
+    try:
+        return prompt, frontend.room_after(prompt, least=1)
+    except ValueError as error:
+        field = "messages" if body.is_chat else "prompt"
+        raise RequestError(str(error), field, "context_length_exceeded") from None
+
+
+def _budget(body: Body, default: int | None, room: int | None) -> int:
+    if body.budget == 0:  # only the prompt is echoed, and this token is dropped
+        return 1
+    budget = body.budget or default or (None if body.is_chat else _TEXT_BUDGET)
+    return min(budget or room, room) if room else budget or _CHAT_BUDGET
+
+
+def _options(body: Body, frontend: Frontend) -> dict[str, Any]:
+    """Return the options that all the body's requests have.
+
+    One that is None is left to the model's generation config, so a 0 must stay a 0.
+    """
+    size = output_vocabulary(frontend.model)
+    if any(int(token) >= size for token in body.logit_bias):
+        raise RequestError(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
+    is_sampled = body.temperature >= _GREEDY_BELOW and body.top_p > 0
+    options = sampling(body.temperature if is_sampled else 0, body.top_p) | body.constraints
+    penalties = {"presence_penalty", "frequency_penalty", "logit_bias"}
+    options |= body.model_dump(include=penalties, exclude_defaults=True)
+    if isinstance(body, ChatBody):
+        options |= body.chat.as_options()
+        options |= body.model_dump(include={"tool_choice", "parallel_tool_calls"})
+    if is_sampled:  # otherwise the likeliest token wins, and these filters never ban it
+        options |= {"top_k": max(body.top_k or 0, 0), "min_p": body.min_p}
+        if warper := _early_min_p(body, frontend):
+            options |= {"logits_processor": [warper], "min_p": 0.0}
+    return options | {
+        "min_new_tokens": body.min_tokens,
+        "repetition_penalty": body.repetition_penalty,
+        "output_logprobs": body.alternatives is not None,
+        "top_logprobs": body.alternatives or None,
+    }
+
+
+def _early_min_p(body: Body, frontend: Frontend) -> object | None:
+    """Return a processor that applies `min_p` before `top_p`, as vLLM does and stock does not.
+
+    Stock runs a custom processor before the temperature, so the threshold is raised to that power.
+    """
+    if body.top_p == 1:
+        return None
+    min_p = frontend.model.generation_config.min_p if body.min_p is None else body.min_p
+    return MinPLogitsWarper(min_p**body.temperature) if min_p else None
+
+
+def _stop_strings(stop: list[str], decoder: AnswerDecoder) -> list[object]:
+    """Return stop strings that count only where the choice's text has them, as OpenAI's do."""
+
+    def has_stop(tokens: list[int]) -> bool:
+        return decoder.stop_at(tokens) is not None
+
+    return [AnswerStop(one, has_stop) for one in stop]
