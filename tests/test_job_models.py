@@ -1,6 +1,7 @@
 """Jobs on vision-language models, encoder-decoders and adapters."""
 
 import base64
+import copy
 import io
 import json
 import os
@@ -9,7 +10,8 @@ import shutil
 import datasets
 import numpy as np
 import pytest
-from helpers import alone
+import torch
+from helpers import alone, teacher_forced
 from jobs import (
     batch,
     choices,
@@ -243,13 +245,50 @@ def test_a_photograph_is_turned_upright(tmp_path):
     assert load_image(str(tmp_path / "a.jpg")).size == IMAGES[0].size[::-1]
 
 
-def test_the_folder_of_an_adapter(saved_model, tokenizer, tmp_path):
-    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(saved_model), config)
-    model.save_pretrained(folder := tmp_path / "adapter")
+ADAPTERS = {
+    "LoRA": ({}, 0),
+    "DoRA": ({"use_dora": True}, 0),
+    "DoRA beside its base": ({"use_dora": True}, 0),
+    "saved embeddings": ({"modules_to_save": ["embed_tokens", "lm_head"]}, 2),
+    "adapted embeddings": ({"target_modules": ["embed_tokens", "v_proj"]}, 2),
+    "padded embeddings": ({}, 64),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_the_folder_of_an_adapter(saved_model, tokenizer, tmp_path, kind, either_path):
+    (options, added), tokenizer = ADAPTERS[kind], copy.deepcopy(tokenizer)
+    base, folder = AutoModelForCausalLM.from_pretrained(saved_model), tmp_path / "adapter"
+    torch.manual_seed(0)
+    if "beside" in kind:
+        base.save_pretrained(folder)
+    if added:
+        tokenizer.add_tokens(["<one>", "<two>"])
+        base.resize_token_embeddings(base.config.vocab_size + added, mean_resizing=False)
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32, **options)
+    model = get_peft_model(base, config).eval()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data *= 1 + torch.rand_like(weight)  # as training would
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    (row,) = generated(folder, data := instructions(tmp_path, 1))
-    ids = tokenizer(row["prompt"], return_tensors="pt")["input_ids"]
-    tokens = model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]
-    assert row["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
-    assert [row] != generated(saved_model, data, output=tmp_path / "base.jsonl")
+
+    text, new = "row <two>" if added else "row", str(len(tokenizer) - 1)
+    data = write(tmp_path / "in.jsonl", [{"instruction": text}])
+    (row,) = generated(folder, data, "--logprobs")
+    ids = tokenizer.encode(text)
+    assert [row["token_ids"]] == alone(model, [ids], 6)
+    assert row["logprobs"] == pytest.approx(teacher_forced(model, ids, row["token_ids"]), abs=1e-3)
+    (choice,) = choices(
+        folder, tmp_path, {"prompt": text, "max_tokens": 1, "logit_bias": {new: 100}}
+    )
+    assert choice["text"] == tokenizer.decode(int(new))
+
+
+def test_an_adapter_that_lacks_weights_is_refused(saved_model, tmp_path):
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(saved_model), LoraConfig())
+    model.save_pretrained(folder := tmp_path / "adapter")
+    LoraConfig(base_model_name_or_path=saved_model, target_modules=["k_proj"]).save_pretrained(
+        folder
+    )
+    assert "missing adapter keys" in generate(folder, instructions(tmp_path, 1))

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tracemalloc
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from programs import ROOT
 
 from hf_cb.api.frontend import Frontend
 from hf_cb.data import driver
+from hf_cb.data.file_job import OUTDATED
 
 SAMPLED = "--temperature", 0.9, "--keep", "id"
 FILES = ["in.jsonl", "out.jsonl", "out.jsonl.settings.json"]
@@ -141,6 +143,59 @@ def run_until(lines, job, sign=signal.SIGKILL):
             os.write(into, str(count).encode())
     finally:
         os._exit(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", ["generate", "batch"])
+def test_a_cut_off_answer_stays_until_its_successor_is_stored(
+    saved_model, tmp_path, kind, pytestconfig
+):
+    def job(folder, budget):
+        flags = "--max-new-tokens", budget
+        if kind == "batch":
+            requests = [request(str(i), prompt="ab" * i, temperature=0) for i in range(1, 6)]
+            return batch(saved_model, folder, requests, *flags)
+        return generate(saved_model, instructions(folder, 5), *flags)
+
+    def stored(folder):
+        """The whole lines of the output and of its parts, without the mark."""
+        paths = [folder / "out.jsonl", *folder.glob("*.parts/*.part")]
+        lines = [line for path in paths for line in path.read_bytes().splitlines(keepends=True)]
+        return [json.loads(line) | {OUTDATED: None} for line in lines if line.endswith(b"\n")]
+
+    for name, budget in (("small", 2), ("large", 6)):
+        (tmp_path / name).mkdir()
+        assert job(tmp_path / name, budget) is None
+    pairs = list(zip(stored(tmp_path / "small"), stored(tmp_path / "large"), strict=True))
+    assert sum(old != new for old, new in pairs) >= 3
+    counted = shutil.copytree(tmp_path / "small", tmp_path / "counted")
+    total, trials = (
+        run_until(0, lambda: job(counted, 6)),
+        60 if pytestconfig.getoption("everything") else 4,
+    )
+    for trial in range(1, trials + 1):
+        folder = shutil.copytree(tmp_path / "small", tmp_path / str(trial))
+        assert run_until(total * trial // (trials + 1), partial(job, folder, 6)) is None
+        assert all(old in stored(folder) or new in stored(folder) for old, new in pairs)
+        assert job(folder, 6) is None
+        assert (folder / "out.jsonl").read_bytes() == (tmp_path / "large/out.jsonl").read_bytes()
+
+
+def test_a_cut_off_answer_outlasts_a_successor_that_fails(
+    saved_model, tmp_path, monkeypatch, capsys
+):
+    def fail(*_):
+        raise ValueError("not now")
+
+    data = instructions(tmp_path, 3)
+    small = generated(saved_model, data, "--max-new-tokens", 1)
+    with monkeypatch.context() as patched:
+        patched.setattr(Frontend, "encode", fail)
+        assert generated(saved_model, data) == [line | {OUTDATED: True} for line in small]
+    printed = capsys.readouterr()
+    assert "3 failed" in printed.out and "line 1: not now" in printed.err
+    assert "other settings" in generate(saved_model, data, "--max-new-tokens", 1)
+    assert generated(saved_model, data) == generated(saved_model, data, output=tmp_path / "b.jsonl")
 
 
 @pytest.mark.sample(1)

@@ -71,12 +71,10 @@ _OURS = {kind.__bases__[1]: kind for kind in _OurFields.__subclasses__()}
 def pad_token(settings: Settings) -> int | None:
     """Return what a short row is padded with: as in stock, or else the tokenizer's pad token."""
     pad, eos = compat.pad_token(settings.config), settings.config.eos_token_id
-    if not settings.has_beams:
-        return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
-    if pad == 0 and prepares_calls(settings.model):
-        return 0  # Whisper's loop would take any other filler for a part of the answer
-    # Stock's beam search takes a pad token of 0 for none.
-    return -1 if eos is None else pad or int(torch.as_tensor(eos).flatten()[0])
+    # Stock's beam search takes a pad token of 0 for none, but Whisper's loop knows no other filler.
+    if settings.has_beams and pad == 0 and eos is not None and not prepares_calls(settings.model):
+        return int(torch.as_tensor(eos).flatten()[0])
+    return getattr(settings.tokenizer, "pad_token_id", None) if pad is None else pad
 
 
 def repeated_ids(batch: Batch, settings: Settings) -> torch.Tensor:
@@ -90,6 +88,8 @@ def build_output(batch: Batch, jobs: list[Job], settings: Settings, stats: Stats
     device, copies = prompts.device, config.num_return_sequences
     fields: dict[str, Any] = {}
     if settings.has_beams:
+        if config.eos_token_id is None and not prepares_calls(settings.model):
+            fields["pad"] = -1  # as stock's search does
         searches = [job.search for job in jobs if job.search]
         best = [(row, one) for row, own in enumerate(searches) for one in own.finished[:copies]]
         jobs = [answer_of(searches[row].leader, one) for row, one in best]
@@ -116,6 +116,7 @@ def lay_out(
     settings: Settings,
     stats: Stats,
     output: Any = None,
+    pad: int | None = None,
     **fields: Any,
 ) -> Any:
     """Make the result of a call from a finished job for each row, whoever has run them.
@@ -123,9 +124,10 @@ def lay_out(
     Args:
         prompts: With their padding. None keeps the sequences of `output`.
         output: Stock's, if it has run the whole batch. Its other fields are kept.
+        pad: It replaces `pad_token`.
         fields: Of stock's class, if there is no `output`. `beam_indices` is a list for each row.
     """
-    steps, pad = max((len(job.tokens) for job in jobs), default=0), pad_token(settings)
+    steps, pad = max((len(job.tokens) for job in jobs), default=0), pad or pad_token(settings)
     device = (output.sequences if prompts is None else prompts).device
 
     def padded(rows: Iterable[Sequence[object]], filler: Any, dtype: torch.dtype) -> torch.Tensor:
