@@ -5,17 +5,19 @@ import torch
 import zoo
 from datasets import Dataset
 from helpers import continuous, make_prompts
+from local_kernels import launches
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from hf_cb.api import call
 from hf_cb.backends.cpu import halves, program
 from hf_cb.core.stats import Stats
-from hf_cb.model import host
+from hf_cb.model.host import Host
 from hf_cb.probe import choose
 from hf_cb.replay.replayer import Replayer
 
+pytest_plugins = ["local_kernels"]
 SET_UP = {
     "probes": (choose, "_probe"),
     "proofs": (choose, "_fault_in_packing"),
@@ -24,12 +26,15 @@ SET_UP = {
 }
 
 
-@pytest.mark.parametrize(
-    ("lora", "settings"),
-    [(True, {}), (False, {}), (False, {"cast_lm_head_to_fp32": True})],
-    ids=["lora", "all weights", "head in float32"],
-)
-def test_grpo(lora, settings, saved_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("how", ["lora", "all weights", "head in float32", "hub kernels", "qlora"])
+def test_grpo(how, saved_model, tmp_path, monkeypatch, request):
+    lora, settings = "lora" in how, {"cast_lm_head_to_fp32": how == "head in float32"}
+    if how == "hub kernels":
+        request.getfixturevalue("hub_kernels_on_the_cpu")
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+    )
+    loading = {"quantization_config": nf4, "device_map": "cpu"} if how == "qlora" else {}
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     counts, after_each_step, reasons = dict.fromkeys([*SET_UP, "copies"], 0), [], []
 
@@ -67,7 +72,7 @@ def test_grpo(lora, settings, saved_model, tmp_path, monkeypatch):
         **settings,
     )
     trainer = GRPOTrainer(
-        AutoModelForCausalLM.from_pretrained(saved_model),
+        AutoModelForCausalLM.from_pretrained(saved_model, **loading),
         lambda completions, **_: [float(i % 2) for i in range(len(completions))],
         config,
         Dataset.from_dict({"prompt": ["the first prompt", "and a second prompt"]}),
@@ -83,16 +88,17 @@ def test_grpo(lora, settings, saved_model, tmp_path, monkeypatch):
     assert len(reasons) >= 12 and set(reasons) == {None}
     assert counts["probes"] == counts["recordings"] == 1
     assert after_each_step == [counts] * 3
+    assert how != "hub kernels" or launches() == {"RMSNorm", "rope"}  # in training, as before
 
 
 def test_a_model_that_trains_is_put_into_eval_mode_once_for_many_steps(monkeypatch):
-    model, visits, tell = zoo.tiny_model("llama").train(), [], host._tell_of_training
-    monkeypatch.setattr(host, "_tell_of_training", lambda some: visits.append(some) or tell(some))
+    model, visits, prepare = zoo.tiny_model("llama").train(), [], Host._prepare_modules
+    monkeypatch.setattr(Host, "_prepare_modules", lambda host: visits.append(host) or prepare(host))
 
     def switches(budget):
         visits.clear()
         continuous(model, make_prompts(3, 5), max_new_tokens=budget, eos_token_id=None)
-        return sum(map(bool, visits))
+        return len(visits)
 
     _, few, many = map(switches, (2, 2, 66))  # the first has the probe
     assert many - few == 64 // call.STEPS_IN_A_TURN

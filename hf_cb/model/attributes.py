@@ -31,6 +31,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from . import compat
 from .code import LIBRARIES, is_users, layers_of, names_in, package_of
 from .hooks import Hook, find_hooks, is_pure
+from .patches import patch_stack
 
 MAX_THINGS = 20_000  # that are read inside objects other than modules and configs
 MAX_DEPTH = 16  # of such objects, one inside the other
@@ -39,7 +40,8 @@ MAX_ARRAY_BYTES = 1 << 20
 _PLAIN = frozenset([type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size])
 _BY_REPR = (int, str, complex, range, slice, enum.Enum, np.generic, np.dtype, torch.layout)
 _CONTAINERS = (dict, list, set, tuple, frozenset)
-_UNREAD = frozenset([*vars(nn.Module()), *compat.OF_TRAINING, compat.HOOKS_INSTALLED])
+_UNREAD = frozenset(vars(nn.Module())) - {"training"}  # which only a few layers keep in a borrow
+_UNREAD |= {*compat.OF_TRAINING, *compat.OF_KERNELS, compat.HOOKS_INSTALLED}
 _UNREAD |= {"__getstate__", "rope_deltas"}  # we set these while the model is borrowed
 _UNREAD |= {"generate"}  # it is no part of a pass
 # Objects of these place, shard or log, and change no result. Their state changes in every pass.
@@ -94,6 +96,7 @@ class Attributes:
     """This is one reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
 
     def __init__(self, model: nn.Module, attention: str | None) -> None:
+        patch_stack().lift()
         self.facts: list[object] = []
         self.numbers: list[str] = []  # the floats, which are left out of the facts
         self.tensors: list[torch.Tensor] = []  # in the same order whenever the facts are equal
@@ -117,6 +120,7 @@ class Attributes:
 
     def is_unchanged(self) -> bool:
         """Whether a new reading is sure to be equal. It takes microseconds for each layer."""
+        patch_stack().lift()
         return (
             _is_equal(self._containers, self._copies)
             and _is_equal(self._namespaces, self._namespace_copies)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jinja2.meta
@@ -41,6 +41,10 @@ PREPARE_PROMPTS, NEEDS_RETRY = "_prepare_decoder_input_ids", "_need_fallback"
 # Attributes of modules that only training reads, and that trainers set anew around every call.
 OF_TRAINING = ("_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass that needs them
+# `kernels` notes on a module where its kernel is from, and keeps a module for each function that
+# may have one. transformers notes on the model for which mode they were attached.
+KERNEL_REPO, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
+OF_KERNELS = ("_kernels_mode", "_use_kernels")
 # The ends of the names under which a class remembers something about itself.
 CLASS_CACHES = ("_cached_value", "_abc_impl")
 # Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
@@ -264,6 +268,17 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def kernel_holders(modules: list[nn.Module]) -> list[nn.Module]:
+    """List the modules, and the functions made modules, into which `kernels` may put a kernel."""
+    kinds = {kind for kind in set(map(type, modules)) if hasattr(kind, "kernel_layer_name")}
+    holders = [module for module in modules if type(module) in kinds]
+    return holders + [one for module in modules for one in kernel_functions(module)]
+
+
+def kernel_functions(module: nn.Module) -> Iterable[nn.Module]:
+    return vars(module)[KERNEL_FUNCTIONS].values() if KERNEL_FUNCTIONS in vars(module) else ()
+
+
 def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
     """A shallow copy with buffers of its own, and with these parameters."""
     twin = copy.copy(module)
@@ -310,6 +325,11 @@ def execution_device(module: nn.Module) -> torch.device | None:
 def forward_name(module: nn.Module) -> str:
     """The attribute that does the module's work: accelerate's hook wraps it under another name."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def calls_forward_by_name(function: object) -> bool:
+    """Tell whether it is the wrapper by which accelerate's hook calls that attribute."""
+    return getattr(function, "__qualname__", "") == "add_hook_to_module.<locals>.new_forward"
 
 
 def writes_to(operation: Any) -> list[int | str]:

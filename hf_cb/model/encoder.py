@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 from ..core.lazy import cached_property
 from . import compat
 from .host import Host
-from .patches import Patch, undoing
+from .patches import Patch, patch_stack, undoing
 
 T = TypeVar("T")
 
@@ -54,6 +54,7 @@ class Encoder:
 
     def as_found(self, action: Callable[[], T]) -> T:
         """Run an action, and undo any swap of layers. BigBird swaps its own when it meets a short input."""
+        patch_stack().lift()
         modules = list(self.module.modules())
         children = [(table, dict(table)) for table in map(compat.children_of, modules)]
         attributes = [(table, dict(table)) for table in map(vars, modules)]

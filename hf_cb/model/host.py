@@ -1,4 +1,4 @@
-"""The host borrows the user's model. Every forward pass goes through it, and leaves the model as it was."""
+"""The borrowed model. Every forward pass goes through its `Host`, which leaves it as it was."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from ..cache.memory import upload
 from ..core.fallback import Fallback
 from ..core.lazy import cached_property
 from . import compat
-from .code import package_of
 from .compat import Model
 from .hooks import with_stand_ins
+from .hub_kernels import without_hub_kernels
 from .identity import Identity
-from .patches import Patch, in_eval_mode, owner, undoing, with_patches, without
+from .modes import in_eval_mode
+from .patches import ABSENT, Patch, owner, patch_stack, undoing
 from .ranks import Ranks
 from .rope import LengthDependentRope
 
@@ -45,11 +46,12 @@ def lock_of(model: Model) -> threading.RLock:
     key = id(model.config)
     if key not in _locks:
         weakref.finalize(model.config, _locks.pop, key, None)
-    return _locks.setdefault(key, threading.RLock())
+        _locks.setdefault(key, threading.RLock())
+    return _locks[key]
 
 
 def cache_argument(model: Model) -> str:
-    """Its name depends on the model and on the version of transformers. Empty if there is none."""
+    """Name the argument by which the model's `forward` takes a cache. It is empty if there is none."""
     arguments = inspect.signature(type(model).forward).parameters
     return next(
         (name for name in ("cache", "past_key_values", "cache_params") if name in arguments), ""
@@ -57,20 +59,21 @@ def cache_argument(model: Model) -> str:
 
 
 class Host:
-    """A host holds what one run knows of the user's model, and calls the model for it."""
+    """What one run knows of the user's model, and its one way to call it."""
 
     def __init__(self, model: Model, synced: bool = False) -> None:
         self.model = model
         self.is_undisturbed = True  # no code of the user's runs between passes, so nothing changes
-        self._in_inference_mode = torch.is_inference_mode_enabled()
         self.is_borrowed = False
+        self.hub_kernels: list[Patch] = []  # while it is borrowed, these put them back for a pass
+        self._in_inference_mode = torch.is_inference_mode_enabled()
         self._evaluating: tuple[list[torch.nn.Module], list[Patch]] = [], []
         self._look_at_layers()
         self.ranks = Ranks(self.device) if synced else None
 
     def _look_at_layers(self) -> None:
         model = self.model
-        self.modules: list[torch.nn.Module] = list(model.modules())
+        self._modules: list[torch.nn.Module] = list(model.modules())
         self.text_config = model.config.get_text_config(decoder=True)
         self.device = _input_device(model)
         self.arguments = set(inspect.signature(type(model).forward).parameters)
@@ -78,10 +81,20 @@ class Host:
             inspect.signature(model.get_decoder().forward).parameters
         )
         self.cache_argument = cache_argument(model)
-        self._with_deltas = [module for module in self.modules if "rope_deltas" in vars(module)]
+        # A model with several axes of positions leaves those of its last batch there.
+        self._no_deltas: list[Patch] = [
+            (vars(one), "rope_deltas", None) for one in self._modules if "rope_deltas" in vars(one)
+        ]
+        self._kernelised = compat.kernel_holders(self._modules)
         with lock_of(model):
             self.rope = LengthDependentRope(model, self.modules)
             self._is_compiled = any(map(compat.is_compiled, self.modules))
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """All modules of the model, without the patches of the last pass."""
+        patch_stack().lift()
+        return self._modules
 
     @cached_property
     def identity(self) -> Identity:
@@ -92,6 +105,7 @@ class Host:
         """Read the model again, if it may have changed. Call it while the model is borrowed."""
         if not self.identity.is_current():
             self._look_at_layers()
+            self._prepare_modules()  # there may be new ones, or a new mode
             for name in ("vocabulary", "weights", "is_spread", "max_positions", "identity"):
                 vars(self).pop(name, None)
         return self.identity
@@ -105,7 +119,7 @@ class Host:
 
     @cached_property
     def vocabulary(self) -> int:
-        """Of the decoder's inputs."""
+        """The number of token ids that the decoder takes."""
         if self.model.config.is_encoder_decoder:
             words = getattr(self.model.get_decoder(), "embed_tokens", None)
         else:
@@ -139,31 +153,42 @@ class Host:
         return limit if any(0 <= size - limit <= 2 for size in sizes) else None  # some skip two
 
     def borrow(self, action: Callable[[], T]) -> T:
-        """Ours alone, without gradients, and in eval mode, which also turns checkpointing off."""
+        """Run an action with the model locked, without gradients, dropout or Hub kernels, and restore all that.
+
+        Within another borrow it visits no module.
+        """
         with lock_of(self.model):
-            is_ready = self.is_borrowed and self.is_undisturbed
-            training = [] if is_ready else [module for module in self.modules if module.training]
-            evaluating = self._in_eval_mode(training) if training else []
-            # A model with several axes of positions leaves those of its last batch there.
-            deltas = [(vars(m), "rope_deltas", None) for m in self._with_deltas]
-            borrowed = vars(self), "is_borrowed", True
-            action = partial(with_patches, [*evaluating, *deltas, borrowed], action)
-            action = partial(undoing, action, partial(_tell_of_training, training))
-            # cuDNN plans anew for each shape, and ours keep changing.
-            if self.device.type == "cuda":
-                cuda = torch.backends.cuda
-                action = partial(without, cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled(), action)
-            action = partial(without, torch.set_grad_enabled, torch.is_grad_enabled(), action)
+            has_grad = torch.is_grad_enabled()
+            if self.is_borrowed and not (has_grad or self._no_deltas):
+                return action()
             # The cache outlives a step, and only the mode that made it may write to it.
             if torch.is_inference_mode_enabled() != self._in_inference_mode:
-                action = torch.inference_mode(self._in_inference_mode)(action)
-            return action()
+                action = torch.inference_mode(self._in_inference_mode)(torch.no_grad()(action))
+            has_cudnn = self.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+            give_back = partial(_give_back, patch_stack().depth, has_grad, has_cudnn)
+            try:
+                torch.set_grad_enabled(False)
+                if has_cudnn:  # it plans anew for each shape, and ours keep changing
+                    torch.backends.cuda.enable_cudnn_sdp(False)
+                if not self.is_borrowed:
+                    self._prepare_modules()
+                patch_stack().push([*self._no_deltas, (vars(self), "is_borrowed", True)])
+                result = action()
+                give_back()
+            except BaseException:
+                give_back()
+                raise
+            return result
 
-    def _in_eval_mode(self, training: list[torch.nn.Module]) -> list[Patch]:
-        """Return the patches for these modules, which are mostly those of the last step."""
-        if training != self._evaluating[0]:
-            self._evaluating = training, [one for m in training for one in in_eval_mode(m)]
-        return self._evaluating[1]
+    def _prepare_modules(self) -> None:
+        """Turn dropout and Hub kernels off, until the borrow that is under way ends."""
+        training = [module for module in self.modules if module.training]
+        if training != self._evaluating[0]:  # mostly they are those of the last step
+            self._evaluating = training, in_eval_mode(training)
+        plain = without_hub_kernels(self._kernelised)
+        kernels = [(table, name, table.get(name, ABSENT)) for table, name, _ in plain]
+        noted: Patch = vars(self), "hub_kernels", self.hub_kernels + kernels
+        patch_stack().push([*self._evaluating[1], *plain, noted])
 
     def trial(self, action: Callable[[], T], has_hooks: bool = True) -> T:
         """Run passes that the user has not asked for, such as the probe's, so that they leave no trace.
@@ -189,27 +214,39 @@ class Host:
     def forward(
         self, patches: list[Patch], horizons: list[int] | None = None, **inputs: Any
     ) -> ModelOutput:
-        """One pass, with those of our `inputs` that the model takes. For `horizons`, see `LengthDependentRope`."""
+        """Run one pass of the model, with those of the `inputs` that it takes, as `call` does."""
         for optional in ("position_ids", "logits_to_keep", "attention_mask"):
             if optional not in self.arguments:
                 inputs.pop(optional, None)
         inputs[self.cache_argument] = inputs.pop("cache")
-        if torch.is_tensor(keep := inputs.get("logits_to_keep")) and self.is_spread:
+        if self.is_spread and torch.is_tensor(keep := inputs.get("logits_to_keep")):
             inputs["logits_to_keep"] = keep.tolist()  # accelerate would put it on the first device
         forward = partial(self.model, **inputs, use_cache=True, return_dict=True)
         return self.call(forward, patches, horizons)
 
     def call(
-        self,
-        forward: Callable[[], T],
-        patches: list[Patch],
-        horizons: list[int] | None = None,
+        self, forward: Callable[[], T], patches: list[Patch], horizons: list[int] | None = None
     ) -> T:
+        """Run a pass of the model, or of a part of it, under these patches.
+
+        While no code of the user's can run, replaced forwards stay in place for a next pass that has
+        the same patch objects. For `horizons`, see `LengthDependentRope`.
+        """
         if self.ranks:
             self.ranks.announce_pass()
-        patches = [*patches, *self.rope.patches(horizons), (vars(owner), "active", True)]
-        forward = partial(with_patches, patches, forward)
-        return _eagerly(forward) if self._is_compiled else forward()
+        if self._is_compiled:
+            forward = partial(_eagerly, forward)
+        brief = [*self.rope.patches(horizons), (vars(owner), "active", True)]
+        stack = patch_stack()
+        depth = stack.depth
+        try:
+            stack.push_pass(patches, brief)
+            result = forward()
+            stack.unwind(depth + (self.is_borrowed and self.is_undisturbed))
+        except BaseException:
+            stack.unwind(depth)
+            raise
+        return result
 
     def tensor(self, values: list[int] | list[list[int]] | np.ndarray) -> torch.Tensor:
         return upload(np.array(values, np.int64), self.device)
@@ -225,17 +262,15 @@ class Host:
             self.borrow(idle)
 
 
-def _tell_of_training(modules: list[torch.nn.Module]) -> None:
-    """Some of PEFT's layers fill a cache in eval mode, and count on `train()` to empty it."""
-    own = torch.nn.Module.train
-    for module in (one for one in modules if type(one).train is not own):
-        if package_of(type(module).train) == "peft":
-            modes: list[Patch] = [(vars(m), "training", m.training) for m in module.modules()]
-            with_patches(modes, module.train)
+def _give_back(depth: int, has_grad: bool, has_cudnn: bool) -> None:
+    patch_stack().unwind(depth)
+    torch.set_grad_enabled(has_grad)
+    if has_cudnn:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _input_device(model: Model) -> torch.device:
-    """With offloading, weights are on "meta" or the CPU, and accelerate's hooks know where the work is done."""
+    """Find where the ids go. Offloaded weights lie elsewhere, but accelerate's hooks know."""
     for module in (model, model.get_input_embeddings()):
         if device := compat.execution_device(module):
             return device
@@ -247,13 +282,13 @@ def _input_device(model: Model) -> torch.device:
 
 
 def _eagerly(forward: Callable[[], T]) -> T:
-    """Our shapes change with every step, and each would recompile the user's compiled modules."""
+    """Skip the compiler: our shapes change with every step, and each would recompile."""
     with _locks.setdefault(_STANCE, threading.RLock()), torch.compiler.set_stance("force_eager"):
         return forward()
 
 
 def unwrap(model: Any) -> Model:
-    """The transformers model inside torch.compile, DDP or PEFT. Adapters stay active: they live in its layers."""
+    """Find the transformers model inside torch.compile, DDP or PEFT. Adapters live in its layers, and stay."""
     while not isinstance(model, GenerationMixin):
         if (inner := compat.inside_compiled(model)) is not None:
             model = inner

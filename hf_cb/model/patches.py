@@ -1,19 +1,20 @@
-"""Patches change a model for the length of a pass, and are undone whatever happens."""
+"""Temporary changes to a model, which are undone whatever happens."""
 
 from __future__ import annotations
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from operator import getitem
-from types import MethodType
-from typing import Any, SupportsIndex, TypeVar
+from itertools import compress
+from operator import getitem, is_, not_
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 from torch import nn
 
 Patch = tuple[dict[Any, Any], Any, Any]  # an object's __dict__, a name, and the value to give it
-_ABSENT = object()
+ABSENT: Any = object()  # as the value of a patch, it deletes the name
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ def undoing(action: Callable[[], T], undo: Callable[[], object]) -> T:
 
 
 def without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], T]) -> T:
-    """With one of torch's settings switched off."""
+    """Run an action with one of torch's settings switched off."""
 
     def switched_off() -> T:
         switch(False)
@@ -52,7 +53,7 @@ def without(switch: Callable[[bool], object], is_on: bool, action: Callable[[], 
 
 
 def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
-    """A `with` statement that a Ctrl-C cannot leave open."""
+    """Run an action as a `with` statement would, but so that Ctrl-C cannot leave the context open."""
     entered: list[Any] = []
 
     def inside() -> T:
@@ -66,47 +67,101 @@ def within(context: AbstractContextManager[Any], action: Callable[[], T]) -> T:
     return undoing(inside, leave)
 
 
-# Each set of patches that is in place now, oldest first, with its thread and the values it hides.
-_applied: dict[int, tuple[int, list[Patch], list[Any]]] = {}
-
-
 def with_patches(patches: list[Patch], action: Callable[[], T]) -> T:
     """Run the action with these patches in place."""
-    patches = patches.copy()
-    # A flat list, since thousands of new tuples in each step would set off the garbage collector.
-    saved = [attributes.get(name, _ABSENT) for attributes, name, _ in patches]
+    stack = patch_stack()
+    depth = stack.depth
+    try:
+        stack.push(patches)
+        result = action()
+        stack.unwind(depth)
+    except BaseException:
+        stack.unwind(depth)
+        raise
+    return result
 
-    def patched() -> T:
-        _applied[id(saved)] = threading.get_ident(), patches, saved
+
+class _Entry(NamedTuple):
+    patches: list[Patch]
+    hidden: list[Any]  # a flat list, since thousands of new tuples would set off the collector
+    # If the entry may stay between passes: which of a pass's patches it holds, and which not.
+    masks: tuple[list[bool], list[bool]] | None
+
+
+class PatchStack:
+    """The patches that one thread has in place, oldest first.
+
+    Note the `depth` before a `push`, and `unwind` to it afterwards. Do so again in an `except`
+    clause: unwinding can be repeated, so Ctrl-C may land anywhere.
+
+    A `Replacement` of a forward does nothing outside a pass, so those may stay on top for the next.
+    Any other push lifts them, and so must whoever reads the attributes of modules.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    @property
+    def depth(self) -> int:
+        """The number of entries, without one that has stayed from a pass."""
+        return len(self._entries) - bool(self._entries and self._entries[-1].masks)
+
+    def push(self, patches: list[Patch]) -> None:
+        self.lift()
+        self._apply(patches.copy(), None)
+
+    def push_pass(self, patches: list[Patch], brief: list[Patch]) -> None:
+        """Add two entries: the replacements, unless the same have stayed, and all that must not stay."""
+        stayed, _, masks = self._entries[-1] if self._entries else ([], [], None)
+        fits = masks and 0 < len(masks[0]) == len(patches)
+        if not (masks and fits and all(map(is_, compress(patches, masks[0]), stayed))):
+            self.lift()
+            stays = [name == "forward" and type(new) is Replacement for _, name, new in patches]
+            masks = stays, list(map(not_, stays))
+            self._apply(list(compress(patches, stays)), masks)
+        self._apply([*compress(patches, masks[1]), *brief], None)
+
+    def lift(self) -> None:
+        """Take off the replacements that have stayed from the last pass."""
+        self.unwind(self.depth)
+
+    def unwind(self, depth: int) -> None:
+        while len(self._entries) > depth:
+            patches, hidden, masks = self._entries[-1]
+            if masks:
+                masks[0].clear()  # half undone, it must fit no pass
+            for (attributes, name, value), old in zip(patches, hidden, strict=True):
+                if old is ABSENT:
+                    attributes.pop(name, None)
+                elif value is not ABSENT or name not in attributes:
+                    attributes[name] = old
+            self._entries.pop()
+
+    def _apply(self, patches: list[Patch], masks: tuple[list[bool], list[bool]] | None) -> None:
+        hidden = [attributes.get(name, ABSENT) for attributes, name, _ in patches]
+        self._entries.append(_Entry(patches, hidden, masks))
         for attributes, name, value in patches:
-            attributes[name] = value
-        return action()
+            if value is ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value
 
-    def undo() -> None:
-        _restore(patches, saved)
-        _applied.pop(id(saved), None)
 
-    return undoing(patched, undo)
+_stacks: defaultdict[int, PatchStack] = defaultdict(PatchStack)  # by thread
+
+
+def patch_stack() -> PatchStack:
+    return _stacks[threading.get_ident()]
 
 
 def _undo_other_threads() -> None:
-    """In the child of a `fork`, which those threads did not survive."""
-    for key, (thread, patches, saved) in reversed(list(_applied.items())):
-        if thread != threading.get_ident():
-            _restore(patches, saved)
-            del _applied[key]
+    """Clean up in the child of a `fork`, which those threads did not survive."""
+    for thread in _stacks.keys() - {threading.get_ident()}:
+        _stacks.pop(thread).unwind(0)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_undo_other_threads)
-
-
-def _restore(patches: list[Patch], saved: list[Any]) -> None:
-    for (attributes, name, _), value in zip(patches, saved, strict=True):
-        if value is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = value
 
 
 # Another thread may copy or pickle the model while it is patched. The values that we put on it
@@ -114,7 +169,7 @@ def _restore(patches: list[Patch], saved: list[Any]) -> None:
 
 
 class Replacement:
-    """A replacement stands in for a function in our passes, and for no other thread."""
+    """A stand-in for a function in our passes. Anywhere else, it calls the original."""
 
     def __init__(self, original: Callable[..., Any], ours: Callable[..., Any]) -> None:
         self.original, self.ours = original, ours
@@ -127,7 +182,7 @@ class Replacement:
 
 
 class ReplacedName(str):
-    """This name stands in for another in a config."""
+    """A stand-in for the name of an implementation in a config."""
 
     original: str | None
 
@@ -140,19 +195,12 @@ class ReplacedName(str):
         return getitem, ([self.original], 0)
 
 
+def method_of(module: nn.Module, name: str) -> Callable[..., Any]:
+    """Look a method up, past any replacement that has stayed from the last pass."""
+    patch_stack().lift()
+    return getattr(module, name)
+
+
 def replace_forward(module: nn.Module, forward: Callable[..., Any], name: str = "forward") -> Patch:
-    """A patch that runs `forward` for us, and the module's own for any other thread."""
-    return vars(module), name, Replacement(getattr(module, name), forward)
-
-
-def in_eval_mode(module: nn.Module) -> list[Patch]:
-    """Patches for a module that is in training."""
-    state = MethodType(_state_in_training, module)
-    return [(vars(module), "training", False), (vars(module), "__getstate__", state)]
-
-
-def _state_in_training(module: nn.Module) -> dict[str, Any]:
-    state: dict[str, Any] = type(module).__getstate__(module)
-    return {name: value for name, value in state.items() if name != "__getstate__"} | {
-        "training": True
-    }
+    """Make a patch that runs `forward` in our passes, and the module's own anywhere else."""
+    return vars(module), name, Replacement(method_of(module, name), forward)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from ..model import compat
 from ..model.encoder import placer_in
 from ..model.host import Host
-from ..model.patches import Patch, replace_forward
+from ..model.patches import Patch, method_of, replace_forward
 from .errors import Unsupported
 
 # Starts a pass of the stack over these ids, from position 0, with these patches.
@@ -92,7 +92,7 @@ class Positions:
 
     def _ask(self, size: int, token: int) -> torch.Tensor:
         assert self.placer
-        original = getattr(self.placer, compat.forward_name(self.placer))
+        original = method_of(self.placer, compat.forward_name(self.placer))
 
         def stop(*args: Any, **kwargs: Any) -> None:
             raise _Found(original(*args, **kwargs))

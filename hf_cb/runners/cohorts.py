@@ -44,7 +44,7 @@ class Cohort:
     def __init__(
         self, host: Host, inputs: dict[str, Any], budget: int, patches: list[Patch]
     ) -> None:
-        self.host, self.patches = host, patches
+        self.host = host
         # Stock prepares everything, then hands it to the decoding function, which hands it back.
         options = _PLAIN | {"max_new_tokens": budget, "custom_generate": _hand_back}
         prepare = partial(stock_generate, host.model, **inputs, **options)
@@ -60,7 +60,7 @@ class Cohort:
             )
         )
 
-    def feed(self, tokens: list[int]) -> None:
+    def feed(self, tokens: list[int], patches: Sequence[Patch] = ()) -> None:
         model = self.host.model
         self.ids = torch.cat(
             [self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1
@@ -68,7 +68,7 @@ class Cohort:
         inputs = model.prepare_inputs_for_generation(
             self.ids, next_sequence_length=1, **self.kwargs
         )
-        self._finish(self.host.call(lambda: model(**inputs, return_dict=True), self.patches))
+        self._finish(self.host.call(lambda: model(**inputs, return_dict=True), [*patches]))
 
     def _finish(self, outputs: ModelOutput) -> None:
         self.kwargs = compat.next_inputs(self.host.model, outputs, self.kwargs)
@@ -113,6 +113,11 @@ class CohortRunner(Runner):
     def traits(self, costs: Traits) -> Traits:
         return costs
 
+    @property
+    def _patches(self) -> list[Patch]:
+        """Nothing traces these passes, so they have the Hub kernels that stock would run."""
+        return [*self.accelerators.patches, *self.host.hub_kernels]
+
     def forget_rows(self) -> None:
         self.cohorts: list[tuple[list[Job], Cohort]] = []
 
@@ -133,7 +138,7 @@ class CohortRunner(Runner):
             rows = [job if job in decoding else _NOBODY for job in jobs]
             segments = [Segment(job, job.length - 1, job.length, []) for job in rows]
             newest = [job.tokens[-1] if job.tokens else 0 for job in jobs]
-            self.variants.around(segments, partial(cohort.feed, newest))
+            self.variants.around(segments, partial(cohort.feed, newest, self._patches))
             logits.update(zip(jobs, cohort.logits, strict=True))
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
@@ -159,13 +164,13 @@ class CohortRunner(Runner):
         if jobs[0].prompt.media:  # it is alone
             inputs |= inputs_for_stock(jobs[0].prompt.media, self.host.device)
         budget, width = max(job.options.budget for job in jobs), jobs[0].prompt.width
-        start = partial(Cohort, self.host, inputs, budget, self.accelerators.patches)
+        start = partial(Cohort, self.host, inputs, budget, self._patches)
         cohort = self.variants.around(
             [Segment(j, j.prompt.source_size, width, []) for j in jobs], start
         )
         self.stats.prefill_tokens += sum(job.prompt.width for job in jobs)
         for at in range(width, jobs[0].length):  # the tokens of jobs that were evicted
-            feed = partial(cohort.feed, [job.tokens[at - width] for job in jobs])
+            feed = partial(cohort.feed, [job.tokens[at - width] for job in jobs], self._patches)
             self.variants.around([Segment(job, at, at + 1, []) for job in jobs], feed)
         return cohort
 

@@ -143,7 +143,7 @@ class PaddedRunner(Runner):
         segments = [Segment(job, first, last, [])]
         more, patches = self.gallery.lend(segments) if shown_in(segments) else ({}, [])
         return host.forward(
-            [*self.accelerators.patches, *patches],
+            [*self.accelerators.patches, *host.hub_kernels, *patches],
             host.rope.horizons(job, first, last) if host.rope else None,
             **inputs | more | self.inputs_of(job, first, last),
             attention_mask=mask if self.batch.attends else None,
@@ -163,7 +163,7 @@ class PaddedRunner(Runner):
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
         forward = partial(
             host.forward,
-            self.accelerators.patches,
+            [*self.accelerators.patches, *host.hub_kernels],
             lengths,
             input_ids=host.tensor([job.tokens[-1:] for job in jobs]),
             attention_mask=(behind <= newest).long() if self.batch.attends else None,

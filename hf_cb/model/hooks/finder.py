@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import compat
 from ..code import LIBRARIES, is_users, layers_of, package_of
+from ..hub_kernels import has_hub_kernel
 from ..patches import Replacement, with_patches
 
 T = TypeVar("T")
@@ -33,7 +34,13 @@ class Hook(NamedTuple):
     def described(self, model: nn.Module) -> str:
         if self.module is None:
             return "a global hook"
-        name = next(name for name, module in model.named_modules() if module is self.module)
+        name, module = next(
+            (name, module)
+            for name, module in model.named_modules()
+            if self.module in (module, *compat.kernel_functions(module))
+        )
+        if self.module is not module or compat.KERNEL_REPO in self.table:
+            return f"the kernel of your own in `{name}`"
         kind = "replaced forward of" if self.table is vars(self.module) else "hook on"
         return f"the {kind} `{name or 'the model'}`"
 
@@ -44,9 +51,10 @@ def find_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
     for module in (None, *modules):
         for table in compat.hook_tables(module):
             found += (Hook(module, table, *entry) for entry in table.items() if is_users(entry[1]))
-        if module is not None and "forward" in vars(module):
-            found += _replaced_forwards(module)
-            found += _accelerate_hooks(module, vars(module).values())
+        for part in () if module is None else (module, *compat.kernel_functions(module)):
+            if "forward" in vars(part):
+                found += _replaced_forwards(part)
+                found += _accelerate_hooks(part, vars(part).values())
     return found
 
 
@@ -58,10 +66,16 @@ def with_stand_ins(stand_ins: list[tuple[Hook, Callable[..., Any]]], action: Cal
 
 def _replaced_forwards(module: nn.Module) -> Iterator[Hook]:
     attributes, own = vars(module), type(module).forward
-    for name in dict.fromkeys(["forward", compat.forward_name(module)]):
-        wrappers = takewhile(lambda layer: layer is not own, layers_of(attributes[name]))
+
+    def is_wrapper(layer: object) -> bool:
+        return layer is not own and not compat.calls_forward_by_name(layer)
+
+    inner = compat.forward_name(module)
+    for name in dict.fromkeys(["forward", inner]):
+        wrappers = takewhile(is_wrapper, layers_of(attributes[name]))
         functions = (one for one in wrappers if not isinstance(one, partial | MethodType))
-        if any(package_of(function) not in LIBRARIES for function in functions):
+        is_foreign = any(package_of(function) not in LIBRARIES for function in functions)
+        if is_foreign and not (name == inner and has_hub_kernel(module)):
             yield Hook(module, attributes, name, attributes[name], MethodType(own, module))
 
 

@@ -1,0 +1,56 @@
+"""Eval mode for a model that trains, so that our passes have no dropout and no checkpointing.
+
+A layer that reads its mode for another reason keeps it. In eval mode, bitsandbytes repacks a weight
+for good, into a form that has no backward pass, and DoRA fills a cache that training would outdate.
+"""
+
+from __future__ import annotations
+
+import re
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from . import compat
+from .code import layers_of, names_in, package_of
+from .patches import Patch
+
+# All that their layers do in training alone is to be off in generation.
+_REGULARISING = ("transformers", "transformers_modules", "timm")
+# Names in code that draws, keeps statistics or recomputes.
+_OF_TRAINING = re.compile("(?i)drop|^rand|noise|bernoulli|gumbel|rrelu|running_|checkpoint")
+
+
+def in_eval_mode(training: list[nn.Module]) -> list[Patch]:
+    """Make the patches that put these modules into eval mode, but for those that keep theirs."""
+    examples = {type(module): module for module in training}
+    kept = {kind for kind, module in examples.items() if _keeps_mode(module)}
+    patches: list[Patch] = []
+    for module in (module for module in training if type(module) not in kept):
+        state = MethodType(_state_in_training, module)
+        patches += (vars(module), "training", False), (vars(module), "__getstate__", state)
+    return patches
+
+
+def _keeps_mode(module: nn.Module) -> bool:
+    """Tell whether its code reads its mode, and has no dropout but in its children."""
+    bases = [base for base in type(module).__mro__ if base not in nn.Module.__mro__]
+    packages = set(map(package_of, bases))
+    if not packages.isdisjoint(_REGULARISING):
+        return False
+    if "peft" in packages:  # those with a cache count on `train()` to empty it
+        return type(module).train is not nn.Module.train
+    functions = (one for base in bases for value in vars(base).values() for one in layers_of(value))
+    names = {
+        n for one in functions if isinstance(one, FunctionType) for n in names_in(one.__code__)
+    }
+    others = names - compat.children_of(module).keys() - {"Dropout"}
+    return "training" in names and not any(map(_OF_TRAINING.search, others))
+
+
+def _state_in_training(module: nn.Module) -> dict[str, Any]:
+    """Give another thread's copy or pickle of a module the mode that it really has."""
+    state: dict[str, Any] = type(module).__getstate__(module)
+    own = {name: value for name, value in state.items() if name != "__getstate__"}
+    return own | {"training": True}
