@@ -1,14 +1,30 @@
 """An adapter for each row, against stock on each prompt alone under `set_adapter`."""
 
 import contextlib
-from itertools import pairwise
+from collections import Counter
+from itertools import combinations, pairwise
 
 import pytest
 import torch
 import zoo
 import zoo_media
-from helpers import alone, completions, continuous, make_prompts, pad, snapshot, teacher_forced
-from peft import IA3Config, LoraConfig, get_peft_model
+from helpers import (
+    alone,
+    completions,
+    continuous,
+    make_prompts,
+    pad,
+    snapshot,
+    teacher_forced,
+    traced,
+)
+from peft import (
+    PEFT_TYPE_TO_CONFIG_MAPPING,
+    IA3Config,
+    LoraConfig,
+    PromptLearningConfig,
+    get_peft_model,
+)
 from torchao import quantization as ao
 
 import hf_cb
@@ -88,6 +104,18 @@ def test_each_row_is_as_alone_with_its_adapter(kind, settings, either_path):
     assert completions(output) != alone(model, PROMPTS, BUDGETS)
     if either_path == "always" and kind != "bloom" and zoo.DEVICE == "cpu":
         assert output.stats.live_reason is None
+
+
+@pytest.mark.sample(2)
+@pytest.mark.filterwarnings("ignore:strategy=")
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text"])  # tokens come before heads, or after
+def test_a_saved_module_that_sees_heads(kind, either_path):
+    model = three(kind, modules_to_save=["q_norm"], target_modules=["v_proj"])
+    output = continuous(
+        model.get_base_model(), PROMPTS, max_new_tokens=BUDGETS, adapter_names=NAMES
+    )
+    assert completions(output) == each_alone(model, PROMPTS, BUDGETS, NAMES)
+    assert output.stats.runner == ("packed" if kind == "qwen3" else "alone")
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
@@ -260,12 +288,113 @@ def test_a_merged_a_missing_and_a_deleted_adapter(model):
         generator.submit(hf_cb.Request(PROMPTS[0], id=name, adapter_name=name))
     generator.step()
     model.delete_adapter("b")
-    done = {u.id: u.completion for updates in iter(generator.step, []) for u in updates}
+    done = finished(generator)
     assert "'b' has been deleted" in done["b"].error
     assert [done["c"].tokens] == each_alone(model, PROMPTS[:1], [4], ["c"])
     model.merge_adapter()
     with pytest.raises(ValueError, match="unmerge_adapter"):
         generator.submit(hf_cb.Request([5], adapter_name="c"))
+
+
+def finished(generator):
+    return {u.id: u.completion for updates in iter(generator.step, []) for u in updates}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("build", [zoo.tiny_model, zoo.large_model])
+def test_a_merge_while_requests_run(build, either_path):
+    model, names = adapted(build("llama"), a={}, b={}), ["a", "b", "__base__", None]
+    expected = each_alone(model, PROMPTS[:1], [6], ["a"])
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=6)
+    for name in names:
+        generator.submit(hf_cb.Request(PROMPTS[0], id=str(name), adapter_name=name))
+    generator.step()
+    model.merge_adapter()
+    generator.submit(hf_cb.Request(PROMPTS[0], id="new"))
+    generator.submit(hf_cb.Request(PROMPTS[0], id="named", adapter_name="a"))
+    done = finished(generator)
+    assert [done[id].tokens for id in ("a", "None", "new", "named")] == expected * 4
+    assert all("'a' is merged" in done[id].error for id in ("b", "__base__"))
+    assert alone(model, PROMPTS[:1], 6) == expected and model.get_layer_status()[0].merged_adapters
+
+
+OURS = ("runners/variants.py", "ops/adapters.py", "ops/taps.py", "model/adapters.py")
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("first", range(6))
+def test_ctrl_c_while_patches_are_built_leaves_nothing_half_built(first, either_path):
+    model = zoo.tiny_model("llama", num_hidden_layers=2)
+    model = adapted(model, a={"target_modules": ["v_proj"]}, b={"target_modules": ["up_proj"]})
+    options = {"adapter_name": "b", "steer": {"model.layers.0": torch.ones(zoo.HIDDEN)}}
+
+    def answers(on_line):
+        hf_cb.release(model)
+        generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3)
+        generator.submit(hf_cb.Request(PROMPTS[1], id=0, **options))
+        with contextlib.suppress(KeyboardInterrupt):
+            traced(generator.step, on_line)
+        later = continuous(model, PROMPTS[1:2], max_new_tokens=3, **options)
+        return [finished(generator)[0].tokens, *completions(later)]
+
+    visits = Counter()
+    expected = answers(lambda frame: visits.update([(frame.f_code, frame.f_lineno)]))
+    with using(model, "b"), model.model.model.layers[0].register_forward_hook(lambda *a: a[2] + 1):
+        assert expected == alone(model, PROMPTS[1:2], 3) * 2
+    lines = [line for line in visits if line[0].co_filename.endswith(OURS)]
+    for line in lines[first :: 6 if either_path == "off" else 24]:
+        due = iter(range(min(visits[line], 2) - 1, -1, -1))  # in a loop, it is halfway
+
+        def interrupt(frame, line=line, due=due):
+            if (frame.f_code, frame.f_lineno) == line and not next(due):
+                raise KeyboardInterrupt
+
+        assert answers(interrupt) == expected, line
+
+
+# These act in PEFT's own `generate`, swap modules, route by task, or cannot have two adapters.
+NOT_BY_ROW = "ADAPTION_PROMPT POLY XLORA ADALORA".split()
+METHODS = [
+    kind.value
+    for kind, config in PEFT_TYPE_TO_CONFIG_MAPPING.items()
+    if kind.value not in NOT_BY_ROW and not issubclass(config, PromptLearningConfig)
+]
+SETTINGS = {
+    "IA3": {"feedforward_modules": ["down_proj"]},
+    "LN_TUNING": {"target_modules": ["input_layernorm"]},
+    "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"], "token_indices": list(range(99))},
+    "SHADOW": {"target_modules": None},
+    "VBLORA": {"vector_length": 16, "num_vectors": 8},
+    "C3A": {"block_size": 16},
+    "WAVEFT": {"n_frequency": 64},
+}
+
+
+def with_two_adapters(method):
+    settings = {"target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
+    settings |= SETTINGS.get(method, {})
+    model = adapted(
+        zoo.tiny_model("llama"), PEFT_TYPE_TO_CONFIG_MAPPING[method], a=settings, b=settings
+    )
+    for name, weight in model.named_parameters():
+        if {"a", "b"} & {*name.split(".")} and weight.is_floating_point():
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore")
+def test_each_row_has_its_adapter_under_any_method(method, either_path):
+    model, names, prompts = with_two_adapters(method), ["b", "a", "__base__"], PROMPTS[:1] * 3
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    rows = continuous(model.get_base_model(), prompts, adapter_names=names, **options).logits[1]
+    for name, row in zip(names, rows, strict=True):
+        named = continuous(model, prompts[:1], adapter_name=name, **options).logits[1][0]
+        with using(model, name):
+            expected = model.generate(**pad(prompts[:1]), **options).logits[1][0]
+        torch.testing.assert_close([row, named], [expected] * 2, atol=2e-3, rtol=1e-3)
+    assert not any(one.allclose(other) for one, other in combinations(rows, 2))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

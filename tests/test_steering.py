@@ -348,3 +348,38 @@ def test_the_example(saved_model, capsys):
     flags = "--model", saved_model, "--strengths", -9, 0, 9, "--max-new-tokens", 6
     assert run_here("examples/steer.py", *flags) is None
     assert len({line.partition(":")[2] for line in capsys.readouterr().out.splitlines()}) == 3
+
+
+def narrow(model):
+    mlp = model.model.layers[1].mlp
+    for weight in mlp.up_proj.weight, mlp.gate_proj.weight:
+        weight.data = weight.data[:48].clone()
+    mlp.down_proj.weight.data = mlp.down_proj.weight.data[:, :48].clone()
+
+
+def bypass(model):
+    model.model.layers[1].mlp = identity = torch.nn.Identity()
+    identity.up_proj = torch.nn.Identity()
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize(
+    ("change", "option", "words"),
+    [
+        (lambda model: setattr(model.model.layers[1], "mlp", torch.nn.Tanh()), "steer", "deleted"),
+        (narrow, "steer", "changed its width"),
+        (narrow, "capture", "changed its width"),
+        (bypass, "capture", "no longer runs"),
+    ],
+)
+def test_only_its_request_fails_when_a_tapped_module_goes(change, option, words, either_path):
+    model, name = zoo.tiny_model("llama"), f"{LAYER}.mlp.up_proj"
+    generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=5)
+    tap = {"steer": {name: vector(0, 96)}} if option == "steer" else {"capture": [name]}
+    generator.submit(hf_cb.Request(PROMPTS[0], **tap))
+    generator.step()
+    change(model)
+    steer = {name: vector(1, 48)} if change is narrow else {LATER: vector(1)}
+    old, new = generator.run([hf_cb.Request(PROMPTS[1], steer=steer)], ordered=True)
+    assert old.finish_reason == "error" and words in old.error and name in old.error
+    assert [new.tokens] == steered_alone(model, PROMPTS[1:2], [5], [steer])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from inspect import ismethod
 from typing import Any, NamedTuple
 
 import torch
@@ -49,21 +50,28 @@ def check_name(model: nn.Module, name: object) -> None:
         )
 
 
-def check_switchable(model: Any, layers: Iterable[Any], names: Iterable[str]) -> None:
+def check_switchable(model: Any, layers: Collection[Any], names: Iterable[str]) -> None:
     """Raise unless `activating` gives what PEFT's `set_adapter` would."""
-    if merged := {name for layer in layers for name in getattr(layer, "merged_adapters", ())}:
-        raise ValueError(
-            f"the adapter {min(merged)!r} is merged into the weights, so no row can choose its "
-            "own; call unmerge_adapter()"
-        )
-    for name in set(names) - {BASE}:
-        config = model.peft_config[name]
-        acts_in_layers = any(name in _adapters_in(layer) for layer in layers)
-        if not acts_in_layers or getattr(config, "alora_invocation_tokens", None):
+    merged = {name for layer in layers for name in vars(layer).get("merged_adapters", ())}
+    for name in names:
+        if others := merged - {name}:
+            raise ValueError(
+                f"the adapter {min(others)!r} is merged into the weights, so no row can choose "
+                "another; call unmerge_adapter()"
+            )
+        if name != BASE and not (
+            any(name in _adapters_in(layer) for layer in layers)
+            and acts_in_layers(model.peft_config[name])
+        ):
             raise ValueError(
                 f"the adapter {name!r} acts outside the model's layers, so a row cannot choose it; "
                 "call set_adapter()"
             )
+
+
+def acts_in_layers(config: Any) -> bool:
+    """Tell whether an adapter needs nothing of PEFT's own `generate`, as virtual tokens do."""
+    return not (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None))
 
 
 def _adapters_in(layer: Any) -> set[str]:
@@ -100,6 +108,9 @@ def activating(layers: Iterable[nn.Module], name: str) -> list[Patch]:
             (vars(layer), "_active_adapter", [] if is_off else [name]),
             (vars(layer), "_disable_adapters", is_off),
         ]
+        # Shadow runs a network of its own, from hooks that ask their object for the adapter.
+        tuners = (vars(hook.__self__) for hook in compat.hooks_of(layer) if ismethod(hook))
+        patches += ((one, "active_adapter", name) for one in tuners if "active_adapter" in one)
     return patches
 
 
@@ -129,7 +140,7 @@ def factors_of(layer: Any, names: Iterable[str | None]) -> list[Factors | None] 
 
     The result is None if that is more than a product with two plain matrices.
     """
-    if type(layer).__name__ not in _LINEAR or layer.lora_variant:
+    if type(layer).__name__ not in _LINEAR or layer.lora_variant or layer.merged:
         return None
     active = (
         []
@@ -162,6 +173,26 @@ def _is_bare_matrix(part: Any) -> bool:
     if type(part) is not nn.Linear or part.bias is not None or "forward" in vars(part):
         return False
     return type(part.weight) is nn.Parameter and not any(compat.hook_tables(part))
+
+
+def passing_names(model: Any, names: Iterable[str]) -> list[Patch]:
+    """Make a PEFT model hand `adapter_names` on to `generate`, unless it can route the rows itself.
+
+    It would drop them in silence, for most methods and while its adapters are disabled.
+    """
+    layers = outermost_layers(model).values()
+    has_hooks = hasattr(model.base_model, compat.ROUTES_ROWS) and model.has_active_enabled_adapter
+    if has_hooks and all(map(_can_route, layers)):
+        return []
+    check_switchable(model, layers, dict.fromkeys([*names, model.active_adapter]))
+    dropped = model.special_peft_forward_args - {"adapter_names"}
+    return [(vars(model), "special_peft_forward_args", dropped)]
+
+
+def _can_route(layer: Any) -> bool:
+    if _is_wrapper(layer):
+        return isinstance(layer.original_module, nn.Linear | nn.Embedding)
+    return not any(vars(layer).get("use_dora", {}).values())
 
 
 def routing_of(model: nn.Module) -> Routing | None:

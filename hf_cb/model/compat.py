@@ -64,6 +64,7 @@ COMPUTING_WRAPPERS = frozenset(
         ("peft.utils.other", "make_inputs_require_grad"),
     ]
 )
+ROUTES_ROWS = "_enable_peft_forward_hooks"  # a method of those of PEFT's tuners that mix adapters
 GROWS_TABLE = "make_weights"  # a method of position embeddings that have no last position
 
 

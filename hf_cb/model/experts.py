@@ -12,6 +12,7 @@ from transformers.integrations import moe
 
 from . import compat
 from .code import is_users, layers_of, package_of
+from .modes import autocast_dtype
 
 REGISTRY = moe.ALL_EXPERTS_FUNCTIONS
 # These compute the same in plain PyTorch. Any other is a kernel that the user has chosen.
@@ -61,9 +62,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _would_be_cast(weight: Tensor) -> bool:
-    kind = weight.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return is_on and torch.get_autocast_dtype(kind) is not weight.dtype
+    return autocast_dtype(weight.device) not in (None, weight.dtype)
 
 
 def layers_in(modules: list[nn.Module]) -> list[Any]:

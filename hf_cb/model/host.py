@@ -19,6 +19,7 @@ from ..cache.memory import upload
 from ..core.fallback import Fallback
 from ..core.lazy import cached_property
 from . import compat
+from .adapters import acts_in_layers
 from .compat import Model
 from .hooks import with_stand_ins
 from .hub_kernels import without_hub_kernels
@@ -295,8 +296,7 @@ def unwrap(model: Any) -> Model:
         elif isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             model = model.module
         elif hasattr(model, "get_base_model"):
-            config = model.active_peft_config
-            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            if not acts_in_layers(model.active_peft_config):
                 raise ValueError(
                     "this adapter acts in PEFT's own generate; call model.generate(strategy='continuous')"
                 )

@@ -23,6 +23,7 @@ from . import compat
 from .attributes import Attributes
 from .checksum import Checksum, Kernel, Sample, can_read
 from .compat import Model
+from .modes import autocast_dtype
 
 
 class Key(NamedTuple):
@@ -131,10 +132,8 @@ class Identity:
 
 def _modes(device: torch.device) -> tuple[object, ...]:
     """torch's settings that change what a pass computes."""
-    kind = device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    precision = kind == "cuda" and torch.backends.cuda.matmul.fp32_precision
-    return device, is_cast and torch.get_autocast_dtype(kind), precision
+    precision = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision
+    return device, autocast_dtype(device), precision
 
 
 @cache

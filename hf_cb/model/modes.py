@@ -1,20 +1,20 @@
-"""Eval mode for a model that trains, so that our passes have no dropout and no checkpointing.
-
-A layer that reads its mode for another reason keeps it. In eval mode, bitsandbytes repacks a weight
-for good, into a form that has no backward pass, and DoRA fills a cache that training would outdate.
-"""
+"""The modes that a pass runs in: autocast, and eval mode for a model that trains."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from . import compat
 from .code import layers_of, names_in, package_of
-from .patches import Patch
+from .patches import Patch, within
+
+T = TypeVar("T")
 
 # All that their layers do in training alone is to be off in generation.
 _REGULARISING = ("transformers", "transformers_modules", "timm")
@@ -22,8 +22,25 @@ _REGULARISING = ("transformers", "transformers_modules", "timm")
 _OF_TRAINING = re.compile("(?i)drop|^rand|noise|bernoulli|gumbel|rrelu|running_|checkpoint")
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype in which autocast multiplies on this device, if it is on there."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def under_autocast(device: torch.device, dtype: torch.dtype | None, action: Callable[[], T]) -> T:
+    """Run an action as if `autocast_dtype` were this one."""
+    if autocast_dtype(device) is dtype:
+        return action()
+    return within(torch.autocast(device.type, dtype, enabled=dtype is not None), action)
+
+
 def in_eval_mode(training: list[nn.Module]) -> list[Patch]:
-    """Make the patches that put these modules into eval mode, but for those that keep theirs."""
+    """Make the patches that turn dropout and checkpointing off in these modules.
+
+    A layer that reads its mode for another reason keeps it. In eval mode, bitsandbytes repacks a
+    weight for good, into a form with no backward pass, and DoRA fills a cache that training outdates.
+    """
     examples = {type(module): module for module in training}
     kept = {kind for kind, module in examples.items() if _keeps_mode(module)}
     patches: list[Patch] = []

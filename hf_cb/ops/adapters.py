@@ -5,7 +5,7 @@ A token's *choice* is its adapter's place in the list that `patches` was given.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from ..model import adapters
 from ..model.adapters import Factors
-from ..model.patches import Patch, owner, replace_forward, with_patches, within
+from ..model.modes import autocast_dtype, under_autocast
+from ..model.patches import Patch, owner, replace_forward, with_patches
 from .base import Op
 from .pack import Pack, current_pack
-from .quantised import autocast_dtype
 
 CHOICES = "adapter choices"  # in `Pack.inputs`: `[1, tokens]`
 
@@ -89,18 +89,16 @@ class ByAdapter(Op):
         layer = pack.modules[self.index]
         patches = [] if name is None else adapters.activating([layer], name)
         forward = partial(with_patches, patches, partial(type(layer).forward, layer, x))
-        if self.autocast is None:
-            return forward()
-        return within(torch.autocast("cpu", self.autocast), forward)
+        return under_autocast(x.device, self.autocast, forward)
 
 
 def patches(
-    model: nn.Module, modules: Sequence[nn.Module], names: tuple[str | None, ...]
+    layers: Iterable[nn.Module], modules: Sequence[nn.Module], names: tuple[str | None, ...]
 ) -> list[Patch]:
-    """Make all adapter layers choose among these `names`, of which None stands for the active one."""
+    """Make adapter layers choose among these `names`, of which None stands for the active one."""
     indices = {module: index for index, module in enumerate(modules)}
     result = []
-    for layer in adapters.outermost_layers(model).values():
+    for layer in layers:
         if factors := adapters.factors_of(layer, names):
             result.append(replace_forward(layer, partial(_with_factors, layer, factors)))
         else:
@@ -114,20 +112,24 @@ def _with_factors(layer: Any, factors: list[Factors | None], x: Tensor) -> Tenso
         return result
     op = MixedLora(tuple(one.scale if one else 0.0 for one in factors), len(some.up))
     rows = x.reshape(-1, x.shape[-1]).to(some.down.dtype)
+    choices = _choices(pack, len(rows)).to(x.device).reshape(-1, 1)
+    if len(rows) > len(choices):  # the layer sees each head of a token apart
+        choices = choices.repeat_interleave(len(rows) // len(choices), 0)
     matrices = (matrix for one in factors for matrix in (one[:2] if one else (None, None)))
-    added = pack.apply(op, rows, _choices(pack, rows).reshape(-1, 1), *matrices)
+    added = pack.apply(op, rows, choices, *matrices)
     return (result + added.view(result.shape)).to(result.dtype)
 
 
 def _by_adapter(index: int, names: tuple[str | None, ...], x: Tensor) -> Tensor:
-    pack, tokens = current_pack(), x.shape[:-1] if x.is_floating_point() else x.shape
-    rows = x.reshape(1, -1, *x.shape[len(tokens) :])
-    op = ByAdapter(index, names, autocast_dtype())
-    result = pack.apply(op, rows, _choices(pack, rows[0]))
-    return result.view(*tokens, -1)
+    pack, outer = current_pack(), x.shape[:-1] if x.is_floating_point() else x.shape
+    choices = _choices(pack, outer.numel()).to(x.device)
+    tokens = outer[:2] if outer[:2].numel() == choices.shape[1] else outer[:1]
+    op = ByAdapter(index, names, autocast_dtype(x.device))
+    result = pack.apply(op, x.reshape(1, -1, *x.shape[len(tokens) :]), choices)
+    return result.view(*tokens, *result.shape[2:])
 
 
-def _choices(pack: Pack, rows: Tensor) -> Tensor:
-    """A layer of the head gets only the tokens whose logits are wanted."""
+def _choices(pack: Pack, rows: int) -> Tensor:
+    """Pick the choices for an input of so many rows. In the head, those are just the wanted tokens."""
     choices = pack.inputs[CHOICES]
-    return (choices if len(rows) == choices.shape[1] else choices[:, pack.keep]).to(rows.device)
+    return choices if rows >= choices.shape[1] else choices[:, pack.keep]

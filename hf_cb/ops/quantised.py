@@ -16,7 +16,8 @@ from torch import nn
 
 from ..model import compat
 from ..model.code import is_users, package_of
-from ..model.patches import Patch, replace_forward, within
+from ..model.modes import autocast_dtype, under_autocast
+from ..model.patches import Patch, replace_forward
 from .base import Apply, Op
 from .errors import CannotReplay
 from .linear import Linear
@@ -47,8 +48,9 @@ class OpaqueLayer(Op):
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         layer = pack.modules[self.index]
-        autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
-        return within(autocast, partial(type(layer).forward, layer, *tensors))
+        return under_autocast(
+            tensors[0].device, self.autocast, partial(type(layer).forward, layer, *tensors)
+        )
 
     def blank(self, *tensors: Any) -> torch.Tensor:
         return super().blank(self.run(current_pack(), *tensors))
@@ -119,7 +121,7 @@ def _forward(
     weight = _weight_only(layer)
     if not weight or kwargs or len(args) != 1 or type(x := args[0]) is not torch.Tensor:
         return otherwise(*args, **kwargs)
-    cast, (width, depth) = autocast_dtype(), weight.integers.shape
+    cast, (width, depth) = autocast_dtype(x.device), weight.integers.shape
     dtype, bias = cast or x.dtype, layer.bias
     fits = x.is_cpu and x.dtype in DTYPES and dtype in DTYPES and x.shape[-1:] == (depth,)
     if not (fits and (cast or layer.weight.dtype is dtype)):
@@ -136,10 +138,6 @@ def _as_node(op: Op, _: None, *tensors: torch.Tensor | None) -> torch.Tensor:
 
 
 def _as_opaque_node(index: int, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if kwargs or not all(map(torch.is_tensor, args)):
+    if kwargs or not args or not all(map(torch.is_tensor, args)):
         raise CannotReplay("one of its quantised layers takes more than tensors")
-    return current_pack().apply(OpaqueLayer(index, autocast_dtype()), *args)
-
-
-def autocast_dtype() -> torch.dtype | None:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return current_pack().apply(OpaqueLayer(index, autocast_dtype(args[0].device)), *args)

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from ..model import compat
 from ..model.patches import Patch, owner, replace_forward, with_patches
 from ..scheduling.plan import Segment
 from .base import Op
+from .errors import CannotReplay
 from .pack import Pack, current_pack
 
 HIDDEN_STATE = "hidden state "  # with a number, it names an entry of `Pack.outputs`
@@ -25,8 +28,8 @@ HIDDEN_STATE = "hidden state "  # with a number, it names an entry of `Pack.outp
 class Taps(NamedTuple):
     """This lists the taps of a pass: those that any of its jobs needs, and perhaps more.
 
-    A steered site reads its vectors from `Pack.inputs`, and a captured one fills `Pack.outputs`.
-    Both use the site's name.
+    A steered site reads its vectors from `Pack.inputs`, under its `str`. A captured one fills
+    `Pack.outputs`, under its name.
     """
 
     steered: frozenset[Site] = frozenset()
@@ -54,9 +57,10 @@ class Taps(NamedTuple):
         return any(site.is_in_head for site in self.sites)
 
     def patches(self, model: nn.Module) -> list[Patch]:
+        # One module has two sites if its width has changed between the arrivals of two jobs.
         patches = [
-            around_call(model.get_submodule(site.name), partial(_tap, self, site))
-            for site in self.sites
+            around_call(model.get_submodule(name), partial(_tap, self, list(sites)))
+            for name, sites in groupby(sorted(self.sites), attrgetter("name"))
         ]
         if self.keeps_hidden_states or self.reach_the_head:
             patches.append(around_call(model, partial(_tap_model, self)))
@@ -92,14 +96,25 @@ def _with_tensor(output: Any, key: Any, tensor: Tensor) -> Any:
     return output
 
 
-def _tap(taps: Taps, site: Site, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    output, pack = call(*args, **kwargs), current_pack()
+def _tap(taps: Taps, sites: list[Site], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = call(*args, **kwargs)
+    for site in sites:
+        output = _tapped(output, site, taps, current_pack())
+    return output
+
+
+def _tapped(output: Any, site: Site, taps: Taps, pack: Pack) -> Any:
     key, tensor = first_tensor(output)
-    assert tensor is not None
-    by_token = tensor.movedim(site.axis, 1) if site.axis > 1 else tensor
+    by_token = tensor.movedim(site.axis, 1) if tensor is not None and site.axis > 1 else tensor
+    if by_token is None or site.width not in (
+        by_token.shape[1:].numel(),
+        by_token.shape[2:].numel(),
+    ):
+        _fail_users_of(site, pack)
+        return output
     hidden = unchanged = by_token.reshape(1, -1, site.width)
     if site in taps.steered:
-        hidden = hidden + pack.inputs[site.name].to(hidden)
+        hidden = hidden + pack.inputs[str(site)].to(hidden)
     if site in taps.edited:
         hidden = pack.apply(OwnEdits(site), hidden)
     if site in taps.captured:
@@ -110,6 +125,15 @@ def _tap(taps: Taps, site: Site, call: Callable[..., Any], *args: Any, **kwargs:
     if site.axis > 1:
         changed = changed.movedim(1, site.axis).contiguous()
     return _with_tensor(output, key, changed)
+
+
+def _fail_users_of(site: Site, pack: Pack) -> None:
+    """End the jobs that tap a module whose output has changed its form since they came."""
+    if not pack.is_live:
+        raise CannotReplay(f"the output of `{site.name}` has changed its width")
+    for job in (segment.job for segment in pack.segments):
+        if job.options.variant and site in Taps.of([job.options.variant]).sites:
+            job.error = f"the output of `{site.name}` has changed its width"
 
 
 def _tap_model(taps: Taps, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,16 +1,18 @@
-"""This module gives each token of a pass its job's variant, and hands the captures to the jobs."""
+"""Each token's adapter and steering in a pass, and the way of its captures to its job."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..core.job import Job
-from ..core.variant import BASE, Site
+from ..core.variant import BASE, Site, Variant
 from ..model import adapters
 from ..model.host import Host
 from ..model.patches import Patch, owner, with_patches
@@ -23,14 +25,20 @@ T = TypeVar("T")
 
 
 class Needs(NamedTuple):
-    """Needs say how a pass must be patched. There is a recording for each value."""
+    """How a pass must be patched. There is a recording for each value."""
 
     taps: Taps = Taps()
     adapters: tuple[str | None, ...] = ()  # among which a token chooses; None is the active one
 
 
+class _Built(NamedTuple):
+    needs: Needs
+    patches: list[Patch]
+    modules: list[nn.Module]  # among which the patches know their layers by index
+
+
 class Variants:
-    """This patches the passes of one runner.
+    """The patches for adapters, steering and captures in the passes of one runner.
 
     Every pass is patched for all open jobs, and not only for its own. So one recording serves a
     whole call, in which rows come and go.
@@ -41,50 +49,60 @@ class Variants:
         self.host, self._mixes_adapters = host, mixes_adapters
         self.spies: list[Patch] = []  # the survey's, which see just the passes that taps would
         self._jobs: set[Job] = set()
-        self._needs = Needs()
-        self._patches: list[Patch] | None = None
+        self._built: _Built | None = None  # set in one piece, so Ctrl-C leaves no half of it
 
     def expect(self, jobs: Iterable[Job]) -> None:
         """Get ready for these jobs too, and no longer for those that have ended."""
-        self._jobs = {
-            job for job in (*self._jobs, *jobs) if job.options.variant and not job.finish_reason
-        }
-        variants = [job.options.variant for job in self._jobs if job.options.variant]
-        mixes = self._mixes_adapters and any(variant.adapter for variant in variants)
-        names = (None, BASE, *adapters.names_of(self.host.model)) if mixes else ()
-        if (needs := Needs(Taps.of(variants), names)) != self._needs:
-            self._needs, self._patches = needs, None
+        expected = set(filter(_open_variant, (*self._jobs, *jobs)))
+        if self._built and self._built.needs != self._needs_of(expected):
+            self._built = None
+        self._jobs = expected
 
     def forget_weights(self) -> None:
-        self._patches = None
-        self.expect([])
+        self._built = None
 
     def load(self, pack: Pack, segments: Sequence[Segment]) -> list[Patch]:
         """Put the variants of these segments into their pack, and return the patches for its pass."""
-        jobs = [job for job, *_ in segments if job.options.variant and not job.finish_reason]
+        jobs = [segment.job for segment in segments if _open_variant(segment.job)]
         if not self._jobs.issuperset(jobs):
             self.expect(jobs)
-        needs, host = self._needs, self.host
-        if needs == Needs():
+        needs, patches, modules = self._built or self._build()
+        if not patches:
             return self.spies
-        pack.patch_key, pack.segments, pack.modules = needs, segments, host.modules
-        for site in needs.taps.steered:
-            pack.inputs[site.name] = _vectors(site, segments, host.device)
+        pack.patch_key, pack.segments, pack.modules = needs, segments, modules
+        for site in sorted(needs.taps.steered):  # their order is part of a recording's key
+            pack.inputs[str(site)] = _vectors(site, segments, self.host.device)
         if needs.adapters:
-            choices = [self._choice_of(segment.job) for segment in segments]
-            pack.choices = set(choices)
-            pack.inputs[mixing.CHOICES] = host.tensor(np.repeat(choices, _sizes(segments))[None])
-        if self._patches is None:
-            self._patches = needs.taps.patches(host.model)
-            if needs.adapters:
-                self._patches += mixing.patches(host.model, host.modules, needs.adapters)
-        return self._patches
+            choices = [needs.adapters.index(_adapter_of(segment.job)) for segment in segments]
+            pack.choices, by_token = set(choices), np.repeat(choices, _sizes(segments))
+            pack.inputs[mixing.CHOICES] = self.host.tensor(by_token[None])
+        return patches
+
+    def _build(self) -> _Built:
+        model, modules = self.host.model, self.host.modules
+        variants = {job: variant for job in self._jobs if (variant := _open_variant(job))}
+        layers = adapters.outermost_layers(model) if any(map(_adapter_of, variants)) else {}
+        misfit = cache(partial(_misfit, model, list(layers.values())))
+        for job, variant in variants.items():  # the model may have changed since they came
+            job.error = misfit(variant.adapter, Taps.of([variant]).sites)
+        needs = self._needs_of(self._jobs)
+        patches = needs.taps.patches(model)
+        if needs.adapters:
+            patches += mixing.patches(layers.values(), modules, needs.adapters)
+        self._built = _Built(needs, patches, modules)
+        return self._built
+
+    def _needs_of(self, jobs: set[Job]) -> Needs:
+        variants = list(filter(None, map(_open_variant, jobs)))
+        mixes = self._mixes_adapters and any(variant.adapter for variant in variants)
+        names = (None, BASE, *adapters.names_of(self.host.model)) if mixes else ()
+        return Needs(Taps.of(variants), names)
 
     def collect(self, pack: Pack) -> None:
-        """After a pass: move to the CPU what its jobs capture. A position that comes again is skipped."""
-        for segment, start in _with_starts(pack.segments if pack.outputs else ()):
+        """Move to the CPU what the jobs capture of a pass. A position that comes again is skipped."""
+        for segment, start in _with_starts(pack.segments):
             job = segment.job
-            if not (variant := job.options.variant) or job.finish_reason:
+            if not (variant := _open_variant(job)):
                 continue
             wanted = {site.name: variant.captured for site in variant.captures.values()}
             if variant.keeps_hidden_states:
@@ -92,7 +110,9 @@ class Variants:
                 wanted |= dict.fromkeys(names, range(segment.last))
             for name, positions in wanted.items():
                 first, last = max(positions.start, segment.first), min(positions.stop, segment.last)
-                if first < last:
+                if name not in pack.outputs:
+                    job.error = f"the module `{name}` no longer runs"
+                elif first < last:
                     at = start + first - segment.first
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
                     kept = job.details.activations.setdefault(name, {})
@@ -111,28 +131,42 @@ class Variants:
             ends = accumulate(_sizes(segments))
             pack.keep = self.host.tensor([at for end in ends for at in range(end - wanted, end)])
         elif not self._mixes_adapters and (name := _adapter_of(segments[0].job)):
-            adapters.check_name(self.host.model, name)  # it may have been deleted
             patches += adapters.activating([self.host.model], name)
         result = with_patches(patches, forward)
         self.collect(pack)
         return result
 
-    def _choice_of(self, job: Job) -> int:
-        name = None if job.finish_reason or job.error else _adapter_of(job)
-        if name not in self._needs.adapters:
-            job.error, name = f"its adapter {name!r} has been deleted", None
-        return self._needs.adapters.index(name)
-
 
 class _RowsPack(Pack):
-    """This pack only carries tensors in and out, for a runner that uses the model's own attention."""
+    """A pack that only carries tensors in and out, for a runner that uses the model's own attention."""
 
     def __init__(self) -> None:
         self.begin([])
 
 
+def _open_variant(job: Job) -> Variant | None:
+    return None if job.finish_reason or job.error else job.options.variant
+
+
 def _adapter_of(job: Job) -> str | None:
-    return job.options.variant.adapter if job.options.variant else None
+    return variant.adapter if (variant := _open_variant(job)) else None
+
+
+def _misfit(
+    model: nn.Module, layers: list[Any], adapter: str | None, sites: frozenset[Site]
+) -> str | None:
+    """Say why the model can no longer run a job with this adapter and these taps, if it cannot."""
+    if adapter not in (None, BASE, *adapters.names_of(model)):
+        return f"its adapter {adapter!r} has been deleted"
+    try:
+        adapters.check_switchable(model, layers, [adapter] if adapter else [])
+        for site in sites:
+            model.get_submodule(site.name)
+    except ValueError as error:
+        return str(error)
+    except AttributeError:
+        return f"the module `{site.name}` has been deleted"
+    return None
 
 
 def _sizes(segments: Sequence[Segment]) -> list[int]:
