@@ -24,7 +24,7 @@ __all__ = [
 
 
 def _is_starting_the_command() -> bool:
-    """Python imports this package on its way to `__main__`, whose `--help` must not wait for torch."""
+    """Tell whether Python imports us on its way to `__main__`, whose `--help` must not wait for torch."""
     program = sys.argv[0] if sys.argv else ""
     if program == "-m" and len(sys.argv) <= len(sys.orig_argv):  # while Python seeks that module
         return sys.orig_argv[-len(sys.argv)] in ("hf_cb", "-mhf_cb")

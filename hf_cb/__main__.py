@@ -1,4 +1,4 @@
-"""This module is the `hf-cb` command, which also runs as `python -m hf_cb`."""
+"""The `hf-cb` command, which also runs as `python -m hf_cb`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> str | int | None:
 
 
 class _Help(argparse.HelpFormatter):
-    """This formatter adds a flag's default to its help, if it has one."""
+    """A formatter that adds a flag's default to its help, if it has one."""
 
     def _get_help_string(self, action: argparse.Action) -> str:
         has_default = action.default not in (None, argparse.SUPPRESS) and action.nargs != 0

@@ -1,4 +1,4 @@
-"""Importing this module adds the model "hf-cb" to lm-evaluation-harness.
+"""The model "hf-cb" of lm-evaluation-harness, which importing this module registers.
 
 `python -m hf_cb.lm_eval` runs the harness's command with it.
 """
@@ -40,7 +40,7 @@ def _warn(words: str) -> None:
 
 @register_model("hf-cb")
 class ContinuousLM(HFLM):
-    """This is the harness's `hf` model, but it refills rows and prefills shared text once.
+    """The harness's `hf` model, but with refill of rows, and one prefill of shared text.
 
     `rows` is our `max_batch_size`, a name that the harness uses. An encoder-decoder model runs as
     in `hf`.
@@ -64,7 +64,7 @@ class ContinuousLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[Pair], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
-        """Behind both `loglikelihood` and `loglikelihood_rolling`, which tokenize and cut windows."""
+        """Score pairs for `loglikelihood` and `loglikelihood_rolling`, which tokenize and cut windows."""
         if not self.is_ours:
             return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
         pairs, answers = [self._truncated(context, tokens) for _, context, tokens in requests], []
@@ -102,7 +102,7 @@ class ContinuousLM(HFLM):
         return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        """`_model_generate` cannot tell a request's own `max_length` from the harness's, so they go apart."""
+        """Run the requests that have their own `max_length` apart, since `_model_generate` cannot tell."""
         if not self.is_ours:
             return super().generate_until(requests, disable_tqdm)
         texts: dict[int, str] = {}
@@ -196,7 +196,7 @@ class ContinuousLM(HFLM):
         return [completion.tokens for completion in completions]
 
     def _as_stop(self, text: str) -> AnswerStop:
-        """Where the tokens seem to spell a stop, the harness's own criterion decides."""
+        """Make a stop string that the harness's own criterion has to confirm."""
 
         def confirm(tokens: list[int]) -> bool:
             criteria = stop_sequences_criteria(self.tokenizer, [text], 0, 1)

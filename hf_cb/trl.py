@@ -1,4 +1,4 @@
-"""This module gives TRL a rollout function: `GRPOTrainer(..., rollout_func=hf_cb.trl.rollout_func)`."""
+"""A rollout function for TRL: `GRPOTrainer(..., rollout_func=hf_cb.trl.rollout_func)`."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _model_inputs(
 
 
 def _batched(value: Any) -> torch.Tensor:
-    """One of a processor's outputs, which the trainer did not ask to be tensors."""
+    """Make a tensor of one of a processor's outputs, which the trainer has asked for as lists."""
     if not (isinstance(value, list) and isinstance(value[0], list)):
         return value if torch.is_tensor(value) else torch.as_tensor(np.array(value))
     rows = [torch.as_tensor(np.array(row)) for row in value]

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 from helpers import REAL_MODEL
+from jobs import read
 from programs import ROOT, run_here
 from texts import save_chat_model
 
@@ -34,29 +35,42 @@ WITH_SNIPPETS = [
 ]
 
 
-@pytest.mark.parametrize("page", WITH_SNIPPETS)
-def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, monkeypatch):
+EXAMPLES = [
+    line
+    for page in PAGES
+    for block in snippets(page, "sh")
+    for line in block.splitlines()
+    if line.startswith("python examples/") and "--data" in line
+]
+
+
+@pytest.fixture
+def data_files(tmp_path, monkeypatch):
+    """Those that the manual names, in the working folder."""
     monkeypatch.chdir(tmp_path)
-    if page in (
-        "requests",
-        "chats",
-    ):  # it needs a chat template, and a tokenizer that can spell JSON
-        saved_model = save_chat_model(tmp_path / "model")
     row = '{"instruction": "one", "question": "two", "answer": "#### 3", "document": "four", "summary": "five"}\n'
     for name in ("prompts.jsonl", "problems.jsonl", "articles.jsonl"):
         (tmp_path / name).write_text(row * 3)
-    names, blocks = {}, snippets(f"docs/{page}.md", "python")
-    for block in blocks:
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS)
+def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, data_files):
+    if page in ("requests", "chats"):  # they need a chat template, and a tokenizer that spells JSON
+        saved_model = save_chat_model(tmp_path / "model")
+    names = {}
+    for block in snippets(f"docs/{page}.md", "python"):
         exec(block.replace(REAL_MODEL, saved_model), names)
-    commands = [line for block in snippets(f"docs/{page}.md", "sh") for line in block.splitlines()]
-    local = [
-        shlex.split(line)[1:]
-        for line in commands
-        if line.startswith("python examples/") and "--data" in line
-    ]
-    for command in local:
-        assert run_here(*command, "--model", saved_model, "--max-new-tokens", 4) is None
-    assert blocks or local
+    assert names.keys() - {"__builtins__"}, "no snippet has run"
+
+
+def test_the_manuals_commands_answer_every_row(saved_model, tmp_path, data_files):
+    assert {shlex.split(line)[1] for line in EXAMPLES} == {
+        f"examples/{name}.py" for name in ("bulk_generate", "gsm8k", "summarize")
+    }
+    for number, line in enumerate(EXAMPLES):
+        flags = "--model", saved_model, "--max-new-tokens", 4, "--output", f"{number}.jsonl"
+        assert run_here(*shlex.split(line)[1:], *flags) is None
+        assert [row["tokens"] > 0 for row in read(tmp_path / f"{number}.jsonl")] == [True] * 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,7 +23,7 @@ from tokenizers import decoders
 from transformers import ProcessorMixin
 
 from hf_cb import Completion, ContinuousBatchGenerator, Request, Update
-from hf_cb.decoding.text import Decoder, Transcript
+from hf_cb.decoding.text import Detokenizer, TextStream
 
 pytestmark = pytest.mark.core
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "A goat?"}]
@@ -173,7 +173,7 @@ def test_records_are_made_and_compared_without_their_text():
 def test_the_pieces_add_up_to_the_tokenizers_own_text(family):
     """Of any tokens, cut off anywhere: special ones, unknown ones and stray bytes too."""
     tokenizer, draw = FAMILIES.get(family, real_tokenizer)(), random.Random(0)
-    decoder, size = Decoder(tokenizer), len(tokenizer)
+    decoder, size = Detokenizer(tokenizer), len(tokenizer)
     texts = ["a goat . do n't  ' s , café 🐐🐐\n日本 'v"] * (family != "few words")
     real = [id for text in texts for id in tokenizer.encode(text, add_special_tokens=False)]
     for length in [*range(1, 30), 150, 300]:
@@ -182,13 +182,13 @@ def test_the_pieces_add_up_to_the_tokenizers_own_text(family):
             start = draw.randrange(len(real) or 1)
             others = [draw.randrange(size)], [draw.randrange(size)], [EOS], [size + 3]
             tokens += draw.choice([*[real[start : start + 9]] * 4, *others])
-        transcript, told = Transcript(decoder), ""
+        stream, told = TextStream(decoder), ""
         for count in range(1, len(tokens) + 1):
             known = [token for token in tokens[:count] if token < size]
             whole = tokenizer.decode(known, skip_special_tokens=True)
-            assert transcript.whole(tokens[:count]) == told + transcript.rest_of(whole) == whole
-            told += transcript.news(tokens[:count])
-            transcript.acknowledge()
+            assert stream.whole(tokens[:count]) == told + stream.rest_of(whole) == whole
+            told += stream.delta(tokens[:count])
+            stream.acknowledge()
         assert len(told) >= len(whole) - 40
 
 
@@ -223,11 +223,11 @@ def test_a_tokenizer_that_rewrites_its_past_gets_a_warning():
 @pytest.mark.parametrize("family", ["byte-level", "unigram, clean-up"])
 def test_a_step_decodes_only_the_last_tokens(family, monkeypatch):
     tokenizer, sizes = FAMILIES[family](), []
-    decoder, tokens = Decoder(tokenizer), tokenizer.encode("a goat, " * 80)
-    decode, transcript = decoder.decode, Transcript(decoder)
+    decoder, tokens = Detokenizer(tokenizer), tokenizer.encode("a goat, " * 80)
+    decode, stream = decoder.decode, TextStream(decoder)
     monkeypatch.setattr(decoder, "decode", lambda some: sizes.append(len(some)) or decode(some))
     for count in range(len(tokens)):
-        transcript.news(tokens[:count])
+        stream.delta(tokens[:count])
     assert len(tokens) > 400 and max(sizes) < 80
 
 

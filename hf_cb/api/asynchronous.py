@@ -1,4 +1,4 @@
-"""`AsyncBatchGenerator` is the request interface under asyncio.
+"""The request interface under asyncio.
 
 The event loop only passes messages. The model runs in the thread of `worker.py`.
 """
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class AsyncBatchGenerator:
-    """This lets many coroutines share one batch. It takes `ContinuousBatchGenerator`'s arguments.
+    """One batch for many coroutines. It takes `ContinuousBatchGenerator`'s arguments.
 
     Use it in `async with`. The model runs in a thread of its own, in the torch modes of that line.
     """
@@ -117,7 +117,7 @@ class AsyncBatchGenerator:
 
 
 class _Channel:
-    """This carries messages between an event loop and a worker, for one `async with` block."""
+    """The messages between an event loop and a worker, for one `async with` block."""
 
     def __init__(self, make_worker: Callable[[], Worker]) -> None:
         self.loop = asyncio.get_running_loop()
@@ -153,7 +153,7 @@ class _Channel:
         pause.is_over.set()
 
     async def close(self) -> None:
-        """Even if it is cancelled, it returns only when the model is the user's again."""
+        """Stop the worker. Even if cancelled, return only when the model is the user's again."""
         self.is_open = False
         self._flush()
         self._inbox.put(None)
@@ -177,7 +177,7 @@ class _Channel:
     def _work(
         self, make_worker: Callable[[], Worker], modes: Callable[[], AbstractContextManager[Any]]
     ) -> None:
-        """All that the thread does."""
+        """Make the worker, and serve until the block is left. This is all that the thread does."""
         try:
             with modes():
                 self.worker = make_worker()

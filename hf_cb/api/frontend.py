@@ -21,7 +21,7 @@ from ..decoding.processors import jobs_own, scores_device
 from ..decoding.row_options import take_row_options
 from ..decoding.schema import Schemas
 from ..decoding.scores import Scorer, scoring_job
-from ..decoding.text import Decoder, Transcript
+from ..decoding.text import Detokenizer, TextStream
 from ..inputs.padding import RowNames
 from ..inputs.pairs import read_pair
 from ..inputs.reader import (
@@ -72,7 +72,7 @@ class _Derived:
 
     fingerprint: str
     settings: Settings
-    decoder: Decoder | None
+    detokenizer: Detokenizer | None
     by_options: dict[str, _Shared] = field(default_factory=dict)
 
 
@@ -105,11 +105,11 @@ class Frontend:
         return self._current().settings
 
     @property
-    def decoder(self) -> Decoder:
+    def detokenizer(self) -> Detokenizer:
         """That of the tokenizer, which must have been given."""
-        decoder = (self._derived or self._current()).decoder
-        assert decoder
-        return decoder
+        detokenizer = (self._derived or self._current()).detokenizer
+        assert detokenizer
+        return detokenizer
 
     def read(self, request: Request, id: Hashable) -> PreparedRequest:
         """Make a job of a request, to be admitted. A bad one raises, and changes nothing for others."""
@@ -148,13 +148,15 @@ class Frontend:
             penalties=answer.penalties,
             callbacks=own_callbacks,
         )
-        decoder = _decoder_of(settings.tokenizer) if "tokenizer" in options else derived.decoder
+        detokenizer = (
+            _detokenizer_of(settings.tokenizer) if "tokenizer" in options else derived.detokenizer
+        )
         return PreparedRequest(
             Job(id, prompt, job_options),
             settings,
             variant,
             seed,
-            Transcript(decoder) if decoder else None,
+            TextStream(detokenizer) if detokenizer else None,
             answer.format_of(encoded, prompt.ids, settings.tokenizer, thought),
         )
 
@@ -192,11 +194,13 @@ class Frontend:
     def failed(self, id: Hashable, error: Exception) -> PreparedRequest:
         """Make a job that has ended already, by which a bad request gets its completion."""
         derived = self._derived or self._current()
-        settings, decoder = derived.settings, derived.decoder
+        settings, detokenizer = derived.settings, derived.detokenizer
         rules = Rules(keeps_logprobs=settings.output_logprobs, top_count=settings.top_count)
         job = Job(id, Prompt(f"request {id!r}", ()), JobOptions(0, rules))
         job.fail(str(error))
-        return PreparedRequest(job, settings, transcript=Transcript(decoder) if decoder else None)
+        return PreparedRequest(
+            job, settings, text_stream=TextStream(detokenizer) if detokenizer else None
+        )
 
     def _current(self) -> _Derived:
         """Derive all anew if the user has changed a generation config, the vocabulary or the device."""
@@ -207,7 +211,7 @@ class Frontend:
         fingerprint = repr((fields, size, output_vocabulary(model), scores_device(model)))
         if not (derived and derived.fingerprint == fingerprint):
             settings = Settings(model, self.defaults)
-            self._derived = derived = _Derived(fingerprint, settings, _decoder_of(tokenizer))
+            self._derived = derived = _Derived(fingerprint, settings, _detokenizer_of(tokenizer))
         return derived
 
     def _read(
@@ -303,9 +307,9 @@ def _rules_with(stages: _Stages, settings: Settings, schemas: Schemas | None) ->
     return rules
 
 
-def _decoder_of(tokenizer: object) -> Decoder | None:
+def _detokenizer_of(tokenizer: object) -> Detokenizer | None:
     """Return None for any other object, which stock too lets pass until something needs a tokenizer."""
-    return Decoder(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
+    return Detokenizer(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
 
 
 def _is_set(value: object) -> bool:

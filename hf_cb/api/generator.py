@@ -239,8 +239,8 @@ class ContinuousBatchGenerator:
             for job in self._delivered:
                 if job.finish_reason:
                     self._forget(job)
-                elif transcript := self._requests[job].transcript:
-                    transcript.acknowledge()
+                elif text_stream := self._requests[job].text_stream:
+                    text_stream.acknowledge()
             self._delivered = []
 
     def _forget(self, job: Job) -> None:

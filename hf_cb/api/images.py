@@ -1,4 +1,4 @@
-"""This module gives each prompt its own images, and works out where they lie among its tokens.
+"""The assignment of images to prompts, and to places among their tokens.
 
 Only the vision tower knows how many tokens stand for an image, so this happens once an engine is
 there. A *picture* is the least that the tower takes: an image, or one tile of it.
@@ -137,8 +137,8 @@ def _lay_out(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> str | N
     if not tower_of(host.model) or any(CROSS_MASK in _media(prompt).by_token for prompt in prompts):
         return "it reads images in a way of its own, such as by cross-attention"
     place = partial(_place, host, engine.choice.kind.cuts_typed_prompts)
-    if obstacle := next(filter(None, map(place, prompts)), None):
-        return obstacle
+    if reason := next(filter(None, map(place, prompts)), None):
+        return reason
     for prompt in prompts:
         gallery.expect(_media(prompt))
     prompt = max(prompts, key=lambda prompt: (len(_media(prompt).pictures) > 1, -len(prompt.ids)))
@@ -202,7 +202,7 @@ def _place(host: Host, cuts_typed_prompts: bool, prompt: Prompt) -> str | None:
 
 
 def _axes(host: Host, prompt: Prompt) -> list[list[int]]:
-    """The positions that stock gives this prompt, if they have several axes."""
+    """Return the positions that stock gives this prompt, if they have several axes."""
     if not compat.has_own_positions(host.model):
         return []
     ids = host.tensor([list(prompt.ids)])

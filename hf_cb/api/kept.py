@@ -1,4 +1,4 @@
-"""These functions read and free what we keep of a model between calls."""
+"""`last_stats` and `release`, which read and free what we keep of a model between calls."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These tables say what we do with each option of `generate`. None is silently ignored."""
+"""Tables of what we do with each option of `generate`. None is silently ignored."""
 
 from __future__ import annotations
 
@@ -91,19 +91,19 @@ def refusal(name: str, why: str) -> ValueError:
 
 
 def switched_off(name: str) -> str:
-    """The keyword that turns off an option which only stock runs, such as `num_beams=1`."""
+    """Return the keyword that turns off an option which only stock runs, such as `num_beams=1`."""
     values = (FOR_STOCK | {"num_beams": (1,)}).get(name) or (compat.config_defaults().get(name),)
     return f"{name}={None if values is _EXACT_CACHES else values[0]}"
 
 
 def arguments_for_stock() -> set[str]:
-    """The arguments of `generate` that only stock takes, with any that a newer transformers has added."""
+    """Name the arguments of `generate` that only stock takes, also those of a newer transformers."""
     named = inspect.signature(GenerationMixin.generate).parameters
     return {*named, *STOCK_ARGUMENTS} - HONOURED_ARGUMENTS - {"self", "kwargs"}
 
 
 def sort_fields(config: GenerationConfig) -> tuple[list[str], list[str]]:
-    """The names of the fields that only stock runs, and of entries that stock does not know."""
+    """Name the fields that only stock runs, and the entries that stock does not know."""
     for_stock, foreign = [], []
     for name, value in vars(config).items():
         if value is None or name.startswith("_"):
@@ -132,7 +132,7 @@ def whole_number(name: str, value: Any, minimum: int, maximum: int | None = None
 
 
 def top_count(value: Any, model: compat.Model) -> int:
-    """How many of the likeliest tokens `top_logprobs` asks for."""
+    """Check `top_logprobs`, and return how many of the likeliest tokens it asks for."""
     count = 0 if value is None else whole_number("`top_logprobs`", value, 0)
     if count and count > (size := output_vocabulary(model)):
         raise ValueError(f"`top_logprobs` is {count}, but the model has only {size} tokens")

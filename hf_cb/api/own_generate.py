@@ -1,4 +1,4 @@
-"""These functions let a model's own `generate`, or PEFT's, prepare a call before we answer it.
+"""The preparation of a call by a model's own `generate`, or by PEFT's, before we answer it.
 
 Whisper's and SeamlessM4T's add language tokens, and PEFT's sets its adapters up. Each then calls
 the common `generate`. A generator is called directly, so it has to send its calls that way itself.
@@ -30,7 +30,7 @@ _ONE_PASS = "a request is one pass over one window of audio; use generate()"
 
 
 class Inner(NamedTuple):
-    """This names the function that answers the common `generate`, once the model's own has called it."""
+    """The function that answers the common `generate`, once the model's own has called it."""
 
     answer: Answer
 
@@ -86,7 +86,7 @@ def split_call(
 
 
 def _prepared(model: Model, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which the common `generate` would first be called."""
+    """Return the arguments with which the common `generate` would first be called."""
 
     def stop(model: Model, inner: dict[str, Any]) -> None:
         raise _Reached(inner)
@@ -103,7 +103,7 @@ def peft_model_in(wrapper: torch.nn.Module) -> Any:
 
 
 def acts_in_generate(peft: Any) -> bool:
-    """Whether a PEFT model does work in its `generate`, so that its layers alone give other answers."""
+    """Tell whether a PEFT model works in its `generate`, so that its layers alone give other answers."""
     return peft is not None and hasattr(type(peft.base_model), "generate")
 
 

@@ -8,7 +8,7 @@ from ..core.job import Job
 from ..core.request import Completion, Score, Update
 from ..decoding import noise_key
 from ..decoding.scores import scorer_of, unzipped
-from ..decoding.text import Transcript
+from ..decoding.text import TextStream
 from .answers import Format
 from .seeds import fresh_seed
 from .settings import Settings
@@ -24,7 +24,7 @@ class PreparedRequest:
     settings: Settings
     variant: VariantOptions = field(default_factory=VariantOptions)
     seed: int | None = None  # its own
-    transcript: Transcript | None = None
+    text_stream: TextStream | None = None
     format: Format | None = None
 
     def set_noise(self, arrival: int) -> None:
@@ -37,13 +37,13 @@ class PreparedRequest:
             options.noise_key = noise_key(seed, arrival, 0)
 
     def update(self, has_token: bool) -> Update:
-        """Say what the last step has done. The same text comes again until the transcript is acknowledged."""
+        """Say what the last step has done. The same text comes again until its stream is acknowledged."""
         job, text = self.job, None
         completion = self.completion() if job.finish_reason else None
-        if self.transcript and completion:
-            text = self.transcript.rest_of(completion.text or "")
-        elif self.transcript:
-            text = self.transcript.news(job.tokens)
+        if self.text_stream and completion:
+            text = self.text_stream.rest_of(completion.text or "")
+        elif self.text_stream:
+            text = self.text_stream.delta(job.tokens)
         return Update(job.id, job.tokens[-1] if has_token else None, completion, text)
 
     def completion(self) -> Completion:
@@ -59,7 +59,7 @@ class PreparedRequest:
             details.logprobs if rules.keeps_logprobs else None,
             job.finish_reason,
             job.error,
-            text=self.transcript.whole(job.tokens) if self.transcript else None,
+            text=self.text_stream.whole(job.tokens) if self.text_stream else None,
             top_tokens=top_tokens,
             top_logprobs=top_logprobs,
             weight_versions=details.weight_versions,

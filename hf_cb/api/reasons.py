@@ -49,14 +49,14 @@ def check_beam_options(settings: Settings, own: list[str]) -> None:
     """
     names = settings.watchers + ["output_hidden_states"] * settings.keeps_hidden_states + own
     if names:
-        obstacle = quoted(names)
+        other = quoted(names)
     elif settings.stop_length is not None:
-        obstacle = "a `MaxLengthCriteria`"
+        other = "a `MaxLengthCriteria`"
     elif settings.processors_keep_state:
-        obstacle = "a logits processor that keeps state"
+        other = "a logits processor that keeps state"
     else:
         return
-    raise Fallback(f"it sets `num_beams` together with {obstacle}", ONE_BEAM)
+    raise Fallback(f"it sets `num_beams` together with {other}", ONE_BEAM)
 
 
 def check_image_options(settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""These functions turn the `seed` option into the keys that decide each row's samples."""
+"""The noise keys, which decide each row's samples, from the `seed` option."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def seed_for_trainer(seed: Any, trainer: Trainer) -> Any:
 
 
 def _calling_trainer() -> Trainer | None:
-    """Trainers pass nothing that tells them from other callers, so look up the stack."""
+    """Find the trainer up the stack, since it passes nothing that tells it from other callers."""
     base = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     frame = inspect.currentframe() if base else None
     while base and frame:

@@ -155,7 +155,7 @@ class Settings:
         return self.spelling.spell(self.config.stop_strings) if self.spelling else ()
 
     def _read_criteria(self) -> None:
-        """A criterion of one of stock's own types replaces the option that stands for it."""
+        """Let a criterion of one of stock's own types replace the option that stands for it."""
         criteria = self.callbacks.criteria
         kinds = set(map(type, criteria))
         if MaxTimeCriteria in kinds:
@@ -268,7 +268,7 @@ class Settings:
 
 
 def _is_special_search(config: GenerationConfig) -> bool:
-    """Whether a beam search samples, has groups or has a time limit, which only stock's can."""
+    """Tell whether a beam search samples, has groups or has a time limit, which only stock's can."""
     has_groups = (config.num_beam_groups or 1) > 1
     return bool(config.do_sample or has_groups or config.low_memory or config.max_time is not None)
 

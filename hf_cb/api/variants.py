@@ -1,4 +1,4 @@
-"""This module reads adapters, steering and captures from a call's options, and lays the captures out."""
+"""Each row's adapter, steering and captures, from a call's options; and the layout of captures."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module is the thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
+"""The thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Outcome = Update | BaseException
 
 @dataclass(eq=False)
 class Ticket:
-    """A ticket is one coroutine's wait for one request. It is sent again when it is abandoned."""
+    """One coroutine's wait for one request. It is sent again when it is abandoned."""
 
     request: Request
     is_streamed: bool
@@ -30,7 +30,7 @@ class Ticket:
 
 @dataclass(eq=False)
 class Pause:
-    """A pause asks the worker to leave the model alone from the end of its step until `is_over` is set."""
+    """An order to leave the model alone, from the end of a step until `is_over` is set."""
 
     begin: Callable[[], None]  # for the worker to call
     is_over: threading.Event = field(default_factory=threading.Event)
@@ -41,7 +41,7 @@ Mail = list[tuple[Ticket, Outcome]]
 
 
 class Worker(ContinuousBatchGenerator):
-    """A worker is a generator that takes tickets from an inbox, steps, and sends the updates back."""
+    """A generator that takes tickets from an inbox, steps, and sends the updates back."""
 
     _tickets: dict[Job, Ticket]  # of the jobs whose end is not yet reported
 

@@ -1,4 +1,4 @@
-"""This module is `hf-cb batch`, which answers a file of requests in OpenAI's batch format."""
+"""`hf-cb batch`, which answers a file of requests in OpenAI's batch format."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..data import driver
 from ..data.arguments import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
 from ..data.model import JobModel
 from ..inputs.image_files import image_folder
-from .report import report
+from . import report
 
 HELP = "Answer a file of requests in OpenAI's batch format. Run the same command again to resume."
 

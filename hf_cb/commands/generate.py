@@ -1,4 +1,4 @@
-"""This module is `hf-cb generate`, which answers every row of a file or a dataset."""
+"""`hf-cb generate`, which answers every row of a file or a dataset."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
 from ..data.text import lines, located
 from ..inputs.image_files import image_folder
-from .report import report
+from . import report
 
 HELP = "Generate for every row of a file or a dataset. Run the same command again to resume."
 

@@ -1,4 +1,4 @@
-"""These records say how a chat is put to a model, and what its answer may be."""
+"""Records of how a chat is put to a model, and of what its answer may be."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Tool = JsonObject  # as OpenAI declares one: {"type": "function", "function": {.
 
 
 class ChatOptions(NamedTuple):
-    """These are the options of a request that go to the chat template."""
+    """The options of a request that go to the chat template."""
 
     tools: list[Tool] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -26,7 +26,7 @@ class ChatOptions(NamedTuple):
 
 
 class Thought(NamedTuple):
-    """A thought is what a reasoning model writes before its answer. These are the texts around it."""
+    """The markers around what a reasoning model writes before its answer."""
 
     opening: str  # empty if the prompt has opened it already
     closing: str

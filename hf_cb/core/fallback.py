@@ -6,7 +6,8 @@ from __future__ import annotations
 class Fallback(Exception):
     """A reason why only stock's code can give the right answer, and what the user can do about it.
 
-    It never reaches the user as it is: `api/` goes to stock with a warning, or raises a `ValueError`.
+    It never reaches the user as it is: a call goes to stock with a warning, and a request raises a
+    `ValueError`. `api/fallback.py` is where it is caught.
 
     Args:
         reason: A clause that can follow "since".

@@ -1,4 +1,4 @@
-"""These records go into the request interface, and come out of it."""
+"""The records that go into the request interface, and come out of it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Encoded:
 
 
 class Request:
-    """A request is one prompt, and the options in which it differs from the generator's defaults.
+    """One prompt, and the options in which it differs from the generator's defaults.
 
     The prompt is a string, a list of chat messages, token ids without padding, or a tokenizer's
     output for one row. The options are those of `generate`, and those for chats, constraints
@@ -59,7 +59,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """A completion is the answer to a request. `tokens` are the new ones, EOS included; `error` says why it failed."""
+    """The answer to a request. `tokens` are the new ones, EOS included; `error` says why it failed."""
 
     id: Hashable
     tokens: list[int]
@@ -80,7 +80,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Score:
-    """A score says how likely a continuation is. Each list has one entry for each of its tokens."""
+    """The likelihood of a continuation. Each list has one entry for each of its tokens."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -92,7 +92,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Update:
-    """An update says what one step did for one request. `token` is None if it ended without one."""
+    """What one step did for one request. `token` is None if it ended without one."""
 
     id: Hashable
     token: int | None

@@ -1,4 +1,4 @@
-"""This module runs one process's tasks through the model, and writes their lines of output."""
+"""One process's part of a job: its tasks go through the model, and their lines are written."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def answer(
 
 @dataclass
 class _OpenLine:
-    """This record collects the completions of a line until all its requests have ended."""
+    """The completions of a line, collected until all its requests have ended."""
 
     pending: PendingLine
     ended: dict[int, Completion] = field(default_factory=dict)
@@ -75,7 +75,7 @@ class _OpenLine:
 
 
 class _RequestStream:
-    """This iterator yields the tasks' requests, and writes a line when its requests have ended.
+    """An iterator over the tasks' requests, which writes a line when its requests have ended.
 
     The generator reads hundreds of requests ahead, and that many images do not fit in memory. So
     the iterator stops while the images in flight pass `MAX_PIXEL_BYTES`, and goes on when the

@@ -1,4 +1,4 @@
-"""This module declares the command-line options that the commands and `run_job` share."""
+"""The command-line options that the commands and `run_job` share."""
 
 from __future__ import annotations
 

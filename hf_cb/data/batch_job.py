@@ -1,4 +1,4 @@
-"""This module is the job of `hf-cb batch`: each request gets a line, with a response or an error."""
+"""The job of `hf-cb batch`: each request gets a line, with a response or an error."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ID, _DIGITS = "batch_req_", 16
 
 
 class BatchJob:
-    """This `FileJob` answers a batch file. It knows a request by its `custom_id`."""
+    """A `FileJob` that answers a batch file. It knows a request by its `custom_id`."""
 
     unit = "request"
 
@@ -46,7 +46,7 @@ class BatchJob:
         budget: int | None,
         beams: int | None,
     ) -> None:
-        """`seed` and `budget` apply to the requests that have no seed or token limit of their own."""
+        """Take a `seed` and a `budget` for the requests that have no seed or token limit of their own."""
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
         self._path, self._images, self._seed, self._budget = path, images, seed, budget

@@ -1,4 +1,4 @@
-"""This module computes digests of a model's files, so that a resumed job can tell if they changed.
+"""A checkpoint's files, and digests by which a resumed job can tell if they have changed.
 
 Only content counts, so a folder that was copied or touched has the same digests.
 """
@@ -58,7 +58,7 @@ def holder_of(name: str, *files: str) -> str:
 
 
 class _Folder:
-    """This class finds a model's files, on this disk or on the Hub."""
+    """A model's files, on this disk or on the Hub."""
 
     def __init__(self, name: str, may_download: bool) -> None:
         self.name, self.may_download = name, may_download

@@ -1,4 +1,4 @@
-"""This module finds a column in a row, whatever the case and spacing of its name."""
+"""The cells of a row, found whatever the case and spacing of a column's name."""
 
 from __future__ import annotations
 

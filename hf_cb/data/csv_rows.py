@@ -1,4 +1,4 @@
-"""This module reads the rows of a CSV file, finding its delimiter and its header."""
+"""The rows of a CSV file, whose delimiter and header are found."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RULE = re.compile(r"[ \t]*\|?(?:[ \t]*:?-+:?[ \t]*\|)+(?:[ \t]*:?-+:?)?\s*")  #
 
 
 class _CsvLayout(NamedTuple):
-    """This record says how a CSV file is laid out."""
+    """The layout of a CSV file."""
 
     delimiter: str
     top: int  # lines above the header

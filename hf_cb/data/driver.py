@@ -1,4 +1,4 @@
-"""This module runs a job: it checks the input, shares out the tasks, generates, and merges."""
+"""The driver of a job: it checks the input, shares out the tasks, generates, and merges."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .results import JobResults
 
 
 class _Assignment(NamedTuple):
-    """This record is what the main process tells the others once the input is checked."""
+    """What the main process tells the others once the input is checked."""
 
     files: JobFiles
     lines: list[int]  # how many each process must write

@@ -1,4 +1,4 @@
-"""This module defines what the driver needs from a kind of job, and the records that they exchange."""
+"""What the driver needs from a kind of job, and the records that they exchange."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Pair = tuple[list[int], list[int]]  # a context, and its continuation
 
 
 class Task(NamedTuple):
-    """A task is one row or request of the input, after it has been checked."""
+    """One row or request of the input, after it has been checked."""
 
     where: str  # its place in the input, for messages
     keys: list[str]  # one for each line that it gets in the output
@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 class LineStatus(NamedTuple):
-    """This record says which task a line of the output answers, and how that ended."""
+    """Which task a line of the output answers, and how that ended."""
 
     key: str
     reason: str  # why it ended; "error" if it is to be tried again
@@ -37,7 +37,7 @@ class LineStatus(NamedTuple):
 
 
 class PendingLine(NamedTuple):
-    """This record holds the requests for one line of output, and the function that makes the line."""
+    """The requests for one line of output, and the function that makes the line."""
 
     requests: list[Request]
     finish: Callable[[list[Completion], list[Score]], JsonObject]
@@ -47,7 +47,7 @@ class PendingLine(NamedTuple):
 
 
 class FileJob(Protocol):
-    """A file job turns an input into tasks, and completions into lines of output.
+    """A kind of job, which turns an input into tasks, and completions into lines of output.
 
     `GenerateJob` and `BatchJob` implement it. The driver does all the rest for both.
     """
@@ -79,14 +79,14 @@ class FileJob(Protocol):
 
 
 class Throughput(NamedTuple):
-    """This record says how many tokens this run made, and in what time, without loading."""
+    """The tokens that this run made, and the time that took without loading."""
 
     tokens: int = 0
     seconds: float = 0.0
 
 
 class JobSummary(NamedTuple):
-    """This record describes a finished job's whole output, for the closing report."""
+    """The figures of a finished job's whole output, for the closing report."""
 
     reasons: Counter[str]
     first_error: str | None

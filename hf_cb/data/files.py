@@ -1,4 +1,4 @@
-"""This module names the files of a job, and locks them.
+"""The names of a job's files, and its lock.
 
 Process 0 appends to the output itself. Everything else that a running job needs is in a folder of
 its own, so that it cannot collide with a user's file.
@@ -20,7 +20,7 @@ _SETTINGS, _LOCK, _FOLDER = ".settings.json", ".lock", ".parts"
 
 
 class JobFiles:
-    """This class holds the paths of a job's output, its settings and its working folder."""
+    """The paths of a job's output, its settings and its working folder."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)  # for messages

@@ -1,4 +1,4 @@
-"""This module is the job of `hf-cb generate` and `run_job`: a line for each sample of each row."""
+"""The job of `hf-cb generate` and `run_job`: a line for each sample of each row."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop ra
 
 
 class PromptRow(NamedTuple):
-    """This record is a row of the input, with its prompt built and checked."""
+    """A row of the input, with its prompt built and checked."""
 
     where: str
     prompt: str | list[JsonObject]  # as the output repeats it
@@ -40,7 +40,7 @@ class PromptRow(NamedTuple):
 
 @dataclass(frozen=True)
 class GenerateFlags:
-    """This record holds the flags that `hf-cb generate` has beyond those of `job_parser`.
+    """The flags that `hf-cb generate` has beyond those of `job_parser`.
 
     A job's stored settings name only those that are set, so a new flag does not stop old jobs.
     """
@@ -73,7 +73,7 @@ class GenerateFlags:
 
 
 class GenerateJob:
-    """This `FileJob` answers rows of prompts. It knows a row by its place in the input."""
+    """A `FileJob` that answers rows of prompts. It knows a row by its place in the input."""
 
     unit = "row"
 
@@ -204,7 +204,7 @@ class GenerateJob:
         """Return the labels to score. An answer that was cut off may not have come to its own."""
         (done,) = completions
         return (
-            label_pairs(self._flags.choices or [], prompt, done, frontend.decoder)
+            label_pairs(self._flags.choices or [], prompt, done, frontend.detokenizer)
             if done.finish_reason == "eos"
             else []
         )
@@ -238,7 +238,7 @@ class GenerateJob:
         if self._flags.logprobs:
             line |= {"token_ids": done.tokens, "logprobs": done.logprobs}
         if self._flags.top_logprobs:
-            piece = frontend.decoder.piece
+            piece = frontend.detokenizer.piece
             line["top_logprobs"] = [
                 [
                     {"id": token, "text": piece(token).decode(errors="replace"), "logprob": p}

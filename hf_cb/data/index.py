@@ -1,4 +1,4 @@
-"""This module records where each line of a job's output is, and in what order the lines belong.
+"""An index of where each line of a job's output is, and in what order the lines belong.
 
 It uses SQLite on disk, so memory does not grow with the job.
 """
@@ -22,7 +22,7 @@ _IN_ORDER = "FROM wanted CROSS JOIN lines USING (key) WHERE {} ORDER BY wanted.r
 
 
 class LineLocation(NamedTuple):
-    """This record says where a line is, in one of a job's files."""
+    """The place of a line, in one of a job's files."""
 
     file: int
     number: int  # of the line
@@ -39,7 +39,7 @@ def scratch_database(tables: str) -> sqlite3.Connection:
 
 
 class LineIndex:
-    """This class matches the lines that a job has written with the lines that its input wants."""
+    """The lines that a job has written, matched with those that its input wants."""
 
     def __init__(self) -> None:
         self._database = scratch_database(_TABLES)

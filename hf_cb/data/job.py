@@ -1,12 +1,13 @@
-"""This module runs a job on a list of prompts from Python, in one process or under a launcher."""
+"""Jobs from Python: `run_job` on a list of prompts, and `mean_metric` to score its answers."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ..inputs.image_files import ImageFolder
@@ -50,3 +51,27 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[in
     from ..inputs.chats import encode_chat
 
     return list(encode_chat([{"role": "user", "content": text}], tokenizer, False)["input_ids"])
+
+
+def mean_metric(score: Callable[[str, str], dict[str, float]]) -> Any:
+    """Return a metric that averages `score(prediction, reference)` over the rows, with no download.
+
+    Use it as `metric.compute(predictions=..., references=...)`. It needs the `evaluate` extra.
+    """
+    import datasets
+    import evaluate
+
+    class MeanMetric(evaluate.Metric):
+        def _info(self) -> Any:
+            features = datasets.Features(
+                dict.fromkeys(("predictions", "references"), datasets.Value("string"))
+            )
+            return evaluate.MetricInfo(
+                description=score.__doc__ or "", citation="", features=features
+            )
+
+        def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
+            rows = [score(*pair) for pair in zip(predictions, references, strict=True)]
+            return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+    return MeanMetric(keep_in_memory=True)

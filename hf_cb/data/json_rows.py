@@ -1,4 +1,4 @@
-"""This module reads the rows of a JSONL or JSON file."""
+"""The rows of a JSONL or JSON file."""
 
 from __future__ import annotations
 

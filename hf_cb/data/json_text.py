@@ -1,4 +1,4 @@
-"""This module reads and writes a job's JSON with the `json` library, keeping numbers as typed.
+"""A job's JSON, read and written with the `json` library, but with numbers kept as typed.
 
 A float cannot stand for a user's number: `1.10` may be a version, and a long id would be rounded.
 """
@@ -25,7 +25,7 @@ _MARKED = re.compile(f'"{_MARK}([^"]*)"')
 
 @dataclass(frozen=True)
 class TypedNumber:
-    """This class holds the digits of a number that a float would print in another way."""
+    """The digits of a number that a float would print in another way."""
 
     text: str
 

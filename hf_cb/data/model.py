@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..core.checks import require
 from ..core.lazy import cached_property
 from .checkpoint import base_of, has_adapter, holder_of
 
@@ -33,7 +32,7 @@ class JobModel:
         trust_remote_code: bool | None,
         num_beams: int | None = None,
     ) -> None:
-        """If `trust_remote_code` is None, transformers asks on the terminal."""
+        """Load nothing yet. If `trust_remote_code` is None, transformers asks on the terminal."""
         self.name, self._dtype, self._max_batch_size = name, dtype, max_batch_size
         self._trust = {"trust_remote_code": trust_remote_code}
         self.num_beams = num_beams  # None leaves it to the generation config
@@ -76,7 +75,6 @@ class JobModel:
                 return kind.from_pretrained(self.name, dtype=self._dtype, **self._trust).to(
                     self.device
                 )
-            require("peft", "trl", "an adapter")
             from peft import PeftConfig, PeftModel
 
             base, config = base_of(self.name), PeftConfig.from_pretrained(self.name)

@@ -1,4 +1,4 @@
-"""This module finds a job's processes: one, or those of `accelerate launch` or `torchrun`."""
+"""A job's processes: one, or those of `accelerate launch` or `torchrun`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SIGNS = """LOCAL_RANK WORLD_SIZE PMI_SIZE OMPI_COMM_WORLD_SIZE MV2_COMM_WORLD_S
 
 
 class JobProcesses:
-    """This class tells a process its place among the job's processes, and lets them exchange values."""
+    """This process's place among the job's processes, and their exchange of values."""
 
     def __init__(self) -> None:
         self.count, self.index, self.local_index = 1, 0, 0

@@ -1,4 +1,4 @@
-"""This module makes a prompt of each row of a table, from the columns or the template given."""
+"""The prompt of each row of a table, from a column or a template."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 class PromptBuilder:
-    """This class makes each row's prompt from one `column`, or else from a `template`."""
+    """The maker of each row's prompt, from one `column` or else from a `template`."""
 
     def __init__(
         self,

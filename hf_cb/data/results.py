@@ -1,4 +1,4 @@
-"""This module stores a job's results as JSONL that survives `kill -9`, beside their settings."""
+"""A job's results, as JSONL that survives `kill -9`, beside their settings."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MARK = f', "{OUTDATED}": true}}'.encode()  # in place of a line's closing brace
 
 
 class JobResults(ExitStack):
-    """This class finds what earlier runs finished, checks that it still holds, and merges the lines.
+    """What earlier runs have finished: it is found, checked, and merged with this run's lines.
 
     Only the main process uses it, while it holds the lock and no other process is writing.
     """

@@ -1,4 +1,4 @@
-"""This module reads rows from a local file or a Hub dataset, one at a time."""
+"""The rows of a local file or a Hub dataset, one at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module calls a request's own logits processors and stopping criteria, which see that request alone.
+"""A request's own logits processors and stopping criteria, which see that request alone.
 
 They belong to its job and not to its rules. So its row is still sampled in one batch with the others.
 """
@@ -48,7 +48,7 @@ def _is_stocks(callback: object) -> bool:
 
 
 def own_processors(jobs: list[Job], scores: torch.Tensor, option: str = PROCESSORS) -> torch.Tensor:
-    """This stage gives each row to the processors that its job has for this option."""
+    """Give each row to the processors that its job has for this option."""
     return on_each_alone(lambda job: enumerate(job.options.callbacks[option]), option, jobs, scores)
 
 

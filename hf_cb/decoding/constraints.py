@@ -1,4 +1,4 @@
-"""This module writes a request's schema, choices, regex or forced tool calls as one grammar for llguidance."""
+"""A request's schema, choices, regex or forced tool calls, as one grammar for llguidance."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ANY_TEXT = r"/(.|\n)*/"
 
 
 class Constraint(NamedTuple):
-    """A constraint is what an answer must be, as Lark rules of which the first is `answer`."""
+    """What an answer must be, as Lark rules of which the first is `answer`."""
 
     option: str  # that asked for it
     rules: str
@@ -92,7 +92,7 @@ def _regex(pattern: object) -> str:
 
 
 def _calls(tools: list[Tool], is_single: bool) -> str:
-    """Calls are a JSON list, whatever the model's own format is. So they need no parser but JSON's."""
+    """Write the rules for a JSON list of calls, which needs no parser of the model's own format."""
     rules = ['answer: "[" call "]"' if is_single else 'answer: "[" call (", " call)* "]"']
     calls = []
     for index, function in enumerate(map(function_of, tools)):

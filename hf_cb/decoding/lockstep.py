@@ -1,4 +1,4 @@
-"""Lockstep shows a user's callbacks what a stock batch would: all rows, in input order, with padded ids."""
+"""Stock's batch for a user's callbacks: all rows, in input order, with padded ids."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..core.job import Job
 
 
 class Lockstep:
-    """This class rebuilds stock's batch from the jobs, whose ids are their rows.
+    """Stock's batch, rebuilt from the jobs, whose ids are their rows.
 
     Ended rows get pad tokens and scores of zero.
     """

@@ -1,4 +1,4 @@
-"""This module turns the tokens of an answer into a chat message, with its reasoning and its tool calls.
+"""The chat message in an answer's tokens, with its reasoning and its tool calls.
 
 The model's own format is read by transformers' `parse_response`. We know only the format that our
 own grammars force.
@@ -23,13 +23,13 @@ def can_parse(tokenizer: object) -> bool:
 
 
 def reasoning_in(message: Message) -> str | None:
-    """Response templates differ in what they call it."""
+    """Return a message's reasoning, whatever its response template calls it."""
     return next(filter(None, map(message.get, (REASONING, "reasoning", "thinking"))), None)
 
 
 @dataclass(frozen=True)
 class OwnFormat:
-    """This reads the answers to one prompt that follow no grammar of ours."""
+    """The reader of the answers to one prompt that follow no grammar of ours."""
 
     tokenizer: Any
     prompt: list[int]
@@ -37,7 +37,7 @@ class OwnFormat:
     most_calls: int | None = None  # 0 leaves what looks like a call in the content
 
     def message(self, tokens: list[int], is_whole: bool) -> Message:
-        """`tokens` come without their EOS. A call that was cut off is left out."""
+        """Parse `tokens`, which come without their EOS. A call that was cut off is left out."""
         text = {
             "role": "assistant",
             "content": self.tokenizer.decode(tokens, skip_special_tokens=True),
@@ -80,7 +80,7 @@ class OwnFormat:
 
 @dataclass(frozen=True)
 class ForcedFormat:
-    """This reads the answers that follow a grammar of `constraints.py`."""
+    """The reader of answers that follow a grammar of `constraints.py`."""
 
     tokenizer: Any
     thought: Thought | None

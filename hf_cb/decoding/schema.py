@@ -1,4 +1,4 @@
-"""This module holds answers to a grammar: llguidance says which tokens may come next, and we ban the others."""
+"""Constrained decoding: llguidance says which tokens may come next, and we ban the others."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 
 
 def schema_text(schema: object) -> str:
-    """The option `json_schema`, checked against our limits. Later edits of it change nothing."""
+    """Check `json_schema` against our limits, and return it as text, which later edits do not change."""
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(parsed, allow_nan=False, separators=(",", ":"))
@@ -66,13 +66,13 @@ def _measure(node: object, depth: int, base: str, references: dict[tuple[str, st
 
 
 class Guide:
-    """A guide tracks where one answer stands in its schema.
+    """The place of one answer in its grammar.
 
     That follows from the tokens, so it outlasts a fault.
     """
 
     def __init__(self, option: str, start: LLMatcher) -> None:
-        """The grammar is that of this `option`."""
+        """Begin at the `start` of the grammar that this `option` has asked for."""
         self.option, self._start = option, start
         self._place: tuple[LLMatcher, int] | None = None
 
@@ -86,7 +86,7 @@ class Guide:
 
 
 class Schemas:
-    """This class masks the scores of all guided jobs as one batch, and stops each when its value is whole.
+    """The stage that masks the scores of all guided jobs as one batch, and the check of their ends.
 
     Only a special token may end a value, since any other would be part of the text. So an EOS that
     is not special is banned, and lends its score to one that is.
@@ -95,7 +95,7 @@ class Schemas:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int], option: str
     ) -> None:
-        """If none of the model's `eos` is a special token, the tokenizer's own ends a value.
+        """Choose the EOS: if none of the model's `eos` is a special token, the tokenizer's own.
 
         `option` is what errors name as the cause.
         """
@@ -118,7 +118,7 @@ class Schemas:
             ) from None
 
     def is_special(self, token: int) -> bool:
-        """Whether a grammar can match the token only by its id."""
+        """Tell whether a grammar can match the token only by its id."""
         return self._vocabulary.is_special_token(token)
 
     def guide(self, option: str, grammar: str) -> Guide:
@@ -159,7 +159,7 @@ class Schemas:
 
 
 def _special(tokenizer: PreTrainedTokenizerBase, tokens: set[int]) -> set[int]:
-    """Those that an answer's text leaves out."""
+    """Return those of the tokens that an answer's text leaves out."""
     return {
         token
         for token in tokens
@@ -172,13 +172,13 @@ def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
 
 
 def _error_of(matcher: LLMatcher) -> str:
-    """Without the dump of the parser that follows it."""
+    """Return the matcher's error, without the dump of the parser that follows it."""
     return matcher.get_error().partition("\n<state>")[0]
 
 
 @cache
 def _ceilings(device: torch.device) -> torch.Tensor:
-    """For each byte of a mask, the most that each of its eight tokens may score."""
+    """Return, for each byte of a mask, the most that each of its eight tokens may score."""
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return torch.from_numpy(np.where(bits, np.inf, -np.inf)).float().to(device)
 
@@ -193,7 +193,7 @@ def llguidance_for(option: str) -> ModuleType:
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer: PreTrainedTokenizerBase, size: int, eos: frozenset[int]) -> LLTokenizer:
-    """The size is in the key since tokens can be added."""
+    """Index a tokenizer for llguidance. The size is in the cache's key since tokens can be added."""
     return llguidance_for("json_schema").hf.from_tokenizer(tokenizer, eos_token=sorted(eos))
 
 

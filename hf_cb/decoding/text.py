@@ -1,4 +1,4 @@
-"""This module turns an answer's tokens into its text, at once or as they come.
+"""The text of an answer's tokens, at once or as they come.
 
 The text is always what the tokenizer's own `decode` makes of the whole answer. A later token can
 change the end of that, so a stream gives out only the part that is settled.
@@ -23,8 +23,8 @@ HELD_BACK = 8  # characters; that clean-up reaches less far back
 WINDOW = 32  # tokens
 
 
-class Decoder:
-    """A decoder holds what the answers of one tokenizer have in common."""
+class Detokenizer:
+    """What the answers of one tokenizer have in common."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
@@ -45,7 +45,10 @@ class Decoder:
         return _as_bytes(self._spelling.shown(token))
 
     def settles(self, token: int) -> bool:
-        """Byte tokens are decoded as a run, which one bad byte spoils and no skipped token ends."""
+        """Tell whether the text up to this token is final.
+
+        Byte tokens are decoded as a run, which one bad byte spoils and no skipped token ends.
+        """
         if token not in self._settles:
             name = self.decode([token]) and self.tokenizer.convert_ids_to_tokens(token)
             self._settles[token] = bool(name) and not BYTE_TOKEN.fullmatch(name)
@@ -81,60 +84,61 @@ def _as_bytes(text: str | bytes) -> bytes:
 
 
 class Streamed(NamedTuple):
-    """This follows an answer's text with the stream decoder of the tokenizers library."""
+    """An answer's text so far, from the stream decoder of the tokenizers library."""
 
     stream: DecodeStream
     read: int = 0  # tokens
     text: str = ""
 
-    def after(self, tokens: list[int], decoder: Decoder) -> Streamed:
+    def after(self, tokens: list[int], detokenizer: Detokenizer) -> Streamed:
         stream = copy.copy(self.stream)
         try:
-            piece = stream.step(decoder.backend, tokens[self.read :]) or ""
+            piece = stream.step(detokenizer.backend, tokens[self.read :]) or ""
         except Exception:  # it has no narrower type to say that earlier text has changed
             return self
         return Streamed(stream, len(tokens), self.text + piece)
 
 
 class Windowed(NamedTuple):
-    """This follows an answer's text for any other tokenizer: it decodes the last tokens again, and
-    holds back their end.
+    """An answer's text so far, for any other tokenizer.
+
+    It decodes the last tokens again, and holds back their end.
     """
 
     first: int = 0  # token of the window
     taken: int = 0  # characters of the window's text
     text: str = ""
 
-    def after(self, tokens: list[int], decoder: Decoder) -> Windowed:
-        first, window = self.first, decoder.decode(tokens[self.first :])
+    def after(self, tokens: list[int], detokenizer: Detokenizer) -> Windowed:
+        first, window = self.first, detokenizer.decode(tokens[self.first :])
         taken = max(self.taken, len(window) - HELD_BACK)
         text = self.text + window[self.taken : taken]
         if len(tokens) - first > 2 * WINDOW:
-            shorter = decoder.decode(tokens[-WINDOW:])
+            shorter = detokenizer.decode(tokens[-WINDOW:])
             if shorter[1:].endswith(window[-2 * HELD_BACK :]):
                 first, taken = len(tokens) - WINDOW, taken + len(shorter) - len(window)
         return Windowed(first, taken, text)
 
 
-class Transcript:
-    """A transcript holds the text of one answer.
+class TextStream:
+    """The text of one answer, in deltas.
 
     Each change is one assignment, which a Ctrl-C cannot split.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
         self._place: Streamed | Windowed | None = None
         self._told = ""
 
     def whole(self, tokens: list[int]) -> str:
-        return self._decoder.decode(tokens)
+        return self._detokenizer.decode(tokens)
 
-    def news(self, tokens: list[int]) -> str:
-        """What has settled since `acknowledge`."""
-        place = self._place or self._decoder.beginning
-        if tokens and self._decoder.settles(tokens[-1]):
-            self._place = place = place.after(tokens, self._decoder)
+    def delta(self, tokens: list[int]) -> str:
+        """Return what has settled since `acknowledge`."""
+        place = self._place or self._detokenizer.beginning
+        if tokens and self._detokenizer.settles(tokens[-1]):
+            self._place = place = place.after(tokens, self._detokenizer)
         return place.text[len(self._told) :]
 
     def rest_of(self, whole: str) -> str:

@@ -1,4 +1,4 @@
-"""This module checks a request's `tools` and `tool_choice`."""
+"""The checks of a request's `tools` and `tool_choice`."""
 
 from __future__ import annotations
 

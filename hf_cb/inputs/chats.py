@@ -1,4 +1,4 @@
-"""This module checks a chat, and encodes it in the form that the model's chat template reads.
+"""The check of a chat, and its encoding in the form that the model's chat template reads.
 
 A message's `content` may be a string or a list of parts, and most templates read only one of the
 two. Given the other, they raise, pass over the text, or print the list as Python does.
@@ -61,7 +61,7 @@ def encode_chat(
 
 
 def _with_parsed_calls(message: Message, index: int) -> Message:
-    """OpenAI's format has a call's arguments as JSON text, and its content as null. Templates want neither."""
+    """Parse the JSON text of a call's arguments, and replace a null content, as templates expect."""
     if not (calls := message.get("tool_calls")):
         return message
     try:
@@ -86,7 +86,7 @@ def _with_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _in_fitting_form(chat: Sequence[Message], render: _Render) -> list[Message]:
-    """The first form of the chat of which the template shows most.
+    """Return the first form of the chat of which the template shows most.
 
     It is tried with a number in place of each text, since a template may trim or edit a text.
     """
@@ -117,7 +117,7 @@ def _forms(chat: Sequence[Message]) -> Iterator[list[Message]]:
 
 
 def _numbered(chat: Sequence[Message]) -> tuple[list[Message], list[str]]:
-    """The chat with a number of its own for each text, and those numbers."""
+    """Return the chat with a number of its own for each text, and those numbers."""
     numbers: list[str] = []
 
     def replaced(content: Any) -> Any:
@@ -137,7 +137,7 @@ def _numbered(chat: Sequence[Message]) -> tuple[list[Message], list[str]]:
 
 
 def _is_printed(message: Message, text: str) -> bool:
-    """Whether the text has the message's list of parts, as Python or JSON writes it."""
+    """Tell whether the text has the message's list of parts, as Python or JSON writes it."""
     parts = message.get("content")
     if not (isinstance(parts, list) and parts):
         return False
@@ -147,7 +147,7 @@ def _is_printed(message: Message, text: str) -> bool:
 
 
 def _with_string(message: Message) -> Message:
-    """The message with its parts on a line each, if all are text."""
+    """Return the message with its parts on a line each, if all are text."""
     parts = message.get("content")
     if not isinstance(parts, list | tuple):
         return message

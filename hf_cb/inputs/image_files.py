@@ -1,4 +1,4 @@
-"""This module loads the images that a row holds or names.
+"""The loading of the images that a row holds or names.
 
 Rows may come from anyone, so it opens only files under one folder, and never an address.
 """
@@ -30,7 +30,7 @@ _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|[/\\]{2}", re.IGNORECASE)
 
 
 class ImageFolder(NamedTuple):
-    """This record says where a job's images are, and outside which folder none is read."""
+    """Where a job's images are, and outside which folder none is read."""
 
     start: Path = Path()  # of relative paths: the input's folder
     root: Path | None = None  # no file outside it is read; by default it is `start`

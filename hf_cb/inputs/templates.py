@@ -1,4 +1,4 @@
-"""This module checks a chat's options against its template, and finds how the template marks a thought."""
+"""The check of a chat's options against its template, and the template's markers of a thought."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _USUAL = Thought("<think>", "</think>")
 
 
 class NotInTemplate(ValueError):
-    """This is raised for an option that the chat template has no use for."""
+    """The error for an option that the chat template has no use for."""
 
     def __init__(self, option: str, why: str) -> None:
         super().__init__(f"`{option}` cannot be honoured: {why}")

@@ -1,1 +1,1 @@
-"""Integrations patch or serve another library: transformers' `generate`, its pipelines and Whisper."""
+"""Patches of other libraries: transformers' `generate`, its pipelines, Whisper and PEFT."""

@@ -1,4 +1,4 @@
-"""This module waits for another to be imported, so that we can patch it without importing it."""
+"""A hook on another module's import, so that we can patch it without importing it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class WhenImported:
-    """This calls `action` with the module: at once, or as soon as someone else has imported it."""
+    """A finder that calls `action` with the module: at once, or as soon as someone has imported it."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self.name, self.action = name, action

@@ -1,4 +1,4 @@
-"""This module lets all the prompts of a pipeline reach one run.
+"""The read-ahead by which all the prompts of a pipeline reach one run.
 
 Without a `batch_size` it calls `generate` once for each. So we read its inputs ahead, answer them
 all in the first of those calls, and hand back one answer in each. The rest is the pipeline's own.
@@ -65,7 +65,7 @@ def _reaches_us(model: Any) -> bool:
 
 
 class ReadAhead:
-    """This stands in for a pipeline's loader of tokenized prompts, and answers its calls of `generate`."""
+    """A stand-in for a pipeline's loader of tokenized prompts, which answers its calls of `generate`."""
 
     min_inputs, max_inputs = 2, sys.maxsize
     options_key: str | None = None  # of the pipeline's parameters, under which generate's are
@@ -91,15 +91,15 @@ class ReadAhead:
                 yield item
 
     def some_of(self, source: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """The numbered inputs that are read at once."""
+        """Yield the numbered inputs that are read at once."""
         return islice(source, min(self.size, self.max_inputs))
 
     def can_join(self, item: Mapping[str, Any]) -> bool:
-        """For an empty prompt the pipeline passes no ids, so that one is a call of its own."""
+        """Tell whether an input can share a run. For an empty prompt the pipeline passes no ids."""
         return bool(item["input_ids"].numel())
 
     def inputs_of(self, row: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
-        """The names of those that the pipeline would pass on."""
+        """Name the inputs that the pipeline would pass on."""
         return [name for name in ("input_ids", "attention_mask") if arguments.get(name) is not None]
 
     def answer(self, model: Model, arguments: dict[str, Any]) -> Any:
@@ -131,7 +131,7 @@ class ReadAhead:
 
 
 class ImagesAhead(ReadAhead):
-    """This reads ahead for the image-text-to-text pipeline."""
+    """The read-ahead of the image-text-to-text pipeline."""
 
     max_inputs = 256  # each is some megabytes
     options_key = "generate_kwargs"

@@ -1,4 +1,4 @@
-"""This module adds `strategy="continuous"` and `cache_implementation="trimmable_static"` to transformers."""
+"""The patches that add `strategy="continuous"` and the cache "trimmable_static" to transformers."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from ..api.call import generate
 from ..api.own_generate import KEYWORD
 from ..api.settings import read_option
 from ..cache import TrimmableStaticCache
-from ..model import compat, stock
+from ..model import adapters, compat, stock
 from ..model.compat import Model
-from ..model.host import cache_argument
-from . import adapters, pipeline, speech, speech_rows
+from ..model.host import cache_argument, lock_of
+from ..model.patches import undoing
+from . import pipeline, speech, speech_rows
 from .imports import WhenImported
 from .speech_pipeline import ClipsAhead
 
@@ -42,7 +43,7 @@ def register() -> None:
     _wrap(GenerationMixin, compat.PREPARE_CACHE, _with_trimmable_cache)
     _undo.append(pipeline.wrapped_generates.clear)
     _undo.append(WhenImported(speech.MODULE, _wrap_speech).cancel)
-    _undo.append(WhenImported(adapters.MODULE, _wrap_peft).cancel)
+    _undo.append(WhenImported("peft.peft_model", _wrap_peft).cancel)
     for module, name, reader in _PIPELINES:
         wrap = functools.partial(_wrap_pipeline, name, reader)
         _undo.append(WhenImported(f"transformers.pipelines.{module}", wrap).cancel)
@@ -118,8 +119,28 @@ def _wrap_speech(module: ModuleType) -> None:
 
 
 def _wrap_peft(module: ModuleType) -> None:
-    for name in adapters.CLASSES:
-        _wrap(getattr(module, name), "generate", adapters.with_checked_names)
+    for name in ("PeftModel", "PeftModelForCausalLM", "PeftModelForSeq2SeqLM"):
+        _wrap(getattr(module, name), "generate", _with_checked_names)
+
+
+def _with_checked_names(original: Method) -> Method:
+    """Name the known adapters in the error for an unknown one, and leave none of PEFT's hooks behind."""
+
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        names, call = (
+            kwargs.get("adapter_names"),
+            functools.partial(original, self, *args, **kwargs),
+        )
+        if names is None or read_option("strategy", self, kwargs) is None:
+            return call()
+        if not isinstance(names, list | tuple):
+            raise ValueError(f"`adapter_names` must be a list, not a {type(names).__name__}")
+        for name in names:
+            adapters.check_name(self, name)
+        with lock_of(self):
+            return undoing(call, functools.partial(adapters.remove_routing, self))
+
+    return wrapper
 
 
 def _wrap_pipeline(name: str, reader: type[pipeline.ReadAhead], module: ModuleType) -> None:

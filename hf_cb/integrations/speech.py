@@ -1,4 +1,4 @@
-"""This module serves Whisper's `generate`, which calls the common one for each window of audio.
+"""The wrapper of Whisper's `generate`, which calls the common one for each window of audio.
 
 Those calls refill rows like any other. Here we carry through that loop what it knows nothing of:
 options with a value for each row, and our fields of the result.
@@ -43,7 +43,7 @@ def transcribe(
 
 
 def in_small_batches(detect: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Stock encodes all clips at once to detect their languages, and we may get thousands."""
+    """Detect the languages of a few clips at a time. Stock encodes all at once, and we may get thousands."""
 
     def wrapper(model: Model, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not current.get() or kwargs.get("input_features") is None:
@@ -55,7 +55,7 @@ def in_small_batches(detect: Callable[..., torch.Tensor]) -> Callable[..., torch
 
 
 class _Windows:
-    """This answers the windows of one transcription, each with the options of the rows that are left."""
+    """The answerer of one transcription's windows, each with the options of the rows that are left."""
 
     def __init__(self, model: Model, arguments: dict[str, Any], answer: Answer) -> None:
         self._answer = answer

@@ -1,4 +1,4 @@
-"""This module lets the clips of a speech pipeline reach one run, as `pipeline.py` does for prompts."""
+"""The read-ahead by which the clips of a speech pipeline reach one run."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ Row = dict[str, torch.Tensor]
 
 
 class ClipsAhead(ReadAhead):
-    """This reads ahead for the speech pipeline. With `chunk_length_s`, each chunk is a clip."""
+    """The read-ahead of the speech pipeline. With `chunk_length_s`, each chunk is a clip."""
 
     min_inputs = 1
 
     def some_of(self, source: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """One input may be many clips, and one clip may last for hours."""
+        """Read by bytes, since one input may be many clips, and one clip may last for hours."""
         size = 0
         for index, item in source:
             yield index, item
@@ -57,7 +57,7 @@ class ClipsAhead(ReadAhead):
 
 
 def _like(rows: dict[int, Row], current: int, key: str, may_pad: bool) -> dict[int, Row]:
-    """Those that can share the current one's batch. Only with timestamps is padding left out."""
+    """Pad the clips that can share the current one's batch. Only with timestamps is padding left out."""
     frames = {index: row[key].shape[-1] for index, row in rows.items()}
     most = 2 if may_pad else 1  # times as long, which bounds the padding
     near = [i for i, n in frames.items() if n <= most * frames[current] <= most * most * n]

@@ -1,4 +1,4 @@
-"""This module keeps the rows of Whisper's loop over long audio apart.
+"""Wrappers that keep the rows of Whisper's loop over long audio apart.
 
 Stock's loop lets the first row decide whether all get their earlier text, counts a prompt's padding
 against `max_length`, and mixes up its rows when some end or are decoded again. These wrappers of its
@@ -24,7 +24,7 @@ MASK = "decoder_attention_mask"
 
 @dataclass
 class Rows:
-    """This tracks the rows of one transcription. A row is known by its place in the user's batch."""
+    """The rows of one transcription. A row is known by its place in the user's batch."""
 
     decoding: list[int] = field(default_factory=list)  # those in the next call of `generate`
     limits: dict[int, int] = field(default_factory=dict)  # each one's `max_length`, which grows
@@ -65,7 +65,7 @@ def with_own_prompts(prepare: Method) -> Method:
 
 
 def _set_budgets(rows: Rows, widths: dict[int, int], max_length: int, positions: int) -> None:
-    """In each window, stock raises `max_length` by the width of the prompt."""
+    """Give each row its budget. In each window, stock raises `max_length` by the prompt's width."""
 
     def raised(limit: int, width: int) -> int:
         return min(limit + min(width, positions // 2 - 1), positions)
@@ -116,7 +116,7 @@ def _inputs_of(some: list[int], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def noting_retries(judge: Method) -> Method:
-    """`judge` says of one row whether to decode it again, and whether it is silent."""
+    """Note what `judge` says of each row: whether to decode it again."""
 
     def wrapper(*args: Any, **kwargs: Any) -> tuple[bool, bool]:
         again, is_silent = judge(*args, **kwargs)

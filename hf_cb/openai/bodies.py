@@ -1,4 +1,4 @@
-"""This module declares the bodies of OpenAI's two kinds of request, with pydantic.
+"""The bodies of OpenAI's two kinds of request, as pydantic models.
 
 Every field is honoured, ignored because it cannot change the answer, or refused. So a field that
 is not declared here is refused. A field's `description`, if it has one, ends the sentence
@@ -88,7 +88,7 @@ class _NamedFunction(BaseModel):
 
 
 class Body(BaseModel):
-    """This model has the fields that both kinds of request share. Null counts as absent."""
+    """The fields that both kinds of request share. Null counts as absent."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
     is_chat: ClassVar[bool]
@@ -202,7 +202,7 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
-    """This model is the body of a request to `/v1/chat/completions`."""
+    """The body of a request to `/v1/chat/completions`."""
 
     is_chat = True
 
@@ -263,7 +263,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    """This model is the body of a request to `/v1/completions`."""
+    """The body of a request to `/v1/completions`."""
 
     is_chat = False
 

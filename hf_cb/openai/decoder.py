@@ -1,4 +1,4 @@
-"""This module decodes an answer, and finds where its tokens and stop strings lie in the text."""
+"""The text of an answer, and the offsets of its tokens and stop strings."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ _utf8_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class AnswerDecoder:
-    """This class decodes the answers to one prompt. Special tokens add nothing to the text."""
+    """The decoder of the answers to one prompt. Special tokens add nothing to the text."""
 
     def __init__(self, prompt: list[int], body: Body, frontend: Frontend) -> None:
-        self.prompt, self._body, self._decoder = prompt, body, frontend.decoder
+        self.prompt, self._body, self._detokenizer = prompt, body, frontend.detokenizer
         self._continues_prompt = not (body.is_chat or frontend.model.config.is_encoder_decoder)
 
     def text(self, tokens: list[int]) -> str:
         """Decode an answer: a chat's alone, and a text completion's as its prompt's continuation."""
-        decode = self._decoder.decode
+        decode = self._detokenizer.decode
         context, before = self._context
         whole = decode(context + tokens)
         return whole[len(before) :] if whole.startswith(before) else decode(tokens)
@@ -43,7 +43,7 @@ class AnswerDecoder:
     def offsets(self, tokens: list[int]) -> list[int]:
         """Return, for each token, the offset of the character to which its first byte belongs."""
         text, decode = self.text(tokens), _utf8_decoder("replace").decode
-        pieces = [decode(self._decoder.shown(token)) for token in tokens]
+        pieces = [decode(self._detokenizer.shown(token)) for token in tokens]
         if _BROKEN not in (spelt := "".join(pieces)) and text.rstrip(_BROKEN) == spelt:
             return [0, *accumulate(map(len, pieces))][:-1]
         # The tokenizer has edited the text, or some bytes make no character.
@@ -52,7 +52,7 @@ class AnswerDecoder:
 
     def prompt_text(self) -> str:
         """Decode a prompt that was sent as token ids, with its special tokens."""
-        decode = partial(self._decoder.decode, skips_special=False)
+        decode = partial(self._detokenizer.decode, skips_special=False)
         return self._whole_characters(self.prompt, decode)
 
     def prompt_offsets(self, echoed: str) -> list[int]:
@@ -60,12 +60,14 @@ class AnswerDecoder:
         offsets, at, decode = [], 0, _utf8_decoder("replace").decode
         for token in self.prompt:
             offsets.append(at)
-            piece = decode(self._decoder.piece(token))
+            piece = decode(self._detokenizer.piece(token))
             # A tokenizer may put a space before the first word, or write a character another way.
             found = next(
                 (one for one in (piece, piece.lstrip()) if echoed.startswith(one, at)), None
             )
-            size = len(piece) * bool(self._decoder.shown(token)) if found is None else len(found)
+            size = (
+                len(piece) * bool(self._detokenizer.shown(token)) if found is None else len(found)
+            )
             at = min(at + size, len(echoed))
         return offsets
 
@@ -81,10 +83,10 @@ class AnswerDecoder:
         """The prompt's last tokens, from the start of a character on, and their text."""
         if not self._continues_prompt:
             return [], ""
-        first, decode = max(len(self.prompt) - _CONTEXT, 0), self._decoder.decode
+        first, decode = max(len(self.prompt) - _CONTEXT, 0), self._detokenizer.decode
         if (text := decode(self.prompt[first:])) and _BROKEN not in text:
             return self.prompt[first:], text  # without the table of pieces, which is slow to make
-        while first and not _starts_a_character(self._decoder.shown(self.prompt[first])):
+        while first and not _starts_a_character(self._detokenizer.shown(self.prompt[first])):
             first -= 1
         return self.prompt[first:], self._whole_characters(self.prompt[first:], decode)
 
@@ -92,7 +94,7 @@ class AnswerDecoder:
         """Decode a prompt, leaving out a last character that only the answer completes."""
         text, utf8 = decode(tokens), _utf8_decoder("replace")
         if text.endswith(_BROKEN):
-            utf8.decode(b"".join(map(self._decoder.shown, tokens[-3:])))
+            utf8.decode(b"".join(map(self._detokenizer.shown, tokens[-3:])))
         if not (begun := len(utf8.getstate()[0])):
             return text
         # With byte fallback, each of those bytes is a token, and spoils the whole run before it.

@@ -1,4 +1,4 @@
-"""This module defines the error that a refused request gets in place of a response."""
+"""The error that a refused request gets in place of a response."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ..core.chat import JsonObject
 
 
 class RequestError(ValueError):
-    """This error refuses one request. Its message, `param` and `code` go into the output's line."""
+    """The refusal of one request, with the `param` and the `code` of OpenAI's errors."""
 
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_request"):
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""This module turns the `Completion`s of a request into a response in OpenAI's format.
+"""The choices of a response in OpenAI's format, from `Completion`s.
 
 The order of the keys is part of the stored format: a resumed file has the bytes of an unbroken run.
 """
@@ -13,7 +13,7 @@ from ..api.frontend import Frontend
 from ..core.chat import JsonObject
 from ..core.request import Completion, Score
 from ..decoding.messages import reasoning_in
-from ..decoding.text import Decoder
+from ..decoding.text import Detokenizer
 from .bodies import Body, CompletionBody, is_ids
 from .completions import alternatives, is_more_than_text
 from .decoder import AnswerDecoder
@@ -24,7 +24,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI writes this in place of a log-probability of min
 
 @dataclass
 class ChoiceBuilder:
-    """This class makes the `choices` that answer one prompt of a request."""
+    """The maker of the `choices` that answer one prompt of a request."""
 
     sent: Any  # the prompt, as a chat or as token ids
     decoder: AnswerDecoder
@@ -84,7 +84,7 @@ class ChoiceBuilder:
     def _of_the_prompt(self) -> JsonObject:
         """Describe the prompt's tokens. As at OpenAI, the first has nulls, since nothing comes before it."""
         pieces, prompt, score = (
-            self.frontend.decoder,
+            self.frontend.detokenizer,
             self.decoder.prompt,
             self.score or Score([], [], []),
         )
@@ -103,7 +103,7 @@ class ChoiceBuilder:
     def _logprobs(self, done: Completion, end: int | None) -> JsonObject:
         """Describe the tokens that start before the character `end`, leaving out EOS."""
         pieces, tokens = (
-            self.frontend.decoder,
+            self.frontend.detokenizer,
             done.tokens[: -1 if done.finish_reason == "eos" else None],
         )
         if self._echoes:  # an evaluation counts on the new token being there, whichever it is
@@ -138,7 +138,7 @@ def _call(function: JsonObject, id: str) -> JsonObject:
     return {"id": id, "type": "function", "function": {"name": function["name"], "arguments": text}}
 
 
-def _by_name(likeliest_first: list[tuple[int, float]], pieces: Decoder) -> dict[str, float]:
+def _by_name(likeliest_first: list[tuple[int, float]], pieces: Detokenizer) -> dict[str, float]:
     """Key log-probabilities by token text. Of two tokens spelt alike, the likelier is kept."""
     named: dict[str, float] = {}
     for token, logprob in likeliest_first:
@@ -146,9 +146,9 @@ def _by_name(likeliest_first: list[tuple[int, float]], pieces: Decoder) -> dict[
     return named
 
 
-def _entry(token: int, logprob: float, pieces: Decoder) -> JsonObject:
+def _entry(token: int, logprob: float, pieces: Detokenizer) -> JsonObject:
     return {"token": _name(token, pieces), "logprob": logprob, "bytes": list(pieces.shown(token))}
 
 
-def _name(token: int, pieces: Decoder) -> str:
+def _name(token: int, pieces: Detokenizer) -> str:
     return pieces.piece(token).decode(errors="backslashreplace")

@@ -128,7 +128,8 @@ class _StockCall:
                 if indices is not None:
                     path = indices[place, : len(job.tokens)] % config.num_beams
                     beams[row] = (path + row // copies * config.num_beams).tolist()
-        fields = {"beam_indices": [beams.get(row, []) for row in range(len(jobs))]} if beams else {}
+        paths = [beams.get(row, []) for row in range(len(jobs))]
+        fields: dict[str, Any] = {"beam_indices": paths} if beams else {}
         return lay_out(self.inputs.padded_prompts(prompts), jobs, settings, stats, **fields)
 
     def _arguments_of(
