@@ -3,7 +3,6 @@
 import sys
 import traceback
 from functools import cache
-from pathlib import Path
 
 import pytest
 import sources
@@ -210,12 +209,10 @@ def test_a_pair_shares_a_pass_with_a_request(model, either_path):
 
 def test_few_frames_lie_between_generate_and_the_engine(model, monkeypatch):
     def counted(*given):
-        files = [frame.filename for frame in traceback.extract_stack()]
-        layers = [Path(file).parent.name for file in files if file.startswith(PACKAGE)]
-        depths.add(layers.count("api") + layers.count("integrations"))
+        depths.add(sum(frame.filename.startswith(PACKAGE) for frame in traceback.extract_stack()))
         return step(*given)
 
     depths, step = set(), Engine.step
     monkeypatch.setattr(Engine, "step", counted)
     continuous(model, PROMPTS, max_new_tokens=2)
-    assert 0 < max(depths) <= 7
+    assert 0 < max(depths) <= 8

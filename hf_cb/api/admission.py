@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 
 from ..core.fallback import Fallback
 from ..core.job import Job
@@ -54,10 +55,11 @@ class _Admission:
     ) -> None:
         self.run, self.jobs, self.settings, self.variants = run, jobs, settings, variants
         self.model = settings.model
-        self.prompts = list(dict.fromkeys(job.prompt for job in jobs))
-        self.has_images = any(prompt.images for prompt in self.prompts)
-        self.is_scored = any(job.options.rules.scorer for job in jobs)
-        self.asked = {name for options in variants for name in options.given}
+        self.prompts = list({job.prompt: None for job in jobs})
+        self.has_images = any(map(attrgetter("images"), self.prompts))
+        self.is_scored = bool(jobs and jobs[0].options.rules.scorer)
+        distinct = dict(zip(map(id, variants), variants, strict=True)).values()
+        self.asked = {name for options in distinct for name in options.given}
         # Stock can do neither, so stock's steps on each prompt are then the last resort.
         self.steers_or_captures = bool(self.asked & {"steer", "capture"})
 
@@ -80,8 +82,9 @@ class _Admission:
 
     def measure(self) -> None:
         """Check the jobs against the model's positions, and find the size of each source."""
-        for job in self.jobs:
-            _check_positions(job, self.run.host.max_positions)
+        if (positions := self.run.host.max_positions) is not None:
+            for job in self.jobs:
+                _check_positions(job, positions)
         if self.model.config.is_encoder_decoder:
             encoder = Encoder(self.run.host)
             for prompt in self.prompts:
@@ -120,8 +123,8 @@ class _Admission:
 
     def fit_engine(self) -> None:
         run, engine = self.run, self.run.engine
-        for prompt in self.prompts:
-            _check_memory(prompt, engine)
+        if self.prompts:
+            _check_memory(max(self.prompts, key=attrgetter("width")), engine)
         if self.is_scored:
             self._fit_scores()
         if self.has_images:
@@ -236,10 +239,10 @@ class _Admission:
         ]
 
 
-def _check_positions(job: Job, positions: int | None) -> None:
+def _check_positions(job: Job, positions: int) -> None:
     prompt, options, width = job.prompt, job.options, job.prompt.decoder_width
     surely_needed = width if options.rules.can_end_early else width + options.budget - 1
-    if positions is None or surely_needed <= positions:
+    if surely_needed <= positions:
         return
     if options.rules.scorer:
         raise ValueError(

@@ -103,7 +103,7 @@ def run_to_end(run: Run, jobs: list[Job], prompts: int, **variants: Any) -> Stat
 
     `variants` replace those of the run's settings.
     """
-    settings, host, is_scored = run.settings, run.host, any(j.options.rules.scorer for j in jobs)
+    settings, host, is_scored = run.settings, run.host, bool(jobs and jobs[0].options.rules.scorer)
     wants_states = settings.keeps_hidden_states and not is_scored
     copies = len(jobs) // max(prompts, 1)
     by_row = options_by_row(settings.variants | variants, prompts, copies, wants_states)

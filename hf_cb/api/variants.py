@@ -26,6 +26,8 @@ def options_by_row(
     lists = {"steer": _by_row("steer", steer, prompts, copies)} if is_list(steer) else {}
     if names is not None:
         lists["adapter_name"] = _by_row("adapter_names", names, prompts, copies)
+    if not lists:
+        return [VariantOptions(**own, output_hidden_states=hidden_states)] * (prompts * copies)
     rows = (
         own | {name: one[row] for name, one in lists.items()} for row in range(prompts * copies)
     )
