@@ -38,7 +38,11 @@ KERNELS = {
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "the rest of a replay": [(Replayer, "__call__")],
     "the model's own forward": [(Host, "forward")],
-    "sampling and stopping": [(loop, "sample"), (ledger, "mark_finished")],
+    "sampling and stopping": [
+        (loop.Sampler, "draw"),
+        (loop.Sampler, "read"),
+        (ledger, "mark_finished"),
+    ],
     "moves in the cache": [(Pools, "follow")],
 }
 REST, ADDED = "scheduling and set-up", "added"

@@ -75,9 +75,10 @@ class Passes(list):
         self.append(Pass(len(self) + 1, inputs, is_replayed))
         self.before(self[-1])
 
-    def _begin_replay(self, ids, positions, keep):
-        inputs = {"input_ids": [ids], "position_ids": [positions], "logits_to_keep": keep}
-        self._begin({name: torch.tensor(value) for name, value in inputs.items()}, True)
+    def _begin_replay(self, pack):
+        ids, positions, keep = pack.tensors(self.model.device)
+        keep = keep[: len(pack.wanted)]
+        self._begin(ids | {"position_ids": positions, "logits_to_keep": keep}, True)
 
     @property
     def _state(self):
@@ -120,17 +121,17 @@ class Passes(list):
                 hooks.enter_context(module.register_forward_hook(hook))
             return call(host, *args, **kwargs)
 
-    def _replayed(self, replay, replayer, playback, pack, *numbers):
+    def _replayed(self, replay, replayer, playback, pack, forward):
         """Nothing can stop a graph, so there "halfway" is after it, and before its logits are used."""
         if not self._is_watched(replayer.host):
-            return replay(replayer, playback, pack, *numbers)
+            return replay(replayer, playback, pack, forward)
         is_graph = not isinstance(playback, CpuPlayback)
         if not is_graph:
-            self._begin_replay(*numbers)
+            self._begin_replay(pack)
         with self._in_state("replayed"):
-            logits = replay(replayer, playback, pack, *numbers)
+            logits = replay(replayer, playback, pack, forward)
         if is_graph:
-            self._begin_replay(*numbers)
+            self._begin_replay(pack)
             self.halfway(self[-1])
         return logits
 

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import os
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,13 +12,26 @@ import zoo
 import zoo_media
 from helpers import make_prompts, pad
 from peft import LoraConfig, get_peft_model
-from pretend_device import DEVICE, Factories, PythonValues, fetched, moved, sent, tally
+from pretend_device import (
+    DEVICE,
+    Factories,
+    PythonValues,
+    Tally,
+    fetched,
+    moved,
+    pinned_like,
+    sent,
+    tally,
+)
 from texts import byte_level, new_text_model
 
 import hf_cb
 from hf_cb.cache import memory
+from hf_cb.decoding import Sampler
+from hf_cb.engine import Engine
 
-memory.READS_AT_ONCE.add("pretend")
+memory.COPIES_BEHIND.add("pretend")
+memory._pinned_like = pinned_like
 
 
 @contextmanager
@@ -46,6 +61,34 @@ def tokens_on_both(kind, options):
     with pretending():
         output = other.generate(**sent(dict(batch)), strategy="continuous", **options)
     return expected.tolist(), fetched(output.sequences).tolist(), output.stats
+
+
+def in_bursts(kind, options):
+    """`tokens_on_both`, and then the bursts of a warm call, its waits, and those of them that stall."""
+    bursts, send = [], Sampler.send
+    with patch.dict(os.environ, HF_CB_ACCELERATORS="bursts,no-numba,no-products"):
+        found = tokens_on_both(kind, options)
+        model, (batch, options) = (
+            moved(zoo.tiny_model("llama")),
+            (sent(pad(make_prompts(*range(3, 23)))), options),
+        )
+        options = {"max_new_tokens": list(range(20, 60, 2)), "max_batch_size": 6} | options
+        tally_of(lambda: model.generate(**batch, strategy="continuous", **options))
+        step, during = Engine.step, Tally()
+
+        def counted(*arguments, **keywords):
+            before = dataclasses.replace(tally)
+            jobs = step(*arguments, **keywords)
+            during.waits += tally.waits - before.waits
+            during.stalls += tally.stalls - before.stalls
+            return jobs
+
+        with (
+            patch.object(Engine, "step", counted),
+            patch.object(Sampler, "send", lambda s: bursts.append(1) or send(s)),
+        ):
+            tally_of(lambda: model.generate(**batch, strategy="continuous", **options))
+    return *found, len(bursts), during.waits, during.stalls
 
 
 def tally_of(action):
@@ -128,10 +171,10 @@ def runner_of_a_lone_prompt():
     from hf_cb.backends.cpu import target
     from hf_cb.probe import verdicts
 
-    with pytest.MonkeyPatch.context() as patch, pretending():
-        patch.delenv("HF_CB_ACCELERATORS", raising=False)
-        patch.setattr(verdicts, "MIN_WEIGHTS", 0)
-        patch.setattr(target, "MIN_SECONDS", 0)
+    with pytest.MonkeyPatch.context() as patches, pretending():
+        patches.delenv("HF_CB_ACCELERATORS", raising=False)
+        patches.setattr(verdicts, "MIN_WEIGHTS", 0)
+        patches.setattr(target, "MIN_SECONDS", 0)
         model, batch = moved(zoo.tiny_model("llama")), sent(pad(make_prompts(5)))
         model.generate(**batch, strategy="continuous", max_new_tokens=40)
     return hf_cb.last_stats(model).runner
@@ -142,6 +185,15 @@ def wrong_on_purpose():
     with pretending(), pytest.raises(AssertionError, match="two devices"):
         sent(torch.ones(2)) + torch.ones(2)
     values = sent(torch.ones(2))
+    with pretending():
+        early = pinned_like(values).copy_(values, non_blocking=True)
+        assert early.isnan().all()
+        source = pinned_like(values).fill_(1)
+        values.copy_(source, non_blocking=True)
+        source.zero_()
+        with pytest.raises(AssertionError, match="reused"):
+            values.tolist()
+        assert early.tolist() == [1, 1]
     return [
         tally_of(action)
         for action in (lambda: values + 1, lambda: values[[0]], lambda: bool(values[0]))

@@ -4,6 +4,7 @@ Importing this module registers the device with torch for good, so only a proces
 """
 
 import dataclasses
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,7 @@ vars(torch.pretend).update(
     mem_get_info=lambda device: (1 << 35, 1 << 35),
     memory_reserved=lambda device: 0,
     memory_allocated=lambda device: 0,
+    current_stream=lambda device: SimpleNamespace(record_event=Event),
 )
 DEVICE = torch.device("pretend:0")
 TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -27,9 +29,53 @@ LAUNCH_NOTHING = ("empty", "new_empty", "detach", "_unsafe_view", "_local_scalar
 class Tally:
     operations: int = 0
     waits: int = 0  # of the host, for the device
+    stalls: int = 0  # waits with nothing else in the queue, so that the device stands idle
 
 
 tally = Tally()
+queue = []  # copies that the device has yet to make, each with the count of operations before it
+
+
+def wait(until=None):
+    """The device is as slow as it may be: a copy is made only when the host waits for it."""
+    tally.waits += 1
+    tally.stalls += until is None or until == tally.operations
+    while queue and (until is None or queue[0][0] < until):
+        queue.pop(0)[1]()
+
+
+class Event:
+    def __init__(self):
+        self.operations = tally.operations
+
+    def query(self):
+        return not queue or queue[0][0] >= self.operations
+
+    def synchronize(self):
+        wait(self.operations)
+
+
+def pinned_like(tensor):
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    pinned.is_locked = True
+    return pinned
+
+
+def copy_behind(target, source):
+    """Until it is made, a download's target holds nonsense, and an upload's source must not change."""
+    on_host, values = target if isinstance(source, OnDevice) else source, fetched(source).clone()
+    assert hasattr(on_host, "is_locked"), "a copy that does not wait needs pinned memory"
+
+    def finish():
+        if on_host is target:
+            target.copy_(values)
+        assert on_host.view(-1).view(torch.uint8).equal(values.reshape(-1).view(torch.uint8)), (
+            "reused"
+        )
+
+    queue.append((tally.operations, finish))
+    if on_host is target:
+        target.fill_(torch.nan if target.is_floating_point() else -1)
 
 
 class OnDevice(torch.Tensor):
@@ -46,7 +92,7 @@ class OnDevice(torch.Tensor):
         return repr(self.real_values)
 
     def tolist(self):
-        tally.waits += 1
+        wait()
         return self.real_values.tolist()
 
     def data_ptr(self):
@@ -89,20 +135,25 @@ def run(operation, args, kwargs):
         return operation(*args, **kwargs)
     stays = kwargs.get("device") is None or is_ours(kwargs["device"])
     if name in ("_to_copy", "copy_"):
-        tally.waits += (len(there) < len(given) or not stays) and not (
-            kwargs.get("non_blocking") or args[2:] == (True,)
-        )
+        crosses = len(there) < len(given) or not stays
+        waits = crosses and not (kwargs.get("non_blocking") or args[2:] == (True,))
+        if crosses and not waits:
+            target = args[0] if name == "copy_" else None
+            copy_behind(target, given[-1])
+            if target is not None and not isinstance(target, OnDevice):
+                tally.operations += 1
+                return target
     elif name in TAKE_HOST_INDICES and isinstance(args[0], OnDevice):
         assert not any(one is value for one in here for value in args[2:]), "values on the host"
-        tally.waits += bool(here) or (
-            name == "index" and any(t.dtype is torch.bool for t in given[1:])
-        )
+        waits = bool(here) or (name == "index" and any(t.dtype is torch.bool for t in given[1:]))
     else:
         assert not (there and here), f"{name} has tensors on two devices"
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
             *operation.tags
         }
-        tally.waits += bool(reads) and kwargs.get("output_size") is None
+        waits = bool(reads) and kwargs.get("output_size") is None
+    if waits:
+        wait()
     tally.operations += not (operation.is_view or name in LAUNCH_NOTHING)
     on_cpu = {"device": torch.device("cpu")} if "device" in kwargs else {}
     result = operation(*fetched(args), **fetched(kwargs) | on_cpu)

@@ -91,10 +91,10 @@ def test_an_interrupt_while_compiling_loses_no_request(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(CpuTarget, "start", interrupt)
     generator = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=3)
     generator.submit(hf_cb.Request(PROMPTS[0]))
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as once, pytest.raises(KeyboardInterrupt):
+        once.setattr(CpuTarget, "start", interrupt)
         generator.step()
     assert [completion.tokens for completion in generator.run([])] == alone(model, PROMPTS[:1], 3)
 

@@ -43,7 +43,7 @@ def lowered(function, held):
 
 def played(playback, pools=None, block_table=REACH, ids=IDS):
     pack = Pack(lambda _: block_table, pools or Pools(), run_plainly, [])
-    return playback.run(pack, ids, ids, list(range(len(ids))))
+    return playback.run(pack.load(ids, ids, list(range(len(ids)))))
 
 
 # The model's tensors

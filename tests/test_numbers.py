@@ -42,7 +42,7 @@ def replayed(step, table):
     recording = recorder.record(lambda: step(F.embedding(recorder.ids, table))[0, recorder.keep])
     ids = list(range(len(table)))
     return linked(lowered_for_cpu(recording), [table]).run(
-        sample_pack(run_plainly, []), ids, ids, ids
+        sample_pack(run_plainly, []).load(ids, ids, ids)
     )
 
 

@@ -42,7 +42,7 @@ def test_further_inputs_outputs_and_callbacks_keep_the_callers_order(width):
         lambda: further_pass(recorder.pack, recorder.ids, recorder.keep, table)
     )
     ids, wanted = [3, 1, 4, 1, 5, 9, 2], [0, 4, 6]
-    logits = linked(lowered_for_cpu(recording), [table]).run(packs[0], ids, ids, wanted)
+    logits = linked(lowered_for_cpu(recording), [table]).run(packs[0].load(ids, ids, wanted))
     expected = further_pass(packs[1], torch.tensor([ids]), torch.tensor(wanted), table)
     torch.testing.assert_close(logits, expected)
     torch.testing.assert_close(packs[0].outputs, packs[1].outputs)

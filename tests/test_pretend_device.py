@@ -68,3 +68,29 @@ def test_long_continuations_are_scored_in_large_passes(there):
 
 def test_a_lone_short_prompt_takes_stocks_steps(there):
     assert there("runner_of_a_lone_prompt") == "alone"
+
+
+SAMPLED = {
+    "do_sample": True,
+    "seed": 1,
+    "top_p": 0.9,
+    "repetition_penalty": 1.2,
+    "min_new_tokens": 3,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", SAMPLED | {"output_logprobs": True, "return_dict_in_generate": True}),
+        ("gemma3_text", {"eos_token_id": list(range(3, 9))}),
+        ("lfm2", {"capture": ["model.layers.0"], "return_dict_in_generate": True}),
+        ("t5", {}),
+    ],
+    ids=str,
+)
+def test_the_host_reads_one_burst_while_the_next_runs(kind, options, there):
+    expected, found, stats, bursts, waits, stalls = there("in_bursts", kind, options)
+    assert found == expected and "bursts" in stats.accelerators
+    if "capture" not in options:  # those of prompts are read at once
+        assert 0 < waits <= bursts and stalls <= 1  # for the last burst

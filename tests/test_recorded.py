@@ -251,7 +251,7 @@ def replayed(function, held, ids, wanted):
     recorder = Recorder(held)
     recording = recorder.record(lambda: function(recorder.ids)[0, recorder.keep])
     return linked(lowered_for_cpu(recording), held).run(
-        sample_pack(run_plainly, []), ids, ids, wanted
+        sample_pack(run_plainly, []).load(ids, ids, wanted)
     )
 
 

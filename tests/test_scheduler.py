@@ -52,6 +52,8 @@ class Simulation:
             self.attend(plan, segments)
         if fails:
             return plan
+        if plan.steps > 1:
+            return self.finish_burst(plan)
         for segment in plan.prompts:
             piece = segment.pieces[-1]
             if self.traits.recurrent:
@@ -84,12 +86,35 @@ class Simulation:
                 self.commit([job])
         return plan
 
+    def take_snapshots(self, jobs):
+        if self.scheduler.keeps_states:
+            rows = (job for job in jobs if 0 < job.cached < job.length)
+            self.scheduler.take_snapshots({job: (job.cached, names(job)[-2]) for job in rows})
+
+    def finish_burst(self, plan):
+        """Rows ride along past their budget, and some past an EOS."""
+        for step in range(1, plan.steps):
+            for job in plan.jobs:
+                job.tokens.append(job.id % 3)
+            self.attend(plan, plan.decoding, step)
+        self.scheduler.advance(plan)
+        for job in plan.jobs:
+            job.tokens.append(job.id % 3)
+            end = min(job.options.budget, 11 if job.id % 5 == 0 else job.options.budget)
+            if len(job.tokens) >= end:
+                del job.tokens[max(end, len(job.tokens) - plan.steps + 1) :]
+                job.finish_reason = "eos"
+        self.take_snapshots(plan.jobs)
+        for job in (job for job in plan.jobs if job.finish_reason):
+            self.scheduler.retire(job)
+        return plan
+
     def commit(self, jobs):
         for job in jobs:
             job.tokens.append((job.id + job.beams.index(job)) % 3)
             if len(job.tokens) == job.options.budget:
                 job.finish_reason = "length"
-        self.scheduler.take_snapshots(jobs, lambda job: names(job)[-2])
+        self.take_snapshots(jobs)
         for job in jobs:
             if job.finish_reason:
                 self.scheduler.retire(job)
@@ -113,13 +138,14 @@ class Simulation:
             new[spread(moves[:, 1], moves[:, 2])] = moving
             assert len(new) == work.size
 
-    def attend(self, plan, segments):
+    def attend(self, plan, first_segments, step=0):
+        segments = [s._replace(first=s.first + step, last=s.last + step) for s in first_segments]
         known = [names(segment.job, segment.last) for segment in segments]
         new = np.concatenate(
             [own[s.first : s.last] for own, s in zip(known, segments, strict=True)]
         )
         for pool, buffer in self.buffers.items():
-            block_table = plan.block_table(segments, pool)
+            block_table = plan.block_table(first_segments, pool).after(step)
             buffer[block_table.writes] = new
             seen = [
                 own[pool.first_seen(s.first) : s.last]
@@ -181,12 +207,16 @@ def check_integrity(scheduler):
     assert len({placement.row for placement in rows}) == len(rows) <= strip.rows
     assert 0 <= strip.offset <= strip.slack and strip.capacity <= sizing.MAX_COLUMNS
     for placement in rows:  # every span ends at the front
-        assert placement.span.slot + placement.span.size - 1 == strip.slot(
+        assert placement.span.slot + placement.span.size - layout.steps == strip.slot(
             placement.row, layout.front
         )
         assert placement.row < (len(rows) if layout.dense else strip.rows)
     if rows:  # and no dead zone is left
-        assert max(placement.span.size for placement in rows) == layout.front + 1 <= strip.capacity
+        assert (
+            max(placement.span.size for placement in rows)
+            == layout.front + layout.steps
+            <= strip.capacity
+        )
 
 
 def random_jobs(draw, count, first_id):
@@ -247,6 +277,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         tokens=draw.choice([3, 25, 500]),
         memory=draw.choice([300, 900, sys.maxsize]),
         one_prefill_pass=draw.random() < 0.5,
+        steps=8 if seed % 4 in (0, 3) and seed % 8 > 2 and prefill == Prefill.PACKED else 1,
     )
     simulation, throttle, jobs = Simulation(traits), Throttle(), []
     scheduler = simulation.scheduler
@@ -269,7 +300,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
             else:
                 for beam in job.beams:
                     beam.finish_reason = "cancelled"
-                    scheduler.take_snapshots([beam], lambda job: names(job)[-2])
+                    simulation.take_snapshots([beam])
                     scheduler.retire(beam)
         if not scheduler:
             simulation.follow(scheduler.rest(allowance.memory))

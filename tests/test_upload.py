@@ -1,11 +1,14 @@
 """Numbers that go from the host to a device."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import zoo
 from torch.overrides import TorchFunctionMode
 
+from hf_cb.cache import memory
 from hf_cb.cache.memory import upload
 
 
@@ -24,7 +27,8 @@ class Transfers(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps", "xpu", "cpu"])
-def test_only_cuda_is_not_waited_for(kind):
+def test_only_cuda_is_not_waited_for(kind, monkeypatch):
+    monkeypatch.setattr(memory, "_pinned_like", lambda tensor: SimpleNamespace(copy_=lambda x: x))
     with Transfers() as transfers:
         upload(np.arange(3), torch.device(kind))
     assert transfers.non_blocking == [kind == "cuda"]

@@ -179,7 +179,7 @@ def test_a_later_turn_reuses_the_picture_until_the_tower_changes(watch):
 def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch, either_path):
     """Its answer holds the image token, which then stands for no picture."""
     model = shared(kind)
-    rows, passes, sample = zoo_media.rows(model), [], hf_cb.engine.loop.sample
+    rows, passes, sample = zoo_media.rows(model), [], hf_cb.decoding.Sampler.draw
     options = {"sequence_bias": [[[IMAGE], 30.0], [[IMAGE, IMAGE], -60.0]]}
     assert_rows_as_alone(model, rows, BUDGETS, **options)
 
@@ -189,7 +189,7 @@ def test_a_row_is_prefilled_again_after_memory_runs_out(kind, monkeypatch, eithe
             raise torch.OutOfMemoryError("out of memory")
         return sample(*args, **kwargs)
 
-    monkeypatch.setattr(hf_cb.engine.loop, "sample", fails_once)
+    monkeypatch.setattr(hf_cb.decoding.Sampler, "draw", fails_once)
     output = assert_rows_as_alone(model, rows, BUDGETS, **options)
     assert output.stats.out_of_memory_count == 1 and IMAGE in output.sequences[0, -14:]
 

@@ -17,6 +17,7 @@ from ..model.patches import Patch
 from ..ops.base import Op
 from ..ops.instructions import Instruction
 from ..ops.pack import Pack
+from ..ops.sampling import BurstSampler, Sampling
 from ..ops.steps import Kernel, Lowered
 from ..ops.views import Buffer, Constant, View, form_of, view_of
 from . import checks, fork
@@ -51,9 +52,10 @@ class Playback(ABC):
     live_reason: str | None = None  # if the latest pass ran the model's own Python after all
 
     @abstractmethod
-    def run(self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]) -> Tensor:
-        """Return the logits of the `wanted` tokens, which begin with all rows, and fill `pack.outputs`.
+    def run(self, pack: Pack, forward: Forward | None = None) -> Tensor:
+        """Run the pack's current step: return its wanted logits, and fill `pack.outputs`.
 
+        `forward` is the live pass, for a playback that checks itself against that.
         Raises `CannotReplay` if this pass has to run live, and a `ValueError` if the cached keys
         have another form.
         """
@@ -76,6 +78,8 @@ class Target:
     dense = True  # see `Traits`
     min_tokens_in_place = 128  # likewise
     tokens_per_step = 4096  # of prompts
+    has_bursts = False  # by default
+    has_sampler = False
     dtypes: tuple[torch.dtype, ...] = ()  # in which it computes
     puts_wanted_first = False  # it orders the tokens of a pass, so that a `Gather` is a copy
 
@@ -193,6 +197,14 @@ class Target:
     # Around the pass
 
     checksum_kernel: checksum.Kernel | None = None
+
+    def sampler(self, sampling: Sampling, steps: int, logits: Tensor) -> BurstSampler:
+        """Make the sampler of a burst with such logits, if it `has_sampler`."""
+        raise NotImplementedError
+
+    def sampler_variety(self, sampling: Sampling) -> Hashable:
+        """Name the settings that lead to other code in its sampler."""
+        raise NotImplementedError
 
     def argmax(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1)

@@ -6,8 +6,8 @@ import os
 from typing import NamedTuple
 
 VARIABLE = "HF_CB_ACCELERATORS"
-ON_BY_DEFAULT = ("products", "attention", "fusion", "numba", "triton", "graphs")
-FOR_ANY_DEVICE = ("triton", "graphs")  # if they are named
+ON_BY_DEFAULT = ("products", "attention", "fusion", "numba", "triton", "graphs", "bursts")
+FOR_ANY_DEVICE = ("triton", "graphs", "bursts")  # if they are named
 
 
 class Switches(NamedTuple):

@@ -8,6 +8,7 @@ import math
 import mmap
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -15,9 +16,9 @@ import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LAZY_FROM = 1 << 20
-# These devices have read unpinned memory by the time that a copy returns. Others, such as Apple's
-# MPS, may read it later, when a temporary is gone.
-READS_AT_ONCE = {"cuda"}
+# On these devices a copy from or to pinned memory does not wait, and PyTorch lends that memory again
+# only once the copy is done. Others, such as Apple's MPS, may read a temporary after it is gone.
+COPIES_BEHIND = {"cuda"}
 
 
 def free_bytes(device: torch.device) -> int:
@@ -51,12 +52,44 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
 def upload(values: np.ndarray | torch.Tensor, to: torch.device | torch.Tensor) -> torch.Tensor:
     """Send values from the host to a device, or copy them into a tensor. The result lies there.
 
-    On CUDA, the host does not wait for the copy.
+    On CUDA the host does not wait, and each upload has pinned memory of its own.
     """
     source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    device = to.device if isinstance(to, torch.Tensor) else to
+    if is_behind := device.type in COPIES_BEHIND:
+        source = _pinned_like(source).copy_(source)
     if isinstance(to, torch.Tensor):
-        return to.copy_(source, non_blocking=to.device.type in READS_AT_ONCE)
-    return source.to(to, non_blocking=to.type in READS_AT_ONCE)
+        return to.copy_(source, non_blocking=is_behind)
+    return source.to(to, non_blocking=is_behind)
+
+
+class Download:
+    """Copies of some tensors on their way to the host. On CUDA, only reading them waits for the device."""
+
+    def __init__(self, sources: list[torch.Tensor]) -> None:
+        self.sources, self._copies = sources, sources.copy()
+        devices = {source.device for source in sources if source.device.type in COPIES_BEHIND}
+        for index, source in enumerate(sources):
+            if source.device in devices:
+                self._copies[index] = _pinned_like(source).copy_(source, non_blocking=True)
+        self._events = list(map(_event_after_queue, devices))
+
+    def tensors(self) -> list[torch.Tensor]:
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        return [copy if copy.is_cpu else copy.cpu() for copy in self._copies]
+
+    def arrays(self) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in self.tensors()]
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+
+def _event_after_queue(device: torch.device) -> Any:
+    return getattr(torch, device.type).current_stream(device).record_event()
 
 
 def reuse_freed_pages() -> None:

@@ -123,6 +123,10 @@ class StateTable:
     def numbers(self) -> np.ndarray:
         return np.array(self.moves, np.int64).reshape(-1, len(Move._fields))
 
+    def in_place(self) -> StateTable:
+        """Make the table of a burst's later steps, in which each row stays in the slot that it has reached."""
+        return StateTable([move._replace(source=move.target) for move in self.moves], self.rows)
+
     def slots_of_rows(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Return the rows' sources and their targets."""
         if device not in self._slots:

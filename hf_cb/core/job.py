@@ -118,7 +118,7 @@ class Job:
 
 
 def by_rules(jobs: list[Job]) -> dict[Rules, list[Job]]:
-    groups: dict[Rules, list[Job]] = {}
+    groups: dict[Rules, list[Job]] = {job.options.rules: [] for job in jobs}
     for job in jobs:
-        groups.setdefault(job.options.rules, []).append(job)
+        groups[job.options.rules] += [job]
     return groups

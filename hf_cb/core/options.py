@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 # Each takes jobs first. A job holds its rules, so their type cannot be named here.
-Stage = Callable[[list[Any], "torch.Tensor"], "torch.Tensor"]  # scores to scores, perhaps in place
+Stage = Callable[[Any, "torch.Tensor"], "torch.Tensor"]  # scores to scores, perhaps in place
 Stopper = Callable[[list[Any]], list[Any]]  # picks the jobs that stop at their newest token
 Scorer = Callable[[Any, int, "torch.Tensor"], None]  # takes logits, with the first one's position
 

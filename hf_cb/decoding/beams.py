@@ -18,6 +18,7 @@ from ..core.beams import BeamSearch, Hypothesis
 from ..core.job import Job, ProcessorState
 from ..core.options import Rules
 from ..core.request import FinishReason
+from .rows import Rows
 from .scores import read_top, top_of
 
 LAST = -1e9  # stock adds this to a score to put it behind all others
@@ -47,7 +48,7 @@ class Ranking(NamedTuple):
     logits: torch.Tensor | None
 
 
-def rank(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def rank(rules: Rules, jobs: Rows, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Rank the continuations of these searches, whose jobs come each in its search's order.
 
     Returns a row for each search, and all processed scores. The row has the candidates' scores, then

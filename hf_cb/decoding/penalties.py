@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,9 +12,8 @@ import numpy as np
 import torch
 
 from ..cache.memory import upload
-from ..core.job import Job
 from ..core.options import Penalties
-from .histories import padded
+from .rows import Rows, padded
 
 OPTIONS = ("presence_penalty", "frequency_penalty", "logit_bias")
 
@@ -44,24 +44,44 @@ def penalise(
     scores: torch.Tensor, answers: Sequence[Sequence[int]], penalties: Sequence[Penalties]
 ) -> torch.Tensor:
     """Change each row's scores in place. Unlike stock's repetition penalty, these count only the answer."""
-    device = scores.device
-    if any(own.presence or own.frequency for own in penalties):
-        ids = upload(padded(answers), device).long()
+    ids = partial(upload, padded(answers), scores.device)
+    return _apply(scores, ids, *_tables(penalties, scores.device))
+
+
+def penalise_jobs(rows: Rows, scores: torch.Tensor) -> torch.Tensor:
+    """Serve all rows of a batch as one stage, each by its own penalties."""
+
+    def tables() -> _Tables:
+        return _tables(
+            [job.options.penalties for job in rows if job.options.penalties], scores.device
+        )
+
+    return _apply(scores, partial(rows.answers, scores.device), *rows.once("penalties", tables))
+
+
+_Tables = tuple[torch.Tensor | None, list[torch.Tensor]]
+
+
+def _tables(penalties: Sequence[Penalties], device: torch.device) -> _Tables:
+    """Upload the two rates of each row, and the rows, tokens and values of the biases."""
+    rates = np.array([own[:2] for own in penalties], np.float32)
+    biases = [(row, *one) for row, own in enumerate(penalties) for one in own.bias.items()]
+    columns = zip(zip(*biases, strict=True), (np.int64, np.int64, np.float32), strict=False)
+    sent = [upload(np.array(column, dtype), device) for column, dtype in columns]
+    return upload(rates, device) if rates.any() else None, sent
+
+
+def _apply(
+    scores: torch.Tensor,
+    answers: Callable[[], torch.Tensor],
+    rates: torch.Tensor | None,
+    biases: list[torch.Tensor],
+) -> torch.Tensor:
+    if rates is not None:
+        ids = answers().long()
         counts = torch.zeros_like(scores).scatter_add_(1, ids.clamp(min=0), (ids >= 0).float())
-        rates = upload(np.array([own[:2] for own in penalties], np.float32), device)
         scores.addcmul_(counts, rates[:, 1:], value=-1)
         scores.addcmul_(counts.sign_(), rates[:, :1], value=-1)
-    biases = [(row, *one) for row, own in enumerate(penalties) for one in own.bias.items()]
     if biases:
-        rows, tokens, values = zip(*biases, strict=True)
-        places = upload(np.array([rows, tokens]), device).unbind()
-        scores.index_put_(places, upload(np.array(values, np.float32), device), accumulate=True)
+        scores[biases[0], biases[1]] += biases[2]
     return scores
-
-
-def penalise_jobs(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    """This stage serves all jobs of a batch at once, each by its own penalties."""
-    answers = [job.history_array()[len(job.prompt.ids) :] for job in jobs]
-    return penalise(
-        scores, answers, [job.options.penalties for job in jobs if job.options.penalties]
-    )

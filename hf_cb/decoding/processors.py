@@ -23,12 +23,12 @@ from ..core.job import Job
 from ..core.options import Stage
 from ..model import compat
 from ..model.compat import Model
+from ..ops.sampling import NUMBERS
 from . import filters
 from .callbacks import ALLOWED, Processor, on_each_alone, own_processors
-from .histories import GAP, padded
 from .lockstep import Lockstep
 from .penalties import penalise_jobs
-from .row_options import row_option, values_of
+from .rows import GAP, Rows, padded
 from .schema import Schemas
 
 TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
@@ -52,32 +52,32 @@ SCORES_ONLY = (
 WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogitsProcessor)
 
 
-def _is_first_free_step(processor: stock.LogitsProcessor, job: Job) -> bool:
-    """After a prompt of one token, a forced BOS takes the first step."""
-    return len(job.tokens) == int(len(job.prompt.ids) <= 1 and processor.follows_forced_bos)
+def _prompt_ids(rows: Rows) -> np.ndarray:
+    """Count the ids of each prompt, of which embeddings have none."""
+    return rows.once("ids", lambda: np.array([len(job.prompt.ids) for job in rows]))
 
 
-# They read only the length. Each entry gives the length to show, or None where the processor would change nothing.
-LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Job], int | None]] = {
-    stock.MinLengthLogitsProcessor: lambda p, job: (
-        0 if job.decoder_length < job.options.row_options.get("min_length", p.min_length) else None
+# They read only the length. Each entry gives the rows that the processor would change, and the length to show it.
+LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Rows], tuple[np.ndarray, int]]] = {
+    stock.MinLengthLogitsProcessor: lambda p, rows: (
+        rows.widths + rows.counts < rows.values("min_length", p.min_length),
+        0,
     ),
-    stock.MinNewTokensLengthLogitsProcessor: lambda p, job: (
-        TEMPLATE_WIDTH
-        if len(job.tokens) < job.options.row_options.get("min_new_tokens", p.min_new_tokens)
-        else None
+    stock.MinNewTokensLengthLogitsProcessor: lambda p, rows: (
+        rows.counts < rows.values("min_new_tokens", p.min_new_tokens),
+        TEMPLATE_WIDTH,
     ),
-    stock.ForcedBOSTokenLogitsProcessor: lambda p, job: (
-        1 if len(job.prompt.ids) + len(job.tokens) == 1 else None
+    stock.ForcedBOSTokenLogitsProcessor: lambda p, rows: (_prompt_ids(rows) + rows.counts == 1, 1),
+    stock.ForcedEOSTokenLogitsProcessor: lambda p, rows: (
+        rows.counts == rows.budgets - 1,
+        p.max_length - 1,
     ),
-    stock.ForcedEOSTokenLogitsProcessor: lambda p, job: (
-        p.max_length - 1 if len(job.tokens) == job.options.budget - 1 else None
-    ),
-    stock.SuppressTokensAtBeginLogitsProcessor: (
-        lambda p, job: p.begin_index if _is_first_free_step(p, job) else None
+    # After a prompt of one token, a forced BOS takes the first step.
+    stock.SuppressTokensAtBeginLogitsProcessor: lambda p, rows: (
+        rows.counts == (_prompt_ids(rows) <= 1) * p.follows_forced_bos,
+        p.begin_index,
     ),
 }
-
 # They read only the last few tokens. Each entry says how many.
 TAIL_ONLY: dict[type, Callable[[stock.LogitsProcessor], int]] = {
     stock.SequenceBiasLogitsProcessor: lambda p: max(map(len, p.sequence_bias), default=1),
@@ -99,6 +99,13 @@ TAKE_COLUMNS = {
     stock.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
 }
 
+# A target's sampler can stand for these. Likewise.
+AS_NUMBERS = {
+    **{kind: entry for kind, entry in TAKE_COLUMNS.items() if entry[0] in NUMBERS},
+    stock.TopKLogitsWarper: ("top_k", "top_k"),
+    stock.MinLengthLogitsProcessor: ("min_length", "min_length"),
+    stock.MinNewTokensLengthLogitsProcessor: ("min_new_tokens", "min_new_tokens"),
+}
 # They take no column, so they run once for each value that some job has of this row option.
 TAKE_ONE_VALUE = {
     stock.EtaLogitsWarper: "eta_cutoff",
@@ -144,6 +151,14 @@ def scores_device(model: Model) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
+class Stages(list[Stage]):
+    """The stages of some rules, in order, with what a burst must know of them."""
+
+    read_tokens = False  # some stage needs the newest token on the host
+    numbers: dict[str, float] | None = None  # if all are among `NUMBERS`, those that are there
+    eos: Sequence[int] = ()  # that a least length bans
+
+
 class Processors:
     """This class has stock build the logits processors, and turns each into a stage that serves a batch of jobs."""
 
@@ -158,14 +173,37 @@ class Processors:
         self.device = scores_device(model)
         self.keep_state = False  # whether some stage must see each token once, and no other
 
-    def stages(self) -> list[Stage]:
-        self._template = self.from_stock([0] * TEMPLATE_WIDTH, budget=1)
-        return [
+    def stages(self) -> Stages:
+        self._template = template = self.from_stock([0] * TEMPLATE_WIDTH, budget=1)
+        stages = Stages(
             self._for_each_value(index)
             if self._is_stocks(one, TAKE_ONE_VALUE)
             else self._stage(index, one)
-            for index, one in enumerate(self._template)
-        ]
+            for index, one in enumerate(template)
+        )
+        stages.read_tokens = any(map(self._reads_tokens, template))
+        stages.eos = sorted(compat.eos_tokens(self.config))
+        others = [one for one in template if one is not penalise_jobs]
+        if all(self._is_stocks(one, AS_NUMBERS) for one in others):
+            options = (AS_NUMBERS[type(one)] for one in others)
+            numbers = {
+                name: getattr(one, at) for one, (name, at) in zip(others, options, strict=True)
+            }
+            is_in_order = list(numbers) == [name for name in NUMBERS if name in numbers]
+            stages.numbers = numbers if is_in_order else None
+        return stages
+
+    def _reads_tokens(self, processor: stock.LogitsProcessor) -> bool:
+        kind = type(processor)
+        if processor is penalise_jobs or kind in SCORES_ONLY:
+            return False
+        if kind is stock.SuppressTokensAtBeginLogitsProcessor:
+            return not (
+                self._is_stocks(processor, [kind]) or self.callbacks.reads_only_answers(processor)
+            )
+        return not self._is_stocks(
+            processor, [*LENGTH_ONLY, stock.RepetitionPenaltyLogitsProcessor]
+        )
 
     def _is_stocks(self, processor: object, kinds: Container[type]) -> bool:
         """Whether stock has built it from an option, and it is of one of these kinds."""
@@ -182,11 +220,11 @@ class Processors:
             setattr(twin.config, name, value)
             return self._stage(index, twin.from_stock([0] * TEMPLATE_WIDTH, budget=1)[index])
 
-        def stage(jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        def stage(jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
             def apply(value: float, rows: list[int], theirs: torch.Tensor) -> torch.Tensor:
-                return stage_for(value)([jobs[row] for row in rows], theirs)
+                return stage_for(value)(Rows(jobs[row] for row in rows), theirs)
 
-            return _by_value(apply, values_of(jobs, name, getattr(self.config, name)), scores)
+            return _by_value(apply, jobs.values(name, getattr(self.config, name)).tolist(), scores)
 
         return stage
 
@@ -248,8 +286,8 @@ class Processors:
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
             processor.follows_forced_bos = self.config.forced_bos_token_id is not None
         if kind in LENGTH_ONLY:
-            return lambda jobs, scores: _on_lengths(
-                processor, [LENGTH_ONLY[kind](processor, j) for j in jobs], scores
+            return lambda rows, scores: _on_length(
+                processor, *LENGTH_ONLY[kind](processor, rows), scores
             )
         if kind in TAIL_ONLY:
             tail = TAIL_ONLY[kind](processor)
@@ -280,57 +318,62 @@ def _on_scores(
     return processor(None, scores)
 
 
-def _on_histories(processor: Processor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    return _on_padded(processor, [job.history_array() for job in jobs], scores)
+def _on_histories(processor: Processor, rows: Rows, scores: torch.Tensor) -> torch.Tensor:
+    return _on_table(processor, rows.history(scores.device), rows.highest_id, scores)
 
 
-def _on_answers(
-    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
-) -> torch.Tensor:
+def _on_answers(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
     prompt = [0] * processor.begin_index
     if type(processor) is stock.SuppressTokensAtBeginLogitsProcessor:  # it would look at every step
-        return _on_lengths(processor, [None if j.tokens else len(prompt) for j in jobs], scores)
+        return _on_length(processor, jobs.counts == 0, len(prompt), scores)
     return _on_ids(processor, [prompt + job.tokens for job in jobs], scores)
 
 
 def _with_row_option(
-    processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
+    processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor
 ) -> torch.Tensor:
     option, attribute = TAKE_COLUMNS[type(processor)]
     twin = copy.copy(processor)
-    setattr(twin, attribute, row_option(jobs, option, getattr(twin, attribute), scores.device))
+    setattr(twin, attribute, jobs.column(option, getattr(twin, attribute), scores.device))
     return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)
 
 
-def _top_k(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    counts = values_of(jobs, "top_k", processor.top_k)
-    if len(set(counts)) > 1:
-        return filters.top_k(scores, upload(np.array(counts)[:, None], scores.device), max(counts))
-    return stock.TopKLogitsWarper(counts[0])(None, scores) if counts[0] else scores
+def _top_k(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
+    counts = jobs.values("top_k", processor.top_k)
+    if (counts != counts[0]).any():
+        column = jobs.once("top_k", partial(upload, counts[:, None], scores.device))
+        return filters.top_k(scores, column, int(counts.max()))
+    return stock.TopKLogitsWarper(int(counts[0]))(None, scores) if counts[0] else scores
 
 
 def _top_p_after(
     top_k: stock.LogitsProcessor,
     top_p: stock.LogitsProcessor,
-    jobs: list[Job],
+    jobs: Rows,
     scores: torch.Tensor,
 ) -> torch.Tensor:
-    counts, shares = values_of(jobs, "top_k", top_k.top_k), values_of(jobs, "top_p", top_p.top_p)
-    if not min(counts) or max(counts) > filters.MAX_TOP_K or min(shares) < LEAST_TOP_P:
+    counts, shares = jobs.values("top_k", top_k.top_k), jobs.values("top_p", top_p.top_p)
+    if not counts.min() or counts.max() > filters.MAX_TOP_K or shares.min() < LEAST_TOP_P:
         return _with_row_option(top_p, jobs, scores)
-    share = row_option(jobs, "top_p", top_p.top_p, scores.device)
-    return filters.top_p_after_top_k(scores, share, max(counts))
+    share = jobs.column("top_p", top_p.top_p, scores.device)
+    return filters.top_p_after_top_k(scores, share, int(counts.max()))
 
 
 def _on_padded(
     processor: Processor, histories: Sequence[Sequence[int]], scores: torch.Tensor
 ) -> torch.Tensor:
-    """Padding, and any GAP, become a token that is neither in the scores nor in a history."""
-    ids, vocabulary = padded(histories), scores.shape[1]
-    pad = max(vocabulary, int(ids.max(initial=0)) + 1)
-    shown = upload(ids, scores.device).long()
+    ids = padded(histories)
+    return _on_table(processor, upload(ids, scores.device).long(), int(ids.max(initial=0)), scores)
+
+
+def _on_table(
+    processor: Processor, ids: torch.Tensor, most: int, scores: torch.Tensor
+) -> torch.Tensor:
+    """Each `GAP` becomes a token that is neither in the scores nor in a prompt, whose ids go up to `most`."""
+    vocabulary = scores.shape[1]
+    pad = max(vocabulary, most + 1)
     wider = F.pad(scores, (0, pad + 1 - vocabulary))
-    return processor(shown.masked_fill_(shown == GAP, pad), wider)[:, :vocabulary]
+    return processor(ids.masked_fill(ids == GAP, pad), wider)[:, :vocabulary]
 
 
 def _encoder_ids(job: Job) -> tuple[int, ...]:
@@ -379,30 +422,25 @@ BY_ROW = {
 }
 
 
-def _on_lengths(
-    processor: Processor, lengths: list[int | None], scores: torch.Tensor
+def _on_length(
+    processor: Processor, is_due: np.ndarray, length: int, scores: torch.Tensor
 ) -> torch.Tensor:
-    def ids(rows: list[int], length: int) -> torch.Tensor:
-        return scores.new_zeros((), dtype=torch.long).expand(len(rows), length)
-
-    return _by_length(processor, lengths, ids, scores)
+    """Show a processor ids of this length, and keep its result for the rows where it `is_due`."""
+    if not is_due.any():
+        return scores
+    changed = processor(scores.new_zeros((), dtype=torch.long).expand(len(scores), length), scores)
+    if is_due.all():
+        return changed
+    return torch.where(upload(is_due[:, None], scores.device), changed, scores)
 
 
 def _on_ids(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
-    def ids(rows: list[int], length: int) -> torch.Tensor:
-        chosen = torch.tensor([histories[row] for row in rows], dtype=torch.long, device="cpu")
-        return upload(chosen, scores.device)
+    def apply(_: int, rows: list[int], own: torch.Tensor) -> torch.Tensor:
+        return processor(
+            upload(np.array([histories[row] for row in rows], np.int64), own.device), own
+        )
 
-    return _by_length(processor, [len(history) for history in histories], ids, scores)
-
-
-def _by_length(
-    processor: Processor,
-    lengths: Sequence[int | None],
-    ids: Callable[[list[int], int], torch.Tensor],
-    scores: torch.Tensor,
-) -> torch.Tensor:
-    return _by_value(lambda length, rows, own: processor(ids(rows, length), own), lengths, scores)
+    return _by_value(apply, list(map(len, histories)), scores)
 
 
 def _by_value(
@@ -410,11 +448,10 @@ def _by_value(
     values: Sequence[object],
     scores: torch.Tensor,
 ) -> torch.Tensor:
-    """Call `apply` with each value but None, the rows that have it, and their scores."""
+    """Call `apply` with each value, the rows that have it, and their scores."""
     groups = defaultdict(list)
     for row, value in enumerate(values):
-        if value is not None:
-            groups[value].append(row)
+        groups[value].append(row)
     for value, rows in groups.items():
         if len(rows) == len(scores):
             return apply(value, rows, scores)

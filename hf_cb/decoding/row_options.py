@@ -6,11 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
-from ..cache.memory import upload
-from ..core.job import Job
-
 
 class RowOption(NamedTuple):
     """This says which values of an option a job can carry. Others switch it off, or are for stock to refuse."""
@@ -50,15 +45,3 @@ def take_row_options(options: dict[str, Any]) -> dict[str, float]:
     }
     options |= {name: _OPTIONS[name].stand_in for name in own}
     return own
-
-
-def values_of(jobs: list[Job], name: str, default: Any) -> list[Any]:
-    return [job.options.row_options.get(name, default) for job in jobs]
-
-
-def row_option(jobs: list[Job], name: str, default: float, device: torch.device) -> Any:
-    """Return the jobs' value if they agree, and else a column of their values."""
-    values = values_of(jobs, name, default)
-    if len(set(values)) == 1:
-        return values[0]
-    return upload(torch.tensor(values, device="cpu")[:, None], device)

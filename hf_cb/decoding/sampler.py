@@ -1,148 +1,277 @@
-"""The sampler chooses one step's tokens, with one read back from the device."""
+"""The choice of a burst's tokens on the device, and their one way back to the host."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..backends import checks
 from ..backends.base import Target
-from ..cache.memory import is_out_of_memory, upload
-from ..core.job import Job
+from ..cache.memory import Download, is_out_of_memory, upload
+from ..core.job import Job, by_rules
 from ..core.options import Rules
+from ..ops.base import noise
+from ..ops.sampling import BurstSampler, Sampling
 from .beams import Ranking, rank
 from .noise import draw
-from .row_options import row_option
+from .numbers import are_numbers, sampling_of
+from .processors import Stages
+from .rows import GAP, Rows
 from .scores import read_top, top_of
+from .stop_strings import Spelling
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
+CHECKED_ROWS, CHECKED_STEPS = 8, 3
 
 
-class Draw(NamedTuple):
-    """A draw is one job's new token, with whatever the job keeps beside it."""
-
-    token: int
-    logprob: float | None
-    top: tuple[list[int], list[float]] | None
-    scores: torch.Tensor | None
-    logits: torch.Tensor | None
-
-    def append_to(self, job: Job) -> None:
-        if self.logprob is not None:
-            job.details.logprobs.append(self.logprob)
-        if self.top is not None:
-            job.details.tops.append(self.top)
-        if self.scores is not None:
-            job.details.scores.append(self.scores)
-        if self.logits is not None:
-            job.details.logits.append(self.logits)
-        job.tokens.append(self.token)
+def needs_host(rules: Rules) -> bool:
+    """Whether the host must see each token of such a row before the next is drawn."""
+    if rules.beams or rules.in_lockstep or rules.scorer:
+        return True
+    if not all(isinstance(getattr(one, "__self__", None), Spelling) for one in rules.stoppers):
+        return True
+    return not isinstance(rules.stages, Stages) or rules.stages.read_tokens
 
 
-class _Group(NamedTuple):
-    jobs: list[Job]  # or the leaders of their searches
+@dataclass
+class _Group:
+    """The rows of one set of rules, and what they have drawn in each step so far."""
+
+    rules: Rules
+    rows: Rows
+    index: torch.Tensor | None  # of the rows among the logits, unless they are all, in order
     # A row holds a token, its log-probability and `top_of`; or else a search's `rank`.
-    table: torch.Tensor
-    scores: Sequence[torch.Tensor] | None
-    logits: Sequence[torch.Tensor] | None
+    tables: list[torch.Tensor] = field(default_factory=list)
+    scores: list[torch.Tensor] = field(default_factory=list)
+    logits: list[torch.Tensor] = field(default_factory=list)
 
 
-class PendingDraws(NamedTuple):
-    """This holds a step's tokens while they are still on the device."""
+class Sampler:
+    """The tokens of one burst. Call `draw` for each step, then `send`, and later `read`."""
 
-    groups: list[_Group]
+    def __init__(
+        self, jobs: list[Job], steps: int, target: Target, before: Sampler | None = None
+    ) -> None:
+        """`before` is the burst before this one, if the host has yet to read it."""
+        self.jobs, self.steps, self._target, self._before = jobs, steps, target, before
+        self._groups: list[_Group] = []
+        self._kernel: BurstSampler | None = None
+        self._order: torch.Tensor | None = None  # that leads from the groups back to `jobs`
+        self._places: dict[Job, int] = {}  # among the groups' rows
+        self._table: torch.Tensor | None = None
+        self._download: Download | None = None
 
-    def read(self) -> dict[Job, Draw | Ranking]:
-        """Wait for the device, with one read back. A job that is missing from the result has failed."""
-        if not self.groups:
-            return {}
-        numbers = iter(torch.cat([group.table.flatten() for group in self.groups]).tolist())
-        draws: dict[Job, Draw | Ranking] = {}
-        for group in self.groups:
-            for row, job in enumerate(group.jobs):
-                token, logprob, *top = own_numbers = list(islice(numbers, group.table.shape[1]))
-                kept = [
-                    None if rows is None else rows[row] for rows in (group.scores, group.logits)
-                ]
-                if job.finish_reason:  # it ended after this step was planned
-                    continue
-                if job.search:
-                    draws[job] = Ranking(own_numbers, *kept)
-                    continue
-                if job.error or token < 0:
-                    job.fail(job.error or NOT_FINITE)
-                    continue
-                own = logprob if job.options.rules.keeps_logprobs else None
-                draws[job] = Draw(int(token), own, read_top(top) if top else None, *kept)
-        return draws
+    def draw(self, logits: torch.Tensor) -> torch.Tensor | None:
+        """Choose each job's next token from its row of the logits. Returns them, if a step follows."""
+        if not self._groups:
+            self._start(logits)
+        if self._kernel:
+            tokens = self._kernel.draw(logits if self._order is None else logits[self._index])
+        else:
+            for group in self._groups:
+                self._draw_group(group, logits)
+            if self.steps == 1:
+                return None
+            tokens = torch.cat([group.rows.drawn[-1] for group in self._groups])[:, 0]
+            tokens = tokens.clamp(min=0).to(logits.device)
+        return tokens if self._order is None else tokens[self._order]
 
+    def _start(self, logits: torch.Tensor) -> None:
+        groups = by_rules(self.jobs)
+        groups |= {rules: _by_search(jobs) for rules, jobs in groups.items() if rules.beams}
+        ordered = [job for jobs in groups.values() for job in jobs]
+        self._places = dict(zip(ordered, range(len(ordered)), strict=True))
+        self._index = logits.new_empty(0, dtype=torch.long)
+        if len(groups) > 1 or ordered != self.jobs:
+            order = np.array([self._places[job] for job in self.jobs])
+            self._order, self._index = upload(np.stack([order, order.argsort()]), logits.device)
+        parts = self._index.split(list(map(len, groups.values()))) if len(self._index) else [None]
+        for (rules, jobs), index in zip(groups.items(), parts, strict=True):
+            unread = self._before.tokens_of(jobs) if self._before else None
+            self._groups.append(_Group(rules, Rows(jobs, unread), index))
+        self._before = None  # or each burst would hold all before it
+        if self._target.has_sampler and all(map(are_numbers, groups)):
+            sampling = sampling_of({one.rules: one.rows for one in self._groups}, logits.device)
+            if checks.passes_once(*self._check_of(sampling, logits)):
+                self._kernel = self._target.sampler(sampling, self.steps, logits)
 
-def sample(jobs: list[Job], logits: torch.Tensor | None, target: Target) -> PendingDraws:
-    """Launch the choice of a token for each job, from its row of the logits."""
-    rows_of = defaultdict(list)
-    for row, job in enumerate(jobs):
-        rows_of[job.options.rules].append(row)
-    groups = []
-    for rules, rows in rows_of.items():
-        assert logits is not None
-        rows = _by_search(jobs, rows) if rules.beams else rows
-        members = [jobs[row] for row in rows]
+    def _draw_group(self, group: _Group, logits: torch.Tensor) -> None:
+        rules, rows = group.rules, group.rows
         try:
-            is_whole = rows == list(range(len(jobs)))
-            theirs = logits if is_whole else logits[upload(np.array(rows), logits.device)]
-            theirs = theirs.to(rules.device, torch.float32)
-            groups.append(
-                _rank(rules, members, theirs)
-                if rules.beams
-                else _choose(rules, members, theirs, target)
-            )
+            logits = logits if group.index is None else logits[group.index]
+            logits = logits.to(rules.device, torch.float32)
+            if rules.beams:
+                table, scores = rank(rules, rows, logits)
+            else:
+                table, scores = _choose(rules, rows, logits, self._target)
         except Exception as error:
             if not rules.fails_alone or is_out_of_memory(error):
                 raise
-            for job in members:
-                job.fail(f"a logits processor raised {error!r}")
-    return PendingDraws(groups)
+            for job in rows:
+                job.error = f"a logits processor raised {error!r}"
+            table, scores = torch.full((len(rows), 2), -1.0, device=logits.device), logits
+        group.tables.append(table)
+        group.scores += [scores] * rules.keeps_scores
+        group.logits += [logits] * rules.keeps_logits
+        if self.steps > 1:
+            rows.add(table[:, :1].long())
+
+    def send(self) -> None:
+        """Start the copy of all that was drawn to the host."""
+        if self._kernel:
+            self._table = self._kernel.table()
+            self._download = Download([self._table])
+        elif self._groups:
+            self._download = Download([torch.stack(group.tables) for group in self._groups])
+
+    def tokens_of(self, jobs: list[Job]) -> torch.Tensor:
+        """Return the `[jobs, steps]` tokens that were drawn, on the device, or `GAP` for other jobs."""
+        assert self._download
+        drawn = [table[..., 0] for table in self._download.sources]
+        tokens = torch.cat([*drawn, drawn[0].new_full((self.steps, 1), GAP)], 1).T.long()
+        index = np.array(list(map(self._places.get, jobs, repeat(-1))))
+        return tokens[upload(index, tokens.device)]
+
+    def read(self, version: int, max_positions: int | None) -> dict[Job, Ranking]:
+        """Wait for the device, and give each open job its tokens, up to its end.
+
+        Returns the rankings of the beam searches, by their leaders. `version` is that of the weights.
+        """
+        if not self._download:
+            return {}
+        tables = self._download.arrays()
+        if self._kernel:
+            tables = np.split(tables[0], np.cumsum([len(one.rows) for one in self._groups])[:-1], 1)
+        rankings: dict[Job, Ranking] = {}
+        for group, table in zip(self._groups, tables, strict=True):
+            if group.rules.beams:
+                rankings |= _rankings(group, table[0])
+            else:
+                _give_tokens(group, table, version, max_positions)
+        return rankings
+
+    def _check_of(self, sampling: Sampling, logits: torch.Tensor) -> tuple[Any, str, Any]:
+        topic = self._target.sampler_variety(sampling), logits.dtype, logits.device, logits.shape[1]
+        return topic, "triton", partial(_kernel_agrees, self._groups, self._target, logits)
 
 
-def _by_search(jobs: list[Job], rows: list[int]) -> list[int]:
+def _kernel_agrees(groups: list[_Group], target: Target, like: torch.Tensor) -> bool:
+    """Compare the target's sampler with the stages, for some rows of each group, on made-up logits."""
+    for group in groups:
+        rules, jobs = group.rules, group.rows[:CHECKED_ROWS]
+        rows, tables = Rows(jobs), []
+        kernel = target.sampler(sampling_of({rules: Rows(jobs)}, like.device), CHECKED_STEPS, like)
+        logits = (3 * noise(len(jobs), like.shape[1])).to(like)
+        for _ in range(CHECKED_STEPS):
+            kernel.draw(logits)
+            tables.append(_choose(rules, rows, logits.to(torch.float32, copy=True), target)[0])
+            rows.add(tables[-1][:, :1].long())
+        ours, plain = kernel.table()[..., :2], torch.stack(tables)[..., :2]
+        if not torch.allclose(ours, plain, rtol=0, atol=1e-3):
+            return False
+    return True
+
+
+def _by_search(jobs: list[Job]) -> list[Job]:
     """Put the rows of each search together, in the order of its beams."""
-    row_of = {jobs[row]: row for row in rows}
-    firsts = (job for job in row_of if job is job.beams[0])
-    return [row_of[beam] for first in firsts for beam in first.beams]
+    return [beam for job in jobs if job is job.beams[0] for beam in job.beams]
 
 
-def _rank(rules: Rules, jobs: list[Job], logits: torch.Tensor) -> _Group:
-    table, scores = rank(rules, jobs, logits)
-    beams = len(jobs) // len(table)
-    kept_scores = scores.split(beams) if rules.keeps_scores else None
-    kept_logits = logits.split(beams) if rules.keeps_logits else None
-    leaders = [job.search.leader for job in jobs[::beams] if job.search]
-    return _Group(leaders, table, kept_scores, kept_logits)
-
-
-def _choose(rules: Rules, jobs: list[Job], logits: torch.Tensor, target: Target) -> _Group:
+def _choose(
+    rules: Rules, rows: Rows, logits: torch.Tensor, target: Target
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a step's table, and the scores that the stages have made of the logits."""
     needs_logprobs = rules.keeps_logprobs or rules.top_count
-    needs_logits = rules.keeps_logits or needs_logprobs
-    scores = logits.clone() if needs_logits and rules.stages else logits
+    scores = logits.clone() if (rules.keeps_logits or needs_logprobs) and rules.stages else logits
     for stage in rules.stages:
-        scores = stage(jobs, scores)
+        scores = stage(rows, scores)
     if rules.do_sample:
-        keys, steps = [job.options.noise_key for job in jobs], [len(job.tokens) for job in jobs]
-        tokens = draw(scores, keys, steps, log_sums=target.log_sums)
+        tokens = draw(scores, rows.noise_keys, rows.counts, target.log_sums)[:, None]
     else:
-        tokens = target.argmax(scores)
-    tokens = tokens[:, None]
-    columns = [logits.new_zeros(len(jobs), 1)]
+        tokens = target.argmax(scores)[:, None]
+    columns = [logits.new_zeros(len(rows), 1)]
     if needs_logprobs:
-        temperature = row_option(jobs, "temperature", rules.temperature, logits.device)
+        temperature = rows.column("temperature", rules.temperature, logits.device)
         is_one = not torch.is_tensor(temperature) and temperature == 1
-        scaled = logits if is_one else logits / temperature
-        logprobs = scaled.log_softmax(-1)
+        logprobs = (logits if is_one else logits / temperature).log_softmax(-1)
         columns = [logprobs.gather(1, tokens.clamp(min=0)), top_of(logprobs, rules.top_count)]
-    kept_scores = scores.unbind() if rules.keeps_scores else None
-    kept_logits = logits.unbind() if rules.keeps_logits else None
-    return _Group(jobs, torch.cat([tokens.float(), *columns], dim=1), kept_scores, kept_logits)
+    return torch.cat([tokens.float(), *columns], dim=1), scores
+
+
+def _rankings(group: _Group, table: np.ndarray) -> dict[Job, Ranking]:
+    beams = len(group.rows) // len(table)
+    kept: list[Sequence[torch.Tensor | None]] = [
+        steps[0].split(beams) if steps else [None] * len(table)
+        for steps in (group.scores, group.logits)
+    ]
+    leaders = [job.search.leader for job in group.rows[::beams] if job.search]
+    return dict(zip(leaders, map(Ranking, table.tolist(), *kept), strict=True))
+
+
+def _give_tokens(group: _Group, table: np.ndarray, version: int, max_positions: int | None) -> None:
+    """A job's tokens are recorded last, so that a step which is cut off leaves them whole."""
+    rules, rows, tokens = group.rules, group.rows, table[..., 0].T.astype(np.int64)
+    sizes, have_failed = _sizes(rules, rows, tokens, max_positions)
+    logprobs = table[..., 1].T.tolist() if rules.keeps_logprobs else ()
+    scores, logits = ([step.unbind() for step in kept] for kept in (group.scores, group.logits))
+    watches = len(table) > 1 and rules.stoppers
+    for row, (job, own, size) in enumerate(zip(rows, tokens.tolist(), sizes, strict=True)):
+        if job.finish_reason:  # it has ridden along since its end
+            continue
+        size, details = 0 if job.error else size, job.details
+        details.weight_versions += [version] * size
+        details.logprobs += logprobs[row][:size] if logprobs else ()
+        if rules.top_count:
+            details.tops += _tops(table[:size, row, 2:], rules.top_count)
+        if scores or logits:
+            details.scores += (step[row] for step in scores[:size])
+            details.logits += (step[row] for step in logits[:size])
+        if watches:
+            if _append_until_stop(job, own[:size]):
+                continue
+        else:
+            job.tokens += own[:size]
+        if job.error or have_failed[row]:
+            job.fail(job.error or NOT_FINITE)
+
+
+def _tops(table: np.ndarray, count: int) -> list[tuple[list[int], list[float]]]:
+    """A kernel's table has as many as any of its rows wants."""
+    return [(tokens[:count], values[:count]) for tokens, values in map(read_top, table.tolist())]
+
+
+def _sizes(
+    rules: Rules, rows: Rows, tokens: np.ndarray, max_positions: int | None
+) -> tuple[list[int], list[bool]]:
+    """Count each row's tokens up to its EOS, its budget or the last position, or up to one that failed."""
+    steps = tokens.shape[1]
+    if steps == 1:
+        have_failed = tokens[:, 0] < 0
+        return (1 - have_failed).tolist(), have_failed.tolist()
+
+    def first(flags: np.ndarray) -> np.ndarray:
+        return np.where(flags.any(1), flags.argmax(1), steps)
+
+    most = rows.budgets
+    if max_positions:
+        most = np.minimum(most, max_positions + 1 - rows.widths)
+    left = np.minimum(most - np.array(list(map(len, [job.tokens for job in rows]))), steps)
+    sizes = np.minimum(first(np.isin(tokens, list(rules.eos))) + 1, left) if rules.eos else left
+    good = first(tokens < 0)
+    return np.minimum(sizes, good).tolist(), (good < sizes).tolist()
+
+
+def _append_until_stop(job: Job, tokens: list[int]) -> bool:
+    """Append tokens one by one. Returns whether one has completed a stop string."""
+    for token in tokens:
+        job.tokens.append(token)
+        if any(stopper([job]) for stopper in job.options.rules.stoppers):
+            job.details.truncate(len(job.tokens))
+            return True
+    return False

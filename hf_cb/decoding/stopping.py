@@ -24,7 +24,7 @@ def mark_finished(jobs: list[Job]) -> None:
             job.finish_reason = "stop"
         elif len(job.tokens) == job.options.budget:
             job.finish_reason = "length"
-        elif is_overdue(job):
+        elif job.options.rules.max_time is not None and is_overdue(job):
             job.finish_reason = "time"
 
 

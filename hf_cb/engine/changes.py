@@ -58,7 +58,7 @@ class Follower:
         work = self._work
         if not work.choice.is_proven:
             work.host.borrow(lambda: self.monitor.accept(work.host))
-        if not work.scheduler:
+        if work.is_idle:
             self.monitor.rest()
 
     def _users_code_differs(self) -> bool:

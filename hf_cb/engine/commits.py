@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from ..core.beams import BeamSearch
 from ..core.job import Job
-from ..decoding import Draw, beams
+from ..decoding import beams
 from ..decoding.beams import Ranking
+from .burst import Burst
 from .ledger import Ledger
 from .workspace import Workspace
 
-Draws = dict[Job, Draw | Ranking]
+_tokens = attrgetter("tokens")
 
 
 class Committer:
@@ -18,50 +21,48 @@ class Committer:
     def __init__(self, ledger: Ledger, workspace: Workspace) -> None:
         self._ledger, self._work = ledger, workspace
 
-    def commit(self, jobs: list[Job], draws: Draws, version: int) -> bool:
-        """Give these jobs their draws. Returns whether there is news for the caller.
+    def settle(self) -> bool:
+        """Commit the burst in flight, if there is one. Returns whether there is news for the caller."""
+        burst, self._work.in_flight = self._work.in_flight, None
+        return bool(burst and self.commit(burst))
 
-        `version` counts the changes of the model.
-        """
-        searches = list(dict.fromkeys(job.search for job in jobs if job.search))
+    def commit(self, burst: Burst) -> bool:
+        """Give each job of a burst its tokens, however many. Returns whether there is news for the caller."""
+        work, sampler = self._work, burst.sampler
+        if not (jobs := [job for job in sampler.jobs if not job.finish_reason]):
+            return False
         plain = [job for job in jobs if not job.search]
-        self._give_tokens(plain, draws, version)
+        before = sum(map(len, map(_tokens, plain)))
+        burst.collect_captures()
+        rankings = sampler.read(burst.version, work.host.max_positions)
+        work.stats.generated_tokens += sum(map(len, map(_tokens, plain))) - before
+        self._ledger.note_tokens(plain, work.host.max_positions)
+        work.scheduler.take_snapshots(burst.states or {})
         self._retire(plain)
-        return self._advance_searches(searches, draws, version) or bool(plain)
-
-    def _give_tokens(self, jobs: list[Job], draws: Draws, version: int) -> None:
-        work = self._work
-        for job in jobs:
-            if isinstance(draw := draws.get(job), Draw):
-                job.details.weight_versions.append(version)
-                draw.append_to(job)
-                work.stats.generated_tokens += 1
-        self._ledger.note_tokens(jobs, work.host.max_positions)
-        work.scheduler.take_snapshots(jobs, work.runner.state_of)
+        searches = list(dict.fromkeys([job.search for job in jobs if job.search]))
+        return self._advance_searches(searches, rankings, burst.version) or bool(plain)
 
     def _retire(self, jobs: list[Job]) -> None:
         work, rope = self._work, self._work.host.rope
         scheduler = work.scheduler
         for job in jobs:
-            if job.finish_reason and job in scheduler:
-                scheduler.retire(job)
+            if job.finish_reason:
+                work.retire(job)
         for job in jobs if work.runner.kind.refills and rope else ():
             if not job.finish_reason and job.length == rope.refill_length:
                 scheduler.redo(job)  # as Phi-3 does in stock, when its RoPE switches
 
-    def _advance_searches(self, searches: list[BeamSearch], draws: Draws, version: int) -> bool:
+    def _advance_searches(
+        self, searches: list[BeamSearch], rankings: dict[Job, Ranking], version: int
+    ) -> bool:
         """Returns whether one has ended."""
         work, forks, has_news = self._work, dict[BeamSearch, dict[Job, Job]](), False
         for search in searches:
-            job, ranking = search.leader, draws.get(search.leader)
+            job, ranking = search.leader, rankings.get(search.leader)
             job.details.weight_versions[len(job.tokens) :] = [version]
             error = next((beam.error for beam in search.jobs if beam.error), None)
             limit = work.host.max_positions
-            if (
-                isinstance(ranking, Ranking)
-                and not error
-                and (going := beams.advance(search, ranking, limit))
-            ):
+            if ranking and not error and (going := beams.advance(search, ranking, limit)):
                 forks[search] = beams.assign(search, going)
             else:
                 self._end_search(search, error)
@@ -75,7 +76,7 @@ class Committer:
     def _end_search(self, search: BeamSearch, error: str | None) -> None:
         work, job = self._work, search.leader
         for beam in search.jobs:
-            work.scheduler.retire(beam)
+            work.retire(beam)
         if error:
             search.restart()
             job.fail(error)

@@ -29,12 +29,11 @@ class Ledger:
 
     def acknowledge(self, jobs: list[Job]) -> None:
         """Note that the caller has the news of these jobs."""
-        for job in jobs:
-            self.news.pop(job, None)
-            if job.finish_reason:
-                self.reported.pop(job, None)
-            else:
-                self.reported[job] = len(job.tokens)
+        self.reported.update({job: len(job.tokens) for job in jobs if not job.finish_reason})
+        for job in [job for job in jobs if job.finish_reason]:
+            self.reported.pop(job, None)
+        told = set(jobs)
+        self.news = {job: None for job in self.news if job not in told}
 
     def note_tokens(self, jobs: list[Job], max_positions: int | None) -> None:
         """Decide which of these jobs end with their newest token, and add them all to the news."""

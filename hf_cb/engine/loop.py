@@ -8,7 +8,7 @@ from functools import partial
 from ..cache.memory import reuse_freed_pages
 from ..core.job import Job
 from ..core.stats import Stats
-from ..decoding import sample
+from ..decoding import Sampler
 from ..decoding.beams import begin_search
 from ..model.host import Host
 from ..model.monitor import Monitor
@@ -21,8 +21,8 @@ from ..runners.results import hand_out
 from .changes import Follower
 from .commits import Committer
 from .ledger import Ledger
-from .recovery import Phase, Recovery
-from .workspace import Limits, Status, Workspace
+from .recovery import Recovery
+from .workspace import Limits, Pace, Phase, Status, Workspace
 
 
 class Engine:
@@ -140,9 +140,7 @@ class Engine:
             if job in self._ledger.arrivals:
                 del self._ledger.arrivals[job]
             else:
-                self._work.scheduler.take_snapshots([job], self._work.runner.state_of)
-                for beam in job.beams:
-                    self._work.scheduler.retire(beam)
+                self._work.cancel(job)
             if job.search:  # none of its beams is an answer yet
                 job.tokens, job.details.weight_versions = [], []
         self._recovery.end()
@@ -172,22 +170,23 @@ class Engine:
         started = time.perf_counter()
         self._recovery.begin()
         if not any(map(self._ledger.has_new_token, self._ledger.news)):
-            self.host.borrow(partial(self._step, expected, is_streamed))
+            pace = Pace.BY_HAND if is_streamed or self._follower else Pace.BATCH
+            self.host.borrow(partial(self._step, expected, pace))
             if self._follower:
                 self._follower.after_step()
         self._recovery.end()
         self.stats.add_time(time.perf_counter() - started)
         return list(self._ledger.news)
 
-    def _step(self, expected: Status, is_streamed: bool) -> None:
+    def _step(self, expected: Status, pace: Pace) -> None:
         work = self._work
-        if not work.scheduler:
+        if work.is_idle:
             work.rest()  # the last job may have been cancelled
-        if work.scheduler or self._ledger.arrivals:
+        if not work.is_idle or self._ledger.arrivals:
             self._admit()
             if work.status == expected:
                 # Borrow it again, since a change may have given the model new layers.
-                self.host.borrow(partial(self._run_until_news, is_streamed))
+                self.host.borrow(partial(self._run_until_news, pace))
 
     def _admit(self) -> None:
         """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
@@ -200,7 +199,7 @@ class Engine:
         if is_thorough:
             self._reads_all_weights = False
             work.prefix_cache.note_origin()
-        if not work.scheduler:
+        if work.is_idle:
             work.resume()
         self._queue_arrivals()
         if follower and jobs and not is_thorough and follower.may_reuse(jobs):
@@ -215,42 +214,60 @@ class Engine:
             self._work.queue(jobs)
         ledger.arrivals = {}
 
-    def _run_until_news(self, is_streamed: bool) -> None:
-        """A plan may all go into a long prompt, so it can take several to reach a token."""
+    def _run_until_news(self, pace: Pace) -> None:
+        """Take turns until one has news. A plan may all go into a long prompt, so that can take several."""
         work, recovery = self._work, self._recovery
-        in_lockstep = next(iter(self._ledger.reported)).options.rules.in_lockstep
-        version = self._follower.monitor.count if self._follower else 0
-        has_news = self._accept_drafts(version)
+        has_news: bool | None = False
+        work.in_lockstep = next(iter(self._ledger.reported)).options.rules.in_lockstep
         while not has_news and self._has_work():
-            allowance = work.allowance(is_streamed, in_lockstep)
-            plan = work.scheduler.plan(allowance)  # 1. schedule
-            work.add_guesses(plan)
-            phase, draws = Phase.MOVING, None
             try:
-                work.runner.follow(plan)
-                phase = Phase.RUNNING
-                logits = work.hold_drafts(plan, hand_out(plan, work.runner.run(plan)))  # 2. run
-                phase = Phase.SAMPLING
-                draws = sample(plan.jobs, logits, work.accelerators.target).read()  # 3. sample
+                has_news = self._turn(pace)
+                work.ease()
             except BaseException as error:
-                if not recovery.can_retry(error, plan, phase, in_lockstep):
+                if not recovery.can_retry(error):
                     raise
-            if draws is None:
-                has_news = not recovery.make_room(plan, phase, allowance)
-            else:  # 4. commit
-                work.advance(plan)
-                has_news = self._committer.commit(plan.jobs, draws, version)
-        if not (work.scheduler or self._ledger.arrivals):
+                has_news = None
+            if has_news is None:  # outside the handler, whose traceback holds the step's tensors
+                has_news = recovery.make_room(self._committer.settle)
+        if work.is_idle and not self._ledger.arrivals:
             work.rest()
 
-    def _accept_drafts(self, version: int) -> bool:
-        """Give a token, with no pass, to each job whose newest was drafted. Returns whether any was."""
-        jobs, logits = self._work.take_right_drafts()
-        if jobs:
-            draws = sample(jobs, logits, self._work.accelerators.target).read()
-            self._committer.commit(jobs, draws, version)
-        return bool(jobs)
+    def _turn(self, pace: Pace) -> bool:
+        """Launch a burst, and commit the one before it while the device works. Returns whether there is news."""
+        work, commit = self._work, self._committer.commit
+        work.begin(Phase.COMMITTING)
+        if drafted := work.sample_right_drafts(self._version):
+            return commit(drafted)
+        allowance, before = work.allowance(pace), work.in_flight
+        if before and not work.can_plan_ahead(allowance):
+            return self._committer.settle()
+
+        plan = work.plan(allowance)  # 1. schedule
+        sampler = Sampler(
+            plan.jobs, plan.steps, work.accelerators.target, before and before.sampler
+        )
+        work.phase = Phase.RUNNING
+        logits = work.hold_drafts(plan, hand_out(plan, work.runner.run(plan)))  # 2. run
+        reasons = [work.live_reason]
+        work.phase = Phase.SAMPLING
+        ids = None if logits is None else sampler.draw(logits)  # 3. sample
+        for _ in range(plan.steps - 1):
+            assert ids is not None
+            ids = sampler.draw(work.runner.run_next_step(ids))
+            reasons.append(work.live_reason)
+        sampler.send()
+
+        work.phase = Phase.COMMITTING
+        work.in_flight = work.advance(plan, sampler, reasons, self._version)
+        has_news = bool(before and commit(before))  # 4. commit
+        if not work.may_stay_in_flight(allowance):
+            has_news |= self._committer.settle()
+        return has_news
+
+    @property
+    def _version(self) -> int:
+        return self._follower.monitor.count if self._follower else 0
 
     def _has_work(self) -> bool:
         self._queue_arrivals()  # a rebuild puts jobs back among them
-        return bool(self._work.scheduler)
+        return not self._work.is_idle

@@ -6,29 +6,16 @@ or the cache half changed, both are rebuilt from the jobs.
 
 from __future__ import annotations
 
-import enum
 import sys
+from collections.abc import Callable
 
 import torch
 
 from ..cache.memory import is_out_of_memory
-from ..scheduling.plan import Allowance, Plan
 from ..scheduling.throttle import Throttle
 from .ledger import Ledger
 from .prefix_cache import discard
-from .workspace import Workspace
-
-
-class Phase(enum.Enum):
-    """A phase says how far a step had come when it failed."""
-
-    MOVING = enum.auto()  # the cache is being rearranged
-    RUNNING = enum.auto()  # the pass writes only to slots that nobody reads yet
-    SAMPLING = enum.auto()  # the user's processors may have seen the step
-
-    @property
-    def leaves_cache_whole(self) -> bool:
-        return self is not Phase.MOVING
+from .workspace import Phase, Workspace
 
 
 class Recovery:
@@ -57,40 +44,46 @@ class Recovery:
             if job.length >= (host.rope.refill_length or sys.maxsize):
                 work.scheduler.redo(job)
 
-    def can_retry(self, error: BaseException, plan: Plan, phase: Phase, in_lockstep: bool) -> bool:
-        """Whether a step that failed may be tried again with less. If not, the error is the caller's."""
-        self._work.draft_logits = {}
-        for job in plan.jobs:
+    def can_retry(self, error: BaseException) -> bool:
+        """Whether a turn that failed may be tried again with less. If not, the error is the caller's."""
+        work = self._work
+        work.draft_logits = {}
+        for job in work.planned.jobs if work.planned else ():
             job.processors.own.clear()  # they may have seen this step
-        was_seen = in_lockstep and phase is Phase.SAMPLING
+        was_seen = work.in_lockstep and work.phase in (Phase.SAMPLING, Phase.COMMITTING)
         # Other processes that share the model would be left inside a pass.
-        if is_out_of_memory(error) and not (was_seen or self._work.host.ranks):
+        if is_out_of_memory(error) and not (was_seen or work.host.ranks):
             return True
-        self._is_half_changed = not (phase.leaves_cache_whole and self._work.runner.can_repeat)
+        self._is_half_changed = not (self._is_cache_whole() and work.runner.can_repeat)
         return False
 
-    def make_room(self, plan: Plan, phase: Phase, allowance: Allowance) -> bool:
-        """Give up memory after a step has run out of it. Returns False if its jobs had to fail."""
-        work, scheduler = self._work, self._work.scheduler
+    def _is_cache_whole(self) -> bool:
+        work = self._work
+        is_one_step = work.planned is not None and work.planned.steps == 1
+        return is_one_step and work.phase in (Phase.RUNNING, Phase.SAMPLING)
+
+    def make_room(self, settle: Callable[[], bool]) -> bool:
+        """Give up memory after a turn has run out of it. Returns whether there is news for the caller.
+
+        `settle` commits the burst that is in flight.
+        """
+        work, scheduler, ledger = self._work, self._work.scheduler, self._ledger
         work.stats.out_of_memory_count += 1
         discard(work.host.model)
+        is_whole, prompts = self._is_cache_whole(), work.planned.prompts if work.planned else []
+        has_news = is_whole and settle()
         jobs = [job for job in scheduler.running if not job.finish_reason]
-        are_tied = allowance.lockstep or (jobs and len(jobs) == len(jobs[0].beams))
-        rows = 1 if are_tied else len(jobs)
-        can_go_on = work.throttle.tighten(rows, sum(s.last - s.first for s in plan.prompts))
-        if not can_go_on:
-            company = (
-                "alone"
-                if not allowance.lockstep or len(jobs) == 1
-                else f"in the lockstep batch of {len(jobs)}"
-            )
+        are_tied = work.in_lockstep or (jobs and len(jobs) == len(jobs[0].beams))
+        rows = 1 if are_tied else max(len(jobs), 1)
+        if not (can_go_on := work.throttle.tighten(rows, sum(s.last - s.first for s in prompts))):
+            is_alone = not work.in_lockstep or len(jobs) == 1
+            company = "alone" if is_alone else f"in the lockstep batch of {len(jobs)}"
             for job in jobs:
                 job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
             work.throttle = Throttle()  # the other jobs were not to blame
-        elif rows == 1 and work.throttle.failures > 1 and work.host.device.type == "cpu":
-            work.accelerators.switch_off()  # which frees their copy of the weights
-
-        if can_go_on and phase.leaves_cache_whole:
+        elif rows == 1 and work.throttle.failures > 1:
+            work.accelerators.pause()  # which frees their copies of the weights, and their graphs
+        if can_go_on and is_whole:
             scheduler.drop_idle_pieces()
             if not work.runner.can_repeat:
                 work.runner.forget_rows()
@@ -100,4 +93,4 @@ class Recovery:
             self.rebuild()
         if work.host.device.type == "cuda":
             torch.cuda.empty_cache()
-        return can_go_on
+        return has_news or not can_go_on or any(map(ledger.has_new_token, ledger.news))

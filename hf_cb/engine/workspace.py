@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from ..cache.memory import free_bytes, is_out_of_memory
 from ..core.job import Job
 from ..core.stats import Stats
+from ..decoding import Sampler
+from ..decoding.drafts import MAX_ROWS as MAX_DRAFTING
 from ..decoding.drafts import ROOM, Drafter
+from ..decoding.numbers import are_numbers
+from ..decoding.sampler import needs_host
 from ..model.host import Host
 from ..model.kept import kept_for
 from ..probe.verdicts import Choice
@@ -21,6 +26,7 @@ from ..runners.base import Runner
 from ..scheduling.plan import Allowance, Keeping, Plan, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.throttle import Throttle
+from .burst import STEPS, STREAMED_STEPS, Burst
 from .prefix_cache import PrefixCache
 
 # More rows than this gain nothing: by then matrix products run at their peak rate.
@@ -29,6 +35,25 @@ SCORES_SHARE = 0.08  # of the free memory. A pass may hold twice as much
 BYTES_PER_LOGIT = 12  # itself, its float32 copy and its log-probability
 MAX_ROWS = {"cpu": 64, "other": 512}
 MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
+
+
+class Pace(enum.Enum):
+    """What the caller does with a step's tokens, which decides how many it may get at once."""
+
+    BATCH = enum.auto()  # nobody waits for a token
+    STREAM = (
+        enum.auto()
+    )  # someone does, so bursts are short, and a step has at most one pass of prefill
+    BY_HAND = enum.auto()  # the user's code runs after each token, and nothing may run ahead of it
+
+
+class Phase(enum.Enum):
+    """How far a turn of the loop had come when it failed."""
+
+    MOVING = enum.auto()  # the cache is being rearranged
+    RUNNING = enum.auto()  # the pass writes only to slots that nobody reads yet
+    SAMPLING = enum.auto()  # the user's processors may have seen the step
+    COMMITTING = enum.auto()  # the schedule has moved on
 
 
 class Limits(NamedTuple):
@@ -60,6 +85,10 @@ class Workspace:
         # The logits after each row's drafted tokens, which give a token each while the draft is right.
         self.draft_logits: dict[Job, torch.Tensor]
         self._drafter = Drafter()
+        self.in_flight: Burst | None  # whose tokens the host has yet to read
+        self.in_lockstep = False
+        self.phase, self.planned = Phase.MOVING, cast(Plan | None, None)  # of the latest turn
+        self._need_host: set[Job] = set()  # these jobs allow no burst
         self.adopt(choice)
         shares = choice.shares or {str(host.device): 1.0}
         # The cache can grow until one device is full.
@@ -76,6 +105,10 @@ class Workspace:
         why_no_refill = None if self.runner.kind.refills else self.choice.why_not_faster
         return Status(why_no_refill, self.prefix_cache.obstacle)
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler or self.in_flight)
+
     def adopt(self, choice: Choice) -> None:
         """Start afresh with the runner of this choice."""
         self.runner = choice.kind.start(self.host, self.stats, self.accelerators)
@@ -91,7 +124,7 @@ class Workspace:
             self.runner.gallery.rates = kept_for(self.host.model).image_rates
 
     def drop_cache(self) -> None:
-        self.draft_logits = {}
+        self.draft_logits, self.in_flight, self.planned = {}, None, None
         self.runner.drop_cache()
         self.scheduler = Scheduler(self._traits())
 
@@ -113,24 +146,47 @@ class Workspace:
                 if not is_out_of_memory(error):
                     raise
         self.drop_cache()
-        self._drafter = Drafter()
+        self._drafter, self._need_host = Drafter(), set()
 
     def queue(self, jobs: list[Job]) -> None:
         """Hand new jobs to the scheduler. Their work may switch the accelerators on."""
         self._drafter.expect(jobs)
         jobs = [beam for job in jobs for beam in job.beams]
         self.accelerators.expect(jobs, self.max_rows)
-        self.stats.accelerators = self.accelerators.target.names
         self.runner.variants.expect(jobs)
-        self.scheduler.adopt(self._traits())
+        self._note_target()
         self.scheduler.add(jobs)
+        bound = {rules for rules in {job.options.rules for job in jobs} if needs_host(rules)}
+        self._need_host.update(job for job in jobs if job.options.rules in bound or _is_edited(job))
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
             self.runner.pools.states.expected = 1 + max(
                 2 * rows, rows + ROOM * any(job.options.rules.may_guess for job in jobs)
             )
 
-    def allowance(self, is_streamed: bool, in_lockstep: bool) -> Allowance:
+    def _note_target(self) -> None:
+        self.stats.accelerators = self.accelerators.names
+        self.scheduler.adopt(self._traits())
+
+    def retire(self, job: Job) -> None:
+        """Free a job that has ended. Its row may have gone already, if it was sure to end."""
+        self._need_host.discard(job)
+        if job in self.scheduler:
+            self.scheduler.retire(job)
+
+    def cancel(self, job: Job) -> None:
+        if not self.in_flight:
+            self.scheduler.take_snapshots(self._states_of([job] if job.cached else []))
+        for beam in job.beams:
+            self.retire(beam)
+
+    def ease(self) -> None:
+        """Note a turn that had memory enough."""
+        self.throttle.ease()
+        if self.accelerators.ease():
+            self._note_target()
+
+    def allowance(self, pace: Pace) -> Allowance:
         """The most that the next step may use."""
         tokens = self.limits.chunk_size or self.accelerators.target.tokens_per_step
         allowance = Allowance(
@@ -138,11 +194,53 @@ class Workspace:
             tokens,
             self._memory,
             self._scored,
-            one_prefill_pass=is_streamed,
-            lockstep=in_lockstep,
+            steps=self._burst_steps(pace),
+            one_prefill_pass=pace is not Pace.BATCH,
+            lockstep=self.in_lockstep,
         )
         allowance = self.throttle.applied_to(allowance)
         return allowance if self.runner.kind.refills else replace(allowance, tokens=sys.maxsize)
+
+    def _burst_steps(self, pace: Pace) -> int:
+        if pace is Pace.BY_HAND or not (self.accelerators.has_bursts and self.runner.takes_bursts):
+            return 1
+        if self.throttle.is_frugal or self.host.ranks or self._host_is_needed():
+            return 1
+        return STEPS if pace is Pace.BATCH else STREAMED_STEPS
+
+    def _host_is_needed(self) -> bool:
+        """Whether the host must see each token of some running row before the next is drawn."""
+        running = self.scheduler.running
+        may_draft = len(running) <= MAX_DRAFTING and any(j.options.rules.may_guess for j in running)
+        return may_draft or not self._need_host.isdisjoint(running)
+
+    def can_plan_ahead(self, allowance: Allowance) -> bool:
+        """Whether there is a next burst that needs none of the tokens in flight."""
+        scheduler = self.scheduler
+        if allowance.steps == 1 or not scheduler:
+            return False
+        return not (scheduler.spent() or scheduler.must_evict(allowance))
+
+    def may_stay_in_flight(self, allowance: Allowance) -> bool:
+        burst = self.in_flight
+        is_of_use = burst and any(not job.finish_reason for job in burst.sampler.jobs)
+        return bool(is_of_use) and allowance.steps > 1 and not self._host_is_needed()
+
+    def begin(self, phase: Phase) -> None:
+        self.phase, self.planned = phase, None
+
+    def plan(self, allowance: Allowance) -> Plan:
+        """Plan the next burst, and rearrange the cache for it."""
+        self.phase = Phase.MOVING
+        self.planned = plan = self.scheduler.plan(allowance)
+        if self.in_flight and plan.decoding:
+            drawn = self.in_flight.sampler.tokens_of(plan.jobs[: len(plan.decoding)])
+            plan.fed = drawn[:, -1].clamp(min=0).to(self.host.device)
+        elif plan.steps == 1:
+            self._add_drafts(plan)
+        plan.keeps_logits = not all(map(are_numbers, {job.options.rules for job in plan.jobs}))
+        self.runner.follow(plan)
+        return plan
 
     @property
     def _scored(self) -> int:
@@ -150,7 +248,7 @@ class Workspace:
         room = int(self.free_bytes * SCORES_SHARE) // (BYTES_PER_LOGIT * self.host.vocabulary)
         return MIN_SCORED if self.host.device.type == "cpu" else max(room, MIN_SCORED)
 
-    def add_guesses(self, plan: Plan) -> None:
+    def _add_drafts(self, plan: Plan) -> None:
         """Let the rows of a narrow pass guess their next tokens."""
         is_narrow = not (plan.prompts or plan.starting or self.throttle.is_frugal)
         if is_narrow and self.runner.checks_guesses:
@@ -168,38 +266,57 @@ class Workspace:
         self.draft_logits = dict(zip(counts, others, strict=True))
         return own
 
-    def take_right_drafts(self) -> tuple[list[Job], torch.Tensor | None]:
-        """Return the jobs whose newest token was drafted, with the logits after that token."""
+    def sample_right_drafts(self, version: int) -> Burst | None:
+        """Draw a token, with no pass, for each job whose newest token was drafted, if there is any."""
         right = {
             job: logits
             for job, logits in self.draft_logits.items()
             if len(logits) and not job.finish_reason and job.tokens[-1] == job.draft[0]
         }
+        self.draft_logits = {job: logits[1:] for job, logits in right.items()}
+        if not right:
+            return None
+        sampler = Sampler(list(right), 1, self.accelerators.target)
+        sampler.draw(torch.stack([logits[0] for logits in right.values()]))
+        sampler.send()
         for job in right:
             self.scheduler.accept_guess(job)
-        self.draft_logits = {job: logits[1:] for job, logits in right.items()}
         self.stats.accepted_tokens += len(right)
         self.stats.computed_tokens += len(right)
-        return list(right), torch.stack([one[0] for one in right.values()]) if right else None
+        return Burst(sampler, version, states=self._states_of(sampler.jobs))
 
-    def advance(self, plan: Plan) -> None:
-        """Move the schedule past a step that has run."""
-        self._count(plan)
-        self.throttle.ease()
-        self.scheduler.advance(plan)
+    def advance(
+        self, plan: Plan, sampler: Sampler, reasons: list[str | None], version: int
+    ) -> Burst:
+        """Move the schedule past a plan that is launched, whose steps ran live for these `reasons`."""
+        scheduler = self.scheduler
+        self._count(plan, reasons)
+        scheduler.advance(plan)
         self.runner.gallery.release(plan.starting)
+        states = self._states_of(plan.jobs[: len(plan.decoding)])
+        if self.accelerators.has_bursts and scheduler.traits.keeps is not Keeping.ANSWERS:
+            for job in scheduler.spent():  # its row need not wait for its last tokens
+                if job not in self._need_host:
+                    scheduler.retire(job)
+        return Burst(sampler, version, self.runner.end_burst(), states)
 
-    def _count(self, plan: Plan) -> None:
+    def _states_of(self, jobs: list[Job]) -> dict[Job, tuple[int, object]]:
+        if not self.scheduler.keeps_states:
+            return {}
+        rows = (job for job in jobs if (one := self.scheduler.running.get(job)) and one.span)
+        return {job: (job.cached, self.runner.state_of(job)) for job in rows}
+
+    def _count(self, plan: Plan, reasons: list[str | None]) -> None:
         stats, scheduler, jobs = self.stats, self.scheduler, plan.jobs
-        if jobs:
-            stats.count_step(self._live_reason())
-        stats.computed_tokens += len(jobs)
+        for reason in reasons if jobs else ():
+            stats.count_step(reason)
+        stats.computed_tokens += len(jobs) * plan.steps
         stats.drafted_tokens += len(plan.guesses)
         stats.reused_tokens += sum(scheduler.reused(job) for job in plan.starting if not job.tokens)
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
         if self.runner.kind.refills:
             layout = scheduler.layout
-            used, capacity = layout.front + bool(plan.decoding), layout.strip.capacity
+            used, capacity = layout.front + plan.steps * bool(plan.decoding), layout.strip.capacity
             stats.trim_count += layout.trimmed > 0
         else:
             used = capacity = max((job.length for job in jobs), default=0)
@@ -210,7 +327,9 @@ class Workspace:
         stats.peak_cache_length = max(stats.peak_cache_length, used)
         stats.cache_capacity = max(stats.cache_capacity, capacity)
 
-    def _live_reason(self) -> str | None:
+    @property
+    def live_reason(self) -> str | None:
+        """Why the latest step ran the model's own Python, or None if it was replayed."""
         reason, cause = self.runner.live_reason, self.choice.why_not_faster
         if self.runner.kind.name == "packed":
             return reason
@@ -223,3 +342,7 @@ class Workspace:
     def _traits(self) -> Traits:
         keeps = self.runner.keeps if self.prefix_cache.is_on else Keeping.NOTHING
         return replace(self.runner.traits(self.choice.costs), keeps=keeps)
+
+
+def _is_edited(job: Job) -> bool:
+    return bool(job.options.variant and job.options.variant.edits)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..cache import Pools
+from ..cache.memory import upload
 from ..cache.states import Move, StateTable
 from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
@@ -31,6 +31,16 @@ class Pattern(NamedTuple):
 
     def sees(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         return self.function(queries.new_zeros(()), queries.new_zeros(()), queries, keys)
+
+
+class _Memo(dict[Any, BlockTable]):
+    """The block tables of a step, by visibility. It is much cheaper to make than a `functools.cache`."""
+
+    def __init__(self, build: Callable[[Any], BlockTable]) -> None:
+        self.build = build
+
+    def __missing__(self, key: Any) -> BlockTable:
+        return self.setdefault(key, self.build(key))
 
 
 class Pack:
@@ -63,6 +73,17 @@ class Pack:
     state_table: StateTable  # if the model has recurrent layers
     keep: torch.Tensor  # the tokens whose logits are wanted; set when the model's pass begins
 
+    # What goes through the model. In a burst the pack serves all steps in turn.
+    ids: list[int]
+    fed: torch.Tensor | None = None  # the ids of the first tokens, if those are still on the device
+    positions: np.ndarray  # [steps, tokens]
+    wanted: list[int]  # the tokens whose logits are wanted; they begin with all rows
+    outputs: dict[str, torch.Tensor]
+    built: dict[Hashable, Any]  # what kernels share in one step
+    step = 0
+    burst: Any = None  # what a playback keeps from step to step
+    logits_are_brief = False  # they are read before the next pass, and need no memory of their own
+
     def __init__(
         self,
         block_table: Callable[[Any], BlockTable],
@@ -70,16 +91,46 @@ class Pack:
         kernels: Apply,
         windows: list[Window],
     ) -> None:
-        self.block_table, self.pools, self.kernels = cache(block_table), pools, kernels
+        self.block_table = self.first_table = _Memo(block_table).__getitem__
+        self.pools, self.kernels = pools, kernels
         self.begin(windows)
+
+    def load(
+        self, ids: list[int], positions: Sequence[int], wanted: list[int], steps: int = 1
+    ) -> Pack:
+        """Set the tokens of the first step. In each further one, all move on by a position."""
+        self.ids, self.wanted = ids, wanted
+        self.positions = np.array(positions, np.int64) + np.arange(steps)[:, None]
+        return self
+
+    def next_step(self, fed: torch.Tensor) -> None:
+        """Go on to the next step of a burst, with these ids."""
+        self.step, self.fed = self.step + 1, fed
+        step, first = self.step, self.first_table
+        self.block_table = _Memo(lambda kind: first(kind).after(step)).__getitem__
+        self.masks = self.calls = self.states = 0
+        self.outputs, self.built = {}, {}
+        if step == 1 and hasattr(self, "state_table"):
+            self.state_table = self.state_table.in_place()
+
+    def tensors(
+        self, device: torch.device
+    ) -> tuple[dict[str, torch.Tensor], torch.Tensor, torch.Tensor]:
+        """Make this step's ids, positions and wanted tokens, as a live pass takes them."""
+        count, wanted = len(self.ids), self.wanted or [0]  # some heads cannot take an empty input
+        numbers = upload(np.concatenate([self.ids, self.positions[self.step], wanted]), device)
+        ids, positions, keep = numbers.split([count, count, len(wanted)])
+        if self.fed is not None:
+            ids[: len(self.fed)] = self.fed
+        return {"input_ids": ids[None]}, positions[None], keep
 
     def begin(self, windows: list[Window], like: Pack | None = None) -> None:
         """Set up what every kind of pack has. It will run under the same patches as `like`."""
         self.windows = windows  # of the masks that the model asks for; filled in the first pass
         self.masks = self.calls = self.states = 0  # asked for so far
         self.inputs: dict[str, torch.Tensor] = {}
-        self.outputs: dict[str, torch.Tensor] = {}
-        self.built: dict[Hashable, Any] = {}  # what kernels share in this pass
+        self.outputs = {}
+        self.built = {}
         if like:
             self.patch_key, self.modules = like.patch_key, like.modules
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..model import compat
@@ -20,6 +21,18 @@ class Operation(NamedTuple):
     @property
     def inputs(self) -> list[View]:
         return compat.leaves_of(View, [self.arguments, self.keywords])
+
+    def run(self, tensor_of: Callable[[View], Any]) -> Sequence[Any]:
+        """Call the function on the tensors that stand for its views, and return its results."""
+
+        def real(one: Any) -> Any:
+            if type(one) is View:
+                return tensor_of(one)
+            return list(map(real, one)) if type(one) in (list, tuple) else one
+
+        keywords = {name: real(one) for name, one in self.keywords.items()}
+        made = self.function(*map(real, self.arguments), **keywords)
+        return made if isinstance(made, list | tuple) else [made]
 
 
 class Node(NamedTuple):

@@ -51,27 +51,23 @@ class Replayer:
         self._identity: Identity | None = None
         self._found: dict[Hashable, Playback | str] = {}  # a playback, or why there is none
 
-    def __call__(
-        self, forward: Forward, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
-    ) -> torch.Tensor | None:
-        """Return the logits of the tokens to `keep`, or None if this pass has to run live."""
+    def __call__(self, forward: Forward, pack: Pack) -> torch.Tensor | None:
+        """Return the logits of the pack's wanted tokens, or None if this pass has to run live."""
         pack.modules = self.host.modules
         if isinstance(playback := self._playback_for(forward, pack), str):
             self.live_reason = playback
             return None
         try:
             playback.replace_tables(self.tables)
-            logits = self.replay(playback, pack, ids, positions, keep)
+            logits = self.replay(playback, pack, forward)
         except CannotReplay as error:  # the live pass writes the same slots again
             self.live_reason = str(error)
             return None
         self.live_reason = playback.live_reason
         return logits
 
-    def replay(
-        self, playback: Playback, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
-    ) -> torch.Tensor:
-        return playback.run(pack, ids, positions, keep)
+    def replay(self, playback: Playback, pack: Pack, forward: Forward) -> torch.Tensor:
+        return playback.run(pack, forward)
 
     @property
     def has_copies(self) -> bool:
@@ -133,10 +129,11 @@ class Replayer:
         """Record, lower and check a pass. Its tokens are made up, so that no call decides the verdict."""
         host, target, size = self.host, self.target, self.host.text_config.vocab_size
         ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
-        positions, keep = SAMPLE_POSITIONS, [2, 4]
-        live, replayed = (sample_pack(target.apply, pack.windows, pack) for _ in "12")
-        inputs = {"input_ids": host.tensor([ids])}
-        expected = forward(live, inputs, host.tensor([positions]), host.tensor(keep))
+        live, replayed = (
+            sample_pack(target.apply, pack.windows, pack).load(ids, SAMPLE_POSITIONS, [2, 4])
+            for _ in "12"
+        )
+        expected = forward(live, *live.tensors(host.device))
 
         recorder = Recorder(self.tables + identity.tensors, pack)
         given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
@@ -148,7 +145,7 @@ class Replayer:
 
         def agrees() -> bool:
             replayed.is_trial = True
-            logits = self._link(lowered).run(replayed, ids, positions, keep)
+            logits = self._link(lowered).run(replayed)
             pairs = [
                 (logits, expected),
                 *zip(_last_cached(replayed), _last_cached(live), strict=True),

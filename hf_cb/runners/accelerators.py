@@ -12,6 +12,7 @@ from ..model.host import Host
 from ..model.patches import Patch
 
 SMALL_CALL = f"the call is too small to earn back a recording ({VARIABLE}=always makes one anyway)"
+MIN_PAUSE = 16  # steps
 
 
 class Accelerators:
@@ -21,6 +22,8 @@ class Accelerators:
         self.host, self.target, self._switches = host, Target(host.device), read_switches()
         self._kind = target_for(host.device, self._switches)  # that may yet start
         self._work: WorkEstimate | None = None
+        self._paused: type[Target] | None = None
+        self._pause = self._steps_to_wait = 0
         self._why_off = SMALL_CALL
         if not self._switches.on:
             self._why_off = f"{VARIABLE} is set to off"
@@ -41,6 +44,15 @@ class Accelerators:
             return "its weights are sharded over several processes"
         return self.target.why_no_replay
 
+    @property
+    def has_bursts(self) -> bool:
+        switches = self._switches
+        return "bursts" in (switches.on if self.target.has_bursts else switches.named)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.target.names + ("bursts",) * self.has_bursts
+
     def expect(self, jobs: list[Job], rows: int) -> None:
         """Start the device's target once there is enough work."""
         if not self._kind:
@@ -48,14 +60,17 @@ class Accelerators:
         self._work = self._work or WorkEstimate(self.host.weights)
         self._work.add(jobs, rows)
         if "always" in self._switches.on or self._kind.repays(self._work):
-            try:
-                self._start(self._kind(self.host.device, self._work))
-            except BaseException as error:
-                self.switch_off()
-                if not is_out_of_memory(error):
-                    raise
+            self._start(self._kind)
 
-    def _start(self, target: Target) -> None:
+    def _start(self, kind: type[Target]) -> None:
+        try:
+            self._try_to_start(kind(self.host.device, self._work))
+        except BaseException as error:
+            if not is_out_of_memory(error):
+                raise
+            self.pause(kind)
+
+    def _try_to_start(self, target: Target) -> None:
         # A sharded model's weights come and go.
         barred = {"products", "fusion", "graphs"} if self.host.ranks else set()
         target.start(self._switches.on - barred)
@@ -68,7 +83,23 @@ class Accelerators:
         """Note that the model's layers or weights have changed."""
         self.target.patch_layers(self.host.modules)
 
-    def switch_off(self, reason: str = "memory ran out, so the accelerators were dropped") -> None:
+    def pause(self, kind: type[Target] | None = None) -> None:
+        """Give up the target and its memory, for twice as many good steps as the last time."""
+        if kind := kind or (type(self.target) if self.target.names else None):
+            self.switch_off("memory ran out, so the accelerators were dropped for a while")
+            self._pause = 2 * self._pause or MIN_PAUSE
+            self._paused, self._steps_to_wait = kind, self._pause
+
+    def ease(self) -> bool:
+        """Count a good step. Returns whether the target has come back."""
+        self._steps_to_wait -= 1
+        if not (kind := self._paused) or self._steps_to_wait > 0:
+            return False
+        self._paused = None
+        self._start(kind)
+        return True
+
+    def switch_off(self, reason: str) -> None:
         if self._kind or self.target.names:
             self._why_off = reason
         self.target, self._kind = Target(self.host.device), None

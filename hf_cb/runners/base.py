@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -95,6 +95,19 @@ class Runner(ABC):
     @abstractmethod
     def run(self, plan: Plan) -> Results:
         """Put the plan's segments through the model, which writes their keys to the cache."""
+
+    def run_next_step(self, ids: torch.Tensor) -> torch.Tensor:
+        """Go on with the burst of the latest plan, whose rows have drawn these ids. Returns their logits."""
+        raise NotImplementedError
+
+    def end_burst(self) -> Callable[[], None]:
+        """Return what gives the latest plan's captures to their jobs. It may wait for the device."""
+        return lambda: None
+
+    @property
+    def takes_bursts(self) -> bool:
+        """Whether it takes `plan.fed` and `plan.steps`."""
+        return False
 
     @property
     def checks_guesses(self) -> bool:

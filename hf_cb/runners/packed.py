@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -11,6 +12,8 @@ import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, LinearAttentionCacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..backends.base import Forward
+from ..cache.memory import Download
 from ..core.job import Job
 from ..core.lazy import cached_property
 from ..core.stats import Stats
@@ -36,6 +39,7 @@ class PackedRunner(Runner):
     """This runner runs a step's rows and prompts as one sequence, which our ops keep apart."""
 
     attention_name = interface.NAME
+    _burst: tuple[Pack, Callable[[], torch.Tensor]] | None  # its pack, and what runs a step
 
     def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
         super().__init__(kind, host, stats, accelerators)
@@ -57,7 +61,7 @@ class PackedRunner(Runner):
         interface.register()
         self._look_at_layers()
         self.windows: list[Window] = []
-        self._replayer: Replayer | None = None
+        self._replayers: dict[str, Replayer] = {}
         self.live_reason = None
 
     def _look_at_layers(self) -> None:
@@ -70,6 +74,8 @@ class PackedRunner(Runner):
 
     def forget_rows(self) -> None:
         self._row_states = RowStates()
+        self._burst = None
+        self._captures: list[tuple[Pack, Download]] = []  # of the burst's steps
 
     def follow(self, plan: Plan) -> None:
         super().follow(plan)
@@ -82,13 +88,13 @@ class PackedRunner(Runner):
     def forget_weights(self) -> None:
         super().forget_weights()
         self._look_at_layers()
-        self._replayer = None
+        self._replayers = {}
         if not self.pools.layers:
             self.windows = []
 
     @property
     def has_copies(self) -> bool:
-        return super().has_copies or bool(self._replayer and self._replayer.has_copies)
+        return super().has_copies or any(one.has_copies for one in self._replayers.values())
 
     def traits(self, costs: Traits) -> Traits:
         target = self.accelerators.target
@@ -100,6 +106,10 @@ class PackedRunner(Runner):
             dense=target.dense,
             min_tokens_in_place=target.min_tokens_in_place,
         )
+
+    @property
+    def takes_bursts(self) -> bool:
+        return not self.host.rope
 
     @property
     def checks_guesses(self) -> bool:
@@ -114,6 +124,7 @@ class PackedRunner(Runner):
         return Pack(block_table, self.pools, self.accelerators.target.apply, self.windows)
 
     def run(self, plan: Plan) -> Results:
+        self._captures = []
         # A pass takes ids or embeddings, not both.
         passes = [[segment for segment in plan.prompts if _is_embedded(segment)]]
         prompts = [segment for segment in plan.prompts if not _is_embedded(segment)]
@@ -132,19 +143,49 @@ class PackedRunner(Runner):
         self._row_states.end_step()
         return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
 
+    def run_next_step(self, ids: torch.Tensor) -> torch.Tensor:
+        assert self._burst
+        pack, run = self._burst
+        pack.next_step(ids)
+        logits = run()
+        self._send_captures(pack)
+        return logits
+
+    def _send_captures(self, pack: Pack) -> None:
+        if pack.outputs:
+            step, at = copy.copy(pack), pack.step
+            step.segments = [
+                s._replace(first=s.first + at, last=s.last + at) for s in pack.segments
+            ]
+            self._captures.append((step, Download(list(pack.outputs.values()))))
+
+    def end_burst(self) -> Callable[[], None]:
+        captures, self._captures, self._burst = self._captures, [], None
+
+        def collect() -> None:
+            for pack, download in captures:
+                pack.outputs = dict(zip(pack.outputs, download.tensors(), strict=True))
+                self.variants.collect(pack)
+
+        return collect
+
     def _has_stray_token(self, segment: Segment) -> bool:
         ids = segment.job.ids(segment.first, segment.last)
         return self.host.model.config.image_token_id in ids and not shown_in([segment])
 
     def _run_pass(self, plan: Plan, rows: list[Segment], prompts: list[Segment]) -> Results:
-        if not (segments := rows + prompts):
+        if not (rows or prompts):
             return Results(None, [])
         wanted, end = list(range(len(rows))), len(rows)
+        if not prompts:
+            return Results(self._forward(plan, rows, prompts, wanted), [])
         counts = [segment.wanted for segment in prompts]
         for segment, count in zip(prompts, counts, strict=True):
             end += segment.last - segment.first
             wanted += range(end - count, end)
-        of_rows, *of_prompts = self._forward(plan, segments, wanted).split([len(rows), *counts])
+        of_rows, *of_prompts = self._forward(plan, rows, prompts, wanted).split(
+            [len(rows), *counts]
+        )
         self.stats.prefill_tokens += end - len(rows)
         prefilled = [
             Prefilled(logits if len(logits) else None, self._row_states.after(segment))
@@ -152,49 +193,85 @@ class PackedRunner(Runner):
         ]
         return Results(of_rows if rows else None, prefilled)
 
-    def _forward(self, plan: Plan, segments: list[Segment], wanted: list[int]) -> torch.Tensor:
-        """The logits of the `wanted` tokens."""
+    def _forward(
+        self, plan: Plan, rows: list[Segment], prompts: list[Segment], wanted: list[int]
+    ) -> torch.Tensor:
+        """Run the first step of a pass, and return the logits of its `wanted` tokens."""
+        segments = rows + prompts
         pack = self._pack(plan, segments)
+        pack.fed = plan.fed if rows else None
+        ids = [0] * len(rows) if pack.fed is not None else _ids_of(rows)
+        pack.load(ids + _ids_of(prompts), self._positions_of(segments), wanted, plan.steps)
+        if plan.steps > 1 and (limit := self.host.max_positions):  # for rows that ride along
+            pack.positions = pack.positions.clip(max=limit - 1)
+        pack.logits_are_brief = not (prompts or plan.guesses or plan.keeps_logits)
         if self.is_recurrent:
-            pack.state_table = self._row_states.table(
-                self.pools.states, segments, bool(plan.guesses)
-            )
+            pack.state_table = self._row_states.table(self.pools.states, segments, plan)
         if self.keeps is Keeping.PROMPTS:
             flags = [
                 [int(at < s.job.prompt.width)] for s in segments for at in range(s.first, s.last)
             ]
             pack.inputs[mixers.IS_PROMPT] = self.host.tensor(flags)[None].float()
-        logits = self._logits(pack, self.variants.load(pack, segments), segments, wanted)
-        self.variants.collect(pack)
+        run = self._pass_of(pack, self.variants.load(pack, segments), segments)
+        logits = run()
+        if prompts:
+            self.variants.collect(pack)
+        else:
+            self._burst = (pack, run) if plan.steps > 1 else None
+            self._send_captures(pack)
         return logits
 
-    def _logits(
-        self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
-    ) -> torch.Tensor:
-        host, horizons = self.host, None
-        positions = [
-            position for s in segments for position in s.job.prompt.positions(s.first, s.last)
-        ]
+    def _positions_of(self, segments: list[Segment]) -> list[int]:
+        positions: list[int] = []
+        for job, first, last, _, _ in segments:
+            positions += (
+                job.prompt.positions(first, last) if job.prompt.media else range(first, last)
+            )
+        return positions
+
+    def _pass_of(
+        self, pack: Pack, patches: list[Patch], segments: list[Segment]
+    ) -> Callable[[], torch.Tensor]:
+        """Return what runs the pack's current step: a replay if there is one, and else the model."""
+        host, horizons, reason = self.host, None, self._why_no_replay()
+        others: dict[str, torch.Tensor] = {}
         if host.rope:
             horizons = [h for s in segments for h in host.rope.horizons(s.job, s.first, s.last)]
         if _is_embedded(segments[0]):
             parts = [self.inputs_of(s.job, s.first, s.last)["inputs_embeds"] for s in segments]
-            inputs = {"inputs_embeds": torch.cat(parts, dim=1)}
-            self.live_reason = "a pass over `inputs_embeds` is not replayed"
-        else:
-            ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
-            inputs = {}
-            if shown_in(segments):
-                inputs, for_images = self.gallery.lend(segments)
-                patches = [*patches, *for_images]
-                pack = PicturePack(pack, segments, self._layer_windows)
-                self.live_reason = "a pass with images is not replayed"
-            elif (logits := self._replay(pack, patches, ids, positions, wanted)) is not None:
+            others = {"inputs_embeds": torch.cat(parts, dim=1)}
+            reason = "a pass over `inputs_embeds` is not replayed"
+        elif not segments[-1].span and shown_in(segments):
+            others, for_images = self.gallery.lend(segments)
+            patches = [*patches, *for_images]
+            pack = PicturePack(pack, segments, self._layer_windows)
+            reason = "a pass with images is not replayed"
+        forward = partial(self.run_model, horizons=horizons, patches=patches)
+        return partial(self._step, "", forward, pack, reason, others)
+
+    def _step(
+        self,
+        stack: str,
+        forward: Forward,
+        pack: Pack,
+        reason: str | None,
+        others: dict[str, torch.Tensor],
+    ) -> torch.Tensor:
+        """Replay a pass of this `stack`, unless there is a `reason` not to. `others` are further inputs."""
+        self.live_reason = reason
+        if not reason:
+            replayer = self._replayer(stack)
+            logits, self.live_reason = replayer(forward, pack), replayer.live_reason
+            if logits is not None:
                 return logits
-            inputs["input_ids"] = host.tensor([ids])
-        keep = host.tensor(wanted or [0])  # some heads cannot take an empty input
-        logits = self.run_model(pack, inputs, host.tensor([positions]), keep, horizons, patches)
-        return logits[: len(wanted)]
+        ids, positions, keep = pack.tensors(self.host.device)
+        inputs = others if "inputs_embeds" in others else ids | others
+        return forward(pack, inputs, positions, keep)[: len(pack.wanted)]
+
+    def _replayer(self, stack: str) -> Replayer:
+        if stack not in self._replayers:
+            self._replayers[stack] = Replayer(self.host, self.accelerators.target, stack)
+        return self._replayers[stack]
 
     @cached_property
     def _layer_windows(self) -> list[Window]:
@@ -205,8 +282,8 @@ class PackedRunner(Runner):
 
     def _why_no_replay(self) -> str | None:
         if reason := self.accelerators.why_no_replay:
-            if self._replayer:  # memory has run out
-                self._replayer = None
+            if self._replayers:  # memory has run out
+                self._replayers = {}
                 kept_for(self.host.model).drop_recordings()
             return reason
         if self.host.rope:
@@ -214,25 +291,6 @@ class PackedRunner(Runner):
         if self.kind.counts_from_cache:
             return "it counts positions from the length of its cache"
         return None
-
-    def _replay(
-        self,
-        pack: Pack,
-        patches: list[Patch],
-        ids: list[int],
-        positions: list[int],
-        wanted: list[int],
-    ) -> torch.Tensor | None:
-        """Return the logits, or else set `live_reason` and return None."""
-        self.live_reason = self._why_no_replay()
-        if self.live_reason:
-            return None
-        self._replayer = self._replayer or Replayer(self.host, self.accelerators.target)
-        logits = self._replayer(
-            partial(self.run_model, patches=patches), pack, ids, positions, wanted
-        )
-        self.live_reason = self._replayer.live_reason
-        return logits
 
     def run_model(
         self,
@@ -263,6 +321,14 @@ class PackedRunner(Runner):
         if self.kind.counts_from_cache:
             return interface.PastLength(positions[0])
         return self.length_watch.answer(0)
+
+
+def _ids_of(segments: list[Segment]) -> list[int]:
+    ids: list[int] = []
+    for segment in segments:
+        job, first, last, _, _ = segment
+        ids += [0] * (last - first) if _is_embedded(segment) else job.ids(first, last)
+    return ids
 
 
 def _is_embedded(segment: Segment) -> bool:

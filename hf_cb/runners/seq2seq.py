@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import signature
@@ -19,13 +19,11 @@ from ..core.window import FULL
 from ..model import compat
 from ..model.encoder import Encoder, as_output
 from ..model.host import Host
-from ..model.kept import kept_for
 from ..model.patches import Patch, owner
 from ..ops import stages
 from ..ops.errors import Unsupported
 from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
 from ..ops.positions import Positions
-from ..replay.replayer import Replayer
 from ..scheduling.plan import Plan, Segment, Traits
 from ..scheduling.views import block_table_of
 from .accelerators import Accelerators
@@ -53,7 +51,6 @@ class DecoderRunner(PackedRunner):
         host = self.host
         self.encoder = Encoder(host)
         self.decoder_positions = Positions(host, host.model.get_decoder(), self._start_decoder)
-        self._replayers: dict[Positions, Replayer] = {}
 
     def forget_weights(self) -> None:
         super().forget_weights()
@@ -62,6 +59,10 @@ class DecoderRunner(PackedRunner):
     def traits(self, costs: Traits) -> Traits:
         """A source lies beside the keys of a sliding layer, which can therefore drop none."""
         return replace(super().traits(costs), token_bytes={FULL: sum(costs.token_bytes.values())})
+
+    @property
+    def takes_bursts(self) -> bool:
+        return self.decoder_positions.pad is None  # or else a position depends on its token
 
     def check_assumptions(self, text: list[int]) -> None:
         self._try(self.decoder_positions, self._decode, text)
@@ -111,18 +112,20 @@ class DecoderRunner(PackedRunner):
 
     # The decoder
 
-    def _logits(
-        self, pack: Pack, patches: list[Patch], segments: list[Segment], wanted: list[int]
-    ) -> torch.Tensor:
-        ids = [token for s in segments for token in s.job.ids(s.first, s.last)]
-        places = [at - s.job.prompt.source_size for s in segments for at in range(s.first, s.last)]
+    def _positions_of(self, segments: list[Segment]) -> list[int]:
+        return [at - s.job.prompt.source_size for s in segments for at in range(s.first, s.last)]
+
+    def _pass_of(
+        self, pack: Pack, patches: list[Patch], segments: list[Segment]
+    ) -> Callable[[], torch.Tensor]:
         positions = self.decoder_positions
-        most = max(len(s.job.prompt.ids) + s.job.options.budget - 1 for s in segments)
-        self._tabulate(positions, max(places) + 1, most, self.host.max_positions)
-        if any(positions.pad in s.job.prompt.ids[:-1] for s in segments):
+        most = max([len(s.job.prompt.ids) + s.job.options.budget - 1 for s in segments])
+        self._tabulate(positions, int(pack.positions.max()) + 1, most, self.host.max_positions)
+        if positions.pad is not None and any(
+            positions.pad in s.job.prompt.ids[:-1] for s in segments
+        ):
             raise Fallback("a decoder prompt holds the pad token, which shifts its positions")
-        decode = partial(self._decode, patches=patches)
-        return self._pass(positions, decode, pack, ids, places, wanted)
+        return self._pass("decoder", positions, partial(self._decode, patches=patches), pack)
 
     def _decode(
         self,
@@ -183,33 +186,13 @@ class DecoderRunner(PackedRunner):
             positions.tabulate(min(size, limit or size))
 
     def _pass(
-        self,
-        positions: Positions,
-        forward: Forward,
-        pack: Pack,
-        ids: list[int],
-        places: list[int],
-        wanted: list[int],
-    ) -> torch.Tensor:
-        index = positions.index(ids, places)
-        tensor, accelerators = self.host.tensor, self.accelerators
-        self.live_reason = accelerators.why_no_replay
-        if not self.live_reason and "fusion" not in accelerators.target.names:
-            self.live_reason = "an encoder-decoder model is replayed only on a CPU"
-        if not self.live_reason:
-            if positions not in self._replayers:
-                name = "decoder" if positions is self.decoder_positions else "encoder"
-                self._replayers[positions] = Replayer(self.host, accelerators.target, name)
-            replayer = self._replayers[positions]
-            replayer.tables = positions.tables
-            logits = replayer(forward, pack, ids, index, wanted)
-            self.live_reason = replayer.live_reason
-            if logits is not None:
-                return logits
-        elif self._replayers:  # memory has run out
-            self._replayers = {}
-            kept_for(self.host.model).drop_recordings()
-        return forward(pack, {"input_ids": tensor([ids])}, tensor([index]), tensor(wanted))
+        self, stack: str, positions: Positions, forward: Forward, pack: Pack
+    ) -> Callable[[], torch.Tensor]:
+        if positions.pad is not None:
+            pack.positions[0] = positions.index(pack.ids, pack.positions[0].tolist())
+        if not (reason := self._why_no_replay()):
+            self._replayer(stack).tables = positions.tables
+        return partial(self._step, stack, forward, pack, reason, {})
 
 
 class Seq2SeqRunner(DecoderRunner):
@@ -245,7 +228,9 @@ class Seq2SeqRunner(DecoderRunner):
         if texts:
             ids = [token for segment in texts for token in _source_of(segment.job).ids]
             places = [at for segment in texts for at in range(segment.last)]
-            self._pass(positions, self._read, self._pack(plan, texts), ids, places, [])
+            self._pass(
+                "encoder", positions, self._read, self._pack(plan, texts).load(ids, places, [])
+            )()
 
     def _read(
         self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor

@@ -42,7 +42,7 @@ class RowStates:
         """A beam just reads its parent's slot."""
         self._rows |= {job: self._rows[one] for job, one in parents.items() if one in self._rows}
 
-    def table(self, pool: StatePool, segments: list[Segment], has_guesses: bool) -> StateTable:
+    def table(self, pool: StatePool, segments: list[Segment], plan: Plan) -> StateTable:
         """Give each segment a new slot. So there is a state to go back to, whichever guess is wrong."""
         moves, start = [], 0
         prompts = sum(segment.span is None for segment in segments)
@@ -50,11 +50,11 @@ class RowStates:
             source, end = self._before(segment), start + segment.last - segment.first
             moves.append(Move(start, end, source.slot if source else 0, target.slot))
             if segment.span:
-                self._rows[segment.job][segment.last] = target
+                self._rows[segment.job][segment.last + plan.steps - 1] = target
             else:
                 self._reached[segment.pieces[-1]] = target
             start = end
-        return StateTable(moves, 0 if has_guesses else len(segments) - prompts)
+        return StateTable(moves, 0 if plan.guesses else len(segments) - prompts)
 
     def _before(self, segment: Segment) -> State | None:
         job, first, _, pieces, span = segment

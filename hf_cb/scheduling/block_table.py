@@ -6,7 +6,7 @@ It is all that a back end knows of the schedule.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,6 +46,33 @@ class BlockTable:
             self._built[key] = build()
         kept: T = self._built[key]
         return kept
+
+    def after(self, steps: int) -> BlockTable:
+        """Make the table of a later step of a burst, in which all segments are rows."""
+        later = self.longer(steps)
+        if self.window.size is None or later is self:
+            return later
+        return later.between(later.first, later.positions + 1, 0 * later.first)
+
+    def longer(self, steps: int) -> BlockTable:
+        """Move each row's token on by so many positions, and let it keep all that it saw."""
+        if not (steps and self.stores):
+            return self
+        extents = self.extents.copy()
+        extents[self.extent_bounds[1:] - 1, 2] += steps
+        return replace(self, extents=extents, _built={})
+
+    def between(self, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray) -> BlockTable:
+        """Keep only these positions of each segment, and count them from its origin."""
+        counts = np.diff(self.extent_bounds)
+        slots, positions, sizes = self.extents.T
+        starts = np.maximum(positions, firsts.repeat(counts))
+        sizes = np.minimum(positions + sizes, lasts.repeat(counts)) - starts
+        extents = np.column_stack(
+            [slots + starts - positions, starts - origins.repeat(counts), sizes]
+        )
+        bounds = np.concatenate([[0], (sizes > 0).cumsum()])[self.extent_bounds]
+        return replace(self, extent_bounds=bounds, extents=extents[sizes > 0], _built={})
 
     @cached_property
     def tokens(self) -> int:

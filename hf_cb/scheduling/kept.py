@@ -59,7 +59,7 @@ class Kept:
         return piece
 
     def take_answer(self, placement: Placement, traits: Traits) -> None:
-        """Of a job that ends. Its newest token has not been through the model."""
+        """Add a finished job's answer to the prefix cache, without its last token, which may have no keys."""
         job = placement.job
         if (
             traits.keeps is not Keeping.ANSWERS
@@ -69,13 +69,8 @@ class Kept:
             or not job.prompt.is_keyed
         ):
             return
-        end = job.cached
-        has_state = end in placement.snapshots or not traits.recurrent
-        if (
-            has_state
-            and end - placement.shared.end > traits.steps_differ
-            and placement.shared.is_whole
-        ):
+        end = max(placement.snapshots, default=0) if traits.recurrent else job.length - 1
+        if end - placement.shared.end > traits.steps_differ and placement.shared.is_whole:
             piece = self.publish(placement, end, traits)
             piece.state, piece.snapshots = placement.snapshots.pop(end, None), placement.snapshots
 

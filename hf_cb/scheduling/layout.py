@@ -41,6 +41,7 @@ class Layout:
         self.dense = traits.dense
         self.strip = Strip()
         self.front = 0  # the column of the next token
+        self.steps = 1  # for which the last arrangement has room
         self.trimmed = 0  # columns, by the last arrangement
         self._vacated: list[Extent] = []
         self._guessed: list[tuple[Job, Extent]] = []  # in the last step
@@ -120,10 +121,12 @@ class Layout:
         outlook: list[Placement],
         allowance: Allowance,
         spare: int,
+        steps: int,
     ) -> dict[Window, Upkeep]:
         """Give each of `rows` a span that ends at the front, and each prompt its slots.
 
         `outlook` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
+        The spans take the columns of so many `steps`, or of as many as the strip has left.
         """
         self._settle_guesses(rows)
         capacity = self._capacity(rows, outlook)
@@ -133,12 +136,13 @@ class Layout:
             if placement.row is None
         }
         spills = self._spill(rows, capacity)
-        admitted = sum(bool(placement.pieces) or placement.has_started for placement in outlook)
+        admitted = len([one for one in outlook if one.pieces or one.has_started])
         spare_tokens = spare // max(self.token_bytes, 1)
         spare_rows = spare_tokens // max(capacity, 1)
         limits = (min(admitted + extra, allowance.rows) for extra in (spare_rows // 2, spare_rows))
         is_new = self._reshape(rows, capacity, self._rows(len(rows), outlook, capacity, *limits))
         ahead = max(spare_tokens - max(self.strip.rows - admitted, 0) * capacity, 0)
+        self.steps = self._steps(rows, steps)
         before = self._place(rows, is_new)
         arrivals = [(s.pieces[-1], Extent(-1, s.first, s.last - s.first)) for s in prompts]
 
@@ -159,7 +163,7 @@ class Layout:
                     if placement in sources
                     else [before.get(placement, placement.span)]
                 )
-                newest = placement.span.position + placement.span.size - 1
+                newest = placement.job.cached
                 origin = placement.span.slot - placement.span.position
                 parts = clipped(held, store.window.first_seen(newest), newest)
                 moves += [Move(slot, origin + position, size) for slot, position, size in parts]
@@ -183,7 +187,7 @@ class Layout:
     def _capacity(self, rows: list[Placement], outlook: list[Placement]) -> int:
         capacity = self.strip.capacity
         is_full = self.front >= capacity
-        if not is_full and all(placement.row is not None for placement in rows):
+        if not is_full and None not in [placement.row for placement in rows]:
             return capacity
         wanted = sizing.capacity_for(outlook)
         grows = wanted > (capacity if is_full else capacity * 5 // 4)
@@ -211,7 +215,7 @@ class Layout:
 
     def _spill(self, rows: list[Placement], capacity: int) -> list[tuple[Piece, Extent]]:
         """When a span fills the strip, it moves to the store. So do those that soon would."""
-        if self.front < capacity or all(s.job.length - s.span_start <= capacity for s in rows):
+        if self.front < capacity or all(s.job.cached - s.span_start < capacity for s in rows):
             return []
         spills = []
         for placement in rows:
@@ -249,7 +253,7 @@ class Layout:
     def _reshape(self, rows: list[Placement], capacity: int, count: int) -> bool:
         """Trim the strip. Returns whether it had to be laid out anew."""
         old, has_spans = self.strip, any(placement.span for placement in rows)
-        front = max((placement.job.cached - placement.span_start for placement in rows), default=0)
+        front = max([placement.job.cached - placement.span_start for placement in rows], default=0)
         self.trimmed, self.front = self.front - front if has_spans else 0, front
         shifted = old.at(old.offset + self.trimmed) if has_spans else Strip.fresh(*old[:2], front)
         if shifted and (count, capacity) == old[:2]:
@@ -258,19 +262,27 @@ class Layout:
         self.strip = Strip.fresh(count, capacity, front)
         return True
 
+    def _steps(self, rows: list[Placement], most: int) -> int:
+        """Cut a burst to what some row can use, and so that no span outgrows the longest that budgets allow."""
+        if most == 1 or not rows:
+            return 1
+        ends = [row.job.prompt.width + row.job.options.budget - 1 for row in rows]
+        left = max([end - row.job.cached for end, row in zip(ends, rows, strict=True)])
+        longest = max([end - row.span_start for end, row in zip(ends, rows, strict=True)])
+        return max(min(most, left, min(longest, self.strip.capacity) - self.front), 1)
+
     def _place(self, rows: list[Placement], is_new: bool) -> dict[Placement, Extent]:
         """Give out the rows. Returns the old place of each span that has to move."""
         limit = len(rows) if is_new or self.dense else self.strip.rows
         taken = {placement.row for placement in rows}
         free = (row for row in count() if row not in taken)
-        before = {}
+        before, front = {}, self.strip.slot(0, self.front)
         for placement in rows:
             if placement.row is None or placement.row >= limit:
                 placement.row = next(free)
-            size = placement.job.length - placement.span_start
-            span = Extent(
-                self.strip.slot(placement.row, self.front + 1 - size), placement.span_start, size
-            )
+            size = placement.job.cached - placement.span_start
+            slot = front + placement.row * self.strip.capacity - size
+            span = Extent(slot, placement.span_start, size + self.steps)
             if placement.span and placement.span.slot != span.slot:
                 before[placement] = placement.span
                 self._vacated.append(placement.span)
@@ -321,24 +333,27 @@ class Layout:
     def block_table(self, segments: list[Segment], window: Window) -> BlockTable:
         """Until a runner has told us its windows, every layer keeps all its tokens."""
         pool = window if window in self.stores else FULL
-        store, extents, bounds = self.stores[pool], [], [0]
-        decoding, reads_store = 0, False
-        rows = store.read_chains([s.pieces for s in segments if s.span], keeps_common=True)
-        prompts = store.read_chains([s.pieces for s in segments if not s.span], keeps_common=False)
-        for _, first, last, _, span in segments:
-            seen = window.first_seen(first)
-            held = next(rows if span else prompts)
-            if held:
-                stored = clipped(held, seen, span.position if span else last)
+        store, bounds, decoding, reads_store = self.stores[pool], [0], 0, False
+        extents: list[tuple[int, int, int]] = []
+        reading = [s for s in segments if s.pieces]
+        rows = store.read_chains([s.pieces for s in reading if s.span], keeps_common=True)
+        prompts = store.read_chains([s.pieces for s in reading if not s.span], keeps_common=False)
+        for _, first, last, pieces, span in segments:
+            seen = window.first_seen(first) if window.size else 0
+            if pieces:
+                stored = clipped(
+                    next(rows if span else prompts), seen, span.position if span else last
+                )
                 extents += stored
                 reads_store |= bool(span and stored)
             if span:
-                extents += [span] if seen <= span.position else clipped([span], seen, last)
+                start = seen if seen > span.position else span.position
+                extents += [(span.slot + start - span.position, start, last - start)]
                 decoding += 1
-            bounds.append(len(extents))
+            bounds += [len(extents)]
         has_guesses = any(extent.size for _, extent in self._guessed)
         strip = self.strip if self.dense and decoding and not has_guesses else None
-        counts = [0, *(segment.last - segment.first for segment in segments)]
+        counts = [0] + [segment.last - segment.first for segment in segments]
         tables = np.cumsum(counts), np.array(bounds), _table(extents)
         return BlockTable(
             window, pool, decoding, *tables, None if reads_store else strip, dense_strip=strip
@@ -354,5 +369,5 @@ def _slots(store: Store, placement: Placement, first: int, last: int) -> list[in
     return [slot + i for slot, _, size in extents for i in range(size)]
 
 
-def _table(extents: Iterable[Extent]) -> np.ndarray:
+def _table(extents: Iterable[tuple[int, int, int]]) -> np.ndarray:
     return np.array([number for extent in extents for number in extent], np.int64).reshape(-1, 3)

@@ -6,13 +6,17 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.job import Job
+from ..core.lazy import cached_property
 from ..core.window import Window
 from .block_table import BlockTable
 from .slots import Extent, Move
 from .tree import Piece, Sharing
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Keeping(Enum):
@@ -58,6 +62,7 @@ class Allowance:
     tokens: int = sys.maxsize  # of prompts
     memory: int = sys.maxsize
     scored: int = sys.maxsize  # positions whose logits a segment holds; a step stops at as many
+    steps: int = 1  # of a burst
     frugal: bool = False  # allocate nothing ahead
     one_prefill_pass: bool = False  # while a row is running
     lockstep: bool = False  # no job gets a token unless all do
@@ -73,7 +78,7 @@ class Placement:
     pieces: list[Piece] = field(default_factory=list)  # that it reads, once it is admitted
     has_started: bool = False  # it is prefilled and has had a token
     row: int | None = None
-    span: Extent | None = None  # as of the last plan, with the front
+    span: Extent | None = None  # as of the last plan, up to the front of its last step
     arrival: int = 0  # the `insert` that it came with
     snapshots: dict[int, object] = field(default_factory=dict)  # of recurrent state, in its answer
 
@@ -133,8 +138,11 @@ class Plan:
         [list[Segment], Window], BlockTable
     ]  # of a pass, in layers with that window
     guesses: list[Segment] = field(default_factory=list)  # one token each, after the front
+    steps: int = 1  # that the rows take, as a burst. With more than one, the plan has only rows
+    keeps_logits: bool = True  # whether the logits of its rows may be read after the next pass
+    fed: Tensor | None = None  # the rows' newest tokens, if those are still on the device
 
-    @property
+    @cached_property
     def jobs(self) -> list[Job]:
         """Those that get a token, in the order of the step's logits. Those of `guesses` follow."""
-        return [*(segment.job for segment in self.decoding), *self.starting]
+        return [segment.job for segment in self.decoding] + list(self.starting)

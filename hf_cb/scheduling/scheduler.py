@@ -113,15 +113,28 @@ class Scheduler:
         earlier = bisect_left(chain, placement.arrival, key=attrgetter("arrival"))
         return chain[earlier - 1].end if earlier else 0
 
-    def take_snapshots(self, jobs: list[Job], state_of: Callable[[Job], object]) -> None:
-        """Once these jobs have their newest tokens, and before any is retired."""
-        if self.traits.recurrent and self.traits.keeps is Keeping.ANSWERS:
-            stride = self.kept.stride(self.traits)
-            for placement in filter(None, map(self.running.get, jobs)):
-                job = placement.job
-                is_due = job.finish_reason or (len(job.tokens) - 1) % stride == 0
-                if is_due and placement.span and not (job.error or job.search):
-                    placement.snapshots[job.cached] = state_of(job)
+    @property
+    def keeps_states(self) -> bool:
+        """Whether `take_snapshots` has any use for the rows' recurrent states."""
+        return self.traits.recurrent and self.traits.keeps is Keeping.ANSWERS
+
+    def take_snapshots(self, states: dict[Job, tuple[int, object]]) -> None:
+        """Save some of these states, each with its position, once their jobs have their newest tokens.
+
+        A state that has gone past its job's end is of no use.
+        """
+        stride = self.kept.stride(self.traits)
+        for job, (position, state) in states.items():
+            placement = self.running.get(job)
+            if (
+                placement
+                and placement.span
+                and position < job.length
+                and not (job.error or job.search)
+            ):
+                latest = max(placement.snapshots, default=job.prompt.width)
+                if job.finish_reason or position - latest >= stride:
+                    placement.snapshots[position] = state
 
     def snapshot_bytes(self) -> int:
         """Of the recurrent states that are held only for later turns."""
@@ -132,7 +145,7 @@ class Scheduler:
         return count * self.traits.state_bytes
 
     def plan(self, allowance: Allowance) -> Plan:
-        """Call `advance` once its jobs have their tokens. If the step fails, plan again."""
+        """Lay out the next step, or burst. Call `advance` once it is launched. If it fails, plan again."""
         self._free_unfilled()
         if (beams := len(next(iter(self.running or self.waiting)).beams)) > allowance.rows:
             allowance = replace(allowance, rows=beams)  # a search cannot run in parts
@@ -161,12 +174,29 @@ class Scheduler:
                 job: last for job, last in starting.items() if starting.keys() >= {*job.beams}
             }
         spare = 0 if allowance.frugal else max(self._left_over(allowance) - self.kept.nbytes(), 0)
-        upkeep = self.layout.arrange(rows, prompts, self._outlook(allowance), allowance, spare)
+        steps = 1 if prompts or starting else allowance.steps
+        outlook = self._outlook(allowance)
+        upkeep = self.layout.arrange(rows, prompts, outlook, allowance, spare, steps)
         if allowance.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
-        rows.sort(key=lambda placement: placement.row or 0)
-        decoding = [Segment(s.job, s.job.cached, s.job.length, s.pieces, s.span) for s in rows]
-        return Plan(decoding, prompts, starting, joining, upkeep, self.layout.block_table)
+        rows.sort(key=attrgetter("row"))
+        decoding = [Segment(s.job, s.job.cached, s.job.cached + 1, s.pieces, s.span) for s in rows]
+        layout = self.layout
+        return Plan(
+            decoding, prompts, starting, joining, upkeep, layout.block_table, steps=layout.steps
+        )
+
+    def must_evict(self, allowance: Allowance) -> bool:
+        """Whether the next plan may make a running job wait, for which it needs all of that job's tokens."""
+        return len(self.running) > allowance.rows or self._is_short(allowance)
+
+    def spent(self) -> list[Job]:
+        """List the rows that will have all of their budget once the device is done."""
+        return [
+            j
+            for j in self.running
+            if j.cached >= j.prompt.width + j.options.budget - 1 and j.cached
+        ]
 
     def add_guesses(self, plan: Plan, guesses: dict[Job, list[int]]) -> None:
         """Add a segment to the plan for each guess that the strip has room for."""
@@ -198,9 +228,10 @@ class Scheduler:
         }
 
     def advance(self, plan: Plan) -> None:
-        self.layout.front += bool(plan.decoding)
+        """Move past a plan that has been launched. Its tokens may come later."""
+        self.layout.front += plan.steps if plan.decoding else 0
         for segment in plan.decoding:
-            segment.job.cached = segment.last
+            segment.job.cached = segment.first + plan.steps
         for job in plan.starting:
             self.running[job].has_started, job.cached = True, job.length
 
@@ -390,25 +421,25 @@ class Scheduler:
     def _has_plenty(self, allowance: Allowance) -> bool:
         """A quick bound that spares most steps the exact sum."""
         columns = len(self.running) * 2 * sizing.MAX_COLUMNS
-        prompts = sum(s.job.length for s in self.running.values() if not s.has_started)
+        prompts = sum([s.job.length for s in self.running.values() if not s.has_started])
         states = len(self.tree.shared) * self.traits.state_bytes + self.snapshot_bytes()
         most = (columns + prompts) * self.layout.token_bytes + self.layout.allocated_bytes()
         most += states + self._padding() + len(self.running) * self.traits.row_bytes
         return most < allowance.memory // 2
 
+    def _is_short(self, allowance: Allowance) -> bool:
+        if self._has_plenty(allowance):
+            return False
+        return self._demand(self.layout.strip.capacity, set()) > allowance.memory
+
     def _make_room(self, allowance: Allowance) -> None:
         """Idle pieces go first, then the youngest rows."""
 
-        def is_short() -> bool:
-            if self._has_plenty(allowance):
-                return False
-            return self._demand(self.layout.strip.capacity, set()) > allowance.memory
-
-        if is_short():
+        if self._is_short(allowance):
             self.drop_idle_pieces()
         oldest = next(iter(self.running), None)
         while oldest and len(self.running) > len(oldest.beams) and not allowance.lockstep:
-            if len(self.running) <= allowance.rows and not is_short():
+            if len(self.running) <= allowance.rows and not self._is_short(allowance):
                 break
             self.evict(next(reversed(self.running)))
 
@@ -420,9 +451,8 @@ class Scheduler:
         earliest = {piece: piece.filled for piece in self.tree.shared if piece.users}
         for placement in self.running.values():
             if own := placement.own:
-                earliest[own] = (
-                    placement.job.length - placement.has_started if own.is_whole else own.filled
-                )
+                newest = placement.job.cached if placement.has_started else placement.job.length
+                earliest[own] = newest if own.is_whole else own.filled
         for store in stores:
             for piece in earliest.keys() & store.extents.keys():
                 if (first := store.window.first_seen(earliest[piece])) > piece.start:

@@ -19,18 +19,21 @@ def columns_for(placement: Placement, span_start: int) -> int:
     """The columns that a job is likely to need before long, if its span starts at `span_start`."""
     job = placement.job
     final = job.prompt.width + job.options.budget - 1 - span_start
-    span = job.length - span_start
-    return final if job.options.budget <= MAX_COLUMNS else min(final, span + 32 + span // 2)
+    if job.options.budget <= MAX_COLUMNS:
+        return final
+    span = max(job.length, job.cached + 1) - span_start
+    return min(final, span + 32 + span // 2)
 
 
 def capacity_for(placements: list[Placement]) -> int:
     """As wide as most of them need. The others keep their prompts or older tokens in the store."""
-    needs = []
-    for placement in placements:
-        need = columns_for(placement, placement.span_start)
-        if need > MAX_COLUMNS and placement.row is None:
-            need = columns_for(placement, placement.job.length)
-        needs.append(min(need, MAX_COLUMNS))
+    needs = [columns_for(placement, placement.span_start) for placement in placements]
+    for index in [index for index, need in enumerate(needs) if need > MAX_COLUMNS]:
+        placement = placements[index]
+        alone = (
+            columns_for(placement, placement.job.length) if placement.row is None else MAX_COLUMNS
+        )
+        needs[index] = min(alone, MAX_COLUMNS)
     return min(max(needs), max(3 * sum(needs) // (2 * len(needs)), MIN_COLUMNS))
 
 

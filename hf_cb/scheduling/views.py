@@ -19,7 +19,7 @@ def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) 
         return replace(plan.block_table(segments, FULL), is_causal=False)
     sizes = np.array([segment.job.prompt.source_size for segment in segments])
     if visibility is SourceView.ACROSS:
-        across = _between(plan.block_table(segments, FULL), 0 * sizes, sizes, origins=0 * sizes)
+        across = plan.block_table(segments, FULL).between(0 * sizes, sizes, origins=0 * sizes)
         return replace(across, rectangle=None, dense_strip=None, is_causal=False, stores=False)
     # A row that has only its source in the store can be read as part of a rectangle.
     own = [
@@ -27,18 +27,5 @@ def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) 
         for s in segments
     ]
     firsts = sizes + [visibility.first_seen(s.first - s.job.prompt.source_size) for s in segments]
-    rest = _between(plan.block_table(own, FULL), firsts, np.full_like(sizes, sys.maxsize), sizes)
+    rest = plan.block_table(own, FULL).between(firsts, np.full_like(sizes, sys.maxsize), sizes)
     return replace(rest, window=visibility)
-
-
-def _between(
-    whole: BlockTable, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray
-) -> BlockTable:
-    """Only these positions of each segment, counted from its origin."""
-    counts = np.diff(whole.extent_bounds)
-    slots, positions, sizes = whole.extents.T
-    starts = np.maximum(positions, firsts.repeat(counts))
-    sizes = np.minimum(positions + sizes, lasts.repeat(counts)) - starts
-    extents = np.column_stack([slots + starts - positions, starts - origins.repeat(counts), sizes])
-    bounds = np.concatenate([[0], (sizes > 0).cumsum()])[whole.extent_bounds]
-    return replace(whole, extent_bounds=bounds, extents=extents[sizes > 0])

@@ -15,7 +15,7 @@ from ...ops.pack import Pack
 from ...ops.recording import Node, Operation
 from ...ops.steps import Count, Lowered, Step
 from ...ops.views import Buffer, Constant, View
-from ..base import Playback
+from ..base import Forward, Playback
 from ..constants import Constants
 from . import copies, halves, product
 from .kernel import SCRATCH, Binding
@@ -85,14 +85,13 @@ class CpuPlayback(Playback):
         self.values |= {("half", name): copy.data_ptr() for name, copy in exact.items()}
         self.halved, self._has_tried_halves = frozenset(exact), True
 
-    def run(
-        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
-    ) -> torch.Tensor:
-        return without_autocast(CPU, partial(self._run, pack, ids, positions, wanted))
+    def run(self, pack: Pack, forward: Forward | None = None) -> torch.Tensor:
+        return without_autocast(CPU, partial(self._run, pack))
 
-    def _run(
-        self, pack: Pack, ids: list[int], positions: list[int], wanted: list[int]
-    ) -> torch.Tensor:
+    def _run(self, pack: Pack) -> torch.Tensor:
+        ids, positions, wanted = np.array(pack.ids), pack.positions[pack.step], pack.wanted
+        if pack.fed is not None:
+            ids[: len(pack.fed)] = pack.fed.numpy()
         self._narrow_passes += len(ids) <= product.FEW_ROWS
         is_due = self._narrow_passes > PASSES_BEFORE_HALVES and not self._has_tried_halves
         if is_due and wanted and not pack.is_trial:  # an encoder's passes want no logits
@@ -148,10 +147,8 @@ class CpuPlayback(Playback):
         self.values[name] = self.memory[name].data_ptr()
 
     def _run_operation(self, operation: Operation, count: int) -> None:
-        function, *given, results = operation
-        arguments, keywords = compat.tree_map_only(View, lambda v: self._tensor(v, count), given)
-        made = compat.tree_leaves(function(*arguments, **keywords))
-        for view, result in zip(results, made, strict=True):
+        made = operation.run(lambda view: self._tensor(view, count))
+        for view, result in zip(operation.results, made, strict=True):
             self._tensor(view, count).copy_(result)
 
     def _run_node(self, node: Node, count: int, binding: Binding) -> None:

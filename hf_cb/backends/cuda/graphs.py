@@ -65,14 +65,14 @@ class StaticPack(Pack):
         tables = [sum(bucket.room) * WIDTH] * len(self.kinds)
         sizes = [*tables, 4 * len(like.pools.layers), bucket.tokens, bucket.tokens, bucket.logits]
         self.numbers = torch.zeros(sum(sizes), dtype=torch.long, device=device)
-        *parts, places, self.ids, self.positions, self.keep = self.numbers.split(sizes)
+        *parts, places, self.id_tensor, self.position_tensor, self.keep = self.numbers.split(sizes)
         self.tables = dict(zip(self.kinds, map(bucket.room.split, parts), strict=True))
         self.places = places.split(4)
         self._upload([packed([], bucket.room)] * len(self.kinds))
         self.forms: dict[int, LayerForm] = {}  # of each layer's keys and values, when it last ran
         self.replay: Callable[[], None] | None = None
 
-    def load(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
+    def fill(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
         """False if the pass has more extents or prompts than the bucket has room for."""
         bucket, room = self.bucket, self.bucket.room
         tables = [tables_of(pack.block_table(window)) for window in self.kinds]
@@ -138,9 +138,12 @@ class LiveGraphs(Playback):
         self.device, self.forward, self.kept = device, forward, kept
         self.addresses = tuple(tensor.data_ptr() for tensor in held)
 
-    def run(
-        self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]
-    ) -> torch.Tensor:
+    def run(self, pack: Pack, forward: Forward | None = None) -> torch.Tensor:
+        ids, positions, keep = (
+            pack.tensors(self.device)[0]["input_ids"][0].tolist(),
+            pack.positions[pack.step].tolist(),
+            pack.wanted,
+        )
         if hasattr(pack, "state_table") or (not pack.pools.layers):
             raise CannotReplay(WARMING_UP)
         if self.addresses not in self.kept:
@@ -181,7 +184,7 @@ class LiveGraphs(Playback):
             with torch.inference_mode(False):  # a later call may come from outside it
                 graphs.packs[bucket] = StaticPack(bucket, pack, self.device)
         static = graphs.packs[bucket]
-        if not static.load(pack, ids, positions, keep):
+        if not static.fill(pack, ids, positions, keep):
             return "a pass has more prompts or shared pieces than its graph has room for"
         run = partial(self._run, forward, static, graphs.outputs)
         if static.replay:
@@ -204,7 +207,9 @@ class LiveGraphs(Playback):
     ) -> None:
         def run() -> torch.Tensor:
             pack.masks = pack.calls = 0
-            return forward(pack, {"input_ids": pack.ids[None]}, pack.positions[None], pack.keep)
+            return forward(
+                pack, {"input_ids": pack.id_tensor[None]}, pack.position_tensor[None], pack.keep
+            )
 
         logits = without_cached_casts(run)
         if outputs is not None:

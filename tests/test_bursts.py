@@ -1,0 +1,167 @@
+"""Bursts: several steps for each turn of the host, which reads one burst while the next runs."""
+
+import random
+
+import pytest
+import torch
+import zoo
+import zoo_media
+from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
+
+from hf_cb.engine import workspace
+from hf_cb.engine.burst import STEPS
+from hf_cb.runners.packed import PackedRunner
+
+pytestmark = pytest.mark.filterwarnings("error:the accelerator")
+EOS = list(range(3, 9))
+PLAIN, FAST = "bursts,no-numba,no-products", "always,bursts"
+
+
+@pytest.fixture(params=[PLAIN, FAST])
+def words(request, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def later_steps(monkeypatch):
+    """One entry for each step of a burst but its first."""
+    seen, run = [], PackedRunner.run_next_step
+    monkeypatch.setattr(PackedRunner, "run_next_step", lambda *a: seen.append(1) or run(*a))
+    return seen
+
+
+def random_options(draw):
+    choices = {
+        "eos_token_id": EOS,
+        "repetition_penalty": 1.3,
+        "min_new_tokens": 5,
+        "forced_eos_token_id": 2,
+        "suppress_tokens": [11, 12],
+        "top_logprobs": 2,
+    }
+    if draw.random() < 0.6:
+        choices |= {"temperature": 0.7, "top_k": draw.choice([0, 5]), "top_p": 0.8, "min_p": 0.05}
+    options = {name: value for name, value in choices.items() if draw.random() < 0.5}
+    return options | {
+        "do_sample": "top_p" in choices,
+        "seed": 3,
+        "output_logprobs": True,
+        "drafts": False,
+    }
+
+
+@pytest.mark.sample(10)
+@pytest.mark.parametrize("seed", range(60))
+def test_tokens_are_those_of_single_steps(seed, words, later_steps, monkeypatch):
+    draw = random.Random(seed)
+    kind = draw.choice(
+        ["llama", "gemma2", "mistral", "qwen3_5_text", "lfm2", "mixtral", "llama4_text"]
+    )
+    model, (prefix,) = shared_model(kind), make_prompts(140)
+    prompts = make_prompts(*(draw.randint(1, 30) for _ in range(7)), seed=seed)
+    prompts = [draw.choice([[], prefix]) + prompt for prompt in prompts] + prompts[:1]
+    budgets = [draw.choice([1, 2, draw.randint(3, 45)]) for _ in prompts[1:]] + [40]
+    options = random_options(draw) | {
+        "max_new_tokens": budgets,
+        "max_batch_size": draw.randint(1, 6),
+    }
+    with monkeypatch.context() as single:
+        single.setenv("HF_CB_ACCELERATORS", "off")
+        expected = continuous(model, prompts, **options)
+    if seed % 3 == 1:  # rows have to wait
+        monkeypatch.setattr(workspace, "free_bytes", lambda device: 700_000)
+    elif seed % 3 == 2:
+        name = draw.choice(["run", "follow", "run_next_step"])
+        calls, original = iter(range(10**6)), getattr(PackedRunner, name)
+
+        def failing(*arguments):
+            if next(calls) in (seed // 6, seed // 3 + 4):
+                raise torch.OutOfMemoryError
+            return original(*arguments)
+
+        monkeypatch.setattr(PackedRunner, name, failing)
+    output = continuous(model, prompts, prefill_chunk_size=draw.choice([None, 16]), **options)
+    assert completions(output) == completions(expected) and later_steps
+    assert output.finish_reasons == expected.finish_reasons
+    assert output.stats.generated_tokens == sum(output.lengths)
+    assert output.stats.peak_cache_length < max(
+        map(sum, zip(map(len, prompts), budgets, strict=True))
+    )
+    for name in ("logprobs", "top_tokens", "top_logprobs"):
+        torch.testing.assert_close(
+            getattr(output, name), getattr(expected, name), atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("place", [1, STEPS, STEPS + 1])
+def test_nothing_after_a_rows_end_is_reported_or_kept(place, words):
+    model, prompts = zoo.tiny_model("llama"), make_prompts(30, 24, 21, 26)
+    eos = alone(model, prompts[:1], 20, repetition_penalty=3.0)[0][place]
+    ours = {"keep_cache": True, "drafts": False}
+    options = {"repetition_penalty": 3.0, "eos_token_id": eos}
+    first = completions(assert_as_alone(model, prompts, 30, 4, ours=ours, **options))
+    turns = [prompt + answer + [5, 6] for prompt, answer in zip(prompts, first, strict=True)]
+    stats = assert_as_alone(model, turns, 9, 4, ours=ours, **options).stats
+    assert len(first[0]) == place + 1 and stats.prefill_tokens == 4 * 3
+
+
+def test_a_stop_string_across_two_bursts(words, tokenizer, later_steps):
+    model, prompts = shared_model("llama"), make_prompts(5, 9, 7, 4)
+    answer = alone(model, prompts[:1], 20, repetition_penalty=3.0)[0]
+    stop = tokenizer.decode(answer[STEPS : STEPS + 2])
+    options = {"stop_strings": stop, "tokenizer": tokenizer, "repetition_penalty": 3.0}
+    output = assert_as_alone(model, prompts, 30, 4, ours={"drafts": False}, **options)
+    assert output.lengths[0] == STEPS + 2 and output.finish_reasons[0] == "stop" and later_steps
+
+
+def test_a_hybrids_row_that_ends_early_keeps_no_later_state(words):
+    model, prompts = zoo.tiny_model("qwen3_5_text"), make_prompts(30, 24, 21, 26)
+    ours = {"keep_cache": True, "drafts": False}
+    first = completions(assert_as_alone(model, prompts, [45, 3, 9, 52], 4, ours=ours))
+    turns = [prompt + answer + [5, 6] for prompt, answer in zip(prompts, first, strict=True)]
+    stats = assert_as_alone(model, turns, 9, 4, ours=ours).stats
+    assert stats.reused_tokens >= sum(map(len, prompts)) + 2 * 32
+
+
+def test_no_row_rides_past_the_last_position_or_without_a_token(words):
+    model, prompts = zoo.tiny_model("gpt2"), make_prompts(254, 3, 4, 5)
+    options = {"drafts": False, "max_batch_size": 4}
+    with pytest.warns(UserWarning, match="cut short"):
+        output = continuous(model, prompts, max_new_tokens=12, eos_token_id=zoo.VOCAB, **options)
+    assert completions(output) == alone(model, prompts, [3, 12, 12, 12])
+    model.transformer.wpe.weight.data[254] = torch.nan
+    with pytest.warns(UserWarning, match="NaN"):
+        output = continuous(model, prompts, max_new_tokens=[3, 9, 9, 9], do_sample=True, **options)
+    assert output.lengths == [1, 9, 9, 9] and output.finish_reasons[0] == "error"
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart", "whisper", "llava", "qwen2_vl"])
+def test_images_and_encoders(kind, words, later_steps, monkeypatch):
+    model = zoo_media.tiny_model(kind)
+    batch = zoo_media.collate(model, zoo_media.rows(model)[:4])
+    options = {"max_new_tokens": 20, "max_batch_size": 3, "drafts": False, "strategy": "continuous"}
+    found = model.generate(**batch, **options)
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
+    assert later_steps and found.tolist() == model.generate(**batch, **options).tolist()
+
+
+def test_vectors_and_captures(words, later_steps, monkeypatch):
+    model, prompts = shared_model("llama"), make_prompts(5, 9, 7, 4)
+    steer = [{"model.layers.1": torch.randn(model.config.hidden_size) * i} for i in range(4)]
+    options = {"steer": steer, "capture": ["model.layers.2"], "eos_token_id": EOS, "drafts": False}
+    found = continuous(model, prompts, max_new_tokens=[20, 3, 11, 30], **options)
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
+    expected = continuous(model, prompts, max_new_tokens=[20, 3, 11, 30], **options)
+    assert later_steps and completions(found) == completions(expected)
+    torch.testing.assert_close(found.activations, expected.activations, atol=1e-3, rtol=1e-3)
+
+
+def test_few_tokens_ride_along(monkeypatch):
+    """The host learns of an EOS a burst late. Here one comes after about 128 tokens."""
+    monkeypatch.setenv("HF_CB_ACCELERATORS", FAST)
+    options = {"max_new_tokens": 220, "do_sample": True, "seed": 0, "top_k": 0, "temperature": 50.0}
+    options |= {"min_new_tokens": 112, "eos_token_id": list(range(3, 11)), "max_batch_size": 48}
+    stats = continuous(shared_model("llama"), make_prompts(*[6] * 96), **options).stats
+    assert 124 < stats.generated_tokens / 96 < 132
+    assert stats.generated_tokens < stats.computed_tokens <= 1.1 * stats.generated_tokens
