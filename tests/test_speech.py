@@ -284,7 +284,9 @@ def test_the_manual():
         exec(block, names)
     assert names["answers"][0] == names["tokenizer"].decode(names["output"][0], True)
     texts = names["processor"].batch_decode(names["tokens"], skip_special_tokens=True)
-    assert texts == names["transcripts"] == [result["text"] for result in names["results"]]
+    assert texts == names["transcripts"]
+    # The pipeline searches with beams by default, so its texts are others.
+    assert names["results"] == names["listen"](names["clips"], generate_kwargs=names["options"])
 
 
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
