@@ -86,8 +86,9 @@ def as_on_a_gpu(folder, monkeypatch):
 
 def launches():
     """The names of the kernels that have run since this was last called."""
-    names = set(sys.modules[BUILD].launches)
-    sys.modules[BUILD].launches.clear()
+    seen = getattr(sys.modules.get(BUILD), "launches", [])
+    names = set(seen)
+    seen.clear()
     return names
 
 

@@ -8,6 +8,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import convert_outputs_to_fp32
 from helpers import assert_as_alone, continuous, make_prompts
 from peft import LoraConfig, get_peft_model
+from quantising import loaded, qlora
 from targets import recordings
 from torchao import quantization as ao
 
@@ -15,6 +16,7 @@ from hf_cb.backends.cpu import halves
 from hf_cb.backends.cpu.linking import ProgramKey
 from hf_cb.backends.cpu.playback import CpuPlayback
 from hf_cb.backends.cpu.program import Program
+from hf_cb.model.host import Host
 from hf_cb.ops.quantised import OpaqueLayer
 from hf_cb.ops.steps import Step
 from hf_cb.probe import choose
@@ -145,21 +147,45 @@ def test_another_layer_of_torchaos_is_one_opaque_node():
     assert has_opaque_layers(model)
 
 
-def test_qlora_is_replayed_and_probed_once(tmp_path, monkeypatch):
-    pytest.importorskip("bitsandbytes")
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
-    zoo.tiny_model("llama").save_pretrained(tmp_path)
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    loaded = AutoModelForCausalLM.from_pretrained(
-        tmp_path, quantization_config=config, device_map=zoo.DEVICE
-    )
-    model, probes = with_lora(loaded), spy(monkeypatch, choose, "_probe")
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_qlora_is_replayed_and_probed_once(dtype, is_training, tmp_path, probes):
+    model = qlora(tmp_path, dtype).train(is_training)
     for _ in range(2):
-        assert_replayed_as_alone(model)
+        assert_close_to_stock(model)
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.data.mul_(-1.5)
-    assert has_opaque_layers(model) and len(probes) == 1
+    assert has_opaque_layers(model) and len(probes) == len(recordings(model)) == 1
+
+
+def in_8_bits(folder, kind):
+    return loaded(folder, kind, load_in_8bit=True)
+
+
+def dynamic(_, kind):
+    return quantised(ao.Int8DynamicActivationInt8WeightConfig(), kind)
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("build", [in_8_bits, dynamic])
+@pytest.mark.parametrize(("kind", "runner"), [("llama", "packed"), ("bloom", "padded")])
+def test_layers_that_round_their_input_refill(build, kind, runner, tmp_path, probes, either_path):
+    model = build(tmp_path, kind)
+    expected = stocks_logits(model)
+    for _ in range(2):
+        output = continuous(model, PROMPTS, max_new_tokens=2, output_logits=True)
+    assert (output.stats.runner, output.stats.fallback_reason, len(probes)) == (runner, None, 1)
+    assert (output.logits[0] - expected).norm() < 0.1 * expected.norm()
+
+
+def test_the_probe_expands_no_integer_weight(monkeypatch):
+    model = zoo.large_model()
+    ao.quantize_(model, WEIGHT_ONLY["int4"])
+    expansions = spy(monkeypatch, type(model.lm_head.weight), "dequantize")
+    choice = choose.choose_runner(Host(model))
+    assert choice.is_proven and not expansions
+    stocks_logits(model)
+    assert expansions
 
 
 def first_logits(model):

@@ -1,6 +1,8 @@
 """A member of each family; with --everything, every architecture."""
 
+import inspect
 import random
+from types import MethodType
 
 import architectures
 import pytest
@@ -17,7 +19,9 @@ from helpers import (
     snapshot,
     tensor,
 )
+from passes import as_a_librarys
 from transformers import AutoModelForImageTextToText, LlamaForCausalLM, Qwen2VLConfig
+from transformers.integrations import moe
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from hf_cb.model.host import Host
@@ -120,6 +124,24 @@ def test_text_alone_on_a_model_with_three_position_axes(either_path):
         assert_as_alone(model.to(zoo.DEVICE), make_prompts(9, 3, 14, 5, 1), 8).stats.runner
         == "packed"
     )
+
+
+@pytest.mark.core
+def test_experts_with_a_norm_in_each_version_of_transformers(either_path):
+    """Up to 5.25 it is a module that takes the states, and from 5.26 a method that also gets the experts."""
+    if "has_post_expert_norm" not in inspect.signature(moe.use_experts_implementation).parameters:
+        pytest.skip("it came in 5.20")
+    model = zoo.tiny_model("mixtral")
+    for experts in (layer.mlp.experts for layer in model.model.layers):
+        experts.has_post_expert_norm, experts.post_expert_norm = True, torch.nn.RMSNorm(zoo.HIDDEN)
+        if "_apply_post_expert_norm" in inspect.getsource(moe):
+            experts._apply_post_expert_norm = MethodType(as_a_librarys(apply_norm), experts)
+    stats = assert_as_alone(model, make_prompts(9, 3, 5), 4).stats
+    assert stats.runner == "packed" and (stats.live_reason is None) == (either_path == "always")
+
+
+def apply_norm(experts, states, _):
+    return experts.post_expert_norm(states)
 
 
 def test_a_fallback_can_be_forbidden():

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import os
 import pickle
 import sys
@@ -127,6 +128,60 @@ def test_a_module_collects_what_it_collects_under_stock(edit, either_path):
         output = continuous(ours, PROMPTS, max_new_tokens=3)
         assert output.sequences.equal(stock.generate(**pad(PROMPTS), max_new_tokens=3))
         torch.testing.assert_close(one.seen, other.seen, atol=0, rtol=0)
+
+
+LOGGER = logging.getLogger(__name__)
+
+
+def append_to_a_file(self, hidden):
+    with open(self.path, "a") as file:
+        file.write("a pass\n")
+    return hidden
+
+
+def note(path):
+    path.write_text(path.read_text() + "a pass\n")
+
+
+WRITERS = {
+    "a file": append_to_a_file,
+    "through a function": lambda self, hidden: note(self.path) or hidden,
+    "print": lambda self, hidden: print(tuple(hidden.shape)) or hidden,
+    "a logger": lambda self, hidden: LOGGER.warning("%s", hidden.shape) or hidden,
+    "the root logger": lambda self, hidden: logging.warning("a pass") or hidden,
+    "a held method": lambda self, hidden: self.report("a pass") or hidden,
+    "torch.save": lambda self, hidden: torch.save(1, self.path.with_suffix(".pt")) or hidden,
+}
+
+
+@pytest.mark.sample(7)
+@pytest.mark.parametrize("how", WRITERS)
+def test_a_module_writes_what_it_writes_under_stock(how, tmp_path, capsys, caplog, either_path):
+    def written(**flag):
+        (path := tmp_path / "log").write_text(""), caplog.clear()
+        held = {"report": LOGGER.warning} if how == "a held method" else {}
+        model, _ = wrapped(WRITERS[how], path=path, **held)
+        output = model.generate(**pad(PROMPTS), max_new_tokens=3, **flag)
+        return output.tolist(), path.read_text(), capsys.readouterr().out, caplog.messages
+
+    with pytest.warns(UserWarning, match="prints, logs or saves"):
+        assert written(strategy="continuous") == written()
+
+
+class Reporting(torch.nn.Module):
+    debug = False
+
+    def forward(self, x):
+        return torch.log(x.exp() + 1)
+
+    def report(self):
+        print(note(self.path))
+
+
+def test_a_method_that_no_pass_calls_may_print():
+    model = zoo.tiny_model("llama")
+    model.model.layers[0].mlp.act_fn = Reporting()
+    assert assert_as_alone(model, PROMPTS, 3).stats.runner == "packed"
 
 
 def by_the_environment(self, hidden):

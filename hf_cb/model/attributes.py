@@ -11,7 +11,7 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -61,12 +61,6 @@ _OUTSIDE_A_PASS = ("generate", "__init__", "__setstate__")  # torch.compile wrap
 _ABSENT = object()
 
 
-@cache
-def _class_on(device: torch.device) -> type:
-    """A device that is written in Python has a class for all its tensors, which is no part of the model."""
-    return type(torch.empty(0, device=device))
-
-
 class Pinned:
     """This stands for a thing that is known only by its address, which Python gives out again once it is freed.
 
@@ -104,6 +98,7 @@ class Attributes:
         self.impure_hook = next((hook for hook in self.hooks if not is_pure(hook)), None)
         self.is_complete = True  # the model runs no code that could read more than we have
         self.has_iterator = False
+        self.functions: list[object] = []  # the user's, the bound and the built-in
         self._modules: list[nn.Module] = []
         self._containers: list[Any] = []  # the model's own, and the user's
         self._namespaces: list[Any] = []  # of classes and files
@@ -184,6 +179,7 @@ class Attributes:
         elif isinstance(thing, FunctionType):
             self._read_function(thing)
         elif isinstance(thing, MethodType):
+            self.functions.append(thing)
             self._read((thing.__func__, thing.__self__))
         elif isinstance(thing, partial):
             self._read((thing.func, thing.args, thing.keywords))
@@ -191,6 +187,7 @@ class Attributes:
             self._read(thing.fget if isinstance(thing, property) else thing.__func__)
         elif isinstance(thing, BuiltinFunctionType | MethodDescriptorType | ModuleType):
             self.facts.append(getattr(thing, "__qualname__", thing.__name__))
+            self.functions += [thing] * isinstance(thing, BuiltinFunctionType)
             if isinstance(holder := getattr(thing, "__self__", None), _CONTAINERS):
                 self._read(holder)
         elif isinstance(thing, type):
@@ -234,7 +231,9 @@ class Attributes:
         self.facts += tensor.dtype, tensor.device, tensor.shape
         self.facts.append(tensor.layout is torch.strided and tensor.stride())
         kind = type(tensor)
-        if kind not in (torch.Tensor, nn.Parameter) and kind is not _class_on(tensor.device):
+        if kind not in (torch.Tensor, nn.Parameter) and kind is not compat.tensor_class(
+            tensor.device
+        ):
             self._read_object(tensor)  # it is quantised or sharded
 
     def _read_module(self, module: nn.Module) -> None:
@@ -279,6 +278,7 @@ class Attributes:
         if package_of(function) in sys.stdlib_module_names:
             self._read(vars(function).get("__wrapped__"))
             return
+        self.functions.append(function)
         names, scope = dict.fromkeys(names_in(function.__code__)), function.__globals__
         places = [*((cell, None) for cell in cells), *((scope, n) for n in names if n in scope)]
         files = [value for place in places if isinstance(value := _value_of(*place), ModuleType)]
@@ -327,10 +327,19 @@ class Attributes:
             self.numbers.append(content.hex())
         elif hasattr(thing, "__dict__"):
             self._read(kind)
-            self._read_inside(vars(thing))
+            self._read_inside(self._settings_of(thing))
         else:
             self.is_complete = False
             self.facts.append(Pinned(thing))
+
+    def _settings_of(self, thing: object) -> dict[str, Any]:
+        """Return an object's attributes, without any that a library only notes for a backward pass."""
+        table, left = vars(thing), compat.LEFT_BY_A_PASS.get(type(thing).__name__)
+        if not left:
+            return table
+        settings = {name: value for name, value in table.items() if name != left}
+        self._variables += ((table, name, value) for name, value in settings.items())
+        return settings
 
     def _read_inside(self, thing: object) -> None:
         """Such a thing may lead anywhere, as to a trainer and its data, so there is a limit."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jinja2.meta
@@ -45,6 +45,9 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass t
 # may have one. transformers notes on the model for which mode they were attached.
 KERNEL_REPO, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
 OF_KERNELS = ("_kernels_mode", "_use_kernels")
+LEFT_BY_A_PASS = {
+    "MatmulLtState": "idx"
+}  # by class: bitsandbytes' outlier columns of its last input
 # The ends of the names under which a class remembers something about itself.
 CLASS_CACHES = ("_cached_value", "_abc_impl")
 # Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
@@ -214,8 +217,10 @@ def is_expert_parallel(layer: nn.Module) -> bool:
 
 def functions_of_experts(layer: Any) -> tuple[Any, Any]:
     """Return a layer's gate, and the norm of its experts' results or None."""
-    has_norm = getattr(layer, "has_post_expert_norm", False)
-    return layer._apply_gate, layer._apply_post_expert_norm if has_norm else None
+    if not getattr(layer, "has_post_expert_norm", False):
+        return layer._apply_gate, None
+    norm = getattr(layer, "_apply_post_expert_norm", None)  # it came in transformers 5.26
+    return layer._apply_gate, norm or (lambda states, experts: layer.post_expert_norm(states))
 
 
 @functools.lru_cache(maxsize=16)
@@ -291,6 +296,12 @@ def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
     return twin
 
 
+@functools.cache
+def tensor_class(device: torch.device) -> type:
+    """Return the class of a device's plain tensors. One that is written in Python has its own."""
+    return type(torch.empty(0, device=device))
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts changes in place, except those through `.data` or in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
@@ -333,6 +344,7 @@ def calls_forward_by_name(function: object) -> bool:
     return getattr(function, "__qualname__", "") == "add_hook_to_module.<locals>.new_forward"
 
 
+@functools.cache
 def writes_to(operation: Any) -> list[int | str]:
     """The arguments that an ATen operation changes, by position or by keyword."""
     return [
@@ -347,7 +359,7 @@ def arguments_of(operation: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in operation._schema.arguments}
 
 
-def reads_data(operation: Any, tensors: list[torch.Tensor]) -> bool:
+def reads_data(operation: Any, tensors: Sequence[Any]) -> bool:
     """Whether the numbers in an ATen operation's tensors decide a shape, or reach Python."""
     if operation is torch.ops.aten.index.Tensor:  # only with a mask
         return any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors[1:])

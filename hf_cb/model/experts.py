@@ -58,7 +58,7 @@ def read(layer: Any, implementation: str | None) -> Experts | None:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_float = tensor.is_floating_point() and tensor.dtype.itemsize > 1
-    return type(tensor) in (nn.Parameter, Tensor) and is_float
+    return type(tensor) in (nn.Parameter, compat.tensor_class(tensor.device)) and is_float
 
 
 def _would_be_cast(weight: Tensor) -> bool:

@@ -23,6 +23,7 @@ from . import compat
 from .attributes import Attributes
 from .checksum import Checksum, Kernel, Sample, can_read
 from .compat import Model
+from .hooks import first_that_writes
 from .modes import autocast_dtype
 
 
@@ -53,6 +54,7 @@ class Identity:
         self.tensors = attributes.tensors  # in the same order whenever the key is equal
         self.is_complete = attributes.is_complete  # a pass depends on nothing that we did not read
         self.has_iterator = attributes.has_iterator
+        self.writing_function = first_that_writes(attributes.functions)  # of the user's, by name
         # What cannot be read counts as changed: until a pass is recorded, no other key is equal.
         unknown = object() if self.has_users_code else None
         self.key = Key((self._modes, *attributes.facts), tuple(attributes.numbers), unknown)

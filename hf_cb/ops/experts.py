@@ -81,10 +81,15 @@ def _stock_name(layer: nn.Module) -> str | None:
 
 def _is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether it has just the states, the choices and their weights, each with a row for a token."""
-    if kwargs or len(args) != 3 or any(type(one) is not Tensor or one.ndim != 2 for one in args):
+    if kwargs or len(args) != 3 or not all(map(_is_plain_matrix, args)):
         return False
     hidden, index, weights = args
     return index.shape == weights.shape and len(index) == len(hidden) and index.numel() > 0
+
+
+def _is_plain_matrix(thing: Any) -> bool:
+    is_matrix = isinstance(thing, Tensor) and thing.ndim == 2
+    return is_matrix and type(thing) is compat.tensor_class(thing.device)
 
 
 def _forward(

@@ -80,9 +80,9 @@ def recording_patches(modules: list[nn.Module], has_products: bool) -> list[Patc
     patches = []
     for index, layer in enumerate(modules):
         if is_quantised_layer(layer):
-            forward = partial(_as_opaque_node, index)
+            forward = partial(_as_opaque_node, layer, index)
             if has_products:
-                forward = partial(_forward, layer, _as_node, forward)
+                forward = partial(_forward, layer, through_pack, forward)
             patches.append(replace_forward(layer, forward))
     return patches
 
@@ -101,8 +101,7 @@ def _weight_only(layer: nn.Module) -> _Weight | None:
     if is_users(nn.Linear.forward) or is_users(nn.functional.linear):
         return None
     name, parts = type(weight).__name__, vars(weight)
-    settings = ("act_quant_kwargs", "act_pre_scale", "activation_quantization")
-    if any(parts.get(setting) is not None for setting in settings):
+    if _quantises_input(weight) or parts.get("act_pre_scale") is not None:
         return None
     if name not in ("Int8Tensor", "IntxUnpackedToInt8Tensor") or "qdata" not in parts:
         return None
@@ -133,11 +132,26 @@ def _forward(
     return result.view(*x.shape[:-1], width).to(x.dtype if weight.keeps_dtype else dtype)
 
 
-def _as_node(op: Op, _: None, *tensors: torch.Tensor | None) -> torch.Tensor:
+def through_pack(op: Op, _: None, *tensors: torch.Tensor | None) -> torch.Tensor:
+    """Give an op to the current pack, so that a trace has it as one event."""
     return current_pack().apply(op, *tensors)
 
 
-def _as_opaque_node(index: int, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if kwargs or not args or not all(map(torch.is_tensor, args)):
-        raise CannotReplay("one of its quantised layers takes more than tensors")
-    return current_pack().apply(OpaqueLayer(index, autocast_dtype(args[0].device)), *args)
+def _as_opaque_node(layer: Any, index: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if kwargs or len(args) != 1 or not torch.is_tensor(x := args[0]):
+        raise CannotReplay("one of its quantised layers takes more than a tensor")
+    weight = getattr(layer, "weight", None)
+    if type(weight).__name__ == "Int8Params" or _quantises_input(weight):
+        raise CannotReplay("it rounds activations to 8 bits, which would hide a fault in a replay")
+    # bitsandbytes rounds its input first. Doing so here too changes no number, and shows whoever
+    # checks the recording how much error to expect.
+    is_repacked = getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False)
+    dtype = torch.bfloat16 if is_repacked else getattr(layer, "compute_dtype", None)
+    if dtype and dtype.itemsize < x.dtype.itemsize:
+        x = x.to(dtype).to(x.dtype)
+    return current_pack().apply(OpaqueLayer(index, autocast_dtype(x.device)), x)
+
+
+def _quantises_input(weight: object) -> bool:
+    settings = ("act_quant_kwargs", "activation_quantization")
+    return any(getattr(weight, setting, None) is not None for setting in settings)

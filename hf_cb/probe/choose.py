@@ -10,11 +10,13 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar, cast
+from functools import lru_cache, partial
+from typing import Any, TypeVar, cast
 
 import torch
 
+from ..backends.choice import target_for
+from ..backends.switches import read_switches
 from ..cache.memory import is_out_of_memory, return_freed_pages
 from ..core.fallback import Fallback
 from ..core.job import Job
@@ -25,8 +27,10 @@ from ..core.stats import Stats
 from ..core.window import FULL
 from ..model import compat
 from ..model.host import ChangedByTrial, Host
-from ..model.patches import within
+from ..model.patches import Patch, with_patches
 from ..model.pictures import PIXELS, inputs_for_stock
+from ..ops import quantised
+from ..ops.base import Op
 from ..ops.errors import Unsupported, WindowOnlyInCache
 from ..runners import kinds
 from ..runners.base import Kind, Runner
@@ -38,17 +42,17 @@ from ..runners.results import hand_out
 from ..scheduling.plan import Allowance, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.tree import Sharing
-from .proof import fault_in_packing
-from .sources import MIXES_ROWS, CountWatch, made_up_source, stock_inputs
-from .tokenwise import Fault
+from .made_up import BatchTrace, made_up_ids, made_up_source, stock_inputs
+from .proof import Fault, fault_in_packing
 from .users_code import examine
 from .verdicts import Choice, kept_or_made
 
 SHAPES = ((5, 3), (2, 4), (2, 2))  # width and steps of each prompt
 CHUNK = 3
 FAR = 100_003  # a false cache length, beyond any threshold at which a model changes its ways
-# Error allowed in the logits, relative to their spread. Rounding stays several times below; a wrong mask is far above.
-TOLERANCE = {"full": 5e-4, "reduced": 0.12}
+# The error allowed in the logits, relative to their spread, by the narrowest numbers in a pass.
+# Rounding stays several times below, and a wrong mask is far above.
+TOLERANCE = {"full": 5e-4, "reduced": 0.12, "8 bits": 0.3}
 
 T = TypeVar("T")
 
@@ -127,7 +131,7 @@ def _tower_mixes(runner: Runner, picture: Picture) -> bool:
 
 
 def _probe(host: Host) -> Choice:
-    choice = host.trial(partial(_try_runners, host))
+    choice = host.trial(partial(with_patches, _fast_products(host), partial(_try_runners, host)))
     recording = host.identity.key.recording
     host.refreshed_identity().note_recording(recording)  # a first pass may set some attributes
     if choice.kind is not kinds.PACKED:
@@ -137,6 +141,21 @@ def _probe(host: Host) -> Choice:
     if fault is Fault.MIXES:
         return stock_steps(host, "one of its layers sums up numbers of all tokens in a pass")
     return replace(choice, is_proven=not fault)
+
+
+def _fast_products(host: Host) -> list[Patch]:
+    """Give our product to weight-only quantised layers, whose own code expands each weight in each pass."""
+    switches = read_switches()
+    if not (kind := target_for(host.device, switches)) or host.ranks:
+        return []
+    target = kind(host.device)
+
+    def apply(op: Op, *arguments: Any) -> torch.Tensor:
+        return op.run(*arguments) if compat.has_modes() else target.apply(op, *arguments)
+
+    if patches := quantised.live_patches(host.modules, apply):
+        target.start(switches.on)
+    return patches if target.serves(quantised.QuantisedLinear) else []
 
 
 def _proves_again(host: Host) -> bool:
@@ -150,27 +169,39 @@ def _fault_in_packing(host: Host) -> Fault:
 
 def _try_runners(host: Host) -> Choice:
     texts = _texts(host)
-    has_encoder, watch = host.model.config.is_encoder_decoder, CountWatch()
-    reference = partial(_despite_one_shortage, partial(_reference, host, texts))
+    has_encoder, trace = (
+        host.model.config.is_encoder_decoder,
+        lru_cache(lambda: BatchTrace(host).take()),
+    )
     try:
-        expected, cache = within(watch, reference) if has_encoder else reference()
+        expected, cache = _despite_one_shortage(partial(_reference, host, texts))
     except Exception as error:
         if not has_encoder or is_out_of_memory(error):
             raise
         return Choice(
             kinds.STOCK_STEPS, f"it needs more than the probe can make up ({error!r:.80})"
         )
-    if watch.has_seen:
-        return Choice(kinds.APART, MIXES_ROWS)
+    if has_encoder and trace().counts_tokens:  # the probe has too few to fill an expert
+        return Choice(
+            kinds.APART, "it counts the tokens of a pass, as experts of limited capacity do"
+        )
     cache = getattr(cache, "self_attention_cache", cache)
     layers = getattr(cache, "layers", ())
     states, tolerance = _states(cache), _tolerance(host, expected, cache)
+
+    def agrees(logits: torch.Tensor) -> bool:
+        """Allow for layers that round more coarsely than the logits show, as quantised ones do."""
+        distance = _distance(logits, expected)
+        if not tolerance < distance <= TOLERANCE["8 bits"]:
+            return distance <= tolerance
+        return distance <= TOLERANCE[trace().precision] and not trace().mixes_rows
+
     problem: Unsupported | None = None
     reason = None
     for kind in kinds.FOR_ENCODER_DECODERS if has_encoder else kinds.FOR_DECODERS:
         if isinstance(problem, WindowOnlyInCache) and kind in (kinds.COUNTING, kinds.PADDED):
             continue
-        outcome = _try(kind, host, texts, expected, tolerance)
+        outcome = _try(kind, host, texts, agrees)
         if isinstance(outcome, Runner):
             token_bytes = outcome.pools.token_bytes()
             break
@@ -206,7 +237,7 @@ def _try_runners(host: Host) -> Choice:
 
 
 def _try(
-    kind: Kind, host: Host, texts: list[list[int]], expected: torch.Tensor, tolerance: float
+    kind: Kind, host: Host, texts: list[list[int]], agrees: Callable[[torch.Tensor], bool]
 ) -> Runner | Unsupported:
     """The runner as the trial left it, or what is wrong with it."""
 
@@ -227,7 +258,7 @@ def _try(
         return Unsupported(
             f"it fails on rows of different lengths ({type(error).__name__}: {str(error)[:80]})"
         )
-    if _distance(logits, expected) > tolerance:
+    if not agrees(logits):
         return Unsupported("its logits change when rows of different lengths share a batch")
     if runner.length_watch.asked and _fails(
         lambda: torch.testing.assert_close(attempt(FAR)[0], logits, equal_nan=True)
@@ -237,9 +268,7 @@ def _try(
 
 
 def _texts(host: Host) -> list[list[int]]:
-    """Ordinary tokens: vocabularies keep their special ones at the ends."""
-    size = host.text_config.vocab_size
-    tokens = (size // 4 + (7919 * i) % max(size // 2, 1) for i in range(1, 100))
+    tokens = iter(made_up_ids(host, sum(map(sum, SHAPES))))
     return [[next(tokens) for _ in range(width + steps)] for width, steps in SHAPES]
 
 

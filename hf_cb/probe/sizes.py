@@ -1,6 +1,6 @@
-"""This module notices when the user's code acts on the size of a pass, or on its values, outside torch.
+"""A guard that notices when the user's code acts on the size of a pass, outside torch.
 
-A branch such as `if hidden.shape[1] < 16` leaves no operation behind. So the sizes of the axes of
+A branch such as `if hidden.shape[1] < 16` leaves no operation behind. So the lengths of the axes of
 tokens are handed out as a kind of int that may only be multiplied, and used to reshape.
 """
 
@@ -12,46 +12,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..model import compat
-from .tokenwise import TokenAxes
+from .proof import TokenAxes
 
 _GIVE_SIZES = frozenset("shape size stride numel nelement nbytes".split())
 _TAKE_SIZES = frozenset(
     """view reshape expand unflatten broadcast_to zeros ones empty full new_zeros new_ones new_empty
     new_full""".split()
 )
-_EXPORTS = frozenset("tolist numpy __array__ __dlpack__ __repr__ __format__ data_ptr".split())
 _USES_OF_A_NUMBER = """lt le gt ge bool int float hash neg add radd sub rsub truediv rtruediv
     rfloordiv mod rmod divmod pow rpow and rand or xor lshift rshift format str""".split()
 
 
-class SizeGuard(TorchFunctionMode):
-    """The guard sees each call into torch, and checks those that the user's code makes."""
+class SizeGuard:
+    """The check of each call that the user's code makes into torch."""
 
-    def __init__(
-        self,
-        axes: TokenAxes,
-        is_users_turn: Callable[[], bool],
-        follows_tokens: Callable[[Tensor], bool],
-        object_to: Callable[[], None],
-    ) -> None:
-        """`object_to` is called whenever the user's code could tell our pass from another."""
-        super().__init__()
-        self.axes, self.is_users_turn = axes, is_users_turn
-        self.follows_tokens, self.object_to = follows_tokens, object_to
+    def __init__(self, axes: TokenAxes, note_use: Callable[[], None]) -> None:
+        """`note_use` is called whenever some code could tell our pass from one of another size."""
+        self.axes, self.note_use = axes, note_use
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self.is_users_turn():
-            return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+    def call(self, name: str, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if self._is_uneven(name, args, kwargs):
-            self.object_to()
-        result = func(*args, **kwargs)
-        return self.marked(result) if name in _GIVE_SIZES else result
+            self.note_use()
+        return self.marked(run()) if name in _GIVE_SIZES else run()
 
     def marked(self, size: Any) -> Any:
         if isinstance(size, tuple):
@@ -60,8 +44,6 @@ class SizeGuard(TorchFunctionMode):
         return _Length(size, self) if is_length else size
 
     def _is_uneven(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-        if name in _EXPORTS:
-            return self.follows_tokens(args[0])
         if name == "__len__":
             return bool(args[0].ndim) and self.axes.runs_over_tokens(args[0].shape[0])
         if name in ("__getitem__", "__setitem__") and self._picks(*args[:2]):
@@ -121,14 +103,13 @@ class _Length(int):
         return result if isinstance(result, _Length) else self.use(method, other)
 
     def use(self, method: str, *others: Any) -> Any:
-        if self.guard.is_users_turn():
-            self.guard.object_to()
+        self.guard.note_use()
         return getattr(int, method)(self, *others)
 
 
-def _objecting(method: str) -> Callable[..., Any]:
+def _noting(method: str) -> Callable[..., Any]:
     return lambda length, *others: length.use(method, *others)
 
 
 for _name in map("__{}__".format, _USES_OF_A_NUMBER):
-    setattr(_Length, _name, _objecting(_name))
+    setattr(_Length, _name, _noting(_name))

@@ -22,8 +22,7 @@ from ..model.kept import file_under, kept_for
 from ..ops.taps import around_call, first_tensor
 from ..runners.base import Kind
 from .choose import drive
-from .sources import made_up_source
-from .tokenwise import free_primes
+from .made_up import made_up_ids, made_up_source, token_counts
 
 MAX_KEPT = 4  # surveys of a model
 
@@ -75,8 +74,8 @@ def _shape_of(tensor: object) -> torch.Size | None:
 
 
 def _survey(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
-    tokens, size = max(free_primes(host, 3), default=101), host.text_config.vocab_size
-    *prompt, answer = (size // 4 + 7919 * i % max(size // 2, 1) for i in range(tokens + 1))
+    tokens = token_counts(host, 3)[-1]
+    *prompt, answer = made_up_ids(host, tokens + 1)
     job = Job(0, Prompt("", tuple(prompt), source=made_up_source(host, 0)), JobOptions(2))
     runner, watch = kind.start(host, Stats()), _Watch(asks_for_hidden_states)
     runner.variants.spies = [

@@ -1,8 +1,8 @@
-"""This module decides whether the user's hooks, modules and patched functions may run in our passes.
+"""The check of whether the user's hooks, modules and patched functions may run in our passes.
 
 They may if they have no effects, and treat every token alike. A hook must be pure by its code. Then
-one pass is recorded, in which the operations that the user's code asks for are checked. That code
-may read anything, so the recording also stands for its settings in the model's `Identity`.
+one pass is traced, and the operations that the user's code asks for are checked. That code may read
+anything, so a digest of the trace also stands for its settings in the model's `Identity`.
 """
 
 from __future__ import annotations
@@ -10,27 +10,19 @@ from __future__ import annotations
 import hashlib
 import inspect
 import sys
-import weakref
-from collections.abc import Callable
-from functools import cache, partial
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..cache.memory import is_out_of_memory
 from ..core.fallback import Fallback
-from ..model import compat, patches
 from ..model.checksum import Checksum, can_read
 from ..model.code import LIBRARIES
-from ..model.encoder import Encoder, as_output
 from ..model.hooks import Hook, with_stand_ins
 from ..model.host import ChangedByTrial, Host
-from ..model.patches import within
-from . import tokenwise
+from ..replay.trace import Event, Storage, Trace, Value
+from .made_up import BatchTrace
+from .proof import TokenAxes
 from .sizes import SizeGuard
-from .tokenwise import TokenAxes, free_primes
 
 UNEVEN = "does not treat all rows and positions alike"
 HAS_EFFECTS = "changes what it holds in each pass"
@@ -38,11 +30,16 @@ IMPURE = (
     "does more than tensor arithmetic: it keeps, counts, prints or sets something, or reads a size "
     "or a value (to keep refill, use `capture` and `steer` in its place)"
 )
-_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_OWN_CODE = "its own code"  # the author of what the user's code does outside a hook
+# Their frames only pass a call on.
+_PASSING = frozenset(["hf_cb", "torch", "einops", *sys.stdlib_module_names])
 
 
 def examine(host: Host) -> Fallback | None:
-    """Also completes the model's identity. Call it while the model is borrowed."""
+    """Say why the user's code needs stock's passes, or else complete the model's identity.
+
+    Call it while the model is borrowed.
+    """
     identity, model = host.identity, host.model
     if not identity.has_users_code:
         return None
@@ -56,157 +53,100 @@ def examine(host: Host) -> Fallback | None:
         return Fallback(
             "its own code holds an iterator, which our passes would use up", needs_batch=True
         )
-    primes = free_primes(host, 2)
-    recorder = _Recorder(host, TokenAxes(primes))
+    if function := identity.writing_function:
+        cure = "take that out, or use `capture`"
+        return Fallback(f"its `{function}` prints, logs or saves something", cure, needs_batch=True)
+    trace = _UsersTrace(host)
+    stand_ins = [(hook, partial(trace.call_hook, hook)) for hook in trace.unseen_hooks]
     try:
-        host.trial(partial(recorder.record, *primes))
+        host.trial(partial(with_stand_ins, stand_ins, trace.take))
     except ChangedByTrial:
-        return Fallback(f"its own code {HAS_EFFECTS}", needs_batch=True)
-    except Fallback:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        recorder.note(f"fails on a pass of another shape ({error!r:.80})")
-    if not recorder.objection:
-        host.identity.note_recording(recorder.digest.digest())
-    return recorder.objection
+        return Fallback(f"{_OWN_CODE} {HAS_EFFECTS}", needs_batch=True)
+    if not (problems := list(_problems_in(trace))):
+        host.identity.note_recording(_digest_of(trace))
+        return None
+    author, problem = next((one for one in problems if one[1] == HAS_EFFECTS), problems[0])
+    who = author.described(model) if isinstance(author, Hook) else author
+    return Fallback(f"{who} {problem}", needs_batch=bool(identity.hooks) or problem == HAS_EFFECTS)
 
 
-class _Recorder(compat.TorchDispatchMode):
-    """Sums up every operation of a pass in a digest, and checks those that the user's code asks for."""
+class _UsersTrace(BatchTrace):
+    """A trace that knows who asks for each operation, and keeps the user's code from writing outside."""
 
-    def __init__(self, host: Host, axes: TokenAxes) -> None:
-        super().__init__()
-        self.host, self.axes = host, axes
-        self.digest = hashlib.sha256()
-        self.objection: Fallback | None = None
-        self._hook: Hook | None = None  # that is running
-        self._unseen = {id(hook): hook for hook in host.identity.hooks if hook.module is not None}
-        self._steps = 0
-        # For each storage, its place among the model's tensors, or the operation that filled it.
-        self._names: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-        self._made: weakref.WeakSet[object] = weakref.WeakSet()  # in this pass
-        self._of_tokens: weakref.WeakSet[object] = weakref.WeakSet()  # they follow from the ids
-        for index, tensor in enumerate(host.identity.tensors):
-            if not compat.inner_tensors(tensor) and can_read(tensor):
-                self._names[tensor.untyped_storage()] = f"tensor {index}"
-
-    def record(self, rows: int, width: int) -> None:
-        inputs = _inputs(self.host, rows, width)
-        for tensor in compat.tensors_in(inputs):
-            self._made.add(tensor.untyped_storage())
-            self._of_tokens.add(tensor.untyped_storage())
-        guard = SizeGuard(
-            self.axes, is_users_turn, self._follows_tokens, partial(self.note, UNEVEN)
-        )
-        forward: Callable[[], object] = partial(self.host.model, **inputs, use_cache=False)
-        forward = partial(within, guard, partial(within, self, forward))
-        stand_ins: list[tuple[Hook, Callable[..., Any]]] = [
-            (hook, partial(self.call_hook, hook)) for hook in self._unseen.values()
-        ]
-        self.host.call(partial(with_stand_ins, stand_ins, forward), [])
-        for hook in self._unseen.values():
-            self._hook = hook
-            self.note("does not run in a pass over text, so it cannot be checked")
-
-    def note(self, problem: str) -> None:
-        """The pass goes on, since other processes may be in it too."""
-        hook = self._hook
-        who = hook.described(self.host.model) if hook else "its own code"
-        needs_batch = bool(self.host.identity.hooks) or problem == HAS_EFFECTS
-        if not self.objection or needs_batch > self.objection.needs_batch:
-            self.objection = Fallback(f"{who} {problem}", needs_batch=needs_batch)
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.axes = TokenAxes(*self.primes)
+        self.unseen_hooks = [hook for hook in host.identity.hooks if hook.module is not None]
+        self.size_users: list[object] = []  # the authors who have acted on a size of the pass
+        self._guard = SizeGuard(self.axes, self._note_use_of_size)
+        self.hook: Hook | None = None  # that is running
 
     def call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        self._unseen.pop(id(hook), None)
-        outer, self._hook = self._hook, hook
+        self.unseen_hooks = [other for other in self.unseen_hooks if other is not hook]
+        outer, self.hook = self.hook, hook
         result = hook.function(*args, **kwargs)
-        self._hook = outer
+        self.hook = outer
         return result
 
-    def _follows_tokens(self, tensor: Tensor) -> bool:
-        return type(tensor) is Tensor and tensor.untyped_storage() in self._of_tokens
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented  # a quantised weight turns it into operations on plain tensors
-        kwargs, is_users = kwargs or {}, is_users_turn()
-        given = compat.tensors_in([args, kwargs])
-        written = [args[at] if type(at) is int else kwargs[at] for at in compat.writes_to(func)]
-        if is_users and any(
-            t.untyped_storage() not in self._made for t in compat.tensors_in(written)
-        ):
-            self.note(HAS_EFFECTS)
-            return written[0]  # as it was
-        leaves = compat.tree_leaves([args, kwargs])
-        self.digest.update(repr([str(func), *map(self._describe, leaves)]).encode())
-        result = self.axes.run(func, args, kwargs)
-        of_tokens = list(filter(self._follows_tokens, given))
-        if is_users and self._is_uneven(func, args, kwargs, result, of_tokens):
-            self.note(UNEVEN)
-        self._steps += 1
-        old = [tensor.untyped_storage() for tensor in given]
-        for storage in (tensor.untyped_storage() for tensor in compat.tensors_in(result)):
-            if func is torch.ops.aten.lift_fresh.default or not any(storage is one for one in old):
-                self._names[storage] = f"step {self._steps}"
-                self._made.add(storage)
-            if of_tokens:
-                self._of_tokens.add(storage)
-        return result
-
-    def _is_uneven(
-        self, func: Any, args: Any, kwargs: dict[str, Any], result: object, of_tokens: list[Tensor]
-    ) -> bool:
-        is_lookup = func is torch.ops.aten.index.Tensor and all(
-            index is None or index.dtype is not torch.bool for index in args[1]
-        )
-        if of_tokens and not is_lookup and not _READS.isdisjoint(func.tags):
-            return True
-        # Where no axis shows the tokens, as in one expert's share of them, nothing can be checked.
-        is_blind = any(self.axes.tokens_in(tensor) == 1 for tensor in of_tokens)
-        return is_blind or bool(self.axes.fault_of(func, args, kwargs, result))
-
-    def _describe(self, leaf: object) -> object:
-        """A tensor that is neither the model's nor the pass's is known by its content."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        name = self._names.get(leaf.untyped_storage())
-        if name is None and can_read(leaf):
-            name = Checksum([leaf]).digest()
-        return name, leaf.dtype, leaf.shape, leaf.stride(), leaf.storage_offset()
-
-
-def _inputs(host: Host, rows: int, width: int) -> dict[str, Any]:
-    ids = host.tensor([[host.vocabulary // 4] * width] * rows)
-    if not host.model.config.is_encoder_decoder:
-        positions = {"position_ids": host.tensor([list(range(width))] * rows)}
-        return {"input_ids": ids} | (positions if "position_ids" in host.arguments else {})
-    if compat.encoder_input(host.model) == "input_ids":
-        return {"input_ids": torch.zeros_like(ids), "decoder_input_ids": ids}
-    shape = rows, width, Encoder(host).width
-    states = torch.zeros(shape, dtype=host.model.dtype, device=host.device)
-    return {"encoder_outputs": as_output(states), "decoder_input_ids": ids}
-
-
-def is_users_turn() -> bool:
-    """Whether the operation in progress was asked for by the user's code, and not by a library's."""
-    frame: FrameType | None = inspect.currentframe()
-    while frame:
-        author = _author(frame.f_code, frame.f_globals.get("__name__", ""))
-        if author is not None:
-            return author
-        frame = frame.f_back
-    return False
-
-
-@cache
-def _author(code: CodeType, file: str) -> bool | None:
-    """True for the user, and None for code that only passes a call on."""
-    package = file.partition(".")[0]
-    is_ours = file in (SizeGuard.__module__, tokenwise.__name__, patches.__name__)
-    if package in ("torch", "einops", *sys.stdlib_module_names) or is_ours:
+    def author(self) -> Hook | str | None:
+        """Return None if a library's code is running, and not the user's."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not Trace.run.__code__:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in _PASSING:
+                return None if package in LIBRARIES else self.hook or _OWN_CODE
+            frame = frame.f_back
         return None
-    if file == __name__:
-        return False if code.co_name in ("call_hook", "record") else None
-    return package not in LIBRARIES
+
+    def call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        run = partial(super().call, name, function, args, kwargs)
+        return self._guard.call(name, args, kwargs, run) if self.author() else run()
+
+    def compute(self, event: Event, args: Any, kwargs: dict[str, Any]) -> Any:
+        if event.author and _writes_outside(event):
+            return kwargs.get("out", args[0])  # as it was
+        return super().compute(event, args, kwargs)
+
+    def _note_use_of_size(self) -> None:
+        self.size_users += filter(None, [self.author()])
+
+
+def _writes_outside(event: Event) -> bool:
+    return not all(value.storage.is_made for value in event.written)
+
+
+def _problems_in(trace: _UsersTrace) -> Iterator[tuple[object, str]]:
+    """Find each author whose code could tell our passes from stock's, with the reason."""
+    for event in (event for event in trace.events if event.author):
+        of_tokens = [value for value in event.inputs if value.storage.follows_tokens]
+        # Where no axis shows the tokens, as in one expert's share of them, nothing can be checked.
+        is_blind = any(trace.axes.tokens_in(value) == 1 for value in of_tokens)
+        if _writes_outside(event):
+            yield event.author, HAS_EFFECTS
+        elif (of_tokens or not event.is_read) and (is_blind or trace.axes.fault_of(event)):
+            yield event.author, UNEVEN
+    yield from ((author, UNEVEN) for author in trace.size_users)
+    for event in (event for event in trace.unseen_launches() if event.author):
+        yield event.author, "launches a kernel that is no operation of torch's"
+    if trace.error:
+        yield trace.hook or _OWN_CODE, f"fails on a pass of another shape ({trace.error!r:.80})"
+    for hook in trace.unseen_hooks:
+        yield hook, "does not run in a pass over text, so it cannot be checked"
+
+
+def _digest_of(trace: Trace) -> bytes:
+    """Sum up every operation. A tensor that is neither the model's nor the pass's goes by its content."""
+    numbers: dict[Storage, int] = {value.storage: at for at, value in enumerate(trace.held)}
+
+    def described(thing: object) -> object:
+        if isinstance(thing, tuple | list):
+            return list(map(described, thing))
+        if not isinstance(thing, Value):
+            return thing
+        foreign = thing.foreign
+        content = foreign is not None and can_read(foreign) and Checksum([foreign]).digest()
+        number = numbers.setdefault(thing.storage, -len(numbers))
+        return number, content, thing.dtype, thing.shape, thing.strides, thing.offset
+
+    calls = ((str(e.function), e.arguments, [*e.keywords.items()], e.results) for e in trace.events)
+    return hashlib.sha256(repr(list(map(described, calls))).encode()).digest()

@@ -1,241 +1,202 @@
-"""The recorder writes down the operations of one pass as what they do to a single token.
+"""The recorder, which reads the trace of a packed pass as what its operations do to a single token.
 
 A model that can be packed treats every token alike, except in our ops. So one recording serves
-passes of any size. Operations that only reshape leave no trace but the strides of later views.
+passes of any size. Operations that only reshape leave nothing but the strides of later views.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import count, islice
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.window import Window
+from ..cache.memory import is_out_of_memory
 from ..model import compat
 from ..ops.base import Op
 from ..ops.errors import CannotReplay
-from ..ops.pack import Pack
 from ..ops.recording import Gather, Node, Operation, Recording
-from ..ops.views import Buffer, Constant, View, form_of
+from ..ops.views import Buffer, Constant, View
+from .trace import Event, PackedTrace, Storage, Value
 
 aten = torch.ops.aten
 
-READS_DATA = "what it computes depends on the values in a tensor"
+READS_DATA = "what it computes depends on the values in a tensor, or a kernel of its own reads them"
 UNEVEN = "one of its layers sorts or mixes the tokens of a pass"
 # These make a tensor of a given shape with one value all over.
-_UNIFORM = dict.fromkeys([aten.new_ones.default, aten.ones.default], 1) | dict.fromkeys(
-    [aten.new_empty.default, aten.new_zeros.default, aten.empty.memory_format, aten.zeros.default],
-    0,
-)
+_FILLS = dict.fromkeys(["new_ones", "ones"], 1)
+_FILLS |= dict.fromkeys(["new_empty", "new_zeros", "empty", "zeros"], 0)
 
 
-class Recorder(compat.TorchDispatchMode):
-    """A recorder follows one pass over made-up tokens, which takes its `ids`, `positions` and `keep`.
-
-    The pass must give its ops to the recorder's `pack`.
-    """
-
-    def __init__(self, held: list[torch.Tensor], like: Pack | None = None) -> None:
-        """`held` are the model's tensors, which the recording knows only by their index.
-
-        The pass has the windows, the patches and the further inputs of `like`.
-        """
-        super().__init__()
-        self.operations: list[Operation | Node] = []
-        self.pack = _RecordingPack(self, like.windows if like else [], like)
-        further = like.inputs_for(1).values() if like else ()
-        self.wanted, self.tokens = _telling_counts([*held, *further])
-        self.pack.inputs = like.inputs_for(self.tokens) if like else {}
-        self.ids, self.positions = (
-            torch.zeros(1, self.tokens, dtype=torch.long, device="cpu") for _ in "12"
-        )
-        self.keep = torch.arange(self.wanted, device="cpu")
-        self._alive: list[object] = []  # the buffers' tensors, so that no address is used twice
-        self._constants = WeakIdKeyDictionary()  # by tensor; they may be as large as weights
-        self._constants.update((t, Constant(i, form=form_of(t))) for i, t in enumerate(held))
-        self._held = [self._constants[tensor] for tensor in held]
-        self._quantised = {id(part) for tensor in held for part in compat.inner_tensors(tensor)}
-        self._buffers: dict[int, tuple[Buffer, int, int]] = {}  # with the tokens' count and stride
-        self.is_paused = False
-        self._given = self._new(self.ids, self.tokens), self._new(self.positions, self.tokens)
-        self._inputs = {name: self._new(t, self.tokens) for name, t in self.pack.inputs.items()}
+class Recorder(PackedTrace):
+    """The trace of a packed pass, with the way from there to a recording."""
 
     def record(self, forward: Callable[[], torch.Tensor]) -> Recording:
-        with _NoReading(self), self:
-            logits = forward()
-        counts = set(map(self._tokens_of, self.pack.outputs.values()))
-        if self._tokens_of(logits) != self.wanted or counts - {self.tokens}:
-            raise CannotReplay(UNEVEN)
-        outputs = {name: self._view(tensor) for name, tensor in self.pack.outputs.items()}
-        results = self._view(logits), outputs
-        return Recording(*self._given, self._inputs, self.operations, *results, self._held)
+        """Trace a pass that returns its logits. The recording knows the model's tensors by their index."""
+        try:
+            logits = self.value_of(self.run(forward))
+        except Exception as error:
+            if isinstance(error, CannotReplay) or is_out_of_memory(error):
+                raise
+            raise CannotReplay(f"it fails on made-up tokens ({error!r:.80})") from error
+        outputs = {name: self.value_of(tensor) for name, tensor in self.pack.outputs.items()}
+        if self.subclasses:
+            raise CannotReplay(
+                f"it computes with a tensor of the class `{self.subclasses[0].__name__}`"
+            )
+        if any(self.unseen_launches([logits, *outputs.values()])):
+            raise CannotReplay("it launches a kernel that is no operation of torch's")
 
-    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
-        """Write down an op as one node, without running it."""
-        tensors = op.arranged(*tensors)
-        counts = {self._tokens_of(tensor) for tensor in tensors if tensor is not None} - {None}
-        if len(counts) != 1:
+        reader = _Reader(self)
+        ids, positions, *further = (
+            reader.new(self.value_of(tensor), self.tokens)
+            for tensor in (self.ids, self.positions, *self.pack.inputs.values())
+        )
+        for event in self.leading_to([logits, *outputs.values()]):
+            reader.read(event)
+        counts = set(map(reader.tokens_of, outputs.values()))
+        if reader.tokens_of(logits) != self.wanted or counts - {self.tokens}:
             raise CannotReplay(UNEVEN)
-        arguments = tuple(None if tensor is None else self._view(tensor) for tensor in tensors)
-        if any(view.rows > 1 for view in arguments if view):
-            raise CannotReplay(UNEVEN)
-        self.is_paused = True
-        result = op.blank(*tensors)
-        self.is_paused = False
-        tokens = self.tokens if self.tokens in counts else self.wanted
-        results = [self._new(result, tokens)]
-        self.operations.append(Node(op, arguments, results, tokens == self.tokens))
-        return result
+        inputs = dict(zip(self.pack.inputs, further, strict=True))
+        results = reader.view(logits), {name: reader.view(one) for name, one in outputs.items()}
+        held = [reader.constants[value] for value in self.held]
+        return Recording(ids, positions, inputs, reader.operations, *results, held)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        if func is aten.lift_fresh.default:  # a tensor of Python's numbers
-            self._constants[args[0]] = Constant(args[0].clone().clone, form=form_of(args[0]))
-        if func is aten.index.Tensor and args[1][-1] is self.keep:
-            return self._keep_wanted(func(*args), args[0], len(args[1]) - 1)
-        given = compat.tensors_in([args, kwargs])
-        if odd := [kind.__name__ for kind in types if kind is not torch.Tensor]:
-            raise CannotReplay(f"it computes with a tensor of the class `{odd[0]}`")
-        if not self._quantised.isdisjoint(map(id, given)):
-            raise CannotReplay("it expands a quantised weight outside of a linear layer")
-        if compat.reads_data(func, given):
+
+class _Placement(NamedTuple):
+    """How a buffer lay in the traced pass."""
+
+    buffer: Buffer
+    tokens: int
+    step: int  # from one token to the next, along their axis
+
+
+class _Reader:
+    """The operations of a recording so far, with the buffer or the constant of each value."""
+
+    def __init__(self, trace: PackedTrace) -> None:
+        self.trace = trace
+        self.operations: list[Operation | Node] = []
+        self.constants = {one: Constant(i, form=one.form) for i, one in enumerate(trace.held)}
+        self._placements: dict[Storage, _Placement] = {}
+
+    def read(self, event: Event) -> None:
+        trace, function, made = self.trace, event.function, event.results
+        if isinstance(function, Op):
+            self._add_node(event)
+        elif event.is_read:
             raise CannotReplay(READS_DATA)
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        elif event.is_random:
             raise CannotReplay("it draws random numbers in each pass")
-        if func in (aten.mm.default, aten.addmm.default):  # the numbers do not matter here
-            result = given[-2].new_zeros((len(given[-2]), given[-1].shape[1]))
-        else:
-            result = func(*args, **kwargs)
-        made = compat.tree_leaves(result)
-        if func in _UNIFORM and (counts := {self.tokens, self.wanted} & {*result.shape}):
-            view, value = self._new(result, max(counts)), _UNIFORM[func]
-            self.operations.append(Operation(aten.fill_.Scalar, (view, value), {}, [view]))
-        elif all(isinstance(tensor, torch.Tensor) for tensor in made):
-            self._note(func, args, kwargs, given, made)
-        elif func.namespace != "prim":  # those ask for a device or a layout
-            raise CannotReplay(READS_DATA)
-        return result
-
-    def _note(
-        self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor], made: list[torch.Tensor]
-    ) -> None:
-        counts = set(filter(None, map(self._tokens_of, given)))
-        changed = compat.writes_to(func)
-        if changed and (changed != [0] or not self._tokens_of(given[0])):
+        elif not trace.quantised.isdisjoint(event.inputs):
+            raise CannotReplay("it expands a quantised weight outside of a linear layer")
+        elif function is aten.lift_fresh.default:
+            (value,) = event.inputs
+            assert value.foreign is not None
+            self.constants[value] = Constant(value.foreign.clone, form=value.form)
+        elif trace.picks_wanted(event):
+            source, axis = self.view(event.inputs[0]), len(event.arguments[1]) - 1
+            if source.axis != axis or source.rows > 1:
+                raise CannotReplay(UNEVEN)
+            results = [self.new(made[0], trace.wanted)]
+            self.operations.append(Node(Gather(axis), (source,), results))
+        elif event.written and not (
+            event.written == made == event.inputs[:1] and self.tokens_of(made[0])
+        ):
             raise CannotReplay("a pass writes to a tensor that all tokens share")
-        if not counts:
-            arguments, keywords = compat.tree_map_only(torch.Tensor, self._constant, (args, kwargs))
-            for part, tensor in enumerate(made):
-                constant = Constant(func, arguments, keywords, part, form_of(tensor))
-                self._constants.setdefault(tensor, constant)
-        elif (changed and made[0].numel()) or not all(map(self._tokens_of, made)):
-            numbers = compat.leaves_of(int, [args, kwargs])
-            if len(counts) > 1:
-                raise CannotReplay(UNEVEN)
-            arguments, keywords = compat.tree_map_only(torch.Tensor, self._view, (args, kwargs))
-            results = [self._view(t) if changed else self._new(t, max(counts)) for t in made]
-            operation = Operation(func, arguments, keywords, results)
-            rows, *others = {v.rows for v in (*operation.inputs, *results) if v.axis is not None}
-            sizes = {self.tokens, self.wanted, max(counts) * rows}
-            if others or not sizes.isdisjoint(numbers):
-                raise CannotReplay(UNEVEN)
-            self.operations.append(operation)
+        elif event.name in _FILLS and (counts := {trace.tokens, trace.wanted} & {*made[0].shape}):
+            view = self.new(made[0], max(counts))
+            self.operations.append(
+                Operation(aten.fill_.Scalar, (view, _FILLS[event.name]), {}, [view])
+            )
+        elif trace.spreads_constant(event):
+            source, view = self.view(event.inputs[0]), self.new(made[0], trace.tokens)
+            self.operations.append(Operation(aten.copy_.default, (view, source), {}, [view]))
+        elif not any(map(self.tokens_of, event.inputs)):
+            self._add_constants(event)
+        elif (event.written and made[0].size) or not all(map(self.tokens_of, made)):
+            self._add_operation(event)
 
-    def _keep_wanted(self, result: torch.Tensor, whole: torch.Tensor, axis: int) -> torch.Tensor:
-        source = self._view(whole)
-        if source.axis != axis or source.rows > 1:
+    def _add_node(self, event: Event) -> None:
+        counts = set(map(self.tokens_of, event.inputs)) - {0}
+        arguments = tuple(value and self.view(value) for value in event.arguments)
+        if len(counts) != 1 or any(view.rows > 1 for view in arguments if view):
             raise CannotReplay(UNEVEN)
-        results = [self._new(result, self.wanted)]
-        self.operations.append(Node(Gather(axis), (source,), results))
-        return result
+        results = [self.new(event.results[0], tokens := counts.pop())]
+        self.operations.append(
+            Node(event.function, arguments, results, tokens == self.trace.tokens)
+        )
 
-    def _tokens_of(self, tensor: torch.Tensor) -> int | None:
-        found = self._buffers.get(tensor.untyped_storage().data_ptr())
-        return found and found[1]
+    def _add_constants(self, event: Event) -> None:
+        given = event.arguments, event.keywords
+        arguments, keywords = compat.tree_map_only(Value, self._constant, given)
+        for part, value in enumerate(event.results):
+            constant = Constant(event.function, arguments, keywords, part, value.form)
+            self.constants.setdefault(value, constant)
 
-    def _constant(self, tensor: torch.Tensor) -> Constant:
-        if tensor not in self._constants or not tensor.is_cpu:
-            raise CannotReplay("it uses a tensor that the model does not hold on the CPU")
-        constant: Constant = self._constants[tensor]
-        return constant
-
-    def _new(self, tensor: torch.Tensor, tokens: int) -> View:
-        storage = tensor.untyped_storage()
-        if not 0 < tensor.nbytes == storage.nbytes():
+    def _add_operation(self, event: Event) -> None:
+        function, given = event.function, (event.arguments, event.keywords)
+        tokens, *other_counts = set(map(self.tokens_of, event.inputs)) - {0}
+        if function is aten.cat.default:  # a RoPE that turns whole heads leaves an empty rest
+            given = ([part for part in event.arguments[0] if part.size], *event.arguments[1:]), {}
+        arguments, keywords = compat.tree_map_only(Value, self.view, given)
+        results = [self.view(v) if event.written else self.new(v, tokens) for v in event.results]
+        operation = Operation(function, arguments, keywords, results)
+        rows, *other_rows = {v.rows for v in (*operation.inputs, *results) if v.axis is not None}
+        sizes = {self.trace.tokens, self.trace.wanted, tokens * rows}
+        if other_counts or other_rows or not sizes.isdisjoint(compat.leaves_of(int, given)):
             raise CannotReplay(UNEVEN)
-        axis = _axis_of(tensor, tokens)
-        stride = tensor.stride(axis) * (tensor.shape[axis] // tokens)
-        buffer = Buffer(tensor.dtype, tensor.numel() // tokens)
-        self._buffers[storage.data_ptr()] = buffer, tokens, stride
-        self._alive.append(tensor)
-        return self._view(tensor)
+        self.operations.append(operation)
 
-    def _view(self, tensor: torch.Tensor) -> View:
-        shape, found = list(tensor.shape), self._buffers.get(tensor.untyped_storage().data_ptr())
-        if not found:
-            if any(size % count == 0 for size in shape for count in (self.tokens, self.wanted)):
+    def tokens_of(self, value: Value) -> int:
+        """Count the tokens that it has a part for. A constant has none."""
+        placement = self._placements.get(value.storage)
+        return placement.tokens if placement else 0
+
+    def _constant(self, value: Value) -> Constant:
+        if value not in self.constants:
+            raise CannotReplay("it uses a tensor that the model does not hold")
+        return self.constants[value]
+
+    def new(self, value: Value, tokens: int) -> View:
+        """Give a buffer to a value that fills its storage."""
+        if not 0 < value.size * value.dtype.itemsize == value.storage.nbytes:
+            raise CannotReplay(UNEVEN)
+        axis = _axis_of(value, tokens)
+        step = value.strides[axis] * (value.shape[axis] // tokens)
+        buffer = Buffer(value.dtype, value.size // tokens)
+        self._placements[value.storage] = _Placement(buffer, tokens, step)
+        return self.view(value)
+
+    def view(self, value: Value) -> View:
+        shape, placement = list(value.shape), self._placements.get(value.storage)
+        if value.form.device != self.trace.device and (shape or placement):
+            raise CannotReplay("it computes on more than one device")
+        if not placement:
+            if any(
+                size % count == 0
+                for size in shape
+                for count in (self.trace.tokens, self.trace.wanted)
+            ):
                 raise CannotReplay(UNEVEN)  # it depends on the size of the pass
-            return View(self._constant(tensor), tensor.dtype, tuple(shape), tensor.stride())
-        buffer, tokens, step = found
-        shape[axis := _axis_of(tensor, tokens)] //= tokens
-        if tensor.stride(axis) * shape[axis] != step or (shape[axis] > 1 and step != buffer.size):
+            return View(self._constant(value), value.dtype, value.shape, value.strides)
+        buffer, tokens, step = placement
+        shape[axis := _axis_of(value, tokens)] //= tokens
+        if value.strides[axis] * shape[axis] != step or (shape[axis] > 1 and step != buffer.size):
             raise CannotReplay(UNEVEN)
-        strides = [stride * (size > 1) for size, stride in zip(shape, tensor.stride(), strict=True)]
+        strides = [stride * (size > 1) for size, stride in zip(shape, value.strides, strict=True)]
         # Leave the tokens' axis out of the buffer. What lies inside it must not reach the next token.
-        parts = [
-            divmod(number, step * tokens) for number in (*strides, int(tensor.storage_offset()))
-        ]
+        parts = [divmod(number, step * tokens) for number in (*strides, value.offset)]
         extent = sum((size - 1) * low for size, (_, low) in zip([*shape, 2], parts, strict=True))
-        if extent >= step or tensor.dtype is not buffer.dtype:
+        if extent >= step or value.dtype is not buffer.dtype:
             raise CannotReplay(UNEVEN)
         *strides, offset = (high * step + low for high, low in parts)
-        return View(buffer, tensor.dtype, tuple(shape), tuple(strides), offset, axis)
+        return View(buffer, value.dtype, tuple(shape), tuple(strides), offset, axis)
 
 
-def _axis_of(tensor: torch.Tensor, tokens: int) -> int:
+def _axis_of(value: Value, tokens: int) -> int:
     """Find the one axis that runs over the tokens. It may have several rows for each."""
-    axes = [axis for axis, size in enumerate(tensor.shape) if size % tokens == 0]
+    axes = [axis for axis, size in enumerate(value.shape) if size % tokens == 0]
     if len(axes) != 1:
         raise CannotReplay(UNEVEN)
     return axes[0]
-
-
-def _telling_counts(tensors: list[torch.Tensor]) -> list[int]:
-    """Pick two primes that divide no size of these, so that the tokens' axis is known by its size.
-
-    Smaller ones turn up in slices, such as those of a RoPE with several axes.
-    """
-    sizes = {size for tensor in tensors for size in tensor.shape if size}
-    primes = (n for n in count(37) if all(n % factor for factor in range(2, n)))
-    return list(islice((prime for prime in primes if all(size % prime for size in sizes)), 2))
-
-
-class _RecordingPack(Pack):
-    is_live = False
-
-    def __init__(self, recorder: Recorder, windows: list[Window], like: Pack | None) -> None:
-        self.begin(windows, like)
-        self.recorder = recorder
-
-    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
-        return self.recorder.apply(op, *tensors)
-
-
-class _NoReading(TorchFunctionMode):
-    """This mode stops the functions that hand a tensor's numbers to Python without an operation."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_export = func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
-        if is_export and not self.recorder.is_paused:
-            raise CannotReplay(READS_DATA)
-        return func(*args, **kwargs or {})

@@ -5,6 +5,6 @@ and `purity.py` tells which of them may be tried out, since they have no effects
 """
 
 from .finder import Hook, find_hooks, with_stand_ins
-from .purity import is_pure
+from .purity import first_that_writes, is_pure
 
-__all__ = ["Hook", "find_hooks", "is_pure", "with_stand_ins"]
+__all__ = ["Hook", "find_hooks", "first_that_writes", "is_pure", "with_stand_ins"]

@@ -5,7 +5,7 @@ Those of the libraries move, shard or adapt, and are part of the model.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from types import MethodType
@@ -58,7 +58,9 @@ def find_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
     return found
 
 
-def with_stand_ins(stand_ins: list[tuple[Hook, Callable[..., Any]]], action: Callable[[], T]) -> T:
+def with_stand_ins(
+    stand_ins: Sequence[tuple[Hook, Callable[..., Any]]], action: Callable[[], T]
+) -> T:
     """Run with other functions in the hooks' places. Other threads still get the hooks."""
     patches = [(hook.table, hook.key, Replacement(hook.function, new)) for hook, new in stand_ins]
     return with_patches(patches, action)

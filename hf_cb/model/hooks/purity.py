@@ -2,7 +2,7 @@
 
 A hook is pure if its instructions, the attributes that it names and the values that it can reach
 are all on the short lists below. In doubt it is not. What a pure hook does with tensors, such as
-writing to one of its own, is seen later, by `tokenwise.py`, and before it happens.
+writing to one of its own, is seen later, by `probe/users_code.py`, and before it happens.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import dis
 import math
+import re
 from functools import cache, partial
 from types import (
     BuiltinFunctionType,
@@ -59,6 +60,12 @@ _BARRED = frozenset(
     apply_ map_ map2_ backward grad retain_grad requires_grad_ register_hook
     register_post_accumulate_grad_hook""".split()
 )
+_WRITERS = frozenset(
+    """print pprint open write writelines write_text write_bytes writerow writerows save savez savetxt
+    savez_compressed save_file dump tofile to_csv add_scalar add_histogram""".split()
+)
+_LOGGER = re.compile("(?i)logg|^_*log$|wandb")
+_LEVELS = frozenset("log debug info warning error exception critical".split())
 _MAX_THINGS = 1000  # that a hook may reach
 _ABSENT = object()
 
@@ -212,3 +219,36 @@ def _attribute(holder: object, name: str) -> object:
     tables += compat.parts_of(holder) if isinstance(holder, nn.Module) else ()
     value = next((table[name] for table in tables if name in table), _ABSENT)
     return _ABSENT if isinstance(value, FunctionType) and not is_users(value) else value
+
+
+def first_that_writes(functions: list[Any]) -> str | None:
+    """Name one of a model's functions that prints, logs or saves, and that a pass may reach.
+
+    A pass reaches each `forward`, each function that is held as a value, and all that those name.
+    """
+    names = {function: _names_for(function) for function in functions}
+    mentioned, called = set().union(*names.values()), {"forward", "__call__"}
+    pending = [function for function in names if not _goes_by_name(function, mentioned)]
+    while pending := pending or [one for one in names if one.__name__ in called]:
+        own = names.pop(function := pending.pop())
+        if own & _WRITERS or any(own & _LEVELS - {one} for one in own if _LOGGER.search(one)):
+            return str(function.__qualname__)
+        called |= own
+    return None
+
+
+def _names_for(function: Any) -> set[str]:
+    """List what the user's function names. Any other, such as `logger.info`, stands for itself."""
+    inner = getattr(function, "__func__", function)
+    package = package_of(inner)
+    if isinstance(inner, FunctionType) and is_users(inner) and package != "logging":
+        return set(names_in(inner.__code__))
+    return {getattr(inner, "__name__", ""), package}
+
+
+def _goes_by_name(function: Any, mentioned: set[str]) -> bool:
+    """Tell whether it is a class's method, or a file's function that another one names."""
+    if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
+        return False
+    outer = function.__qualname__.rpartition(".")[0]
+    return not outer.endswith("<locals>") if outer else function.__name__ in mentioned
