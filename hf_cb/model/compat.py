@@ -310,7 +310,7 @@ def version_of(tensor: torch.Tensor) -> int:
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """Those that a subclass wraps, as a quantized weight does its integers and scales."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    return [getattr(tensor, name) for name in names]
+    return [part for name in names if torch.is_tensor(part := getattr(tensor, name))]
 
 
 def is_compiled(module: nn.Module) -> bool:

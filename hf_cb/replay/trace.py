@@ -201,7 +201,7 @@ class Trace:
             name = event.name
             for value in event.written:
                 unfilled.pop(value.storage, None)
-            needs_form = name.startswith("new_") or name.endswith("_like")
+            needs_form = name.startswith("new_") or name.endswith("like")
             if not (needs_form or getattr(event.function, "is_view", False)):
                 yield from (unfilled.pop(v.storage) for v in event.inputs if v.storage in unfilled)
             if "empty" in name and event.results[0].size:
