@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -37,6 +38,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not config.is_encoder_decoder and arguments.workload == "seq2seq":
         raise ValueError("the seq2seq workload needs an encoder-decoder model")
     work = workloads.load(arguments, tokenizer, vocabulary)
+    if arguments.qlora:  # the trainer's process reads no other option
+        work = replace(work, options={"do_sample": True, "qlora": True})
     local = ("json", "show", "references", *PEERS)
     settings = {key: value for key, value in vars(arguments).items() if key not in local}
     settings["prompts"] = arguments.prompts and Path(arguments.prompts).name

@@ -64,7 +64,7 @@ def test_each_pass_has_just_its_own_patches(is_undisturbed):
             assert (snapshot(model) == before) == (not one or not is_undisturbed)
         assert host.identity.is_current() and snapshot(model) == before
 
-    host.borrow(lambda: (host.identity, passes()))
+    host.borrow(lambda: (host.refreshed_identity(), passes()))
     assert not expected[0].equal(expected[2])
 
 

@@ -91,12 +91,17 @@ def _is_wrapper(layer: nn.Module) -> bool:
 
 def outermost_layers(model: nn.Module) -> dict[str, Any]:
     """Find, by their names, the adapter layers that lie inside no other."""
-    found: dict[str, Any] = {}
-    latest = None
-    for name, module in model.named_modules() if names_of(model) else ():
-        if not (latest and name.startswith(f"{latest}.")) and is_layer(module):
-            found[latest := name] = module
-    return found
+    found: dict[nn.Module, str] = {}
+    pending = [("", model)] if names_of(model) else []
+    while pending:
+        name, module = pending.pop()
+        if is_layer(module):
+            found.setdefault(module, name)
+        else:
+            pending += reversed(
+                [(f"{name}.{n}".lstrip("."), one) for n, one in module.named_children()]
+            )
+    return {name: layer for layer, name in found.items()}
 
 
 def activating(layers: Iterable[nn.Module], name: str) -> list[Patch]:
@@ -199,9 +204,9 @@ def routing_of(model: nn.Module) -> Routing | None:
     """Read the `adapter_names` of the call of PEFT's `generate` that is under way, if it has any."""
     names: list[str] = []
     patches: list[Patch] = []
-    for module in model.modules() if names_of(model) else ():
+    for module in compat.modules_of(model) if names_of(model) else ():
         hooks = compat.hook_tables(module)[0]
-        if own := [key for key, hook in hooks.items() if _routes(hook)]:
+        if own := hooks and [key for key, hook in hooks.items() if _routes(hook)]:
             names = list(hooks[own[-1]].keywords["adapter_names"])
             others = OrderedDict((key, hook) for key, hook in hooks.items() if key not in own)
             patches.append((vars(module), compat.PRE_HOOKS, others))
@@ -210,8 +215,7 @@ def routing_of(model: nn.Module) -> Routing | None:
 
 def remove_routing(model: nn.Module) -> None:
     """PEFT leaves its hooks on the model if `generate` raises, and they would route the next call."""
-    for module in model.modules():
-        hooks = compat.hook_tables(module)[0]
+    for hooks in filter(None, (compat.hook_tables(one)[0] for one in compat.modules_of(model))):
         for key in [key for key, hook in hooks.items() if _routes(hook)]:
             del hooks[key]
 

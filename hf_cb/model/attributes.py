@@ -59,6 +59,9 @@ _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)
 _IMPORTED = LIBRARIES | sys.stdlib_module_names - {"unittest"} | {"tqdm", "packaging", "PIL"}
 _OUTSIDE_A_PASS = ("generate", "__init__", "__setstate__")  # torch.compile wraps the last two
 _ABSENT = object()
+_unpatched: dict[
+    object, dict[str, Any]
+] = {}  # each of `_SHARED`, when it last had nothing patched in
 
 
 class Pinned:
@@ -87,14 +90,18 @@ class Pinned:
 
 
 class Attributes:
-    """This is one reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
+    """One reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
 
-    def __init__(self, model: nn.Module, attention: str | None) -> None:
+    def __init__(self, model: nn.Module, attention: str | None, is_watched: bool) -> None:
+        """With `is_watched`, or with code of the user's, it keeps copies for `is_unchanged` and `restore`.
+
+        Those are so many objects that making them in each call would set off full garbage collections.
+        """
         patch_stack().lift()
         self.facts: list[object] = []
         self.numbers: list[str] = []  # the floats, which are left out of the facts
         self.tensors: list[torch.Tensor] = []  # in the same order whenever the facts are equal
-        self.hooks: list[Hook] = find_hooks(model.modules())
+        self.hooks: list[Hook] = find_hooks(compat.modules_of(model))
         self.impure_hook = next((hook for hook in self.hooks if not is_pure(hook)), None)
         self.is_complete = True  # the model runs no code that could read more than we have
         self.has_iterator = False
@@ -105,19 +112,24 @@ class Attributes:
         self._variables: list[tuple[Any, Any, object]] = []  # a dict and a key, or a cell; a value
         self._classes: list[tuple[type, dict[str, Any]]] = []  # the user's, with their attributes
         self._arrays: list[tuple[np.ndarray, bytes]] = []
-        self._seen: dict[int, tuple[int, object]] = {}
+        self._seen: dict[int, int] = {}  # by address, a number for each thing
+        self._alive: list[object] = []  # those things, so that no address is used twice
+        self._pinned: dict[type, int] = {}  # a number for each class of modules
         self._depth, self._budget = 0, MAX_THINGS
         self._read_all(model, attention)
-        self._kinds = list(map(type, self._modules))
-        self._copies = [container.copy() for container in self._containers]
-        self._namespace_copies = [names.copy() for names in self._namespaces]
-        self._seen.clear()
+        del self._seen, self._alive
+        self._copies: list[Any] | None = None
+        if is_watched or not self.is_complete:
+            self._kinds = list(map(type, self._modules))
+            self._copies = [container.copy() for container in self._containers]
+            self._namespace_copies = [names.copy() for names in self._namespaces]
 
     def is_unchanged(self) -> bool:
-        """Whether a new reading is sure to be equal. It takes microseconds for each layer."""
+        """Tell whether a new reading is sure to be equal. It takes microseconds for each layer."""
         patch_stack().lift()
         return (
-            _is_equal(self._containers, self._copies)
+            self._copies is not None
+            and _is_equal(self._containers, self._copies)
             and _is_equal(self._namespaces, self._namespace_copies)
             and self._kinds == list(map(type, self._modules))
             and all(_value_of(holder, key) is value for holder, key, value in self._variables)
@@ -126,6 +138,7 @@ class Attributes:
 
     def restore(self) -> None:
         """Put the attributes and variables back as they were read."""
+        assert self._copies is not None
         for container, copy in zip(self._containers, self._copies, strict=True):
             if not _is_equal([container], [copy]):
                 container.clear()
@@ -143,9 +156,10 @@ class Attributes:
 
     def _read_all(self, model: nn.Module, attention: str | None) -> None:
         self._read(model)
-        self._read_hooks(None)
+        self._containers += compat.hook_tables(None)
+        self._read_hooks(compat.hook_tables(None))
         self._read(function := ALL_ATTENTION_FUNCTIONS.get(attention))
-        kinds = dict.fromkeys(base for one in self._modules for base in type(one).__mro__[:-1])
+        kinds = dict.fromkeys(base for kind in self._pinned for base in kind.__mro__[:-1])
         files = dict.fromkeys(getattr(thing, "__module__", "") for thing in (*kinds, function))
         for kind in kinds:
             self._read_class(kind)
@@ -198,10 +212,11 @@ class Attributes:
             self._read_object(thing)
 
     def _is_new(self, thing: object) -> bool:
-        """Also notes which things are one and the same, as tied weights are."""
-        is_new = id(thing) not in self._seen
-        self.facts.append(self._seen.setdefault(id(thing), (len(self._seen), thing))[0])
-        return is_new
+        """Tell whether it has yet to be read. Note which things are one and the same, as tied weights are."""
+        count = len(self._seen)
+        self.facts.append(number := self._seen.setdefault(id(thing), count))
+        self._alive.append(thing)
+        return number == count
 
     def _read_container(self, container: Any) -> None:
         self.facts.append(len(container))
@@ -220,16 +235,26 @@ class Attributes:
                 self._read(part)
 
     def _read_entries(self, table: Any, keys: Iterable[Any]) -> None:
+        """Read the values under these keys. The commonest cases come first, since each call runs this."""
+        note = self.facts.append
         for key in keys:
-            self._read(key)
-            self._read(value := table[key])
-            if isinstance(value, torch.Tensor) and value.numel() == 1:  # `==` goes by its number
-                self._variables.append((table, key, value))
+            note(key) if type(key) is str else self._read((key,))
+            if type(value := table[key]) in _PLAIN:
+                note(repr(value))
+            elif isinstance(value, nn.Module):
+                if self._is_new(value):
+                    self._read_module(value)
+            else:
+                self._read(value)
+                if (
+                    isinstance(value, torch.Tensor) and value.numel() == 1
+                ):  # `==` goes by its number
+                    self._variables.append((table, key, value))
 
     def _read_tensor(self, tensor: torch.Tensor) -> None:
         self.tensors.append(tensor)
-        self.facts += tensor.dtype, tensor.device, tensor.shape
-        self.facts.append(tensor.layout is torch.strided and tensor.stride())
+        strides = tensor.layout is torch.strided and tensor.stride()
+        self.facts += tensor.dtype, tensor.device, tuple(tensor.shape), strides
         kind = type(tensor)
         if kind not in (torch.Tensor, nn.Parameter) and kind is not compat.tensor_class(
             tensor.device
@@ -238,29 +263,32 @@ class Attributes:
 
     def _read_module(self, module: nn.Module) -> None:
         depth, self._depth = self._depth, 0
+        attributes, parts, hooks = vars(module), compat.parts_of(module), compat.hook_tables(module)
         self._modules.append(module)
-        self._containers.append(attributes := vars(module))
-        self.facts.append(Pinned(type(module)))
-        for table in compat.parts_of(module):
-            self._read_container(table)
+        self._containers += attributes, *parts, *hooks
+        if (kind := type(module)) not in self._pinned:
+            self._pinned[kind] = len(self._pinned)
+            self.facts.append(Pinned(kind))
         names = attributes.keys() - _UNREAD
         if "forward" in names:
             names -= {hook.key for hook in self.hooks if hook.table is attributes}
             if attributes["forward"] == MethodType(type(module).forward, module):
                 names -= {"forward"}  # as a trainer leaves it when it unwraps the model
+        self.facts += self._pinned[kind], *map(len, parts), len(names)
+        for table in filter(None, parts):
+            self._read_entries(table, table)
         self._read_entries(attributes, sorted(names))
-        self._read_hooks(module)
+        if any(hooks):
+            self._read_hooks(hooks)
         self._depth = depth
 
-    def _read_hooks(self, module: nn.Module | None) -> None:
-        """transformers' own change no value, and a trainer puts them on anew around every call."""
-        for table in compat.hook_tables(module):
-            self._containers.append(table)
-            for hook in table.values():
-                if is_users(hook):
-                    self.facts.append("a hook")  # it is read last, and only if it is pure
-                elif package_of(hook) != "transformers":
-                    self._read(hook)
+    def _read_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        """Read all but transformers' own, which change no value and come anew with a trainer's calls."""
+        for hook in (hook for table in tables for hook in table.values()):
+            if is_users(hook):
+                self.facts.append("a hook")  # it is read last, and only if it is pure
+            elif package_of(hook) != "transformers":
+                self._read(hook)
 
     def _read_function(self, function: FunctionType) -> None:
         """By its code, since a trainer wraps `forward` in a new closure around every call."""
@@ -305,6 +333,9 @@ class Attributes:
         if isinstance(holder, ModuleType):  # else a first warning would look like a change
             vars(holder).setdefault("__warningregistry__", {})
         self._namespaces.append(names := vars(holder))
+        if is_shared and _is_equal([names], [_unpatched.get(holder)]):
+            return
+        count = len(self.facts)
         for name, value in names.items():
             if callable(value) and not isinstance(value, type) and name not in _OUTSIDE_A_PASS:
                 if _is_patched_in(value):
@@ -314,6 +345,8 @@ class Attributes:
                     self.facts.append(value.__code__)
             elif type(value) in (bool, int, float) and name[0] != "_" and not is_shared:
                 self._read((name, value))
+        if is_shared and len(self.facts) == count:
+            _unpatched[holder] = names.copy()
 
     def _read_object(self, thing: object) -> None:
         kind = type(thing)
@@ -354,7 +387,7 @@ class Attributes:
         return can
 
 
-def _is_equal(live: list[Any], copies: list[Any]) -> bool:
+def _is_equal(live: object, copies: object) -> bool:
     try:
         return live == copies
     except (RuntimeError, ValueError):  # another tensor or array, which `==` cannot judge

@@ -232,7 +232,7 @@ def template_variables(template: str) -> frozenset[str]:
 
 def keeps_state_on_layers(model: Model) -> bool:
     """As RecurrentGemma does, outside its cache."""
-    return any("recurrent_states" in vars(module) for module in model.modules())
+    return any("recurrent_states" in vars(module) for module in modules_of(model))
 
 
 def takes_default_cache(model: Model) -> bool:
@@ -272,6 +272,17 @@ def parts_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """List what `model.modules()` would, in a third of the time."""
+    found: dict[int, nn.Module] = {}
+    pending: list[Any] = [model]
+    while pending:
+        if (module := pending.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            pending += reversed(module._modules.values())
+    return list(found.values())
 
 
 def kernel_holders(modules: list[nn.Module]) -> list[nn.Module]:
@@ -369,7 +380,12 @@ def reads_data(operation: Any, tensors: Sequence[Any]) -> bool:
 
 def leaves_of(kind: type[T], nest: object) -> list[T]:
     """Find the things of this kind in nested lists, tuples and dicts."""
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, kind)]
+    if isinstance(nest, kind):
+        return [nest]
+    parts = (
+        nest.values() if isinstance(nest, dict) else nest if isinstance(nest, tuple | list) else ()
+    )
+    return [leaf for part in parts for leaf in leaves_of(kind, part)]
 
 
 def tensors_in(nest: object) -> list[torch.Tensor]:

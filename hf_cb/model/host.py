@@ -74,7 +74,7 @@ class Host:
 
     def _look_at_layers(self) -> None:
         model = self.model
-        self._modules: list[torch.nn.Module] = list(model.modules())
+        self._modules: list[torch.nn.Module] = compat.modules_of(model)
         self.text_config = model.config.get_text_config(decoder=True)
         self.device = _input_device(model)
         self.arguments = set(inspect.signature(type(model).forward).parameters)
@@ -100,15 +100,16 @@ class Host:
     @cached_property
     def identity(self) -> Identity:
         """The model as it was when this was first asked for, or last refreshed."""
-        return self.borrow(lambda: Identity(self.model, self.device))
+        return self.borrow(lambda: Identity(self.model, self.device, not self.is_undisturbed))
 
     def refreshed_identity(self) -> Identity:
         """Read the model again, if it may have changed. Call it while the model is borrowed."""
         if not self.identity.is_current():
             self._look_at_layers()
             self._prepare_modules()  # there may be new ones, or a new mode
-            for name in ("vocabulary", "weights", "is_spread", "max_positions", "identity"):
+            for name in ("vocabulary", "weights", "is_spread", "max_positions"):
                 vars(self).pop(name, None)
+            self.identity = Identity(self.model, self.device, is_watched=True)
         return self.identity
 
     @property
@@ -129,7 +130,11 @@ class Host:
 
     @cached_property
     def weights(self) -> int:
-        return int(self.model.num_parameters())
+        """The number of its weights, of which a 4-bit layer packs several into an element."""
+        if getattr(self.model, "is_loaded_in_4bit", False):
+            return int(self.model.num_parameters())
+        tables = (compat.parts_of(module)[0] for module in self._modules)
+        return sum(one.numel() for one in {w for table in tables for w in table.values()} - {None})
 
     @cached_property
     def is_spread(self) -> bool:

@@ -46,10 +46,11 @@ class Identity:
     Make it, and ask it, while the model is borrowed.
     """
 
-    def __init__(self, model: Model, device: torch.device) -> None:
+    def __init__(self, model: Model, device: torch.device, is_watched: bool = False) -> None:
+        """Unless it `is_watched`, `is_current` may be false though nothing has changed."""
         self._model, self._device, self._modes = model, device, _modes(device)
         attention = compat.attention_name(model.config.get_text_config(decoder=True))
-        self._attributes = attributes = Attributes(model, attention)
+        self._attributes = attributes = Attributes(model, attention, is_watched)
         self.hooks, self.impure_hook = attributes.hooks, attributes.impure_hook
         self.tensors = attributes.tensors  # in the same order whenever the key is equal
         self.is_complete = attributes.is_complete  # a pass depends on nothing that we did not read
@@ -127,9 +128,10 @@ class Identity:
 
     def _places_now(self) -> list[object]:
         """With how often each was written, as far as torch counts that."""
-        measures = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape", "dtype")
+        measures = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("dtype")
         tensors = self._readable
-        return [list(map(measure, tensors)) for measure in (*measures, compat.version_of)]
+        shapes = list(map(tuple, map(attrgetter("shape"), tensors)))
+        return [shapes, *(list(map(one, tensors)) for one in (*measures, compat.version_of))]
 
 
 def _modes(device: torch.device) -> tuple[object, ...]:

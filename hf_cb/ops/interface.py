@@ -30,6 +30,8 @@ HARMLESS = frozenset(
     """position_ids use_cache cache_position sliding_window output_attentions output_hidden_states
     output_router_logits return_dict logits_to_keep position_embeddings deterministic""".split()
 )
+_KNOWN = HARMLESS | {"scaling", "softcap", "s_aux", "dropout", "is_causal"}
+NOT_PLAIN = "its attention is not plain causal self-attention"
 
 
 def register() -> None:
@@ -142,36 +144,36 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: Any,
-    **kw: Any,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    pack = current_pack()
-    if kw.get("is_causal") is None:  # as SDPA reads it
-        kw["is_causal"] = getattr(module, "is_causal", None)
-    return pack.attend(read_call(query, key, value, attention_mask, **kw), attention_mask), None
+    pack, is_causal = current_pack(), options.get("is_causal")
+    if is_causal is None:  # as SDPA reads it
+        is_causal = getattr(module, "is_causal", None)
+    if type(attention_mask) not in (Window, Pattern):
+        raise Unsupported("it builds its own attention mask")
+    if is_causal is False:
+        raise Unsupported(NOT_PLAIN)
+    return pack.attend(read_call(query, key, value, options), attention_mask), None
 
 
 def read_call(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    window: object,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool | None = None,
-    **others: Any,
+    options: dict[str, Any],
+    bias: torch.Tensor | None = None,
 ) -> Call:
-    """From the arguments of transformers' attention interface."""
-    if not isinstance(window, Window | Pattern):
-        raise Unsupported("it builds its own attention mask")
-    for name, argument in others.items():
-        if argument is not None and name not in HARMLESS:
+    """Read the arguments that a layer gives to transformers' attention interface."""
+    if not _KNOWN.issuperset(options):
+        for name in (name for name in options.keys() - _KNOWN if options[name] is not None):
             raise Unsupported(f"its attention takes `{name}`")
-    if dropout or is_causal is False or query.shape[0] != 1 or key.shape[2] != query.shape[2]:
-        raise Unsupported("its attention is not plain causal self-attention")
-    # Under autocast, RoPE leaves queries and keys in float32.
-    if query.dtype != value.dtype or key.dtype != value.dtype:
-        query, key = query.to(value.dtype), key.to(value.dtype)
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    return Call(query, key, value, scale, None if owner.skips_softcap else softcap, s_aux)
+    (rows, _, tokens, size), dtype = query.shape, value.dtype
+    if options.get("dropout") or rows != 1 or key.shape[2] != tokens:
+        raise Unsupported(NOT_PLAIN)
+    if query.dtype is not dtype or key.dtype is not dtype:  # under autocast, RoPE gives float32
+        query, key = query.to(dtype), key.to(dtype)
+    if (scale := options.get("scaling")) is None:
+        scale = size**-0.5
+    if (softcap := options.get("softcap")) and owner.skips_softcap:
+        softcap = None
+    return Call(query, key, value, scale, softcap, options.get("s_aux"), bias)

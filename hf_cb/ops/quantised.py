@@ -95,8 +95,10 @@ class _Weight(NamedTuple):
 
 def _weight_only(layer: nn.Module) -> _Weight | None:
     """Read the weight of a plain linear layer, if torchao has quantised that and not the input."""
-    weight: Any = getattr(layer, "weight", None)
-    if package_of(type(weight)) != "torchao" or type(layer) is not nn.Linear:
+    if type(layer) is not nn.Linear:
+        return None
+    weight: Any = layer.weight
+    if package_of(type(weight)) != "torchao":
         return None
     if is_users(nn.Linear.forward) or is_users(nn.functional.linear):
         return None

@@ -15,11 +15,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, EncoderDeco
 from transformers.masking_utils import bidirectional_mask_function
 
 from ..core.source import SourceView
-from ..core.window import FULL, Window
+from ..core.window import Window
 from ..model.patches import owner
 from . import interface
 from .errors import Unsupported
-from .pack import Pack, current_pack
+from .pack import current_pack
 from .plain.call import Call
 from .positions import Bias
 
@@ -57,11 +57,10 @@ def _attention(
     value: torch.Tensor,
     attention_mask: object,
     position_bias: Bias | torch.Tensor | None = None,
-    is_causal: bool | None = None,
-    **others: Any,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
     pack, stage = current_pack(), owner.stage
-    if not isinstance(attention_mask, Window | None):
+    if attention_mask is not None and not isinstance(attention_mask, Window):
         raise Unsupported("it builds its own attention mask")
     if stage == "keys":
         if attention_mask:
@@ -76,20 +75,19 @@ def _attention(
     if is_across:  # the back end needs only their shape
         assert pack.latest
         key, value = pack.latest.key, pack.latest.value
-    call = interface.read_call(query, key, value, FULL, **others)
-    call = call._replace(bias=_table(position_bias, pack, is_across or call.softcap is not None))
+    table = position_bias.table if isinstance(position_bias, Bias) else None
+    call = interface.read_call(query, key, value, options, table)
+    if table is not None:
+        is_barred = is_across or call.softcap is not None
+    else:  # where T5 has no bias, it passes zeros
+        is_barred = (
+            pack.is_trial and isinstance(position_bias, torch.Tensor) and bool(position_bias.any())
+        )
+    if is_barred:
+        raise Unsupported("its attention takes `position_bias`")
     if attention_mask:
         return pack.attend(call, attention_mask), None
     if is_across:
         return pack.attend_in(pack.calls - 1, call, SourceView.ACROSS), None
     pack.calls += 1
     return pack.attend_in(0, call, SourceView.AMONG), None
-
-
-def _table(bias: Bias | torch.Tensor | None, pack: Pack, is_barred: bool) -> torch.Tensor | None:
-    """Where T5 has no bias, it passes zeros."""
-    if isinstance(bias, Bias) and not is_barred:
-        return bias.table
-    if isinstance(bias, Bias) or (bias is not None and pack.is_trial and bias.any()):
-        raise Unsupported("its attention takes `position_bias`")
-    return None

@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--budgets", type=int, nargs="+", help="new tokens for each prompt, repeated as needed")
     add("--callback", action="store_true", help="pass an idle logits processor, to time lockstep")
     add("--early-stopping", action="store_true", help="end beam searches as CTranslate2 does")
+    add(
+        "--qlora", action="store_true", help="in grpo, load the model in nf4, computing in bfloat16"
+    )
     add("--contenders", nargs="+", choices=CONTENDERS)
     add("--setups", nargs="+", choices=SETUPS, default=[], help="also run hf-cb on these models")
     add("--openvino", metavar="PYTHON", help="also run OpenVINO GenAI; see `make openvino`")
@@ -129,6 +132,9 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
             and (
                 has_peers or given.callback or given.batch_size or contenders - set(SCENARIOS[name])
             )
+        ),
+        "--qlora is for the grpo workload, on a model that can be loaded": (
+            given.qlora and (name != "grpo" or given.model in SHAPES)
         ),
         "--early-stopping is for the beams workload": given.early_stopping and name != "beams",
         "--rounds needs the contender hf-cb": given.rounds > 1 and "hf-cb" not in contenders,

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, prepare_model_for_kbit_training
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import GRPOConfig, GRPOTrainer
 
 import hf_cb
@@ -39,10 +40,25 @@ class TimedTrainer(GRPOTrainer):
         return torch.stack([weight.sum() for weight in trained]).sum()
 
 
+def load_in_4_bits(name: str, dtype: str, device: str) -> Any:
+    """Load a model by the usual recipe of QLoRA."""
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, quantization_config=config, device_map=device
+    )
+    return prepare_model_for_kbit_training(model)
+
+
 def train(task: dict[str, Any]) -> dict[str, Any]:
     """Each step samples the workload's one prompt again."""
     work, tokenizer = task["work"], load_tokenizer(task["model"])
     steps, is_ours = task["warmup"] + task["iterations"], task["contender"] == "hf-cb"
+    load = load_in_4_bits if work["options"].get("qlora") else load_model
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,
@@ -57,7 +73,7 @@ def train(task: dict[str, Any]) -> dict[str, Any]:
             report_to="none",
         )
         trainer = TimedTrainer(
-            load_model(task["model"], task["dtype"], task["device"]),
+            load(task["model"], task["dtype"], task["device"]),
             lambda completions, **_: [float(len(text)) for text in completions],
             config,
             Dataset.from_dict({"prompt": [tokenizer.decode(work["prompts"][0])] * steps}),

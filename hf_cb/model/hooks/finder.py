@@ -49,7 +49,7 @@ def find_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
     """Those on these modules, and those on every module."""
     found: list[Hook] = []
     for module in (None, *modules):
-        for table in compat.hook_tables(module):
+        for table in filter(None, compat.hook_tables(module)):
             found += (Hook(module, table, *entry) for entry in table.items() if is_users(entry[1]))
         for part in () if module is None else (module, *compat.kernel_functions(module)):
             if "forward" in vars(part):
