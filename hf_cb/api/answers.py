@@ -5,21 +5,28 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.chat import ChatOptions, Thought
+from transformers import PreTrainedTokenizerBase
+
+from ..core.chat import CALLS, JSON_LIST, CallFrame, ChatOptions
 from ..core.request import Encoded
 from ..decoding import constraints, penalties
-from ..decoding.messages import ForcedFormat, OwnFormat, can_parse
-from ..decoding.tools import NO_PARSER, forced_tools, read_tools
-from ..inputs.templates import thought_of
+from ..decoding.formats import AnswerFormat, ChatFormat
+from ..decoding.tools import read_choice, read_tools
+from ..inputs.formats import after_prompt, format_of
+from ..inputs.reader import chat_encoder, tokenizer_in
+from ..inputs.templates import NotInTemplate, name_of
+from .options import whole_number
 
+BUDGET = "thinking_token_budget"
 OF_REQUESTS = (
     *ChatOptions._fields,
     "tool_choice",
     "parallel_tool_calls",
+    BUDGET,
     *constraints.OPTIONS,
     *penalties.OPTIONS,
 )
-Format = OwnFormat | ForcedFormat
+_OR_REQUIRE = "or pass `tool_choice='required'`"
 
 
 class AnswerOptions:
@@ -33,38 +40,71 @@ class AnswerOptions:
         options.update(own)
         chat = ChatOptions._make(map(options.get, ChatOptions._fields))
         self.chat = chat._replace(tools=read_tools(chat.tools))
-        self._choice = options.get("tool_choice")
-        if (is_parallel := options.get("parallel_tool_calls")) not in (None, True, False):
-            raise ValueError(
-                f"`parallel_tool_calls` must be True or False, not {is_parallel!r:.40}"
-            )
-        self._forced = forced_tools(self.chat.tools, self._choice)
-        self._is_single = is_parallel is False or bool(self._forced and self._choice != "required")
-        self.constraint = constraints.read_constraint(options, self._forced, self._is_single)
+        self._choice = read_choice(
+            self.chat.tools, options.get("tool_choice"), options.get("parallel_tool_calls")
+        )
+        self.constraint = constraints.read_constraint(options, self._choice)
         self.penalties = penalties.read_penalties(options, vocabulary)
-
-    def thought_after(self, prompt: Encoded) -> Thought | None:
-        """Find the thought that may come before a constrained answer."""
-        encoder = prompt.chat_encoder
-        return thought_of(encoder, self.chat) if self.constraint and encoder is not None else None
+        budget = options.get(BUDGET)
+        self.budget = None if budget is None else whole_number(f"`{BUDGET}`", budget, 0)
 
     def format_of(
-        self, prompt: Encoded, ids: tuple[int, ...], tokenizer: Any, thought: Thought | None
-    ) -> Format | None:
-        """Choose what makes the `message` of the answer, if anything can."""
-        is_a_chat, tools = prompt.chat_encoder is not None, self.chat.tools
+        self, prompt: Encoded, ids: tuple[int, ...], processor: Any, eos: frozenset[int]
+    ) -> AnswerFormat | None:
+        """Say how the answer is read into a message. None if there is nothing to tell apart."""
+        is_a_chat, has_budget = prompt.chat_encoder is not None, self.budget is not None
         # With token ids, `tools` still tell how to read the answer.
         unfit = [name for name in self.chat.given if name != "tools" or prompt.is_plain_text]
         if unfit and not is_a_chat:
             raise ValueError(
                 f"`{unfit[0]}` goes to the chat template, so the prompt must be a list of messages"
             )
-        if self.constraint:
-            forced = ForcedFormat(tokenizer, thought, bool(self._forced))
-            return forced if is_a_chat or tools else None
-        if not can_parse(tokenizer):
-            if tools and self._choice != "none":
-                raise ValueError(NO_PARSER)
+        if not isinstance(tokenizer_in(processor), PreTrainedTokenizerBase):
+            if has_budget or self._choice.tools:
+                name = BUDGET if has_budget else "tools"
+                raise ValueError(f"`{name}` needs the model's tokenizer; give it to the generator")
             return None
-        most = 0 if self._choice == "none" else 1 if self._is_single else None
-        return OwnFormat(tokenizer, list(ids), tools, most) if is_a_chat or tools else None
+        if not (is_a_chat or self.chat.tools or has_budget):
+            return None
+        encoder = prompt.chat_encoder if is_a_chat else chat_encoder(processor)
+        chat = format_of(encoder, self.chat)
+        if has_budget and not chat.thought:
+            why = (
+                f"{name_of(encoder)} has no markers for a thought; name them in a response template"
+            )
+            raise NotInTemplate(BUDGET, why)
+        frame = self._frame(chat, eos, name_of(encoder)) if self._choice.tools else None
+        if not (self.constraint or chat.parser or chat.thought):
+            return None
+        format = AnswerFormat(
+            chat, self._choice, eos, is_constrained=bool(self.constraint), frame=frame
+        )
+        return after_prompt(format, ids, not is_a_chat or bool(self.chat.continue_final_message))
+
+    def _frame(self, chat: ChatFormat, eos: frozenset[int], name: str) -> CallFrame | None:
+        """Choose the frame of calls under a constraint. Raises if the calls could not be read."""
+        if self.constraint and (frame := chat.frame):
+            for found in chat.control.pattern.finditer(frame.closing):
+                if (token := chat.control.ids[found[0]]) in eos:
+                    return frame._replace(closing=frame.closing[: found.start()], eos=token)
+            return frame
+        if self._choice.is_required:
+            return JSON_LIST
+        if self.constraint:
+            raise ValueError(
+                f"the chat template of {name} does not write calls as JSON, so under "
+                f"`{self.constraint.option}` none could come; pass `tool_choice='none'`, or drop one"
+            )
+        if CALLS not in (chat.parser or {}).get("fields", ()):
+            raise ValueError(
+                f"{name} cannot parse tool calls, so `tool_choice` cannot be 'auto'. Set "
+                "`tokenizer.response_template`, as TRL's `add_response_schema(tokenizer)` does for "
+                f"known families, {_OR_REQUIRE}"
+            )
+        if chat.misread:
+            raise ValueError(
+                f"the response template of {name} reads the argument {chat.misread[0]!r} as "
+                f"{chat.misread[1]!r}, so `tool_choice` cannot be 'auto'. Set another "
+                f"`tokenizer.response_template`, as docs/chats.md shows, {_OR_REQUIRE}"
+            )
+        return None

@@ -16,6 +16,7 @@ from ..core.options import JobOptions, Rules, Stopper
 from ..core.prompt import Prompt
 from ..core.request import Completion, Encoded, Request
 from ..decoding import callbacks
+from ..decoding.guides import Guide
 from ..decoding.penalties import penalise_jobs
 from ..decoding.processors import jobs_own, scores_device
 from ..decoding.row_options import take_row_options
@@ -62,6 +63,7 @@ class _Stages(NamedTuple):
     """The stages of ours that a request's rules need."""
 
     constraint: str | None  # the name of its option
+    has_thought_budget: bool
     has_penalties: bool
     callbacks: tuple[str, ...]  # the names of their options
 
@@ -97,7 +99,11 @@ class Frontend:
         if self.answer_defaults:
             answer = AnswerOptions({}, self.answer_defaults, output_vocabulary(model))
             if constraint := answer.constraint:  # a wrong one raises now
-                constraint.guide(Schemas(self.tokenizer, self.settings.eos, constraint.option))
+                schemas = Schemas(self.tokenizer, self.settings.eos, constraint.option)
+                format = answer.format_of(
+                    Encoded((), self.processor), (), self.processor, schemas.eos
+                )
+                Guide(schemas, constraint, format)
 
     @property
     def settings(self) -> Settings:
@@ -131,7 +137,10 @@ class Frontend:
             options["stop_strings"] = "a"  # the rules need only know that there are some
         constraint = answer.constraint
         stages = _Stages(
-            constraint and constraint.option, bool(answer.penalties), tuple(own_callbacks)
+            constraint and constraint.option,
+            answer.budget is not None,
+            bool(answer.penalties),
+            tuple(own_callbacks),
         )
 
         processor = options.get("tokenizer", self.processor)
@@ -140,11 +149,11 @@ class Frontend:
         else:  # it reads audio
             encoded = Encoded(request.prompt_ids)
         prompt, (settings, rules, schemas) = self._read(encoded, options, stages, derived, name)
-        thought = answer.thought_after(encoded)
+        format = answer.format_of(encoded, prompt.ids, processor, rules.eos)
         job_options = replace(
             settings.job_options(settings.budget(len(prompt.ids), own=budget), rules, stop_strings),
             row_options=row_options,
-            guide=constraint.guide(schemas, thought) if schemas and constraint else None,
+            guide=Guide(schemas, constraint, format, answer.budget) if schemas else None,
             penalties=answer.penalties,
             callbacks=own_callbacks,
         )
@@ -157,7 +166,7 @@ class Frontend:
             variant,
             seed,
             TextStream(detokenizer) if detokenizer else None,
-            answer.format_of(encoded, prompt.ids, settings.tokenizer, thought),
+            format,
         )
 
     def encode(self, prompt: Any, chat: ChatOptions, processor: Any) -> Encoded:
@@ -278,10 +287,11 @@ def _new_shared(
         raise ValueError(
             f"`{unfit[0]}` describes a batch and cannot apply to a request; use generate()"
         )
-    if not stages.constraint:
+    if not (stages.constraint or stages.has_thought_budget):
         return _Shared(settings, _rules_with(stages, settings, None), None)
     if settings.has_beams:
-        raise ValueError("beams cannot follow a schema, choices or a regex; pass `num_beams=1`")
+        what = "a schema, choices or a regex" if stages.constraint else "a budget for thought"
+        raise ValueError(f"beams cannot follow {what}; pass `num_beams=1`")
     schemas = Schemas(settings.tokenizer, settings.eos, stages.constraint)
     return _Shared(settings, _rules_with(stages, settings, schemas), schemas)
 
@@ -301,7 +311,7 @@ def _rules_with(stages: _Stages, settings: Settings, schemas: Schemas | None) ->
     if callbacks.CRITERIA in stages.callbacks:
         stoppers: list[Stopper] = [*rules.stoppers, partial(callbacks.met_criteria, None)]
         rules = replace(rules, stoppers=stoppers, can_end_early=True)
-    if schemas:
+    if schemas and stages.constraint:
         stoppers = [*rules.stoppers, schemas.check]
         rules = replace(rules, eos=schemas.eos, stoppers=stoppers, can_end_early=True)
     return rules

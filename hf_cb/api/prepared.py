@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from ..core.job import Job
 from ..core.request import Completion, Score, Update
 from ..decoding import noise_key
+from ..decoding.formats import AnswerFormat
+from ..decoding.messages import message_of
 from ..decoding.scores import scorer_of, unzipped
 from ..decoding.text import TextStream
-from .answers import Format
 from .seeds import fresh_seed
 from .settings import Settings
 from .variant_maker import VariantOptions
@@ -25,7 +26,7 @@ class PreparedRequest:
     variant: VariantOptions = field(default_factory=VariantOptions)
     seed: int | None = None  # its own
     text_stream: TextStream | None = None
-    format: Format | None = None
+    format: AnswerFormat | None = None  # for an `AnswerReader`
 
     def set_noise(self, arrival: int) -> None:
         """Decide its samples. That may draw from torch's generator, so do it in order of arrival."""
@@ -50,9 +51,6 @@ class PreparedRequest:
         job, details, rules = self.job, self.job.details, self.job.options.rules
         assert job.finish_reason
         top_tokens, top_logprobs = unzipped(details.tops) if rules.top_count else (None, None)
-        message, is_whole = None, job.finish_reason == "eos"
-        if self.format and not job.error:
-            message = self.format.message(job.tokens[: -1 if is_whole else None], is_whole)
         return Completion(
             job.id,
             job.tokens,
@@ -64,7 +62,8 @@ class PreparedRequest:
             top_logprobs=top_logprobs,
             weight_versions=details.weight_versions,
             activations=activations_of(job),
-            message=message,
+            message=message_of(self.format, job.tokens) if self.format and not job.error else None,
+            prompt_tokens=list((job.prompt.source or job.prompt).ids),
         )
 
     def score(self) -> Score:

@@ -76,6 +76,8 @@ class Completion:
     activations: dict[str, torch.Tensor] | None = field(default=None, compare=False)
     # The answer to a chat, with its reasoning and tool calls, if those can be told apart.
     message: dict[str, Any] | None = field(default=None, compare=False)
+    # The prompt's ids, as the model got them. With an encoder, they are the encoder's.
+    prompt_tokens: list[int] = field(default_factory=list, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

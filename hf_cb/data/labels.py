@@ -32,7 +32,7 @@ def label_pairs(
 def _thought(done: Completion, detokenizer: Detokenizer) -> list[int]:
     """Return the answer's tokens up to its label."""
     label = (done.message or {}).get("content")
-    if label is None or label == done.text:
+    if label is None:
         return []
     tokens, size = done.tokens[: -1 if done.finish_reason == "eos" else None], len(label.encode())
     while size > 0 and tokens:

@@ -1,56 +1,32 @@
-"""A request's schema, choices, regex or forced tool calls, as one grammar for llguidance."""
+"""A request's schema, choices, regex or forced tool calls, as grammars for llguidance."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from itertools import groupby
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..core.chat import Thought, Tool
-from .schema import ONE_LINE, Guide, Schemas, llguidance_for, schema_text
-from .tools import function_of
+from ..core.chat import ID, NAME, CallFrame
+from .schema import ONE_LINE, llguidance_for, schema_text
+from .tools import ToolChoice, function_of
 
 OPTIONS = ("json_schema", "choices", "regex")
 MAX_CHOICES, MAX_CHARACTERS, MAX_PATTERN = 10_000, 1_000_000, 10_000
-_CLOSED = {"type": "object", "additionalProperties": False}  # a function takes only what it names
-_ANY_TEXT = r"/(.|\n)*/"
+_SEPARATORS = ("item_separator", "key_separator")
+_COMPOSED = {"$ref", "allOf", "anyOf", "oneOf"}  # such a schema names its properties elsewhere
 
 
 class Constraint(NamedTuple):
-    """What an answer must be, as Lark rules of which the first is `answer`."""
+    """What an answer must be."""
 
     option: str  # that asked for it
-    rules: str
-
-    def guide(self, schemas: Schemas, thought: Thought | None = None) -> Guide:
-        """Start an answer, before which a `thought` may come. Raises if the grammar is wrong."""
-        if thought:  # the answer's own faults show only at its start
-            self.guide(schemas)
-        return schemas.guide(self.option, self._grammar(thought, schemas))
-
-    def _grammar(self, thought: Thought | None, schemas: Schemas) -> str:
-        if not thought:
-            return f"start: answer\n{self.rules}"
-        marker = thought.closing.rstrip()
-        opening, (first, *closing) = (_parts(text, schemas) for text in (thought.opening, marker))
-        # A special token ends any text. Other text has to be looked for.
-        body = (
-            f"body[lazy]: {_ANY_TEXT} {first}" if first[0] == '"' else f"body: {_ANY_TEXT} {first}"
-        )
-        space = thought.closing[len(marker) :] or "\n\n"
-        whole = " ".join([*opening, "body", *closing, f"{_quoted(space)}?"])
-        start = f"({whole})? answer" if opening else f"{whole} answer"
-        return f"start: {start}\n{body}\n{self.rules}"
+    rules: str | None  # of its content, in Lark, from `answer` on; None if it must be calls
 
 
-def read_constraint(
-    options: Mapping[str, Any], forced: list[Tool], is_single: bool = False
-) -> Constraint | None:
-    """Check the `OPTIONS` of a request. With `forced` tools the answer is calls, or a single one."""
-    given = [name for name in OPTIONS if options.get(name) is not None] + ["tool_choice"] * bool(
-        forced
-    )
+def read_constraint(options: Mapping[str, Any], choice: ToolChoice) -> Constraint | None:
+    """Check the `OPTIONS` of a request."""
+    given = [name for name in OPTIONS if options.get(name) is not None]
+    given += ["tool_choice"] * choice.is_required
     if len(given) > 1:
         raise ValueError(
             f"`{given[0]}` and `{given[1]}` each say what the answer must be; pass one"
@@ -59,8 +35,8 @@ def read_constraint(
         return None
     (option,) = given
     llguidance_for(option)
-    if forced:
-        return Constraint(option, _calls(forced, is_single))
+    if choice.is_required:
+        return Constraint(option, None)
     write = {"json_schema": _json, "choices": _choices, "regex": _regex}[option]
     return Constraint(option, f"answer: {write(options[option])}")
 
@@ -80,7 +56,7 @@ def _choices(choices: object) -> str:
         raise ValueError(
             f"`choices` may be at most {MAX_CHOICES:,} strings, of {MAX_CHARACTERS:,} characters in all"
         )
-    return "CHOICE\nCHOICE: " + " | ".join(map(_quoted, choices))
+    return "CHOICE\nCHOICE: " + " | ".join(map(quoted, choices))
 
 
 def _regex(pattern: object) -> str:
@@ -91,29 +67,39 @@ def _regex(pattern: object) -> str:
     return f"/{llguidance_for('regex').regex_to_lark(pattern, use_ascii='d')}/"
 
 
-def _calls(tools: list[Tool], is_single: bool) -> str:
-    """Write the rules for a JSON list of calls, which needs no parser of the model's own format."""
-    rules = ['answer: "[" call "]"' if is_single else 'answer: "[" call (", " call)* "]"']
-    calls = []
-    for index, function in enumerate(map(function_of, tools)):
-        start = f'{{"name": {_quoted(function["name"])}, "arguments": '
-        calls.append(f'{_quoted(start)} arguments{index} "}}"')
-        schema = function.get("parameters") or {}
-        rules.append(f"arguments{index}: {_json(_CLOSED | schema)}")
-    return "\n".join([*rules, f"call: {' | '.join(calls)}"])
+def call_rules(choice: ToolChoice, frame: CallFrame, spell: Callable[[str], str]) -> str:
+    """Write the rules for calls in this frame. `spell` writes literal text in Lark."""
+
+    def framed(text: str) -> str:
+        return f" /[a-zA-Z0-9]{{{len(ID)}}}/ ".join(map(spell, text.split(ID)))
+
+    def calls(lead: str) -> str:
+        leads = (framed(lead.replace(NAME, name)) for name in choice.names)
+        return f"({' | '.join(f'{one} arguments{i}' for i, one in enumerate(leads))})"
+
+    more = f"{calls(frame.separator)}*" if frame.separator and not choice.is_single else ""
+    rules = [f"answer: {calls(frame.opening)} {more} {framed(frame.closing)}"]
+    layout = ONE_LINE | dict(zip(_SEPARATORS, frame.separators or (), strict=False))
+    for index, tool in enumerate(choice.tools):
+        schema = json.loads(schema_text(function_of(tool).get("parameters") or {}))
+        # A function takes only what it names.
+        closed = {} if schema.keys() & _COMPOSED else {"additionalProperties": False}
+        schema = {"x-guidance": layout, "type": "object"} | closed | _with_nulls(schema)
+        rules.append(f"arguments{index}: {_json(schema)}")
+    return "\n".join(rules)
 
 
-def _parts(text: str, schemas: Schemas) -> list[str]:
-    """Spell a marker in Lark, which knows special tokens by their ids."""
-    parts, tokenizer = [], schemas.tokenizer
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    for are_special, run in groupby(ids, schemas.is_special):
-        tokens = list(run)
-        parts += (
-            [f"<[{one}]>" for one in tokens] if are_special else [_quoted(tokenizer.decode(tokens))]
-        )
-    return parts
+def _with_nulls(node: Any) -> Any:
+    """Write `nullable`, by which transformers marks an `Optional`, as JSON Schema does."""
+    if isinstance(node, list):
+        return [*map(_with_nulls, node)]
+    if not isinstance(node, dict):
+        return node
+    node = {
+        name: one if name in ("enum", "const") else _with_nulls(one) for name, one in node.items()
+    }
+    return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -60,29 +61,27 @@ def _measure(node: object, depth: int, base: str, references: dict[tuple[str, st
         if "$ref" in node:
             target = base, str(node["$ref"])
             references[target] = max(depth, references.get(target, 0))
+        _check_numbers(node)
         node = list(node.values())
     for part in node if isinstance(node, list) else ():
         _measure(part, depth + 1, base, references)
 
 
-class Guide:
-    """The place of one answer in its grammar.
+def _check_numbers(schema: dict[str, object]) -> None:
+    """Refuse an integer that llguidance would round. It clips a bound to 64 bits, which is safe."""
 
-    That follows from the tokens, so it outlasts a fault.
-    """
+    def check(digits: str, limit: float = math.inf) -> None:
+        if abs(number := int(digits)) < limit and float(digits) != number:
+            raise ValueError(
+                f"`json_schema` has the integer {digits:.40}, which llguidance would round; make it "
+                "a string, or use `choices` or `regex`"
+            )
 
-    def __init__(self, option: str, start: LLMatcher) -> None:
-        """Begin at the `start` of the grammar that this `option` has asked for."""
-        self.option, self._start = option, start
-        self._place: tuple[LLMatcher, int] | None = None
-
-    def after(self, tokens: list[int]) -> LLMatcher:
-        place, self._place = self._place, None  # if a Ctrl-C lands below, start again
-        matcher, read = place or (self._start.deep_copy(), 0)
-        if read < len(tokens):
-            matcher.consume_tokens(tokens[read:])
-        self._place = matcher, len(tokens)
-        return matcher
+    if values := [schema[name] for name in ("enum", "const") if name in schema]:
+        json.loads(json.dumps(values), parse_int=check)
+    for name in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+        if type(schema.get(name)) is int:
+            check(str(schema[name]), limit=2**63 - 1)
 
 
 class Schemas:
@@ -93,12 +92,15 @@ class Schemas:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int], option: str
+        self, tokenizer: PreTrainedTokenizerBase | None, eos: frozenset[int], option: str | None
     ) -> None:
         """Choose the EOS: if none of the model's `eos` is a special token, the tokenizer's own.
 
-        `option` is what errors name as the cause.
+        `option` is what errors name as the cause. Without one, the jobs only have budgets for thought.
         """
+        self.eos, self.option = eos, option
+        if option is None:
+            return
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ValueError(f"`{option}` needs the model's tokenizer; give it to the generator")
         size = len(tokenizer)
@@ -108,32 +110,34 @@ class Schemas:
             raise ValueError(
                 f"`{option}` needs an `eos_token_id` that is a special token, to end the answer with"
             )
-        self.eos, self._end, self._banned = eos | ends, min(ends), sorted(known - ends)
-        self.tokenizer = tokenizer
+        self.eos, self.ends, self._banned = eos | ends, ends, sorted(known - ends)
         try:
-            self._vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
+            self.vocabulary = _vocabulary(tokenizer, size, frozenset(ends))
         except ValueError as error:
             raise ValueError(
                 f"`{option}` needs a fast tokenizer that is byte-level or has byte fallback: {error}"
             ) from None
 
-    def is_special(self, token: int) -> bool:
-        """Tell whether a grammar can match the token only by its id."""
-        return self._vocabulary.is_special_token(token)
-
-    def guide(self, option: str, grammar: str) -> Guide:
-        """Start an answer in this Lark grammar. Raises if that is wrong."""
-        return Guide(option, _compiled(self._vocabulary, option, grammar))
+    def compile(self, grammar: str) -> LLMatcher:
+        """Return a matcher at the start of this Lark grammar, to be copied. Raises if that is wrong."""
+        return _compiled(self.vocabulary, self.option, grammar)
 
     def __call__(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        width = scores.shape[1]  # often not the tokenizer's
+        if self.option:
+            scores = self._masked(jobs, scores)
+        for row, job in enumerate(jobs):
+            if (token := job.options.guide.forced_token(job.tokens)) is not None:
+                scores[row].fill_(-torch.inf)[token].fill_(0)
+        return scores
+
+    def _masked(self, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
+        width, last = scores.shape[1], min(self.ends)  # the width is often not the tokenizer's
         allowed = np.zeros((len(jobs), (width + 7) // 8), np.uint8)
         for row, job in zip(allowed, jobs, strict=True):
-            bits = np.frombuffer(_matcher(job, job.tokens).compute_bitmask(), np.uint8)[: len(row)]
-            row[: len(bits)] = bits
-        for token in (token for token in self._banned if max(token, self._end) < width):
+            job.options.guide.allow(job.tokens, row)
+        for token in (token for token in self._banned if max(token, last) < width):
             allowed[:, token // 8] &= 0xFF ^ 1 << token % 8
-            end = scores[:, self._end]  # which stays banned if another option has banned it
+            end = scores[:, last]  # which stays banned if another option has banned it
             end.copy_(torch.where(end.isneginf(), end, end.maximum(scores[:, token])))
         # They cross to the device as bits. `masked_fill_` would take several times as long.
         packed = upload(allowed, scores.device)
@@ -144,15 +148,15 @@ class Schemas:
         """Fail those that have left their schema. It stops none: EOS follows a whole value."""
         for job in jobs:
             has_ended = job.tokens[-1] in self.eos
-            matcher = _matcher(job, job.tokens[:-1] if has_ended else job.tokens)
-            why = _error_of(matcher) if matcher.is_error() else None
-            if has_ended and not matcher.is_accepting():
+            matchers = job.options.guide.matchers(job.tokens[:-1] if has_ended else job.tokens)
+            why = _error_of(matchers[0]) if matchers and matchers[0].is_error() else None
+            if has_ended and not any(matcher.is_accepting() for matcher in matchers):
                 why = why or "it ended inside the value"
             elif job.tokens[-1] in self._banned:
                 why = "it ended with an EOS that is not a special token"
             if why is not None:
                 job.fail(
-                    f"its `{job.options.guide.option}` cannot be met, as when another option bans or forces "
+                    f"its `{self.option}` cannot be met, as when another option bans or forces "
                     f"a token: {why}"
                 )
         return []
@@ -165,10 +169,6 @@ def _special(tokenizer: PreTrainedTokenizerBase, tokens: set[int]) -> set[int]:
         for token in tokens
         if tokenizer.decode([token]) and not tokenizer.decode([token], skip_special_tokens=True)
     }
-
-
-def _matcher(job: Job, tokens: list[int]) -> LLMatcher:
-    return job.options.guide.after(tokens)
 
 
 def _error_of(matcher: LLMatcher) -> str:

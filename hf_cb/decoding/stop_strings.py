@@ -61,9 +61,9 @@ class Spelling:
             raise ValueError(
                 f"`stop_strings` must be a string or a list of strings, none empty, not {given!r}"
             )
-        if not any(self._spelt(string)[-1] in self.alphabet for string in strings):
+        if not any(self.spelt(string)[-1] in self.alphabet for string in strings):
             raise ValueError(f"no token can end any of the `stop_strings` {given!r}")
-        return tuple(one if isinstance(one, AnswerStop) else self._spelt(one) for one in strings)
+        return tuple(one if isinstance(one, AnswerStop) else self.spelt(one) for one in strings)
 
     def stopped(self, jobs: list[Job]) -> list[Job]:
         return [
@@ -83,7 +83,7 @@ class Spelling:
             for one in strings
         )
 
-    def _spelt(self, string: str) -> Any:
+    def spelt(self, string: str) -> Any:
         return string.encode() if isinstance(self.empty, bytes) else string
 
     def _ends(self, prompt: Sequence[int], tokens: list[int], string: Any) -> bool:
@@ -98,7 +98,7 @@ class Spelling:
 
     def _ends_in_answer(self, tokens: list[int], stop: AnswerStop) -> bool:
         text_of = self.texts.get if stop.in_special_tokens else self.shown
-        string, newest = self._spelt(stop), text_of(tokens[-1]) or self.empty
+        string, newest = self.spelt(stop), text_of(tokens[-1]) or self.empty
         if string[-1:] not in newest:
             return False
         pieces = list(islice(filter(None, map(text_of, reversed(tokens))), len(string)))

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from ..core.chat import ChatOptions
-from .templates import NotInTemplate, template_arguments
+from .histories import as_history
+from .templates import template_arguments
 
 Message = Mapping[str, Any]
 _Render = Callable[..., str]
@@ -48,41 +49,21 @@ def encode_chat(
 ) -> Mapping[str, Any]:
     """Apply the chat template of a tokenizer or a processor. With images, the result holds tensors."""
     arguments = template_arguments(encoder, options or ChatOptions())
-    messages = [_with_parsed_calls(message, index) for index, message in enumerate(chat)]
-    if template := arguments.get("chat_template"):
-        if any(one.get("tool_calls") for one in messages) and "tool_calls" not in template:
-            raise NotInTemplate("tool_calls", "the chat template would leave them out")
-        render = partial(encoder.apply_chat_template, tokenize=False, **arguments)
-        messages = _in_fitting_form(messages, render)
+    messages = for_template(chat, encoder, arguments)
     if has_images:
         arguments["return_tensors"] = "pt"
     # Only when it tokenises, too, can it tell a user's control tokens from the template's.
     return dict(encoder.apply_chat_template(messages, tokenize=True, return_dict=True, **arguments))
 
 
-def _with_parsed_calls(message: Message, index: int) -> Message:
-    """Parse the JSON text of a call's arguments, and replace a null content, as templates expect."""
-    if not (calls := message.get("tool_calls")):
-        return message
-    try:
-        parsed = [
-            {**call, "function": _with_arguments(call["function"])}
-            if "function" in call
-            else _with_arguments(call)
-            for call in calls
-        ]
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"the `tool_calls` of message {index} must each have a function whose "
-            f"`arguments` are a JSON object: {error}"
-        ) from None
-    return {**message, "content": message.get("content") or "", "tool_calls": parsed}
-
-
-def _with_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(given := function.get("arguments"), str):
-        return {**function, "arguments": {**json.loads(given or "{}")}}
-    return function
+def for_template(chat: Sequence[Message], encoder: Any, arguments: dict[str, Any]) -> list[Any]:
+    """Return the chat in the form that `apply_chat_template` reads under these keywords."""
+    template = arguments.get("chat_template")
+    messages = as_history(chat, encoder, template)
+    if not template:
+        return messages
+    render = partial(encoder.apply_chat_template, tokenize=False, **arguments)
+    return _in_fitting_form(messages, render)
 
 
 def _in_fitting_form(chat: Sequence[Message], render: _Render) -> list[Message]:

@@ -1,19 +1,16 @@
-"""The check of a chat's options against its template, and the template's markers of a thought."""
+"""The check of a chat's options against its template."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.chat import ChatOptions, Thought
+from ..core.chat import ChatOptions
 from ..model import compat
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
 _OURS = ("messages", "tools", "add_generation_prompt")
 _QUESTION = [{"role": "user", "content": "?"}]
-_THOUGHT, _ANSWER = "7091300001", "7091300002"
-_FIELDS_OF_A_THOUGHT = ("reasoning_content", "reasoning", "thinking")
-_USUAL = Thought("<think>", "</think>")
 
 
 class NotInTemplate(ValueError):
@@ -34,6 +31,11 @@ def template_of(encoder: Any, options: ChatOptions) -> str | None:
     return own or None
 
 
+def name_of(encoder: Any) -> str:
+    """Name a tokenizer's or a processor's model, for an error."""
+    return getattr(encoder, "tokenizer", encoder).name_or_path or "this tokenizer"
+
+
 def template_arguments(encoder: Any, options: ChatOptions) -> dict[str, Any]:
     """Turn the options into keywords of `apply_chat_template`. Raises for any that it would pass over."""
     template, kwargs = template_of(encoder, options), options.chat_template_kwargs
@@ -50,7 +52,11 @@ def template_arguments(encoder: Any, options: ChatOptions) -> dict[str, Any]:
             raise NotInTemplate("chat_template_kwargs", why)
     if options.tools:
         if "tools" not in known:
-            raise NotInTemplate("tools", "the chat template never reads them")
+            why = (
+                f"the chat template of {name_of(encoder)} never reads them; use one that does, or "
+                "describe them in the chat and pass its token ids"
+            )
+            raise NotInTemplate("tools", why)
         arguments["tools"] = options.tools
     render = _renderer(encoder, arguments)
     effort = _effort(options.reasoning_effort, known, render) if options.reasoning_effort else {}
@@ -85,25 +91,3 @@ def _effort(effort: object, known: frozenset[str], render: Callable[..., str]) -
             return {name: False}
     why = "the chat template has no `enable_thinking`, to turn thinking off with"
     raise NotInTemplate("reasoning_effort", why)
-
-
-def thought_of(encoder: Any, options: ChatOptions) -> Thought | None:
-    """Find how a thought would follow the prompt, by having the template write one. None if none may."""
-    if options.continue_final_message or not template_of(encoder, options):
-        return None
-    render = _renderer(encoder, template_arguments(encoder, options))
-    turn = {
-        "role": "assistant",
-        "content": _ANSWER,
-        **dict.fromkeys(_FIELDS_OF_A_THOUGHT, _THOUGHT),
-    }
-    try:
-        prompt, whole = render(_QUESTION), render([*_QUESTION, turn], add_generation_prompt=False)
-    except Exception:  # a template may raise anything, as on a field that it does not know
-        return None
-    opening, has_thought, rest = whole.removeprefix(prompt).partition(_THOUGHT)
-    closing, has_answer, _ = rest.partition(_ANSWER)
-    if whole.startswith(prompt) and has_thought and has_answer and closing.strip():
-        return Thought(opening.strip(), closing.lstrip())
-    # Some templates open a thought, and leave out those of earlier turns.
-    return Thought("", _USUAL.closing) if prompt.rstrip().endswith(_USUAL.opening) else None

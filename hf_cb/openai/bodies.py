@@ -87,6 +87,16 @@ class _NamedFunction(BaseModel):
     function: _Function
 
 
+class _Allowed(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[_NamedFunction]
+
+
+class _AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
 class Body(BaseModel):
     """The fields that both kinds of request share. Null counts as absent."""
 
@@ -115,6 +125,7 @@ class Body(BaseModel):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     min_tokens: _Integer = Field(None, ge=0, le=MAX_COUNT)
+    thinking_token_budget: _Integer = Field(None, ge=0, le=MAX_COUNT)
     structured_outputs: _StructuredOutputs | None = Field(
         None, description="have one of `json`, `json_object`, `choice` and `regex`"
     )
@@ -214,8 +225,8 @@ class ChatBody(Body):
         Field(None, description="be none, minimal, low, medium, high, xhigh or max")
     )
     tools: list[JsonObject] | None = Field(None, description="be a list of functions")
-    tool_choice: Literal["none", "auto", "required"] | _NamedFunction | None = Field(
-        None, description="be none, auto, required, or name a function"
+    tool_choice: Literal["none", "auto", "required"] | _NamedFunction | _AllowedTools | None = (
+        Field(None, description="be none, auto, required, a named function, or `allowed_tools`")
     )
     parallel_tool_calls: bool | None = None
 

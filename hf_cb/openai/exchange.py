@@ -132,6 +132,7 @@ def _options(body: Body, frontend: Frontend) -> dict[str, Any]:
             options |= {"logits_processor": [warper], "min_p": 0.0}
     return options | {
         "min_new_tokens": body.min_tokens,
+        "thinking_token_budget": body.thinking_token_budget,
         "repetition_penalty": body.repetition_penalty,
         "output_logprobs": body.alternatives is not None,
         "top_logprobs": body.alternatives or None,

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..api.frontend import Frontend
-from ..core.chat import JsonObject
+from ..core.chat import JsonObject, reasoning_in
 from ..core.request import Completion, Score
-from ..decoding.messages import reasoning_in
 from ..decoding.text import Detokenizer
 from .bodies import Body, CompletionBody, is_ids
 from .completions import alternatives, is_more_than_text
@@ -42,10 +41,13 @@ class ChoiceBuilder:
     def choice(self, done: Completion, name: str) -> JsonObject:
         """Return a choice, which `name` tells from all others. Its text leaves out the stop string."""
         end = self.decoder.stop_at(done.tokens)
-        text = self.decoder.text(done.tokens)[:end]
+        whole = self.decoder.text(done.tokens)
+        text = whole[:end]
         is_cut_off = end is None and self.frontend.finish_reason(done, self.budget) == "length"
         if self.body.is_chat:
-            choice: JsonObject = {"message": self._message(done, text, name)}
+            choice: JsonObject = {
+                "message": self._message(done, text, len(whole) - len(text), name)
+            }
         else:
             choice = {"text": self._echo() + text}
         choice["logprobs"] = None if self.body.alternatives is None else self._logprobs(done, end)
@@ -53,22 +55,25 @@ class ChoiceBuilder:
         choice["finish_reason"] = "length" if is_cut_off else "tool_calls" if has_calls else "stop"
         return choice
 
-    def _message(self, done: Completion, text: str, name: str) -> JsonObject:
+    def _message(self, done: Completion, text: str, stopped: int, name: str) -> JsonObject:
+        """`stopped` counts the answer's characters from its stop string on."""
         message: JsonObject = {"role": "assistant", "content": text, "refusal": None}
-        parsed = done.message
-        if not (parsed and (is_more_than_text(done) or getattr(self.body, "tools", None))):
+        if not (parsed := done.message):
             return message
-        message["content"] = self._up_to_stop(parsed["content"]) or None
-        if reasoning := reasoning_in(parsed):
-            message["reasoning"] = self._up_to_stop(reasoning)
+        content, reasoning = parsed["content"], reasoning_in(parsed)
+        may_be_null = is_more_than_text(done) or getattr(self.body, "tools", None)
+        message["content"] = self._up_to_stop(content, stopped) or (None if may_be_null else "")
+        if reasoning:
+            message["reasoning"] = self._up_to_stop(reasoning, 0 if content else stopped)
         if calls := parsed.get("tool_calls"):
             message["tool_calls"] = [
-                _call(one["function"], f"call_{name}_{i}") for i, one in enumerate(calls)
+                _call(one["function"], one.get("id") or f"call_{name}_{i}")
+                for i, one in enumerate(calls)
             ]
         return message
 
-    def _up_to_stop(self, text: str) -> str:
-        places = (text.find(stop) for stop in self.body.stop or ())
+    def _up_to_stop(self, text: str, stopped: int) -> str:
+        places = (text.find(stop, max(len(text) - stopped, 0)) for stop in self.body.stop or ())
         return text[: min((place for place in places if place >= 0), default=None)]
 
     @property
