@@ -121,7 +121,9 @@ def run_until(lines, job, sign=signal.SIGKILL):
     """
     if torch.accelerator.is_available():
         pytest.skip("a child of fork cannot use the device")
-    watched = tuple(f"{PACKAGE}/data/{name}.py" for name in ("files", "results", "answering"))
+    watched = tuple(
+        f"{PACKAGE}/data/{name}.py" for name in ("files", "results", "answering", "parquet")
+    )
     out, into = os.pipe()
     if child := os.fork():
         os.close(into)

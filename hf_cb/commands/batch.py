@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..data import driver
 from ..data.arguments import DTYPES, IMAGE_ROOT_HELP, NUM_BEAMS_HELP, positive
-from ..data.model import JobModel
 from ..inputs.image_files import image_folder
-from . import report
+from . import add_model_arguments, model_of, report
 
 HELP = "Answer a file of requests in OpenAI's batch format. Run the same command again to resume."
 
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-beams", type=positive, help=NUM_BEAMS_HELP)
     add("--image-root", type=Path, metavar="DIR", help=IMAGE_ROOT_HELP)
     add("--max-batch-size", type=positive, help="by default, chosen from free memory")
-    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,8 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     job = BatchJob(
         arguments.input, images, name, dtype, arguments.seed, arguments.max_new_tokens, beams
     )
-    model = JobModel(name, dtype, arguments.max_batch_size, arguments.trust_remote_code, beams)
-    if summary := driver.run(job, model, arguments.output, arguments.input):
+    if summary := driver.run(job, model_of(arguments), arguments.output, arguments.input):
         report(summary, job.unit, arguments.output)
         if job.other_model:
             print(f"requests name the model {job.other_model!a:.100}, but {name} answered them")

@@ -5,20 +5,16 @@ from __future__ import annotations
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 from ..core.checks import require, utf8_size
 from ..data import driver
 from ..data.arguments import IMAGE_ROOT_HELP, NUM_BEAMS_HELP, add_job_arguments, positive
 from ..data.file_job import MAX_SAMPLES, MAX_TOP
-from ..data.generate_job import GenerateFlags, GenerateJob
-from ..data.json_text import loads, with_floats
-from ..data.model import JobModel
+from ..data.generate_job import NUMBERS, GenerateFlags, GenerateJob
 from ..data.prompts import PromptBuilder
 from ..data.tables import stream_rows
-from ..data.text import lines, located
 from ..inputs.image_files import image_folder
-from . import report
+from . import add_model_arguments, json_flag, model_of, report
 
 HELP = "Generate for every row of a file or a dataset. Run the same command again to resume."
 
@@ -44,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--n", type=positive, help="samples of each row; above 1, --temperature is 1 by default")
     add("--num-beams", type=positive, help=NUM_BEAMS_HELP)
+    add("--top-k", type=positive, help="when sampling")
+    add("--min-p", type=float, help="when sampling")
+    add("--repetition-penalty", type=float, help="as in transformers; 1 is none")
+    add("--presence-penalty", type=float, help="as at OpenAI; 0 is none")
     add("--json-schema", metavar="FILE", help="every answer follows it; a file, or the JSON itself")
     add("--choices", nargs="+", metavar="LABEL", help="every answer is one of these")
     add("--regex", help="every answer matches it")
@@ -52,9 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-template-kwargs", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
     add("--continue-final-message", action="store_true", help="go on with each chat's last message")
     add("--reasoning-effort", help="none turns thinking off; other levels go to the chat template")
+    add("--thinking-token-budget", type=int, metavar="N", help="ends a thought after N tokens")
     add("--logprobs", action="store_true", help="write each token's, and each label's probability")
     add("--top-logprobs", type=positive, metavar="K", help="and the K likeliest in its place")
-    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -76,29 +77,25 @@ def run(arguments: argparse.Namespace) -> None:
         keep=list(prompt_rows.kept),
         n=arguments.n,
         num_beams=arguments.num_beams,
-        json_schema=_json("--json-schema", arguments.json_schema, dict),
+        json_schema=json_flag("--json-schema", arguments.json_schema, dict),
         choices=arguments.choices and list(dict.fromkeys(arguments.choices)),
         regex=arguments.regex,
-        tools=_json("--tools", arguments.tools, list),
+        tools=json_flag("--tools", arguments.tools, list),
         tool_choice=arguments.tool_choice,
-        chat_template_kwargs=_json("--chat-template-kwargs", arguments.chat_template_kwargs, dict),
+        chat_template_kwargs=json_flag(
+            "--chat-template-kwargs", arguments.chat_template_kwargs, dict
+        ),
         continue_final_message=arguments.continue_final_message,
         reasoning_effort=arguments.reasoning_effort,
         logprobs=arguments.logprobs or bool(arguments.top_logprobs),
         top_logprobs=arguments.top_logprobs,
+        **{name: getattr(arguments, name) for name in NUMBERS},
     )
     rows = stream_rows(
         arguments.data, prompt_rows.columns, arguments.config, arguments.split, arguments.limit
     )
     job = GenerateJob(arguments, prompt_rows.of(rows, arguments.data), flags)
-    model = JobModel(
-        arguments.model,
-        arguments.dtype,
-        arguments.max_batch_size,
-        arguments.trust_remote_code,
-        arguments.num_beams,
-    )
-    if summary := driver.run(job, model, arguments.output, data):
+    if summary := driver.run(job, model_of(arguments), arguments.output, data):
         report(summary, job.unit, arguments.output)
 
 
@@ -115,19 +112,3 @@ def _check(arguments: argparse.Namespace) -> None:
             require("llguidance", "json", f"--{flag.replace('_', '-')}")
     if Path(arguments.data).is_file() and (arguments.config or arguments.split != "train"):
         print("--config and --split are for Hub datasets; a file is read whole", file=sys.stderr)
-
-
-def _json(flag: str, given: str | None, kind: type) -> Any:
-    """Read the value of a flag that takes a file's name, or the JSON itself."""
-    if given is None:
-        return None
-    is_inline = given.lstrip().startswith(("{", "["))
-    with located(flag if is_inline else given):
-        if not (is_inline or Path(given).exists()):
-            raise ValueError(f"there is no such file for {flag}")
-        value = loads(given if is_inline else "".join(lines(Path(given))))
-        if not isinstance(value, kind):
-            raise ValueError(
-                f"{flag} must be a JSON {'list' if kind is list else 'object'}, not {value!r:.40}"
-            )
-    return with_floats({"value": value})["value"]

@@ -27,7 +27,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", help="of a Hub dataset")
     add("--split", default="test", help="of a Hub dataset")
     add("--limit", type=positive, help="read only this many rows")
-    add("--output", type=Path, help="a JSONL file to write as the job goes, and to resume from")
+    add("--output", type=Path, help="a JSONL or Parquet file to write, and to resume from")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--dtype", default="float32", choices=DTYPES, help="of the model")
     add("--max-new-tokens", type=positive, default=256, help="the budget of each row")

@@ -24,17 +24,19 @@ _OF_AN_ADAPTER = ["adapter_model.safetensors", "adapter_model.bin"]
 _BLOCK, _READ = 1 << 25, 1 << 20  # bytes for one thread, and for one read
 
 
-def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
+def checkpoint_digests(
+    name: str, may_download: bool, revision: str | None = None
+) -> dict[str, str]:
     """Return one digest for all the weights, and one for each file of settings.
 
     `name` is a folder or a Hub id. The weights of an adapter include those of its base model. The
     result is empty if no weights are found.
     """
     try:
-        folder = _Folder(name, may_download)
+        folder = _Folder(name, may_download, revision)
         if not (weights := list(_weights_in(folder))):
             return {}
-        base = _Folder(folder.base() or name, may_download)
+        base = _Folder(other, may_download) if (other := folder.base()) else folder
         paths = {file: folder.find(file) or base.find(file) for file in _SETTINGS}
         settings = {file: _digest([path]) for file, path in paths.items() if path}
         return {WEIGHTS: _digest(weights), **settings}
@@ -42,27 +44,27 @@ def checkpoint_digests(name: str, may_download: bool) -> dict[str, str]:
         return {}
 
 
-def base_of(name: str) -> str:
+def base_of(name: str, revision: str | None) -> str:
     """Return the name of an adapter's base model. Any other checkpoint is its own base."""
-    return _Folder(name, may_download=True).base() or name
+    return _Folder(name, True, revision).base() or name
 
 
-def has_adapter(name: str) -> bool:
-    return _Folder(name, may_download=True).find(_ADAPTER_CONFIG) is not None
+def has_adapter(name: str, revision: str | None) -> bool:
+    return _Folder(name, True, revision).find(_ADAPTER_CONFIG) is not None
 
 
-def holder_of(name: str, *files: str) -> str:
+def holder_of(name: str, revision: str | None, *files: str) -> str:
     """Return the name of an adapter's base model, unless the adapter has one of these files itself."""
-    folder = _Folder(name, may_download=True)
+    folder = _Folder(name, True, revision)
     return name if not (base := folder.base()) or any(map(folder.find, files)) else base
 
 
 class _Folder:
     """A model's files, on this disk or on the Hub."""
 
-    def __init__(self, name: str, may_download: bool) -> None:
+    def __init__(self, name: str, may_download: bool, revision: str | None = None) -> None:
         self.name, self.may_download = name, may_download
-        self._commit: str | None = None  # once it is known, a cached file needs no request
+        self._commit = revision  # once it is a hash, a cached file needs no request
 
     def find(self, file: str) -> Path | None:
         if Path(self.name).is_dir():

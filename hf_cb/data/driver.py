@@ -14,6 +14,7 @@ from .file_job import FileJob, JobSummary, Task, Throughput
 from .files import JobFiles
 from .json_text import as_line, from_line
 from .model import JobModel
+from .parquet import write_parquet
 from .processes import JobProcesses
 from .results import JobResults
 
@@ -36,6 +37,9 @@ def run(
     `source` is the input's path, which the job must not write over. Only the main process reads it.
     """
     processes = JobProcesses()
+    job.settings |= model.settings
+    if model.device:
+        processes.device(model.device)  # a wrong one raises before the input is read
     with ExitStack() as stack:
         assignment: _Assignment | Exception | None = None
         if processes.index == 0:
@@ -56,7 +60,10 @@ def run(
         )
         if processes.index:
             return None
-        return results.end()._replace(
+        summary = results.end()
+        if files.table:
+            write_parquet(files.output, files.table, files.temporary)
+        return summary._replace(
             kept=assignment.kept, throughput=Throughput(sum(tokens), max(seconds))
         )
 
@@ -92,7 +99,7 @@ def _prepare(
     if has_work:
         model.has_images = job.has_images
         job.check(model)
-    results.check_checkpoint(checkpoint_digests(model.name, may_download=has_work), has_work)
+    results.check_checkpoint(checkpoint_digests(model.name, has_work, model.revision), has_work)
     results.begin()
     return _Assignment(files, lines, kept, model.has_images, model.num_beams)
 
@@ -106,7 +113,7 @@ def _generate(
     if not files.share(process).exists():
         raise ValueError(f"process {process} cannot see {files.folder}; all must share that folder")
     with (files.part(process) if process else files.output).open("ab") as output:
-        model.device = processes.device()
+        model.device = processes.device(model.device)
         model.has_images, model.num_beams = assignment.has_images, assignment.num_beams
         tasks = _tasks(files.share(process))
         return answer(job, model, tasks, output, assignment.lines[process], processes.local_index)

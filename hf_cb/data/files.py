@@ -16,6 +16,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..core.checks import require
+from .text import COMPRESSED
+
 _SETTINGS, _LOCK, _FOLDER = ".settings.json", ".lock", ".parts"
 
 
@@ -23,6 +26,12 @@ class JobFiles:
     """The paths of a job's output, its settings and its working folder."""
 
     def __init__(self, path: Path) -> None:
+        # A Parquet `table` is made from the JSONL at the end. Older jobs wrote JSONL under such a name.
+        self.table: Path | None = None
+        if path.suffix.lower() == ".parquet" and not any(
+            _beside(one, _SETTINGS).exists() for one in (path, path.resolve())
+        ):
+            self.table, path = path.resolve(), _beside(path, ".jsonl")
         self.name = str(path)  # for messages
         self.output = Path(os.path.realpath(path))
         self.folder = _beside(self.output, _FOLDER)
@@ -70,6 +79,8 @@ class JobFiles:
         with lock:
             try:
                 self._clear()
+                if self.table and self.table.exists():  # its lines are to be no less private
+                    self.output.touch(stat.S_IMODE(self.table.stat().st_mode) | 0o600)
                 self.folder.mkdir(self._mode | (self._mode & 0o444) >> 2 | 0o700, exist_ok=True)
                 yield
             finally:
@@ -92,7 +103,17 @@ class JobFiles:
             raise ValueError(f"the output must be a file, and {self.name} is not")
         if self.output.name.endswith((_SETTINGS, _LOCK, _FOLDER)):
             raise ValueError(f"jobs use names like {self.output.name}; choose another output file")
-        for own in (self.output, self.settings):
+        if self.output.suffix.lower() in COMPRESSED and not self.settings.exists():
+            raise ValueError(
+                f"the output cannot be compressed; drop {self.output.suffix}, or write Parquet"
+            )
+        if self.table:
+            require("pyarrow", "datasets", "a Parquet file")
+            if self.table.exists() and self.table.stat().st_size and not self.settings.exists():
+                raise ValueError(
+                    f"{self.table} exists, but not {self.settings.name}; choose another output file"
+                )
+        for own in (self.output, self.settings, self.table or self.output):
             if source and own.exists() and Path(source).exists() and own.samefile(source):
                 raise ValueError(f"the job would write over its input, {source}")
         if lock.exists() and lock.stat().st_size:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 FIELDS = f"""row sample prompt image_digests completion tokens finish_reason error token_ids logprobs
     top_logprobs parsed_message label_probabilities {OUTDATED}""".split()
+NUMBERS = "top_k min_p repetition_penalty presence_penalty thinking_token_budget".split()
 _DECIDE_THE_ANSWERS = "model dtype max_new_tokens temperature top_p seed stop raw".split()
 
 
@@ -60,6 +61,11 @@ class GenerateFlags:
     chat_template_kwargs: JsonObject | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    thinking_token_budget: int | None = None
 
     @property
     def chat(self) -> ChatOptions:
@@ -68,7 +74,9 @@ class GenerateFlags:
     @property
     def constraints(self) -> dict[str, Any]:
         """Those of a request's options that say what the answer must be, and that are set."""
-        names = "json_schema", "choices", "regex", "tool_choice"
+        return self.given("json_schema", "choices", "regex", "tool_choice")
+
+    def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
@@ -84,6 +92,16 @@ class GenerateJob:
             raise ValueError("--temperature must be at least 0, and --top-p above 0 and at most 1")
         if arguments.top_p < 1 and not arguments.temperature:
             raise ValueError("--top-p applies only when sampling; pass a --temperature above 0")
+        if (given := list(flags.given("top_k", "min_p"))) and not arguments.temperature:
+            raise ValueError(
+                f"{_flag(given[0])} applies only when sampling; pass a --temperature above 0"
+            )
+        if not (0 <= (flags.min_p or 0) <= 1 and math.isfinite(flags.repetition_penalty or 1)):
+            raise ValueError("--min-p must be from 0 to 1, and --repetition-penalty finite")
+        if (flags.thinking_token_budget or 0) >= arguments.max_new_tokens:
+            raise ValueError(
+                "--thinking-token-budget leaves no room for an answer; raise --max-new-tokens"
+            )
         if (flags.n or 1) > 1 and not arguments.temperature:
             raise ValueError("at --temperature 0 all samples are alike; raise it, or drop --n")
         if arguments.raw and flags.system is not None:
@@ -143,6 +161,7 @@ class GenerateJob:
         template_arguments(tokenizer if tokenizer.chat_template else frontend.processor, flags.chat)
         try:
             options = {"max_new_tokens": 1, "tools": flags.tools, **flags.constraints}
+            options |= flags.given(*NUMBERS) | {"do_sample": bool(flags.given("top_k", "min_p"))}
             frontend.read(Request([0], **options), 0)
         except ValueError as error:
             raise ValueError(in_users_words(error, 0)) from None
@@ -176,6 +195,7 @@ class GenerateJob:
             "max_new_tokens": budget,
             "stop_strings": arguments.stop,
             **flags.constraints,
+            **flags.given(*NUMBERS),
             **flags.chat.as_options(),
             "output_logprobs": flags.logprobs,
             "top_logprobs": flags.top_logprobs,

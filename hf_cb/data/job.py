@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..inputs.image_files import ImageFolder
 from ..openai.messages import read_chat
 from . import driver
+from .files import JobFiles
 from .generate_job import GenerateFlags, GenerateJob, PromptRow
 from .model import JobModel
 from .text import located
@@ -33,7 +34,7 @@ def run_job(arguments: argparse.Namespace, prompts: Sequence[str]) -> list[dict[
         path = Path(arguments.output or Path(folder, "results.jsonl"))
         if driver.run(job, model, path) is None:
             return None
-        with path.open("rb") as lines:
+        with JobFiles(path).output.open("rb") as lines:
             return [json.loads(line) for line in lines]
 
 

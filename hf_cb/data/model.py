@@ -6,7 +6,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from ..core.lazy import cached_property
@@ -31,13 +31,21 @@ class JobModel:
         max_batch_size: int | None,
         trust_remote_code: bool | None,
         num_beams: int | None = None,
+        revision: str | None = None,
     ) -> None:
         """Load nothing yet. If `trust_remote_code` is None, transformers asks on the terminal."""
         self.name, self._dtype, self._max_batch_size = name, dtype, max_batch_size
         self._trust = {"trust_remote_code": trust_remote_code}
         self.num_beams = num_beams  # None leaves it to the generation config
-        self.device: torch.device | None = None
+        self.revision = revision
+        self.templates: dict[str, Any] = {}  # a `chat_template` or a `response_template` to use
+        self.device: torch.device | str | None = None
         self.has_images = False  # whether the job has images
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of its choices that decide the answers, and that a job does not store itself."""
+        return self.templates | ({"revision": self.revision} if self.revision else {})
 
     @property
     def beams(self) -> int:
@@ -51,7 +59,7 @@ class JobModel:
         from ..api.frontend import Frontend
 
         config = copy.deepcopy(self._config)
-        if has_adapter(self.name):  # it may have added tokens
+        if has_adapter(self.name, self.revision):  # it may have added tokens
             text = config.get_text_config(decoder=True)
             text.vocab_size = max(text.vocab_size, len(self._tokenizer))
         with self._loading(), torch.device("meta"):
@@ -71,13 +79,13 @@ class JobModel:
         register()  # a checkpoint's generation config may name our cache
         kind = self._auto_class(self.has_images)
         with self._loading():
-            if not has_adapter(self.name):
-                return kind.from_pretrained(self.name, dtype=self._dtype, **self._trust).to(
-                    self.device
-                )
+            if not has_adapter(self.name, self.revision):
+                options = {"dtype": self._dtype, **self._options(self.name)}
+                return kind.from_pretrained(self.name, **options).to(self.device)
             from peft import PeftConfig, PeftModel
 
-            base, config = base_of(self.name), PeftConfig.from_pretrained(self.name)
+            base = base_of(self.name, self.revision)
+            config = PeftConfig.from_pretrained(self.name, revision=self.revision)
             options = {"dtype": self._dtype, "revision": config.revision, **self._trust}
             model = kind.from_pretrained(base, **options)
             if size := self._adapters_vocabulary(model):
@@ -86,7 +94,9 @@ class JobModel:
                 warnings.filterwarnings("error", "Found missing adapter keys")
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 # In a folder that holds a whole model too, transformers has loaded a "default".
-                model = PeftModel.from_pretrained(model, self.name, "job", torch_device="cpu")
+                model = PeftModel.from_pretrained(
+                    model, self.name, "job", torch_device="cpu", revision=self.revision
+                )
             return model.to(self.device)
 
     def _adapters_vocabulary(self, model: Model) -> int | None:
@@ -95,12 +105,18 @@ class JobModel:
 
         words = model.get_input_embeddings()
         name = next(name for name, module in model.named_modules() if module is words)
-        for key, tensor in load_peft_weights(self.name, "cpu").items():
+        for key, tensor in load_peft_weights(self.name, "cpu", revision=self.revision).items():
             if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")):
                 return len(tensor) if len(tensor) != len(words.weight) else None
-        has_own = holder_of(self.name, "tokenizer_config.json") == self.name
+        has_own = holder_of(self.name, self.revision, "tokenizer_config.json") == self.name
         return (
             len(self._tokenizer) if has_own and len(self._tokenizer) > len(words.weight) else None
+        )
+
+    def _options(self, name: str) -> dict[str, Any]:
+        """Return the keywords for loading from the checkpoint, or from an adapter's base model."""
+        return self._trust | (
+            {"revision": self.revision} if self.revision and name == self.name else {}
         )
 
     @property
@@ -127,11 +143,11 @@ class JobModel:
 
         with self._loading():
             try:
-                return AutoConfig.from_pretrained(self.name, **self._trust)
+                return AutoConfig.from_pretrained(self.name, **self._options(self.name))
             except (OSError, ValueError):
-                if (base := base_of(self.name)) == self.name:
+                if (base := base_of(self.name, self.revision)) == self.name:
                     raise
-            return AutoConfig.from_pretrained(base, **self._trust)
+            return AutoConfig.from_pretrained(base, **self._options(base))
 
     @cached_property
     def _generation_config(self) -> GenerationConfig:
@@ -141,19 +157,21 @@ class JobModel:
 
         register()  # it may name our cache
         with self._loading():
-            base = base_of(self.name)
+            base = base_of(self.name, self.revision)
+            revision = self._options(base).get("revision")
             try:
-                return GenerationConfig.from_pretrained(base)
+                return GenerationConfig.from_pretrained(base, revision=revision)
             except OSError:  # older checkpoints keep these settings in the model's config
-                return GenerationConfig.from_model_config(self._config.get_config_dict(base)[0])
+                config, _ = self._config.get_config_dict(base, revision=revision)
+                return GenerationConfig.from_model_config(config)
 
     @cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:
         from transformers import AutoTokenizer
 
         with self._loading():
-            name = holder_of(self.name, "tokenizer_config.json", "tokenizer.json")
-            return AutoTokenizer.from_pretrained(name, **self._trust)
+            name = holder_of(self.name, self.revision, "tokenizer_config.json", "tokenizer.json")
+            return self._with_templates(AutoTokenizer.from_pretrained(name, **self._options(name)))
 
     @cached_property
     def _processor(self) -> Any:
@@ -167,8 +185,22 @@ class JobModel:
         ):
             return self._tokenizer
         with self._loading():
-            name = holder_of(self.name, "processor_config.json", "preprocessor_config.json")
-            return AutoProcessor.from_pretrained(name, **self._trust)
+            name = holder_of(
+                self.name, self.revision, "processor_config.json", "preprocessor_config.json"
+            )
+            return self._with_templates(AutoProcessor.from_pretrained(name, **self._options(name)))
+
+    def _with_templates(self, encoder: Any) -> Any:
+        """Set the user's templates. Without a response template, TRL's serves if it knows the chat's."""
+        tokenizer = getattr(encoder, "tokenizer", encoder)
+        for name, template in self.templates.items():
+            setattr(encoder if name == "chat_template" else tokenizer, name, template)
+        if encoder.chat_template and not tokenizer.response_template:
+            with suppress(ImportError, ValueError):
+                from trl.chat_template_utils import add_response_schema
+
+                add_response_schema(encoder)
+        return encoder
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core.checks import require
+from .model import first_line
 
 if TYPE_CHECKING:
     import torch
@@ -38,8 +39,18 @@ class JobProcesses:
             self.count, self.index = state.num_processes, state.process_index
             self.local_index = state.local_process_index
 
-    def device(self) -> torch.device:
-        return self._state.device if self._state else default_device()
+    def device(self, name: torch.device | str | None) -> torch.device:
+        """Return the named device, or else this process's own."""
+        if name is None:
+            return self._state.device if self._state else default_device()
+        if self.count > 1:
+            raise ValueError("the launcher gives each process its device; drop --device")
+        import torch
+
+        try:
+            return torch.empty(0, device=name).device
+        except Exception as error:  # its type depends on the device and on the build of torch
+            raise ValueError(f"cannot use the device {name!r}: {first_line(error)}") from error
 
     def gather(self, value: T) -> list[T]:
         """Wait until every process has given its value, and return them all."""

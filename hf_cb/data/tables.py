@@ -11,7 +11,7 @@ from ..core.checks import require
 from .columns import as_text, cell, is_blank, key_of
 from .csv_rows import csv_rows
 from .json_rows import json_rows
-from .text import located
+from .text import COMPRESSED, located
 
 LocatedRow = tuple[str, JsonObject]  # where a row is, for messages, and the row
 _FILE_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -46,6 +46,7 @@ def stream_rows(
     """Yield each row that is not blank, with all its cells. `columns` identify a CSV header."""
     path = Path(source)
     kind = path.suffix.lower()
+    kind = Path(path.stem).suffix.lower() if kind in COMPRESSED else kind
     if kind in _FILE_TYPES and not path.is_file():
         raise ValueError(f"there is no file {path}")
     if kind in (".jsonl", ".ndjson", ".json"):

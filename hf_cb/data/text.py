@@ -1,13 +1,20 @@
-"""The lines of a text file, whatever its encoding and its line ends."""
+"""The lines of a text file, whatever its compression, its encoding and its line ends."""
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from ..core.checks import require
 
 MAX_ROW = 32_000_000  # characters; there is room for a photograph in base64
 TOO_LONG = f"a row may take at most {MAX_ROW:,} characters, and this one has more"
@@ -26,16 +33,34 @@ def located(where: str) -> Iterator[None]:
         raise ValueError(f"{where}: {error}") from None
 
 
+def _open_zstd(path: Path) -> Any:
+    require("pyarrow", "datasets", "a .zst file")
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(path, "zstd"))
+
+
+COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
 def lines(path: Path) -> Iterator[str]:
     """Yield the file's lines with plain newlines. Bad bytes come through, for `check_text` to find."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.peek(4)[:4])
+    decompress = COMPRESSED.get(path.suffix.lower())
+    with decompress(path) if decompress else path.open("rb") as file:
         try:
+            encoding = json.detect_encoding(file.peek(4)[:4])
             for line in io.TextIOWrapper(file, encoding, "surrogateescape", newline="\n"):
                 # Some Windows tools end a file with Ctrl-Z.
                 yield from _LINE.findall(_LINE_END.sub("\n", line.rstrip("\x1a")))
         except UnicodeError:
             raise ValueError(f"{path} is not whole as {encoding}; save it as UTF-8") from None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"{path} cannot be read as {path.suffix}: {error}") from None
 
 
 def checked_lines(path: Path) -> Iterator[str]:
