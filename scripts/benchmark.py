@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _turns(arguments: argparse.Namespace) -> list[str]:
-    """Contenders alternate, so that a busy spell hits all. Beside a peer, slow stock runs once."""
+    """Order the runs so that a busy spell hits all contenders. Beside a peer, slow stock runs once."""
     peers = [name for name in PEERS if getattr(arguments, name)]
     peers += [f"hf-cb+{setup}" for setup in arguments.setups]
     peers += [f"openvino+{s}" for s in arguments.setups if s in QUANTISED and arguments.openvino]
@@ -98,7 +98,7 @@ def _turns(arguments: argparse.Namespace) -> list[str]:
 def _kept(
     arguments: argparse.Namespace, work: workloads.Workload, make: Callable[[], Rows]
 ) -> Rows:
-    """The reference takes longer than any other contender, and does not change between runs."""
+    """Keep the reference on disk. It takes longer than any other contender, and never changes."""
     key = repr((arguments.model, arguments.dtype, arguments.device, arguments.start, work))
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     path = arguments.references / f"{arguments.workload}-{digest}.json"
@@ -109,7 +109,7 @@ def _kept(
 
 
 def verdict(result: dict[str, Any], require_match: bool) -> str | None:
-    """Why the run counts as failed."""
+    """Say why the run counts as failed, if it does."""
     ours = result["contenders"].get("hf-cb", {})
     if "error" in ours:
         return f"hf-cb failed: {ours['error']}"

@@ -80,7 +80,7 @@ def sections() -> list[Section]:
 
 
 def run(section: Section) -> tuple[str, int]:
-    """Its part of the page, and how many are wrong."""
+    """Return its part of the page, and how many models are wrong."""
     groups, reasons = defaultdict(list), defaultdict(list)
     for kind in section.kinds:
         group = "untested"

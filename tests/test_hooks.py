@@ -523,7 +523,7 @@ def test_steering_that_the_caller_turns_between_steps_keeps_refill():
     assert [late.tokens] == alone(model, PROMPTS[1:2], 6) and generator.stats.runner == "packed"
 
 
-FOLLOWING = ("finder", "purity", "users_code", "sizes", "proof", "trace", "made_up", "monitor")
+FOLLOWING = ("hooks", "purity", "users_code", "sizes", "proof", "trace", "made_up", "monitor")
 
 
 def test_ctrl_c_while_a_hook_is_followed():

@@ -1,4 +1,4 @@
-"""This module checks the options for adapters, steering and captures, and makes a job's variant of them."""
+"""The check of the options for adapters, steering and captures, and the job's variant that is made of them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WRAPPERS = re.compile(r"^(?:base_model\.model\.|_orig_mod\.|module\.)")  # PEFT
 
 @dataclass(frozen=True)
 class VariantOptions:
-    """These are one prompt's options as the user gave them. Their types are checked here."""
+    """One prompt's options as the user gave them, with their types checked."""
 
     adapter_name: str | None = None
     steer: Mapping[str, torch.Tensor | Edit] | None = None
@@ -63,7 +63,7 @@ class VariantOptions:
 
 
 class VariantMaker:
-    """A maker gives jobs their variants, for the model as it is now. Wrong options raise at once."""
+    """The source of jobs' variants, for the model as it is now. Wrong options raise at once."""
 
     def __init__(self, engine: Engine, asks_for_hidden_states: bool = False) -> None:
         self._engine, self._model = engine, engine.host.model

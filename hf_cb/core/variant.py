@@ -1,4 +1,4 @@
-"""A variant is how the model differs for one job: its adapter, its steering and its captures."""
+"""How the model differs for one job: its adapter, its steering and its captures."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Edit = Callable[["Tensor", "Tensor"], "Tensor"]  # from hidden states and their 
 
 
 class Site(NamedTuple):
-    """A site is a module that runs once in a pass, and whose output has a part for each token."""
+    """A module that runs once in a pass, and whose output has a part for each token."""
 
     name: str  # in the model, without its wrappers
     axis: int  # of the output, along which the tokens lie
@@ -24,7 +24,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A variant holds one job's options for the model's passes, already checked against the model."""
+    """One job's options for the model's passes, already checked against the model."""
 
     adapter: str | None = None  # None for whatever is active on the model
     vectors: Mapping[Site, Tensor] = field(default_factory=dict)  # added to those outputs

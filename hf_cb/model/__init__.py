@@ -1,1 +1,1 @@
-"""This layer borrows the user's model, tells whether it has changed, and leaves it as it was."""
+"""The user's model: borrowing it, telling whether it has changed, and leaving it as it was."""

@@ -1,4 +1,4 @@
-"""This module reads a model's PEFT adapters, and switches between them without a lasting change."""
+"""A model's PEFT adapters, and switches between them that leave no lasting change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WRAPPERS = ("ModulesToSaveWrapper", "TrainableTokensWrapper")
 
 
 class Factors(NamedTuple):
-    """These are one LoRA adapter's weights in one linear layer."""
+    """One LoRA adapter's weights in one linear layer."""
 
     down: torch.Tensor  # [rank, inputs]
     up: torch.Tensor  # [outputs, rank]
@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """PEFT's `generate` passes `adapter_names` on through a hook on each layer. This has read them."""
+    """The `adapter_names` that PEFT's `generate` passes on through a hook on each layer."""
 
     names: list[str]
     without_hooks: list[Patch]
@@ -76,13 +76,13 @@ def acts_in_layers(config: Any) -> bool:
 
 def _adapters_in(layer: Any) -> set[str]:
     if _is_wrapper(layer):
-        return set(layer._adapters)
+        return set(getattr(layer, compat.WRAPPED_ADAPTERS))
     return {key for name in layer.adapter_layer_names for key in getattr(layer, name, ())}
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether it is one of PEFT's layers, which choose among adapters by their names."""
-    return "_active_adapter" in vars(module) or hasattr(type(module), "adapter_layer_names")
+    """Tell whether it is one of PEFT's layers, which choose among adapters by their names."""
+    return compat.ACTIVE_ADAPTER in vars(module) or hasattr(type(module), "adapter_layer_names")
 
 
 def _is_wrapper(layer: nn.Module) -> bool:
@@ -110,8 +110,8 @@ def activating(layers: Iterable[nn.Module], name: str) -> list[Patch]:
     for layer in (inner for outer in layers for inner in outer.modules() if is_layer(inner)):
         is_off = name == BASE or (_is_wrapper(layer) and name not in _adapters_in(layer))
         patches += [
-            (vars(layer), "_active_adapter", [] if is_off else [name]),
-            (vars(layer), "_disable_adapters", is_off),
+            (vars(layer), compat.ACTIVE_ADAPTER, [] if is_off else [name]),
+            (vars(layer), compat.DISABLED, is_off),
         ]
         # Shadow runs a network of its own, from hooks that ask their object for the adapter.
         tuners = (vars(hook.__self__) for hook in compat.hooks_of(layer) if ismethod(hook))
@@ -120,7 +120,7 @@ def activating(layers: Iterable[nn.Module], name: str) -> list[Patch]:
 
 
 def acts_on_each_token(layer: Any) -> bool:
-    """Whether we know that the layer does, under all of its adapters. The probe has seen only one."""
+    """Tell whether it is known to be tokenwise under all its adapters. The probe has seen only one."""
     kind = type(layer)
     if package_of(kind) != "peft" or is_users(kind.forward) or "forward" in vars(layer):
         return False
@@ -214,7 +214,7 @@ def routing_of(model: nn.Module) -> Routing | None:
 
 
 def remove_routing(model: nn.Module) -> None:
-    """PEFT leaves its hooks on the model if `generate` raises, and they would route the next call."""
+    """Remove the hooks that PEFT leaves behind if `generate` raises. They would route the next call."""
     for hooks in filter(None, (compat.hook_tables(one)[0] for one in compat.modules_of(model))):
         for key in [key for key, hook in hooks.items() if _routes(hook)]:
             del hooks[key]

@@ -1,4 +1,4 @@
-"""This module reads, by value, all that a pass depends on besides the content of the model's tensors.
+"""A reading, by value, of all that a pass depends on besides the content of the model's tensors.
 
 That is each module's attributes, the code of its class and of its file, and whatever the user's
 code among these can name. `identity.py` is the interface to this.
@@ -30,8 +30,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from . import compat
 from .code import LIBRARIES, is_users, layers_of, names_in, package_of
-from .hooks import Hook, find_hooks, is_pure
+from .hooks import Hook, find_hooks
 from .patches import patch_stack
+from .purity import is_pure
 
 MAX_THINGS = 20_000  # that are read inside objects other than modules and configs
 MAX_DEPTH = 16  # of such objects, one inside the other
@@ -65,7 +66,7 @@ _unpatched: dict[
 
 
 class Pinned:
-    """This stands for a thing that is known only by its address, which Python gives out again once it is freed.
+    """A stand-in for a thing that is known only by its address, which Python reuses once it is freed.
 
     A weak reference equals nothing after that, and does not keep the model alive. What cannot have
     one is kept alive.
@@ -291,7 +292,7 @@ class Attributes:
                 self._read(hook)
 
     def _read_function(self, function: FunctionType) -> None:
-        """By its code, since a trainer wraps `forward` in a new closure around every call."""
+        """Read it by its code, since a trainer wraps `forward` in a new closure around every call."""
         self.facts.append(function.__code__)
         cells = function.__closure__ or ()
         if package_of(function) == "torch" and (original := compat.uncompiled(function)):
@@ -329,7 +330,7 @@ class Attributes:
             self._read_inside({n: names[n] for n in used if not n.endswith(compat.CLASS_CACHES)})
 
     def _read_namespace(self, holder: type | ModuleType, is_shared: bool = False) -> None:
-        """Of a library. A function that is patched in shows here, as does a switch of the file's."""
+        """Read a library's class or file, for functions that are patched in, and for its switches."""
         if isinstance(holder, ModuleType):  # else a first warning would look like a change
             vars(holder).setdefault("__warningregistry__", {})
         self._namespaces.append(names := vars(holder))
@@ -375,7 +376,7 @@ class Attributes:
         return settings
 
     def _read_inside(self, thing: object) -> None:
-        """Such a thing may lead anywhere, as to a trainer and its data, so there is a limit."""
+        """Read within a limit, since such a thing may lead anywhere, as to a trainer and its data."""
         self._depth += 1
         self._read(thing)
         self._depth -= 1

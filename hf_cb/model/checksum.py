@@ -1,4 +1,4 @@
-"""Checksums and samples tell whether tensors have changed, since a write through `.data` leaves no trace.
+"""Checksums and samples of tensors, which show even a write through `.data`.
 
 A tensor's bytes are read as a table of integers, which is summed along both axes. That is exact,
 whatever the order of summing. To go unseen, a change must cancel in every row and every column, so
@@ -22,7 +22,7 @@ Kernel = Callable[[list[torch.Tensor]], torch.Tensor]  # gives the same sums fas
 
 
 class Values:
-    """Values are a few tensors, one for each device and dtype, that stand for the content of many."""
+    """A few tensors, one for each device and dtype, that stand for the content of many."""
 
     def __init__(self, parts: Iterable[torch.Tensor]) -> None:
         alike = defaultdict(list)
@@ -31,7 +31,7 @@ class Values:
         self.joined = [torch.cat(some).view(torch.uint8) for some in alike.values()]
 
     def equals(self, other: Values) -> bool:
-        """Bit for bit, with one read back for each device and dtype."""
+        """Compare bit for bit, with one read back for each device and dtype."""
         return len(self.joined) == len(other.joined) and all(
             ours.device == theirs.device and ours.equal(theirs)
             for ours, theirs in zip(self.joined, other.joined, strict=True)
@@ -43,7 +43,7 @@ class Values:
 
 
 class Checksum(Values):
-    """A checksum covers every bit of some tensors.
+    """A checksum of every bit of some tensors.
 
     It takes a three-hundredth of their memory, on their devices.
     """
@@ -57,7 +57,7 @@ class Checksum(Values):
 
 
 class Sample:
-    """A sample picks some values of each tensor, which are quick to read again. It comes in parts.
+    """Some values of each tensor, which are quick to read again. It comes in parts.
 
     The first part has a few values of every tensor, in which any step of training shows. With
     `is_wide`, the other parts together have one from every row and every column.
@@ -78,7 +78,7 @@ class Sample:
         return len(self._parts)
 
     def parts_at(self, turn: int) -> list[int]:
-        """The first part, and one of the others."""
+        """Pick the first part, and one of the others in turn."""
         return [0, 1 + turn % (len(self) - 1)] if len(self) > 1 else [0]
 
     def read(self, part: int) -> Values:
@@ -86,7 +86,7 @@ class Sample:
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """Not if it is offloaded, or more than its bytes."""
+    """Tell whether its bytes are at hand, and are all that there is to it."""
     is_plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
     return is_plain and bool(tensor.data_ptr() or not tensor.numel())
 

@@ -1,6 +1,6 @@
-"""This module holds every private name of transformers, torch and accelerate that we rely on.
+"""The private names of transformers, torch, accelerate, PEFT, bitsandbytes and `kernels` that we rely on.
 
-So a new version of one of them can break only this file.
+tests/test_compat.py checks that each exists. `trl.py` has TRL's own.
 """
 
 from __future__ import annotations
@@ -62,11 +62,12 @@ COMPUTING_WRAPPERS = frozenset(
         ("trl.trainer.utils", "_fused_forward"),
         ("trl.trainer.grpo_trainer", "cast_forward_to_fp32"),
         ("trl.trainer.grpo_trainer", "cast_outputs_to_original_dtype"),
-        ("trl.models.utils", "make_inputs_require_grad"),
         ("peft.peft_model", "make_inputs_require_grad"),
         ("peft.utils.other", "make_inputs_require_grad"),
     ]
 )
+# Of PEFT's layers: the names of the adapters in use, whether they are off, and a wrapper's own.
+ACTIVE_ADAPTER, DISABLED, WRAPPED_ADAPTERS = "_active_adapter", "_disable_adapters", "_adapters"
 ROUTES_ROWS = "_enable_peft_forward_hooks"  # a method of those of PEFT's tuners that mix adapters
 GROWS_TABLE = "make_weights"  # a method of position embeddings that have no last position
 
@@ -81,7 +82,7 @@ def merge_options(
 
 
 def config_defaults() -> dict[str, Any]:
-    """Every field of a generation config, with the value that it has when nobody sets it."""
+    """Return every field of a generation config, with the value that it has when nobody sets it."""
     return vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
 
 
@@ -90,7 +91,7 @@ def check_inputs(model: Model, inputs: ModelInputs) -> None:
 
 
 def resolve_special_tokens(model: Model, config: GenerationConfig) -> None:
-    """The three functions below need this first."""
+    """Put the special tokens into the config as tensors. The three functions below need this first."""
     model._prepare_special_tokens(config, True, device="cpu")
 
 
@@ -100,7 +101,7 @@ def eos_tokens(config: GenerationConfig) -> frozenset[int]:
 
 
 def pad_token(config: GenerationConfig) -> int | None:
-    """It falls back on the first EOS token."""
+    """Return the pad token, or else the first EOS token."""
     token = config._pad_token_tensor
     return None if token is None else int(token)
 
@@ -137,25 +138,25 @@ def next_inputs(model: Model, outputs: ModelOutput, inputs: ModelInputs) -> Mode
 
 
 def encoder_input(model: Model) -> str:
-    """The name of what stock takes as `inputs`."""
+    """Name the argument that stock takes as `inputs`."""
     return str(getattr(getattr(model, "encoder", None), "main_input_name", model.main_input_name))
 
 
 def decoder_start(config: GenerationConfig) -> torch.Tensor:
-    """One token, or one for each row. It needs `resolve_special_tokens` first."""
+    """Return one token, or one for each row. It needs `resolve_special_tokens` first."""
     return config._decoder_start_token_tensor
 
 
 def decoder_prompts(
     model: Model, rows: int, given: torch.Tensor | None, start: torch.Tensor
 ) -> torch.Tensor:
-    """The `decoder_input_ids`, to which stock may add the start token."""
+    """Make the `decoder_input_ids`, to which stock may add the start token."""
     inputs = {} if given is None else {"decoder_input_ids": given}
     return model._prepare_decoder_input_ids_for_generation(rows, "", inputs, start, start.device)[0]
 
 
 def sample_loop(model: Model, ids: torch.Tensor, **arguments: Any) -> Any:
-    """Greedy search and sampling."""
+    """Run stock's loop for greedy search and sampling."""
     return model._sample(ids, **arguments)
 
 
@@ -167,14 +168,14 @@ def has_own_loop(model: Model) -> bool:
 
 
 def has_own_encoding(model: Model) -> bool:
-    """Whether it has replaced a step by which stock runs the encoder and starts the decoder."""
+    """Tell whether it has replaced a step by which stock runs the encoder and starts the decoder."""
     steps = [name for name in vars(GenerationMixin) if name.endswith("_kwargs_for_generation")]
     steps += "_prepare_model_inputs", "_prepare_decoder_input_ids_for_generation"
     return any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in steps)
 
 
 def token_texts(tokenizer: PreTrainedTokenizerBase) -> dict[int, Any]:
-    """What each token adds to a text, where stock looks for stop strings: all str, or all bytes."""
+    """Return what each token adds to a text, where stock looks for stop strings: all str, or all bytes."""
     mode = StopStringCriteria._get_stop_string_matching_mode(tokenizer)
     texts, ids = StopStringCriteria.clean_tokenizer_vocab(tokenizer, stop_string_matching_mode=mode)
     return dict(zip(ids, texts, strict=True))
@@ -184,7 +185,7 @@ def token_texts(tokenizer: PreTrainedTokenizerBase) -> dict[int, Any]:
 
 
 def pipeline_options(pipeline: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """What it will pass to `generate`, but for its defaults."""
+    """Return what it will pass to `generate`, but for its defaults."""
     kept = getattr(pipeline, "_generate_kwargs", None)
     if kept is None:  # older versions merge them into a config
         kept = {"generation_config": getattr(pipeline, "generation_config", None)}
@@ -192,7 +193,7 @@ def pipeline_options(pipeline: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def generates_as(pipeline: Any, kind: Any) -> bool:
-    """Whether a subclass has left the call to `generate` as it is."""
+    """Tell whether a subclass has left the call to `generate` as it is."""
     return type(pipeline)._forward is kind._forward and type(pipeline).forward is kind.forward
 
 
@@ -231,7 +232,7 @@ def template_variables(template: str) -> frozenset[str]:
 
 
 def keeps_state_on_layers(model: Model) -> bool:
-    """As RecurrentGemma does, outside its cache."""
+    """Tell whether it keeps recurrent state outside its cache, as RecurrentGemma does."""
     return any("recurrent_states" in vars(module) for module in modules_of(model))
 
 
@@ -243,12 +244,12 @@ def takes_default_cache(model: Model) -> bool:
 
 
 def hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
-    """Its forward hooks, or those that every module has."""
+    """List its forward hooks, or those that every module has."""
     return [hook for table in hook_tables(module) for hook in table.values()]
 
 
 def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The live tables of hooks before and after a module's forward, or every module's."""
+    """Return the live tables of hooks before and after a module's forward, or every module's."""
     if module is None:
         everywhere = nn.modules.module
         return everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks
@@ -266,7 +267,7 @@ def call_attribute(module: nn.Module) -> str:
 
 
 def parts_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """The module's live tables of parameters, buffers and children."""
+    """Return the module's live tables of parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
 
 
@@ -297,7 +298,7 @@ def kernel_functions(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def twin_of(module: nn.Module, **parameters: Any) -> nn.Module:
-    """A shallow copy with buffers of its own, and with these parameters."""
+    """Make a shallow copy with buffers of its own, and with these parameters."""
     twin = copy.copy(module)
     twin._parameters = module._parameters | parameters
     twin._buffers = {
@@ -314,12 +315,12 @@ def tensor_class(device: torch.device) -> type:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Counts changes in place, except those through `.data` or in inference mode."""
+    """Count its changes in place, except those through `.data` or in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """Those that a subclass wraps, as a quantized weight does its integers and scales."""
+    """List those that a subclass wraps, as a quantised weight does its integers and scales."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return [part for name in names if torch.is_tensor(part := getattr(tensor, name))]
 
@@ -340,13 +341,13 @@ def inside_compiled(wrapper: object) -> nn.Module | None:
 
 
 def execution_device(module: nn.Module) -> torch.device | None:
-    """Where accelerate's hook moves the module's inputs."""
+    """Return the device to which accelerate's hook moves the module's inputs."""
     device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     return None if device is None else torch.device(device)
 
 
 def forward_name(module: nn.Module) -> str:
-    """The attribute that does the module's work: accelerate's hook wraps it under another name."""
+    """Name the attribute that does the module's work: accelerate's hook wraps it under another name."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
@@ -357,7 +358,7 @@ def calls_forward_by_name(function: object) -> bool:
 
 @functools.cache
 def writes_to(operation: Any) -> list[int | str]:
-    """The arguments that an ATen operation changes, by position or by keyword."""
+    """List the arguments that an ATen operation changes, by position or by keyword."""
     return [
         argument.name if argument.kwarg_only else index
         for index, argument in enumerate(operation._schema.arguments)
@@ -366,12 +367,12 @@ def writes_to(operation: Any) -> list[int | str]:
 
 
 def arguments_of(operation: Any) -> dict[str, Any]:
-    """The names of an ATen operation's arguments, with their defaults."""
+    """Return the names of an ATen operation's arguments, with their defaults."""
     return {argument.name: argument.default_value for argument in operation._schema.arguments}
 
 
 def reads_data(operation: Any, tensors: Sequence[Any]) -> bool:
-    """Whether the numbers in an ATen operation's tensors decide a shape, or reach Python."""
+    """Tell whether the numbers in an ATen operation's tensors decide a shape, or reach Python."""
     if operation is torch.ops.aten.index.Tensor:  # only with a mask
         return any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors[1:])
     tags = operation.tags
@@ -393,12 +394,12 @@ def tensors_in(nest: object) -> list[torch.Tensor]:
 
 
 def settings_of(autocast: torch.autocast) -> tuple[object, ...]:
-    """Those that it was made with, and not those that it saves when it is entered."""
+    """Return the settings that it was made with, and not those that it saves when it is entered."""
     return autocast.device, autocast.fast_dtype, autocast._enabled
 
 
 def has_modes() -> bool:
-    """Whether someone intercepts this thread's operations, as a FLOP counter does."""
+    """Tell whether someone intercepts this thread's operations, as a FLOP counter does."""
     return bool(torch._C._len_torch_dispatch_stack())
 
 

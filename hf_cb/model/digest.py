@@ -1,4 +1,4 @@
-"""This module names a picture or a source by its content, so that equal ones share their keys."""
+"""The digest of a picture or a source, by which equal ones share their keys."""
 
 from __future__ import annotations
 

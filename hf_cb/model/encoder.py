@@ -1,4 +1,4 @@
-"""This module calls the encoder of the user's model, as stock calls it."""
+"""The encoder of the user's model, called as stock calls it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Encoder:
-    """This runs the encoder on its own, and knows its width, its vocabulary and its longest input."""
+    """The encoder on its own, with its width, its vocabulary and its longest input."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -75,7 +75,7 @@ def as_output(states: torch.Tensor) -> BaseModelOutput:
 
 
 def placer_in(stack: nn.Module) -> nn.Module | None:
-    """The layer that embeds positions, if it counts them on from the length of the cache."""
+    """Find the layer that embeds positions, if it counts them on from the length of the cache."""
     layers = (module for module in stack.modules() if module is not stack)
     return next((layer for layer in layers if _takes_cache_length(type(layer).forward)), None)
 

@@ -1,4 +1,4 @@
-"""This module reads a layer of routed experts as the functions in transformers' registry do."""
+"""A layer of routed experts, read as the functions in transformers' registry read it."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _PRODUCTS = ("linear", "grouped_mm", compat.GROUPED_PRODUCT, "mm", "bmm", "matmu
 
 
 class Projection(NamedTuple):
-    """A projection holds one linear layer of all experts, as views of the model's tensors."""
+    """One linear layer of all experts, as views of the model's tensors."""
 
     weight: Tensor  # [experts, outputs, inputs], with any strides
     bias: Tensor | None  # [experts, outputs]
 
 
 class Experts(NamedTuple):
-    """This is what a layer of experts consists of. Its functions take a row for each choice."""
+    """The parts of a layer of experts. Its functions take a row for each choice."""
 
     up: Projection
     activation: Callable[[Tensor], Tensor]
@@ -78,7 +78,7 @@ def dispatcher_of(kind: type) -> Any:
 
 
 def registry_of(layer: nn.Module) -> Any:
-    """Quantised experts have a registry of their own."""
+    """Find the registry that a layer asks. Quantised experts have their own."""
     closure = inspect.getclosurevars(dispatcher_of(type(layer))).nonlocals
     return closure.get("experts_interface", REGISTRY)
 
@@ -93,7 +93,7 @@ def stock_function(layer: nn.Module, implementation: str | None) -> Callable[...
 
 
 def can_take_over(layers: list[Any]) -> bool:
-    """Whether all run one of transformers' plain functions, into which nothing has been patched."""
+    """Tell whether all run one of transformers' plain functions, into which nothing has been patched."""
     holders = torch, Tensor, nn.functional
     called = [getattr(holder, name, None) for holder in holders for name in _PRODUCTS]
     called += (value for value in vars(moe).values() if inspect.isfunction(value))

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 
 class ChangedByTrial(Fallback):
-    """The user's code has changed the model, or its own variables, in a pass of ours."""
+    """A change to the model, or to its own variables, that the user's code made in a pass of ours."""
 
 
 def lock_of(model: Model) -> threading.RLock:

@@ -1,4 +1,4 @@
-"""An identity is the one answer to "has the model changed?".
+"""The one answer to "has the model changed?".
 
 It comes at three depths: the model's code and attributes (`key`), where its tensors lie (`places`),
 and what they hold (`content`). Whatever we keep of a model is filed under these, in `kept.py`.
@@ -23,12 +23,12 @@ from . import compat
 from .attributes import Attributes
 from .checksum import Checksum, Kernel, Sample, can_read
 from .compat import Model
-from .hooks import first_that_writes
 from .modes import autocast_dtype
+from .purity import first_that_writes
 
 
 class Key(NamedTuple):
-    """A key holds a model's code and attributes, by value. It does not keep the model alive."""
+    """A model's code and attributes, by value. It does not keep the model alive."""
 
     layout: tuple[object, ...]  # all but the floats
     numbers: tuple[str, ...]
@@ -41,7 +41,7 @@ class Key(NamedTuple):
 
 
 class Identity:
-    """An identity describes a model as it is at one moment.
+    """A model as it is at one moment.
 
     Make it, and ask it, while the model is borrowed.
     """
@@ -75,7 +75,7 @@ class Identity:
         return self.key[:2] == key[:2]
 
     def is_current(self) -> bool:
-        """Whether the model is still as it was read, unless a tensor was written through `.data`."""
+        """Tell whether the model is still as it was read. A write through `.data` does not show."""
         return (
             self._modes == _modes(self._device)
             and self._attributes.is_unchanged()
@@ -83,7 +83,7 @@ class Identity:
         )
 
     def attributes_have_changed(self) -> bool:
-        """Unlike `is_current`, it goes by value, so an attribute that was set anew is no change."""
+        """Compare by value, so that an attribute which was set anew is no change."""
         if self._attributes.is_unchanged():
             return False
         return not Identity(self._model, self._device).has_attributes_of(self.key)
@@ -118,7 +118,7 @@ class Identity:
         return Sample(self._readable, is_wide)
 
     def description(self) -> str | None:
-        """The key as another process would have it. None if the model runs the user's code."""
+        """Write the key as another process would have it. Return None if the model runs the user's code."""
         if self.has_users_code:
             return None
         facts = self.key.layout
@@ -127,7 +127,7 @@ class Identity:
         return repr([_installation(), *map(_stamp, files), named, self.key.numbers])
 
     def _places_now(self) -> list[object]:
-        """With how often each was written, as far as torch counts that."""
+        """Read where the tensors lie, and how often each was written, as far as torch counts that."""
         measures = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("dtype")
         tensors = self._readable
         shapes = list(map(tuple, map(attrgetter("shape"), tensors)))
@@ -135,14 +135,14 @@ class Identity:
 
 
 def _modes(device: torch.device) -> tuple[object, ...]:
-    """torch's settings that change what a pass computes."""
+    """Read torch's settings that change what a pass computes."""
     precision = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision
     return device, autocast_dtype(device), precision
 
 
 @cache
 def _installation() -> list[object]:
-    """Our own source, and the files of transformers that every model uses."""
+    """Stamp our own source, and the files of transformers that every model uses."""
     ours = Path(__file__).parents[1].rglob("*.py")
     theirs = map(Path(transformers.__file__).with_name, ("cache_utils.py", "masking_utils.py"))
     versions = [sys.version, torch.__version__, transformers.__version__]

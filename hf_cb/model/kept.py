@@ -1,4 +1,4 @@
-"""One record holds all that we keep of a model from one call to the next. `hf_cb.release` drops it."""
+"""All that we keep of a model from one call to the next. `hf_cb.release` drops it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..core.stats import Stats
 
 @dataclass
 class ModelRecord:
-    """This record holds what is kept of one model.
+    """The things that are kept of one model.
 
     Nothing in it may refer to the model, which could then never be freed.
 

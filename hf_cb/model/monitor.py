@@ -1,4 +1,4 @@
-"""The monitor notices that a model has changed between two steps, and counts the changes."""
+"""The detection of changes to a model between two steps."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
 
 
 class Monitor:
-    """A monitor watches one model for as long as a generator lasts. Ask it while the model is borrowed."""
+    """The count of one model's changes while a generator lasts. Ask it while the model is borrowed."""
 
     def __init__(self, is_wide: bool = False) -> None:
         """With `is_wide`, glances take turns to read a value from every row and every column."""

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class _Owner(threading.local):
-    """What a thread knows while it runs one of our forward passes. A model's layers offer no other way in."""
+    """A thread's state during one of our forward passes. A model's layers offer no other way in."""
 
     active = False
     pack: object = None

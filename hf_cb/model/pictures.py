@@ -1,4 +1,4 @@
-"""These functions take a processor's image tensors apart into pictures, and join pictures again."""
+"""A processor's image tensors, taken apart into pictures and joined again."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def joined(pictures: list[Picture], axis: int = 0) -> Tensors:
 
 
 def inputs_for_stock(media: Media, device: torch.device) -> Tensors:
-    """What the processor would have made of this row alone, besides its ids."""
+    """Return what the processor would have made of this row alone, besides its ids."""
     inputs = joined(media.pictures, axis=int(media.pictures[0].is_nested)) | media.by_token
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 

@@ -1,4 +1,4 @@
-"""This module keeps processes that share a sharded model at equally many forward passes."""
+"""The votes that keep processes which share a sharded model at equally many forward passes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ TO_STOCK = 1 << 20  # a vote that outweighs those of all processes
 
 
 def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
-    """Whether processes must keep in step, by stock's reading of `synced_gpus`."""
+    """Tell whether processes must keep in step, by stock's reading of `synced_gpus`."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
     return (
@@ -25,7 +25,7 @@ def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
 
 
 class Ranks:
-    """Between passes, each process says whether it has work of its own.
+    """The processes of a sharded model. Between passes, each says whether it has work of its own.
 
     It does so just as stock does, since another process may be in stock's loop, with a picture:
     never before the first pass, twice before the second, then once before each.
@@ -40,19 +40,19 @@ class Ranks:
         self.passes += 1
 
     def needs_idle_pass(self) -> bool:
-        """Whether a process with no work left must run a pass, because others are still busy."""
+        """Tell whether a process with no work left must run a pass, because others are still busy."""
         others_are_busy = self._vote(0)
         self.passes = self.passes + 1 if others_are_busy else 0
         return others_are_busy
 
     def call_all_to_stock(self) -> None:
-        """Stock starts with a pass, so it cannot join processes that are under way."""
+        """Send the other processes to stock too. Stock starts with a pass, so it cannot join them."""
         if self.passes:
             self._sum(TO_STOCK)
             self.passes = 0
 
     def _vote(self, mine: int) -> bool:
-        """Whether a pass follows."""
+        """Return whether a pass follows."""
         if not self.passes:
             return True
         for vote in (1, mine) if self.passes == 1 else (mine,):

@@ -1,4 +1,4 @@
-"""LongRoPE and dynamic RoPE pick their frequencies by the largest position in the batch, so one row changes another.
+"""LongRoPE and dynamic RoPE, whose frequencies follow a batch's largest position, so one row changes another.
 
 Here every token gets the frequencies of its *horizon*: the length that its own sequence would have had when stock
 `generate` fed it, alone and on a fresh model.
@@ -19,7 +19,7 @@ from .patches import Patch, replace_forward
 
 
 class LengthDependentRope:
-    """This class finds such rotary layers in a model, and patches them for a pass.
+    """A model's rotary layers of this kind, with their patches for a pass.
 
     It is false if there are none.
     """
@@ -38,7 +38,7 @@ class LengthDependentRope:
         return [max(at_once, position + 1) for position in range(first, last)]
 
     def patches(self, horizons: list[int] | None) -> list[Patch]:
-        """Without `horizons`, all tokens have that of the largest position."""
+        """Make the patches for one pass. Without `horizons`, all tokens have that of the largest position."""
         return [
             replace_forward(m, partial(_embed, m, horizons), compat.forward_name(m))
             for m in self.modules
@@ -55,7 +55,7 @@ def _depends_on_length(module: torch.nn.Module) -> bool:
 
 
 def _length_at_which_cache_is_dropped(model: Model) -> int | None:
-    """Phi-3 and its kin compute the whole sequence again when it outgrows the short frequencies."""
+    """Find where Phi-3 and its kin compute the whole sequence again, with their long frequencies."""
     switch = getattr(model.config, "original_max_position_embeddings", None)
     if switch is None:
         return None
@@ -111,7 +111,7 @@ def _embed(
 
 
 def unscaled_length(config: PreTrainedConfig) -> int:
-    """All horizons up to this one have the same frequencies."""
+    """Return the horizon up to which all have the same frequencies."""
     parameters = config.rope_parameters
     sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
     limit = config.max_position_embeddings

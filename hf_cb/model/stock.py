@@ -1,4 +1,4 @@
-"""This module calls stock `generate`, registered or not."""
+"""Calls of stock `generate`, whether or not the strategy is registered."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These ops give each token of a pass its own adapter. The user's weights are only read.
+"""The ops that give each token of a pass its own adapter. The user's weights are only read.
 
 A token's *choice* is its adapter's place in the list that `patches` was given.
 """
@@ -25,7 +25,7 @@ CHOICES = "adapter choices"  # in `Pack.inputs`: `[1, tokens]`
 
 @dataclass(frozen=True)
 class MixedLora(Op):
-    """This op computes what each token's LoRA adapter adds to the result of a linear layer.
+    """The term that each token's LoRA adapter adds to the result of a linear layer.
 
     Its arguments are `x`, the `[tokens, 1]` choices, and for each choice its two factors or Nones.
     """
@@ -56,7 +56,7 @@ class MixedLora(Op):
 
 @dataclass(frozen=True)
 class ByAdapter(Op):
-    """This op runs an adapter layer's own forward once for each choice, on that choice's tokens.
+    """An adapter layer's own forward, run once for each choice, on that choice's tokens.
 
     It serves DoRA, embeddings and `modules_to_save`. Its arguments are `[1, tokens, ...]` and the
     `[1, tokens]` choices.

@@ -1,4 +1,4 @@
-"""This module takes over routed experts, through transformers' registry of their functions.
+"""Routed experts, taken over through transformers' registry of their functions.
 
 Seen from outside, experts act on each token alone: only their products sort the tokens. So those are
 an op, and the router and the activation stay the model's own code, which is recorded like any other.
@@ -24,7 +24,7 @@ NAME = "hf_cb_experts"
 
 @dataclass(frozen=True)
 class ExpertProduct(Op):
-    """This op multiplies each token by the weights of the experts that it has chosen.
+    """The product of each token with the weights of the experts that it has chosen.
 
     `plain/experts.py` describes its arguments: `x`, `index`, `weight` and `bias`.
     """
@@ -80,7 +80,7 @@ def _stock_name(layer: nn.Module) -> str | None:
 
 
 def _is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether it has just the states, the choices and their weights, each with a row for a token."""
+    """Tell whether it has just the states, the choices and their weights, each with a row for a token."""
     if kwargs or len(args) != 3 or not all(map(_is_plain_matrix, args)):
         return False
     hidden, index, weights = args

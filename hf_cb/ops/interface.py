@@ -1,4 +1,4 @@
-"""This module patches attention in, through transformers' registries of attention and of masks.
+"""The way into a model's attention, through transformers' registries of attention and of masks.
 
 Our entries there lead a model's layers to the current pack.
 """
@@ -59,7 +59,7 @@ def config_patches(host: Host, name: str) -> list[Patch]:
 
 
 class PassThroughCache(Cache):
-    """This cache holds nothing, since the pack stores keys and values when attention receives them.
+    """A cache that holds nothing, since the pack stores keys and values when attention receives them.
 
     Recurrent layers that we have taken over find no state in it. Any other is refused.
     """
@@ -96,7 +96,7 @@ class PassThroughCache(Cache):
 
 
 class PastLength:
-    """This stands for a cache's length, so that `arange(tokens) + length` gives each token's position."""
+    """A stand-in for a cache's length, such that `arange(tokens) + length` gives each token's position."""
 
     def __init__(self, positions: torch.Tensor) -> None:
         self.positions = positions

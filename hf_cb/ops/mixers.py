@@ -1,4 +1,4 @@
-"""This module leads a model's recurrent layers to our ops.
+"""The way from a model's recurrent layers to our ops.
 
 transformers has no registry for them, but its files all call the same few functions. A layer gets a
 copy of its forward that calls these in their place. Each does in PyTorch what acts on one token
@@ -16,9 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from ..model.code import is_users, names_in
+from ..model.code import innermost, is_users, names_in, reach_users_code, rebound
 from ..model.patches import Patch, replace_forward
-from ..model.rebinding import innermost, reach_users_code, rebound
 from .errors import Unsupported
 from .pack import current_pack
 from .plain.recurrent import DeltaRule
@@ -28,7 +27,7 @@ IS_PROMPT = "is of a prompt"  # in `Pack.inputs`: `[1, tokens, 1]`, which is 0 i
 
 
 class InPool:
-    """Our functions return this where the model's would return a state."""
+    """The result of our functions where the model's would return a state."""
 
     def to(self, *args: Any) -> InPool:
         return self
@@ -44,7 +43,7 @@ def patches(modules: Sequence[nn.Module], device: torch.device) -> list[Patch]:
 
 
 def limits_steps(module: nn.Module) -> bool:
-    """Mamba-2 may limit its step size in a prompt, and does not in decoding.
+    """Tell whether it limits its step size in a prompt and not in decoding, as Mamba-2 may.
 
     The state after an answer then differs from the one after a prompt with the same tokens.
     """
@@ -67,7 +66,7 @@ def _forward_for(kind: type[nn.Module], device: torch.device) -> Callable[..., A
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    """States are float32 or wider, whatever the model computes in."""
+    """Cast to float32, unless it is wider. States have that, whatever the model computes in."""
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
@@ -147,7 +146,7 @@ def _mamba_scan(
     cache: object,
     **_: Any,
 ) -> Tensor:
-    """It has one head, whose values are the channels. Its tensors have the tokens last."""
+    """Run it as one head, whose values are the channels. Its tensors have the tokens last."""
     pack, bias = current_pack(), layer.dt_proj.bias
     x, step, gate = (_wide(one[0].T) for one in (hidden, time_step, gate))
     step = nn.functional.softplus(step if bias is None else step + _wide(bias))

@@ -1,4 +1,4 @@
-"""These packs serve a pass with pictures in it, whose tokens may attend both ways."""
+"""The packs for a pass with pictures in it, whose tokens may attend both ways."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .plain.call import Call
 
 
 class PicturePack(Pack):
-    """This pack attends as for text, and then again for each segment whose mask differs from that."""
+    """A pack that attends as for text, and then again for each segment whose mask differs from that."""
 
     def __init__(self, pack: Pack, segments: list[Segment], layers: list[Window]) -> None:
         """`layers` has the window of each: a mask for pictures does not tell it."""
@@ -51,7 +51,7 @@ class PicturePack(Pack):
         return output
 
     def _odd_masks(self, pattern: Pattern, window: Window) -> dict[int, torch.Tensor]:
-        """Among a segment's own tokens. The model thinks that the pack is one sequence."""
+        """Find the masks among a segment's own tokens that are not causal. The model sees one sequence."""
         masks = {}
         for segment, tokens in self._tokens.items():
             places = torch.arange(tokens.start, tokens.stop, device=pattern.device)
@@ -66,7 +66,7 @@ class PicturePack(Pack):
 
 
 class ListeningPack(Pack):
-    """This pack notes each layer's window, and stores nothing."""
+    """A pack that notes each layer's window, and stores nothing."""
 
     def __init__(self, windows: list[Window]) -> None:
         self.begin(windows)

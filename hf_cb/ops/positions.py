@@ -1,4 +1,4 @@
-"""This module gives each token its own position, in layers that would count from the pack's start.
+"""Each token's own position, in layers that would count from the start of the pack.
 
 We do not know their formulas. They are asked once for all positions, and the answers are *tables*,
 in which a pass looks its tokens up.
@@ -24,17 +24,17 @@ Start = Callable[[torch.Tensor, list[Patch]], object]
 
 
 class Bias(NamedTuple):
-    """This table travels to attention in the place of a `position_bias`. See `Call.bias`."""
+    """A table that travels to attention in the place of a `position_bias`. See `Call.bias`."""
 
     table: torch.Tensor
 
 
 class _Found(Exception):
-    """This ends a pass that has given what it was for."""
+    """The early end of a pass that has given what it was for."""
 
 
 class Positions:
-    """This holds the tables of an encoder or a decoder, and the patches that look tokens up in them."""
+    """The tables of an encoder or a decoder, and the patches that look tokens up in them."""
 
     def __init__(self, host: Host, stack: torch.nn.Module, start: Start) -> None:
         self.host, self.start = host, start
@@ -53,7 +53,7 @@ class Positions:
         self.size = size
 
     def index(self, ids: list[int], positions: list[int]) -> list[int]:
-        """What stands for each token's position in a pass."""
+        """Return each token's row in the tables."""
         if self.pad not in ids:
             return positions
         return [at + self.size * (id == self.pad) for id, at in zip(ids, positions, strict=True)]
@@ -65,7 +65,7 @@ class Positions:
         return self._answering([partial(Bias, table) for table in self.tables], embed)
 
     def blank_patches(self) -> list[Patch]:
-        """For a pass in which positions do not matter."""
+        """Make the patches for a pass in which positions do not matter."""
         return self._answering([type(None)] * len(self.biasers), partial(torch.zeros, ()))
 
     def _answering(
@@ -82,7 +82,7 @@ class Positions:
         return [replace_forward(placer, forward, compat.forward_name(placer))] if placer else []
 
     def _embeddings(self, size: int) -> torch.Tensor:
-        """Those of an ordinary token, and then those of the pad token, if they differ."""
+        """Tabulate those of an ordinary token, and then those of the pad token, if they differ."""
         pad = getattr(self.placer, "padding_idx", None)
         table = self._ask(size, int(pad == 0))
         if pad is None or (of_pad := self._ask(size, pad)).equal(table):

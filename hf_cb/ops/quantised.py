@@ -1,4 +1,4 @@
-"""These ops stand for quantised layers, so that no expanded copy of a weight gets into a recording.
+"""The ops that stand for quantised layers, so that no expanded copy of a weight gets into a recording.
 
 Our product reads torchao's weight-only integers where they lie, and rounds no activation. Any other
 quantised layer is one opaque node, which runs the layer's own code.
@@ -29,7 +29,7 @@ _LIBRARIES = ("torchao", "bitsandbytes")
 
 @dataclass(frozen=True)
 class QuantisedLinear(Linear):
-    """This op computes `x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
+    """`x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         x, integers, bias, *scaling = tensors
@@ -38,7 +38,7 @@ class QuantisedLinear(Linear):
 
 @dataclass(frozen=True)
 class OpaqueLayer(Op):
-    """This op runs a layer's own forward on one tensor.
+    """A layer's own forward on one tensor.
 
     It gets all tokens, as in a live pass, since some layers scale their input by all of them.
     """
@@ -57,7 +57,7 @@ class OpaqueLayer(Op):
 
 
 def is_quantised_layer(module: nn.Module) -> bool:
-    """Whether it is a library's own layer, with no layers inside, that holds a quantised weight."""
+    """Tell whether it is a library's own layer, with no layers inside, that holds a quantised weight."""
     if compat.children_of(module) or "forward" in vars(module):
         return False
     parts = (type(module), *map(type, module.parameters(recurse=False)))

@@ -1,4 +1,4 @@
-"""This module patches attention into an encoder-decoder model, as `interface.py` does into others.
+"""The way into the attention of an encoder-decoder model, as `interface.py` is for others.
 
 The decoder's layer `i` keeps its own keys and the source's in the same tensor, in different slots.
 Until they are written, the encoder's layers take turns in those of layer 0.
@@ -35,7 +35,7 @@ def register() -> None:
 
 
 def stand_in_cache(length: Callable[[], int], projected: int) -> EncoderDecoderCache:
-    """So many layers are told that they have the source's keys already."""
+    """Make a cache that tells so many layers that they have the source's keys already."""
     own, across = (interface.PassThroughCache(length) for _ in "12")
     cache, blank = EncoderDecoderCache(own, across), torch.zeros(1, 1, 1, 1)
     across.layers = [SimpleNamespace(keys=blank, values=blank)] * projected
@@ -44,7 +44,7 @@ def stand_in_cache(length: Callable[[], int], projected: int) -> EncoderDecoderC
 
 
 def _mask(mask_function: Callable[..., torch.Tensor], **others: Any) -> object:
-    """None hides nothing. False is a mask that we cannot follow."""
+    """Return a window, None if the mask hides nothing, or False if we cannot follow it."""
     if mask_function is bidirectional_mask_function:
         return None
     return owner.stage != "encoder" and interface.window_of(mask_function, **others)

@@ -1,4 +1,4 @@
-"""A tap steers a module's output, or captures it, with other settings for each token of a pass."""
+"""Taps, which steer or capture a module's output, with other settings for each token of a pass."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ HIDDEN_STATE = "hidden state "  # with a number, it names an entry of `Pack.outp
 
 
 class Taps(NamedTuple):
-    """This lists the taps of a pass: those that any of its jobs needs, and perhaps more.
+    """The taps of a pass: those that any of its jobs needs, and perhaps more.
 
     A steered site reads its vectors from `Pack.inputs`, under its `str`. A captured one fills
     `Pack.outputs`, under its name.
@@ -150,7 +150,7 @@ def _tap_model(taps: Taps, call: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 @dataclass(frozen=True)
 class OwnEdits(Op):
-    """This op calls each job's `steer` function for one site, on the tokens of that job."""
+    """The call of each job's `steer` function for one site, on the tokens of that job."""
 
     site: Site
 

@@ -1,1 +1,1 @@
-"""The probe picks the fastest runner that gives stock's answers for a model. Start at `choose.py`."""
+"""The choice of the fastest runner that gives stock's answers for a model. Start at `choose.py`."""

@@ -1,4 +1,4 @@
-"""The probe picks a runner by what the model does, not by its name.
+"""The probe, which picks a runner by what the model does, not by its name.
 
 Three short prompts go through stock's steps, each alone. Then each runner, fastest first, runs them together, with a
 chunked prefill, a refill and a trim. The first that gives the same logits is the one.
@@ -58,7 +58,7 @@ T = TypeVar("T")
 
 
 def choose_runner(host: Host) -> Choice:
-    """The fastest runner that gives stock's answers for the model as it is now."""
+    """Pick the fastest runner that gives stock's answers for the model as it is now."""
 
     def choose() -> Choice:
         objection = examine(host)
@@ -74,7 +74,7 @@ def choose_runner(host: Host) -> Choice:
 
 
 def stock_steps(host: Host, reason: str | None) -> Choice:
-    """The choice that is right for any model, and needs no probe."""
+    """Return the choice that is right for any model, and needs no probe."""
     has_state = compat.keeps_state_on_layers(host.model)
     return Choice(kinds.STATEFUL if has_state else kinds.STOCK_STEPS, reason)
 
@@ -82,7 +82,7 @@ def stock_steps(host: Host, reason: str | None) -> Choice:
 def obstacle_to_pictures(
     host: Host, kind: Kind, topic: str, sample: Callable[[], Job]
 ) -> str | None:
-    """We cannot make up a model's images, so this probe takes a `sample` of the caller's."""
+    """Say why a runner cannot take images. We cannot make them up, so this probes a `sample` of the caller's."""
 
     def probe() -> Choice:
         return Choice(kind, host.trial(partial(_try_pictures, kind, host, sample())))
@@ -93,7 +93,7 @@ def obstacle_to_pictures(
 
 
 def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
-    """The prompt goes in twice: once whole, and once in two pieces, the first of them in its pass."""
+    """Run the prompt twice: once whole, and once in two pieces, the first of them in its pass."""
     assert job.prompt.media
     texts = _texts(host)
     steps, answer = SHAPES[0][1], texts[0][SHAPES[0][0] :]
@@ -121,7 +121,7 @@ def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
 
 
 def _tower_mixes(runner: Runner, picture: Picture) -> bool:
-    """Whether the picture's features change when another one, made from it, shares its batch."""
+    """Tell whether a picture's features change when another one, made from it, shares its batch."""
     other = copy.copy(picture)
     other.inputs = picture.inputs | {PIXELS: 1 - picture.inputs[PIXELS].flip(-1)}
     alone = runner.gallery.features([picture])[0]
@@ -239,7 +239,7 @@ def _try_runners(host: Host) -> Choice:
 def _try(
     kind: Kind, host: Host, texts: list[list[int]], agrees: Callable[[torch.Tensor], bool]
 ) -> Runner | Unsupported:
-    """The runner as the trial left it, or what is wrong with it."""
+    """Return the runner as its trial left it, or what is wrong with it."""
 
     def attempt(lie: int = 0) -> tuple[torch.Tensor, Runner]:
         _despite_one_shortage(lambda: kind.start(host, Stats()).check_assumptions(texts[0]))
@@ -283,7 +283,7 @@ def _reference(host: Host, texts: list[list[int]]) -> tuple[torch.Tensor, object
 def _stock_steps(
     host: Host, inputs: dict[str, torch.Tensor], answer: list[int]
 ) -> tuple[torch.Tensor, object]:
-    """The logits before each token of the answer, and the cache."""
+    """Return the logits before each token of the answer, and the cache."""
     cohort = Cohort(host, inputs, len(answer), [])
     logits = [cohort.logits]
     for token in answer[:-1]:
@@ -313,7 +313,7 @@ def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor
 
 
 def drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.Tensor:
-    """The logits before each token of these answers, with so many prompt `tokens` in a step."""
+    """Return the logits before each token of these answers, with so many prompt `tokens` in a step."""
     jobs = list(answers)
     scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing=Sharing.NOTHING))
     scheduler.add(jobs)
@@ -333,7 +333,7 @@ def drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.T
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Where the reference is not finite, or is a huge constant that bans a token, there is nothing to compare."""
+    """Measure the error against the reference's spread, wherever that is finite and bans no token."""
     usable = expected.float().abs() < 1e4
     if logits.shape != expected.shape or not usable.any():
         return torch.inf

@@ -19,7 +19,7 @@ from ..cache.memory import is_out_of_memory
 from ..model import compat
 from ..ops import quantised
 from ..ops.base import Op
-from ..replay.trace import Event, PackedTrace, Value
+from ..replay.trace import Event, PackedTrace, TensorRef
 from ..runners.packed import PackedRunner
 
 # ATen's operations, by name. These fill a tensor of any shape with one value, or with copies.
@@ -80,7 +80,7 @@ class TokenAxes:
     def runs_over_tokens(self, size: int) -> bool:
         return size > 0 and any(size % prime == 0 for prime in self.primes)
 
-    def tokens_in(self, value: Value) -> int:
+    def tokens_in(self, value: TensorRef) -> int:
         return math.gcd(math.prod(filter(None, value.shape)), math.prod(self.primes) ** 2)
 
     def fault_of(self, event: Event) -> Fault:
@@ -123,7 +123,7 @@ class TokenAxes:
         is_view = func.is_view and name != "as_strided"
         return is_view or torch.Tag.pointwise in func.tags or name in _EVEN
 
-    def _indexes_evenly(self, value: Value, indices: Sequence[Value | None]) -> bool:
+    def _indexes_evenly(self, value: TensorRef, indices: Sequence[TensorRef | None]) -> bool:
         """Tell whether only masks index along axes of tokens."""
         return all(
             index is None or index.dtype is torch.bool or not self.runs_over_tokens(size)

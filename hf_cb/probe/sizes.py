@@ -53,7 +53,7 @@ class SizeGuard:
         return name not in _TAKE_SIZES and any(isinstance(number, _Length) for number in numbers)
 
     def _picks(self, tensor: Tensor, index: Any) -> bool:
-        """Whether an index picks among tokens. torch drops a slice that happens to take them all."""
+        """Tell whether an index picks among tokens. torch drops a slice that happens to take them all."""
         parts = [p for p in (index if isinstance(index, tuple) else (index,)) if p is not None]
         masks = [isinstance(part, Tensor) and part.dtype is torch.bool for part in parts]
         spans = [part.ndim if is_mask else 1 for part, is_mask in zip(parts, masks, strict=True)]
@@ -88,7 +88,7 @@ class _Length(int):
         return self._result("__floordiv__", other)
 
     def __eq__(self, other: object) -> Any:
-        """Two shapes of one pass may be compared."""
+        """Compare freely with another length, as two shapes of one pass may be compared."""
         return int.__eq__(self, other) if isinstance(other, _Length) else self.use("__eq__", other)
 
     def __ne__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""The survey finds the modules that can be steered or captured, by watching a prompt and a decode step.
+"""The search for modules that can be steered or captured, by watching a prompt and a decode step.
 
 The prompt's length is a prime that divides no other size, so that it shows the axis of tokens.
 """
@@ -28,14 +28,14 @@ MAX_KEPT = 4  # surveys of a model
 
 
 class Survey(NamedTuple):
-    """A survey says how a model's modules run under one kind of runner."""
+    """How a model's modules run under one kind of runner."""
 
     sites: dict[str, Site | None]  # of those that run in a pass over text; None if it is no site
     has_hidden_states: bool  # they were asked for, and each is `[rows, tokens, width]`
 
 
 def survey_of(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
-    """Call it while the model is borrowed."""
+    """Find the model's sites, or recall them. Call it while the model is borrowed."""
     known, topic = kept_for(host.model).surveys, (kind.key, asks_for_hidden_states)
     found: Survey | None = known.get((topic, host.identity.key))
     if found is None:
@@ -47,7 +47,7 @@ def survey_of(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
 
 
 class _Watch:
-    """A watch notes the shape of each module's output, in each pass of the model."""
+    """The shape of each module's output, in each pass of the model."""
 
     def __init__(self, asks_for_hidden_states: bool) -> None:
         self.asks_for_hidden_states = asks_for_hidden_states

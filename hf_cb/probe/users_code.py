@@ -19,7 +19,7 @@ from ..model.checksum import Checksum, can_read
 from ..model.code import LIBRARIES
 from ..model.hooks import Hook, with_stand_ins
 from ..model.host import ChangedByTrial, Host
-from ..replay.trace import Event, Storage, Trace, Value
+from ..replay.trace import Event, Storage, TensorRef, Trace
 from .made_up import BatchTrace
 from .proof import TokenAxes
 from .sizes import SizeGuard
@@ -141,7 +141,7 @@ def _digest_of(trace: Trace) -> bytes:
     def described(thing: object) -> object:
         if isinstance(thing, tuple | list):
             return list(map(described, thing))
-        if not isinstance(thing, Value):
+        if not isinstance(thing, TensorRef):
             return thing
         foreign = thing.foreign
         content = foreign is not None and can_read(foreign) and Checksum([foreign]).digest()

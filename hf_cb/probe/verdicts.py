@@ -1,4 +1,4 @@
-"""This module keeps what a probe has found, in memory and on disk, for as long as it is sure to hold.
+"""The probe's findings, kept in memory and on disk for as long as they are sure to hold.
 
 A verdict that comes with a proof holds for any weights. Any other holds only for the weights and
 attributes on which it was made. What is kept only saves time: the runner follows from the call and
@@ -35,7 +35,7 @@ MAX_VERDICTS = 16  # in memory, for one model
 
 @dataclass(frozen=True)
 class Choice:
-    """A choice names the runner for a model, with what the scheduler needs to know of it."""
+    """The runner for a model, with what the scheduler needs to know of it."""
 
     kind: Kind
     why_not_faster: str | None = None
@@ -59,7 +59,7 @@ class _Verdict(NamedTuple):
 
 
 def repays_probe(host: Host, job: Job) -> bool:
-    """For a call of one row, which has nothing to gain but the accelerators."""
+    """Tell whether to probe for a call of one row, which has nothing to gain but the accelerators."""
     switches = read_switches()
     if (
         "always" in switches.on
@@ -80,7 +80,7 @@ def kept_or_made(
     topic: str = "",
     prove: Callable[[], bool] = lambda: False,
 ) -> Choice:
-    """The probe's verdict on the model as it is. Call it while the model is borrowed.
+    """Return the probe's verdict on the model as it is. Call it while the model is borrowed.
 
     `topic` tells apart the probes of one model. `prove` repeats the proof alone, which is enough if
     only floats have changed, as in a sweep over an adapter's scale.

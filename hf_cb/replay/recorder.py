@@ -17,7 +17,7 @@ from ..ops.base import Op
 from ..ops.errors import CannotReplay
 from ..ops.recording import Gather, Node, Operation, Recording
 from ..ops.views import Buffer, Constant, View
-from .trace import Event, PackedTrace, Storage, Value
+from .trace import Event, PackedTrace, Storage, TensorRef
 
 aten = torch.ops.aten
 
@@ -63,7 +63,7 @@ class Recorder(PackedTrace):
         return Recording(ids, positions, inputs, reader.operations, *results, held)
 
 
-class _Placement(NamedTuple):
+class _Allocation(NamedTuple):
     """How a buffer lay in the traced pass."""
 
     buffer: Buffer
@@ -78,7 +78,7 @@ class _Reader:
         self.trace = trace
         self.operations: list[Operation | Node] = []
         self.constants = {one: Constant(i, form=one.form) for i, one in enumerate(trace.held)}
-        self._placements: dict[Storage, _Placement] = {}
+        self._allocations: dict[Storage, _Allocation] = {}
 
     def read(self, event: Event) -> None:
         trace, function, made = self.trace, event.function, event.results
@@ -129,7 +129,7 @@ class _Reader:
 
     def _add_constants(self, event: Event) -> None:
         given = event.arguments, event.keywords
-        arguments, keywords = compat.tree_map_only(Value, self._constant, given)
+        arguments, keywords = compat.tree_map_only(TensorRef, self._constant, given)
         for part, value in enumerate(event.results):
             constant = Constant(event.function, arguments, keywords, part, value.form)
             self.constants.setdefault(value, constant)
@@ -139,7 +139,7 @@ class _Reader:
         tokens, *other_counts = set(map(self.tokens_of, event.inputs)) - {0}
         if function is aten.cat.default:  # a RoPE that turns whole heads leaves an empty rest
             given = ([part for part in event.arguments[0] if part.size], *event.arguments[1:]), {}
-        arguments, keywords = compat.tree_map_only(Value, self.view, given)
+        arguments, keywords = compat.tree_map_only(TensorRef, self.view, given)
         results = [self.view(v) if event.written else self.new(v, tokens) for v in event.results]
         operation = Operation(function, arguments, keywords, results)
         rows, *other_rows = {v.rows for v in (*operation.inputs, *results) if v.axis is not None}
@@ -148,31 +148,31 @@ class _Reader:
             raise CannotReplay(UNEVEN)
         self.operations.append(operation)
 
-    def tokens_of(self, value: Value) -> int:
+    def tokens_of(self, value: TensorRef) -> int:
         """Count the tokens that it has a part for. A constant has none."""
-        placement = self._placements.get(value.storage)
-        return placement.tokens if placement else 0
+        allocation = self._allocations.get(value.storage)
+        return allocation.tokens if allocation else 0
 
-    def _constant(self, value: Value) -> Constant:
+    def _constant(self, value: TensorRef) -> Constant:
         if value not in self.constants:
             raise CannotReplay("it uses a tensor that the model does not hold")
         return self.constants[value]
 
-    def new(self, value: Value, tokens: int) -> View:
+    def new(self, value: TensorRef, tokens: int) -> View:
         """Give a buffer to a value that fills its storage."""
         if not 0 < value.size * value.dtype.itemsize == value.storage.nbytes:
             raise CannotReplay(UNEVEN)
         axis = _axis_of(value, tokens)
         step = value.strides[axis] * (value.shape[axis] // tokens)
         buffer = Buffer(value.dtype, value.size // tokens)
-        self._placements[value.storage] = _Placement(buffer, tokens, step)
+        self._allocations[value.storage] = _Allocation(buffer, tokens, step)
         return self.view(value)
 
-    def view(self, value: Value) -> View:
-        shape, placement = list(value.shape), self._placements.get(value.storage)
-        if value.form.device != self.trace.device and (shape or placement):
+    def view(self, value: TensorRef) -> View:
+        shape, allocation = list(value.shape), self._allocations.get(value.storage)
+        if value.form.device != self.trace.device and (shape or allocation):
             raise CannotReplay("it computes on more than one device")
-        if not placement:
+        if not allocation:
             if any(
                 size % count == 0
                 for size in shape
@@ -180,7 +180,7 @@ class _Reader:
             ):
                 raise CannotReplay(UNEVEN)  # it depends on the size of the pass
             return View(self._constant(value), value.dtype, value.shape, value.strides)
-        buffer, tokens, step = placement
+        buffer, tokens, step = allocation
         shape[axis := _axis_of(value, tokens)] //= tokens
         if value.strides[axis] * shape[axis] != step or (shape[axis] > 1 and step != buffer.size):
             raise CannotReplay(UNEVEN)
@@ -194,7 +194,7 @@ class _Reader:
         return View(buffer, value.dtype, tuple(shape), tuple(strides), offset, axis)
 
 
-def _axis_of(value: Value, tokens: int) -> int:
+def _axis_of(value: TensorRef, tokens: int) -> int:
     """Find the one axis that runs over the tokens. It may have several rows for each."""
     axes = [axis for axis, size in enumerate(value.shape) if size % tokens == 0]
     if len(axes) != 1:

@@ -53,7 +53,7 @@ class Storage:
 
 
 @dataclass(eq=False)
-class Value:
+class TensorRef:
     """A tensor as the trace met it. Its numbers are not kept, since some are as large as weights."""
 
     storage: Storage
@@ -76,9 +76,9 @@ class Event(NamedTuple):
     function: Any  # an ATen operation, one of our ops, or the name of a method that reads
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-    inputs: list[Value]
-    results: list[Value]
-    written: list[Value]  # the inputs that it changes
+    inputs: list[TensorRef]
+    results: list[TensorRef]
+    written: list[TensorRef]  # the inputs that it changes
     is_read: bool  # the numbers of its inputs decide a shape, or leave torch
     author: object  # see `Trace.author`
 
@@ -115,7 +115,7 @@ class Trace:
         """Run an action of ours within the pass, and leave it out."""
         return with_patches([(vars(self), "is_paused", True)], action)
 
-    def value_of(self, tensor: Tensor, is_known: bool = False) -> Value:
+    def value_of(self, tensor: Tensor, is_known: bool = False) -> TensorRef:
         """Return the same value for as long as the tensor keeps its memory and its form."""
         form, old = form_of(tensor), self._values.get(tensor)
         storage, offset = old.storage if old else Storage(0), 0
@@ -123,7 +123,7 @@ class Trace:
             memory, offset = tensor.untyped_storage(), int(tensor.storage_offset())
             storage = self._storages.setdefault(memory, Storage(memory.nbytes()))
         if not (old and (old.storage, old.form, old.offset) == (storage, form, offset)):
-            self._values[tensor] = Value(storage, form, offset, None if is_known else tensor)
+            self._values[tensor] = TensorRef(storage, form, offset, None if is_known else tensor)
         return self._values[tensor]
 
     def author(self) -> object:
@@ -148,7 +148,7 @@ class Trace:
 
     def add(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operation, and note it."""
-        inputs: list[Value] = []
+        inputs: list[TensorRef] = []
         arguments, keywords = (
             self._with_values(tuple(args), inputs),
             self._with_values(kwargs, inputs),
@@ -156,7 +156,7 @@ class Trace:
         is_op = isinstance(function, Op)
         places = () if is_op else compat.writes_to(function)
         changed = (arguments[at] if type(at) is int else keywords[at] for at in places)
-        written = [value for one in changed for value in compat.leaves_of(Value, one)]
+        written = [value for one in changed for value in compat.leaves_of(TensorRef, one)]
         is_read = not is_op and compat.reads_data(function, inputs)
         event = Event(function, arguments, keywords, inputs, [], written, is_read, self.author())
         if function is aten.lift_fresh.default:  # a tensor of Python's numbers
@@ -173,7 +173,7 @@ class Trace:
         self.events.append(event)
         return result
 
-    def _with_values(self, nest: Any, found: list[Value]) -> Any:
+    def _with_values(self, nest: Any, found: list[TensorRef]) -> Any:
         if isinstance(nest, Tensor):
             found.append(self.value_of(nest))
             return found[-1]
@@ -183,7 +183,7 @@ class Trace:
             return type(nest)([self._with_values(part, found) for part in nest])
         return nest
 
-    def leading_to(self, results: Iterable[Value]) -> list[Event]:
+    def leading_to(self, results: Iterable[TensorRef]) -> list[Event]:
         """List the events that these values depend on, and those that have an effect."""
         wanted, events = {value.storage for value in results}, []
         for event in reversed(self.events):
@@ -194,7 +194,7 @@ class Trace:
                 wanted.update(value.storage for value in event.inputs)
         return events[::-1]
 
-    def unseen_launches(self, results: Iterable[Value] = ()) -> Iterator[Event]:
+    def unseen_launches(self, results: Iterable[TensorRef] = ()) -> Iterator[Event]:
         """Find each `empty` whose tensor is read though no operation has filled it, so a kernel has."""
         unfilled: dict[Storage, Event] = {}
         for event in self.events:

@@ -1,4 +1,4 @@
-"""The fallback runners take stock's own steps, on stock's own cache, with no padding."""
+"""The fallback runners, which take stock's own steps, on stock's own cache, with no padding."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _NOBODY = Job(None, Prompt("", (0,)), JobOptions(1))  # stands for a job that ha
 
 
 class Cohort:
-    """A cohort is some prompts of one width, which it steps as stock `generate` does."""
+    """Some prompts of one width, stepped as stock `generate` steps them."""
 
     def __init__(
         self, host: Host, inputs: dict[str, Any], budget: int, patches: list[Patch]
@@ -87,7 +87,7 @@ def _hand_back(
 
 
 def sourced_inputs(host: Host, source: Source, prompt: Sequence[int]) -> dict[str, Any]:
-    """For a cohort of one row of an encoder-decoder model."""
+    """Make the inputs for a cohort of one row of an encoder-decoder model."""
     inputs: dict[str, Any] = {name: one.to(host.device) for name, one in source.inputs.items()}
     if source.encoded:
         inputs["encoder_outputs"], source.encoded = source.encoded, None
@@ -103,7 +103,7 @@ def layers_in(cache: object) -> list[Any]:
 
 
 class CohortRunner(Runner):
-    """This runner makes a cohort of the jobs that start together and have one width.
+    """A runner that makes a cohort of the jobs that start together and have one width.
 
     An ended row is computed until all have ended.
     """
@@ -176,14 +176,14 @@ class CohortRunner(Runner):
 
 
 class StatefulRunner(CohortRunner):
-    """This runner takes one job at a time, on a model that keeps state outside its cache."""
+    """A runner of one job at a time, for a model that keeps state outside its cache."""
 
     def forget_rows(self) -> None:
         super().forget_rows()
         self._state: list[Patch] = []
 
     def run(self, plan: Plan) -> Results:
-        """The state is on the model only during a step: others may use the model between two."""
+        """Put the job's state on the model for one step only: others may use the model between two."""
         places, step = self._state_attributes, super().run
         # Without the None, a one-token prompt would pass for a decode step.
         fresh: list[Patch] = [(attributes, name, None) for attributes, name in places]

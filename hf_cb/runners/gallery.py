@@ -1,4 +1,4 @@
-"""The gallery runs the vision tower, once for each distinct picture, and lends the features to a pass."""
+"""The vision tower's features, computed once for each distinct picture and lent to passes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Features = list[torch.Tensor]
 
 
 class OutputForm(NamedTuple):
-    """This records how the tower wraps its features, so that ours can be wrapped alike."""
+    """How the tower wraps its features, so that ours can be wrapped alike."""
 
     kind: type
     shapes: list[torch.Size | None]  # of each, or None for a list of tensors
@@ -45,7 +45,7 @@ class OutputForm(NamedTuple):
 
 
 class Gallery:
-    """A gallery holds the features of the pictures that one runner has yet to prefill."""
+    """The features of the pictures that one runner has yet to prefill."""
 
     def __init__(self, host: Host, accelerators: Accelerators) -> None:
         self.host, self.accelerators, self.max_pictures = host, accelerators, MAX_PICTURES
@@ -57,7 +57,7 @@ class Gallery:
         self._form: OutputForm | None = None
 
     def measured(self, picture: Picture) -> Picture:
-        """The one object for this content, with its `tokens`. Only a new geometry takes the tower."""
+        """Return the one object for this content, with its `tokens`. Only a new geometry takes the tower."""
         picture = self._known.setdefault(picture.digest, picture)
         if picture.geometry not in self.rates:
             features = self._features[picture] = self._tower([picture])
@@ -66,7 +66,7 @@ class Gallery:
         return picture
 
     def expect(self, media: Media) -> None:
-        """Features are held until every prompt that has their picture is prefilled."""
+        """Hold the features of these pictures until every prompt that has them is prefilled."""
         for picture in media.pictures:
             self._awaited.setdefault(picture, weakref.WeakSet()).add(media)
 
@@ -86,7 +86,7 @@ class Gallery:
         return bool(self._features)
 
     def encode(self, segments: list[Segment]) -> None:
-        """The pictures that these show, in batches of equal shape."""
+        """Encode the pictures that these segments show, in batches of equal shape."""
         alike = defaultdict(list)
         for picture in dict.fromkeys(picture for picture, _ in shown_in(segments)):
             if picture not in self._features:
@@ -107,7 +107,7 @@ class Gallery:
         return list(map(list, zip(*(part.split(counts) for part in features), strict=True)))
 
     def _tower(self, pictures: list[Picture]) -> Features:
-        """Those of all these pictures, end to end."""
+        """Compute the features of all these pictures, end to end."""
         host, tower = self.host, tower_of(self.host.model)
         assert tower
         try:
@@ -127,7 +127,7 @@ class Gallery:
             raise Fallback(f"its images cannot be encoded apart ({why})") from error
 
     def lend(self, segments: list[Segment]) -> tuple[dict[str, torch.Tensor], list[Patch]]:
-        """More inputs for a pass over these, and patches by which the tower answers at once."""
+        """Return more inputs for a pass over these segments, and patches by which the tower answers at once."""
         host, shown = self.host, shown_in(segments)
         assert self._form
         parts = ([tensor[tokens] for tensor in self._features[p]] for p, tokens in shown)
@@ -162,7 +162,7 @@ def shown_in(segments: Iterable[Segment]) -> list[tuple[Picture, slice]]:
 
 
 def _by_token(name: str, segment: Segment, sample: torch.Tensor) -> torch.Tensor:
-    """Zeros stand for text."""
+    """Cut a segment's part out of a per-token input. Zeros stand for text."""
     job, first, last, *_ = segment
     if job.prompt.media and name in job.prompt.media.by_token and first < job.prompt.width:
         return job.prompt.media.by_token[name][:, first:last].to(sample)

@@ -1,4 +1,4 @@
-"""This module lists the kinds of runner that the probe chooses among, and what each can do."""
+"""The kinds of runner that the probe chooses among, and what each can do."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The padded runner is the general path: it uses the model's own attention, with a mask and per-row positions.
+"""The padded runner, which uses the model's own attention, with a mask and per-row positions.
 
 It also carries recurrent state. A prompt is prefilled alone, from the snapshot at the end of the
 piece before it. So no padding token goes through the model, and a row inherits nothing.
@@ -35,7 +35,7 @@ WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
 
 
 class PaddedRunner(Runner):
-    """This runner prefills each prompt alone, and decodes all rows as one batch that is padded on the left."""
+    """A runner that prefills each prompt alone, and decodes all rows as one batch, padded on the left."""
 
     def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
         if not host.cache_argument or not compat.takes_default_cache(host.model):
@@ -83,7 +83,7 @@ class PaddedRunner(Runner):
             self._check_window_is_in_mask(job)
 
     def _check_window_is_in_mask(self, job: Job) -> None:
-        """Short prompts never reach the real window, so narrow it and see if a whole prompt notices."""
+        """Narrow the window, which short prompts never reach, and see if a whole prompt notices."""
         config = self.host.text_config
         if not any(getattr(layer, "sliding_window", None) for layer in self.batch.layers):
             return
@@ -98,7 +98,7 @@ class PaddedRunner(Runner):
             raise WindowOnlyInCache("its sliding window is in its cache alone")
 
     def _check_state_is_kept(self, job: Job) -> None:
-        """Some layers start from zero when they get several tokens. A NaN then goes unnoticed."""
+        """Put a NaN into the state. A layer that starts from zero on several tokens does not notice."""
         for name in TENSORS if self.batch.recurrent else ():
             cache = DynamicCache(config=self.host.text_config)
             self._extend(job, cache, 0, 2)
@@ -136,7 +136,7 @@ class PaddedRunner(Runner):
     def _extend(
         self, job: Job, cache: object, first: int, last: int, count: int = 1
     ) -> torch.Tensor:
-        """The logits of the last `count` positions."""
+        """Return the logits of the last `count` positions."""
         host = self.host
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
         inputs = {"position_ids": host.tensor([list(job.prompt.positions(first, last))])}

@@ -1,4 +1,4 @@
-"""This module shows a model's own attention the strip and the store as one left-padded cache."""
+"""The strip and the store, shown to a model's own attention as one left-padded cache."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ State = dict[int, dict[str, dict[int, Any]]]
 
 
 class _IndexedLayer(TrimmableLayer):
-    """This layer has our keys and values, and stock's cache for a sparse indexer."""
+    """A layer with our keys and values, and stock's cache for a sparse indexer."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__(1, getattr(stock, "sliding_window", None))
@@ -43,7 +43,7 @@ class _IndexedLayer(TrimmableLayer):
 
 
 class PaddedCache(TrimmableStaticCache):
-    """This cache serves one pass.
+    """The cache of one pass.
 
     Its layers track the masks and the recurrent state, and the pools hold the keys.
     """
@@ -67,7 +67,7 @@ class PaddedCache(TrimmableStaticCache):
         return super()._twin_of(layer, max_cache_len)
 
     def prepare(self, past: int, block_table: Callable[[Window], BlockTable]) -> None:
-        """Before a pass, in which the longest row has `past` tokens behind it."""
+        """Get ready for a pass in which the longest row has `past` tokens behind it."""
         self.past, self.block_table = past, cache(block_table)
         for layer in self.layers:
             if isinstance(layer, TrimmableLayer):
@@ -106,7 +106,7 @@ class PaddedCache(TrimmableStaticCache):
         return self.past
 
     def state(self, row: int | None = None) -> State:
-        """Of all rows as it lies, or a copy of one row's."""
+        """Return the state of all rows as it lies, or a copy of one row's."""
 
         def part(value: Any) -> Any:
             is_cut = row is not None and torch.is_tensor(value)
@@ -141,7 +141,7 @@ def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _padded(buffer: torch.Tensor, block_table: BlockTable, may_be_strided: bool) -> torch.Tensor:
-    """`[rows, heads, columns, dim]`: a view of the strip, or else a copy for one layer's use."""
+    """Return `[rows, heads, columns, dim]`: a view of the strip, or else a copy for one layer's use."""
     if block_table.rectangle and may_be_strided:
         return strip_columns(buffer, block_table).transpose(0, 1)
     heads, size, dim = buffer.shape

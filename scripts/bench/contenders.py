@@ -23,7 +23,7 @@ DEFAULT_BATCH = 16  # of the stock contenders that take a bounded one
 
 
 def model_inputs(model: Any, work: Workload, width: int, pad: int = 0) -> dict[str, torch.Tensor]:
-    """One padded batch: on the left for a decoder, on the right for an encoder."""
+    """Make one padded batch: on the left for a decoder, on the right for an encoder."""
     columns = defaultdict(list)
     for prompt, media in zip(work.prompts, work.media or repeat({}), strict=False):
         ids, gap = torch.tensor([prompt]), width - len(prompt)
@@ -103,7 +103,7 @@ def static_cache(model: Any, tokenizer: Any, work: Workload, size: int | None) -
 
 
 def generate_batch(model: Any, tokenizer: Any, work: Workload, size: int | None) -> Outcome:
-    """Through its manager, which takes a budget for each request. It knows no stop strings.
+    """Run through its manager, which takes a budget for each request. It knows no stop strings.
 
     On CUDA the manager, with its cache and its graphs, lasts from call to call, as it would for a user.
     """
@@ -171,7 +171,7 @@ CONTENDERS: dict[str, Callable[[Any, Any, Workload, int | None], Outcome]] = {
 def caller(
     name: str, model: Any, tokenizer: Any, size: int | None, setup: str = ""
 ) -> Callable[[dict[str, Any]], Outcome]:
-    """A contender as `timing.in_calls` takes it. A `setup` changes the model for good."""
+    """Wrap a contender as `timing.in_calls` takes it. A `setup` changes the model for good."""
     model, options, is_autocast = SETUPS[setup](model) if setup else SetUp(model)
 
     def call(fields: dict[str, Any]) -> Outcome:

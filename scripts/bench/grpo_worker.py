@@ -20,7 +20,7 @@ from .timing import peak_memory, read_task, write_result
 
 
 class TimedTrainer(GRPOTrainer):
-    """This trainer notes the seconds, the tokens and our stats of each generation, with its set-up."""
+    """A trainer that notes the seconds, the tokens and our stats of each generation, with its set-up."""
 
     generations: list[tuple[float, list[list[int]], hf_cb.Stats | None]]
 
@@ -55,7 +55,7 @@ def load_in_4_bits(name: str, dtype: str, device: str) -> Any:
 
 
 def train(task: dict[str, Any]) -> dict[str, Any]:
-    """Each step samples the workload's one prompt again."""
+    """Train on the workload's one prompt, which each step samples again."""
     work, tokenizer = task["work"], load_tokenizer(task["model"])
     steps, is_ours = task["warmup"] + task["iterations"], task["contender"] == "hf-cb"
     load = load_in_4_bits if work["options"].get("qlora") else load_model

@@ -1,4 +1,4 @@
-"""A set-up turns the bare model into one that people hold: under a trainer, adapted, steered or quantised."""
+"""The set-ups in which people hold a model: under a trainer, adapted, steered or quantised."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def autocast(model: Any) -> SetUp:
 
 
 def wrapper(model: Any) -> SetUp:
-    """As a trainer holds it: accelerate enters autocast in each pass."""
+    """Wrap it as a trainer does, so that accelerate enters autocast in each pass."""
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=model.device.type == "cpu", mixed_precision="bf16")
@@ -44,7 +44,7 @@ def adapters(model: Any) -> SetUp:
 
 
 def steered(model: Any) -> SetUp:
-    """Each row adds its own vector to the middle layer, and captures the next at every position."""
+    """Add each row's own vector to the middle layer, and capture the next at every position."""
     names = {module: name for name, module in model.named_modules()}
     layers = [names[layer] for layer in model.get_decoder().layers]
     middle, width = (len(layers) - 1) // 2, model.config.get_text_config().hidden_size
@@ -70,7 +70,7 @@ def int4(model: Any) -> SetUp:
 
 
 def _quantised(model: Any, config: Any) -> SetUp:
-    """All linear layers are, so a head that is tied to the embeddings gets a weight of its own."""
+    """Quantise all linear layers. A head that is tied to the embeddings gets a weight of its own."""
     from torchao.quantization import quantize_
 
     head = model.get_output_embeddings()
@@ -80,7 +80,7 @@ def _quantised(model: Any, config: Any) -> SetUp:
 
 
 def _with_adapters(model: Any, count: int) -> Any:
-    """They have rank 16, lie on every linear layer, and are not zero. The first is active."""
+    """Add adapters of rank 16 to every linear layer. They are not zero, and the first is active."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""This module decides from a hook's code, without running it, whether it only does tensor arithmetic.
+"""What the user's code may do besides tensor arithmetic, judged without running it.
 
 A hook is pure if its instructions, the attributes that it names and the values that it can reach
 are all on the short lists below. In doubt it is not. What a pure hook does with tensors, such as
@@ -28,9 +28,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import compat
-from ..code import is_users, names_in, package_of
-from .finder import Hook
+from . import compat
+from .code import is_users, names_in, package_of
+from .hooks import Hook
 
 # Instructions, by the start of their names, which Python's versions have in common. None of them
 # sets an attribute, a global or a variable of another function, and none raises or imports.
@@ -75,7 +75,7 @@ def is_pure(hook: Hook) -> bool:
 
 
 class _Summary(NamedTuple):
-    """What a function's instructions do."""
+    """The effects of a function's instructions."""
 
     is_allowed: bool
     attributes: frozenset[str]
@@ -101,7 +101,7 @@ def _summary(code: CodeType) -> _Summary:
 
 @cache
 def _is_arithmetic(name: str) -> bool:
-    """Whether torch has a function on tensors of this name, or a constant such as a dtype."""
+    """Tell whether torch has a function on tensors of this name, or a constant such as a dtype."""
     if name.startswith("_") or name in _BARRED:
         return False
     values = [vars(namespace).get(name, _ABSENT) for namespace in _NAMESPACES]
@@ -111,7 +111,7 @@ def _is_arithmetic(name: str) -> bool:
 
 
 def _is_operation(function: object) -> bool:
-    """Or a namespace of such."""
+    """Tell whether it is a function on tensors or numbers, or a namespace of such."""
     if any(function is one for one in (*_NAMESPACES, *_BUILTINS)):
         return True
     if isinstance(function, BuiltinFunctionType) and function.__module__ == "math":
@@ -121,13 +121,13 @@ def _is_operation(function: object) -> bool:
 
 @cache
 def _operations() -> frozenset[object]:
-    """torch's functions that take tensors, and a few that make one."""
+    """List torch's functions that take tensors, and a few that make one."""
     makers = torch.tensor, torch.as_tensor, torch.zeros, torch.ones, torch.is_tensor
     return frozenset([*torch.overrides.get_testing_overrides(), *makers])
 
 
 class _Reach:
-    """Follows all that a hook can name: its closure, defaults and globals, and their attributes."""
+    """All that a hook can name: its closure, defaults and globals, and their attributes."""
 
     def __init__(self, hook: Hook) -> None:
         self._found: list[Any] = [hook.function]
@@ -154,7 +154,7 @@ class _Reach:
         return all(map(_is_arithmetic, self._attributes - explained))
 
     def _enter(self, thing: Any) -> bool:
-        """Whether the hook may hold this. Notes what it can reach from there."""
+        """Tell whether the hook may hold this, and note what it can reach from there."""
         if isinstance(thing, (*_VALUES, torch.Tensor)):
             return True
         if type(thing) in (tuple, list, dict):
@@ -197,7 +197,7 @@ class _Reach:
 
 
 def _is_plain_object(thing: object) -> bool:
-    """An instance of a class of the user's that runs no code when it is indexed, added or read."""
+    """Tell whether it is of a class of the user's that runs no code when it is indexed, added or read."""
     if isinstance(thing, type | ModuleType) or package_of(thing) == "builtins":
         return False
     harmless = "init repr eq call setattr delattr hash post_init replace".split()
@@ -211,7 +211,7 @@ def _is_plain_object(thing: object) -> bool:
 
 
 def _attribute(holder: object, name: str) -> object:
-    """Its value, found without running a property.
+    """Find its value, without running a property.
 
     A library's method, such as a module's `to`, counts as absent, and so is judged by its name.
     """

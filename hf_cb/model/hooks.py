@@ -1,6 +1,7 @@
-"""The finder lists the user's hooks.
+"""The user's hooks, and any `forward` that they have replaced on a module.
 
-Those of the libraries move, shard or adapt, and are part of the model.
+A hook is written for stock's batch, and our passes have other shapes. `purity.py` tells which may be
+tried out. Those of the libraries move, shard or adapt, and are part of the model.
 """
 
 from __future__ import annotations
@@ -13,16 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from .. import compat
-from ..code import LIBRARIES, is_users, layers_of, package_of
-from ..hub_kernels import has_hub_kernel
-from ..patches import Replacement, with_patches
+from . import compat
+from .code import LIBRARIES, is_users, layers_of, package_of
+from .hub_kernels import has_hub_kernel
+from .patches import Replacement, with_patches
 
 T = TypeVar("T")
 
 
 class Hook(NamedTuple):
-    """A hook is a function of the user's that a module's call runs, with the place where it hangs."""
+    """A function of the user's that a module's call runs, with the place where it hangs."""
 
     module: nn.Module | None  # None if it is on every module
     table: dict[Any, Any]  # a table of hooks, or an object's attributes
@@ -46,7 +47,7 @@ class Hook(NamedTuple):
 
 
 def find_hooks(modules: Iterable[nn.Module]) -> list[Hook]:
-    """Those on these modules, and those on every module."""
+    """List the user's hooks on these modules, and those on every module."""
     found: list[Hook] = []
     for module in (None, *modules):
         for table in filter(None, compat.hook_tables(module)):
@@ -82,7 +83,7 @@ def _replaced_forwards(module: nn.Module) -> Iterator[Hook]:
 
 
 def _accelerate_hooks(module: nn.Module, values: Iterable[object]) -> Iterator[Hook]:
-    """The methods of the user's subclasses of accelerate's `ModelHook`."""
+    """Find the methods of the user's subclasses of accelerate's `ModelHook`."""
     neutrals = {
         "pre_forward": lambda _, *args, **kwargs: (args, kwargs),
         "post_forward": lambda _, output: output,
