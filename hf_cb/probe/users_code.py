@@ -10,15 +10,16 @@ from __future__ import annotations
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.fallback import Fallback
 from ..model.checksum import Checksum, can_read
 from ..model.code import LIBRARIES
 from ..model.hooks import Hook, with_stand_ins
 from ..model.host import ChangedByTrial, Host
+from ..model.patches import Patch, with_patches
 from ..replay.trace import Event, Storage, TensorRef, Trace
 from .made_up import BatchTrace
 from .proof import TokenAxes
@@ -33,6 +34,8 @@ IMPURE = (
 _OWN_CODE = "its own code"  # the author of what the user's code does outside a hook
 # Their frames only pass a call on.
 _PASSING = frozenset(["hf_cb", "torch", "einops", *sys.stdlib_module_names])
+
+T = TypeVar("T")
 
 
 def examine(host: Host) -> Fallback | None:
@@ -78,8 +81,13 @@ class _UsersTrace(BatchTrace):
         self.axes = TokenAxes(*self.primes)
         self.unseen_hooks = [hook for hook in host.identity.hooks if hook.module is not None]
         self.size_users: list[object] = []  # the authors who have acted on a size of the pass
-        self._guard = SizeGuard(self.axes, self._note_use_of_size)
+        self._guard: SizeGuard
         self.hook: Hook | None = None  # that is running
+
+    def run(self, forward: Callable[[], T]) -> T:
+        # Only for now: the guard refers to this trace, and a cycle would keep the model alive.
+        guard: Patch = vars(self), "_guard", SizeGuard(self.axes, self._note_use_of_size)
+        return with_patches([guard], partial(super().run, forward))
 
     def call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
         self.unseen_hooks = [other for other in self.unseen_hooks if other is not hook]
