@@ -130,11 +130,7 @@ class Host:
 
     @cached_property
     def weights(self) -> int:
-        """The number of its weights, of which a 4-bit layer packs several into an element."""
-        if getattr(self.model, "is_loaded_in_4bit", False):
-            return int(self.model.num_parameters())
-        tables = (compat.parts_of(module)[0] for module in self._modules)
-        return sum(one.numel() for one in {w for table in tables for w in table.values()} - {None})
+        return int(self.model.num_parameters())
 
     @cached_property
     def is_spread(self) -> bool:

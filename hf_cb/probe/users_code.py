@@ -81,12 +81,12 @@ class _UsersTrace(BatchTrace):
         self.axes = TokenAxes(*self.primes)
         self.unseen_hooks = [hook for hook in host.identity.hooks if hook.module is not None]
         self.size_users: list[object] = []  # the authors who have acted on a size of the pass
-        self._guard: SizeGuard
+        self.guard: SizeGuard
         self.hook: Hook | None = None  # that is running
 
     def run(self, forward: Callable[[], T]) -> T:
         # Only for now: the guard refers to this trace, and a cycle would keep the model alive.
-        guard: Patch = vars(self), "_guard", SizeGuard(self.axes, self._note_use_of_size)
+        guard: Patch = vars(self), "guard", SizeGuard(self.axes, self._note_use_of_size)
         return with_patches([guard], partial(super().run, forward))
 
     def call_hook(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class _UsersTrace(BatchTrace):
 
     def call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         run = partial(super().call, name, function, args, kwargs)
-        return self._guard.call(name, args, kwargs, run) if self.author() else run()
+        return self.guard.call(name, args, kwargs, run) if self.author() else run()
 
     def compute(self, event: Event, args: Any, kwargs: dict[str, Any]) -> Any:
         if event.author and _writes_outside(event):
