@@ -114,6 +114,23 @@ def test_a_marker_in_a_users_text_opens_no_thought():
         assert said("A tag", family("qwen3"), prompt, tools=TOOLS).message == message("A tag")
 
 
+def test_token_ids_that_end_in_a_tools_result_may_go_on_with_a_thought():
+    for name, text in [
+        ("mistral_medium_3_5", "[THINK]Hm[/THINK]Yes"),
+        ("gemma4_v5", THOUGHTS["gemma4"] + "Yes"),
+    ]:
+        tokenizer = family(name)
+        done = said(text, tokenizer, ids_of(tokenizer, after_a_call()), thinking_token_budget=9)
+        assert done.message == message("Yes", reasoning_content="Hm")
+
+
+def test_a_faulty_response_template_fails_only_its_request():
+    tokenizer = family("qwen3")
+    tokenizer.response_template = {"start_anchor": "a"}
+    with pytest.raises(ValueError, match="fields must be"):
+        said("a", tokenizer)
+
+
 def test_text_that_the_parser_has_no_place_for_is_not_lost():
     done = said("<|channel|>commentary<|message|>Well<|return|>", family("gptoss"), tools=TOOLS)
     assert done.message == message("commentaryWell")

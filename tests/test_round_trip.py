@@ -22,6 +22,7 @@ from families import (
     tokens_of,
 )
 from jobs import user
+from texts import byte_fallback
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from hf_cb import Request
@@ -181,3 +182,50 @@ def test_the_manuals_cure_for_them(name):
     tokenizer.response_template = json.loads(CURE[1])
     for seed in range(6):
         round_trip(name, tokenizer, seed, with_model=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gemma4", "olmo3_instruct"])
+def test_with_a_tokenizer_that_puts_a_space_before_a_text(name):
+    tokenizer, like = byte_fallback(), family(name)
+    tokenizer.add_tokens([*like.added_tokens_decoder.values()])
+    tokenizer.chat_template, tokenizer.response_template = (
+        like.chat_template,
+        like.response_template,
+    )
+    done = said("a é b<eos>", tokenizer, tools=TOOLS)
+    assert "".join(parts(done.message)[:2]) == done.text.strip() == "a é b"
+    assert not done.message["content"].startswith(" ")
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "qwen3_5_think",
+        "llama3_1",
+        "gptoss",
+        "gemma4",
+        "glm5",
+        "minicpm5",
+        "olmo3_instruct",
+    ],
+)
+def test_a_garbled_answer_is_read_without_an_error_and_nothing_is_taken_back(name):
+    tokenizer, draw = family(name), random.Random(name)
+    format = (
+        Frontend(model_for(tokenizer), tokenizer).read(Request(user("Hi"), tools=TOOLS), 0).format
+    )
+    for _ in range(60):
+        *tokens, end = tokens_of(
+            spoken(random_message(draw, name), name, tokenizer, {})[0], tokenizer
+        )
+        for _ in range(draw.randint(1, 4)):
+            at, pool = draw.randrange(len(tokens) + 1), [*tokens, *range(3, 259, 16), 399]
+            tokens[at : at + draw.randint(0, 9)] = draw.choices(pool, k=draw.randint(0, 3))
+        reader = AnswerReader(format)
+        deltas = [reader.read([token]) for token in [*tokens, end]]
+        thoughts, contents, lists = zip(*deltas, reader.finish(), strict=True)
+        whole = message_of(format, [*tokens, end])
+        assert ("".join(thoughts), "".join(contents).strip(), [*chain(*lists)]) == parts(whole)
+        assert not re.search("[\\ufdd0\\ufdd1]", json.dumps(whole, ensure_ascii=False))

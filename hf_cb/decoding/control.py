@@ -18,7 +18,8 @@ class ControlTokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
         self.detokenizer = Detokenizer(tokenizer)
-        added = ((token.content, id) for id, token in tokenizer.added_tokens_decoder.items())
+        known = tokenizer.added_tokens_decoder  # mistral-common's, which has no template, has none
+        added = [(one.content, id) for id, one in known.items()] if isinstance(known, dict) else []
         self.ids = {name: id for name, id in added if name in text and len(name.strip()) > 1}
         self.names = {id: name for name, id in self.ids.items()}
         self.longest = max(map(len, self.ids), default=1)

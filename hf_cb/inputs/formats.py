@@ -57,6 +57,8 @@ def after_prompt(format: AnswerFormat, ids: tuple[int, ...], may_have_begun: boo
         thought = None if format.is_constrained and (is_closed or not chat.thinks) else thought
     if chat.parser:  # some templates go on after a tool's result with no header
         turn = load_response_template(chat.parser).truncate_past_last_anchor(turn)
+    if chat.ending and chat.ending in turn:  # that was an earlier turn
+        turn = ""
     return format._replace(thought=None if turn else thought, prefill=turn)
 
 
@@ -64,7 +66,7 @@ def after_prompt(format: AnswerFormat, ids: tuple[int, ...], may_have_begun: boo
 def _learn(encoder: Any, template: str, response_template: str, size: int) -> ChatFormat:
     """The size is in the cache's key since tokens can be added."""
     write, parser = _writer(encoder, template), json.loads(response_template)
-    fields = parser["fields"] if parser else {}
+    fields = parser["fields"] if parser and load_response_template(parser) else {}  # it checks
     field = next(filter(fields.__contains__, REASONING), REASONING[0])
     prompt, plain = write(), write(content=_CONTENT)
     written = _written_thought(prompt, write(content=_CONTENT, reasoning_content=_THOUGHT))
