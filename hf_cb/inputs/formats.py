@@ -142,14 +142,16 @@ def _written_thought(prompt: str, whole: str) -> Thought | None:
 def _parsed_thought(field: JsonObject) -> Thought | None:
     """Read the markers off a response template's field, if they are more than patterns."""
 
-    def marker(side: str) -> str:
+    def marker(side: str, pattern: str) -> str:
         if given := field.get(side):
             return (given if isinstance(given, str) else given[0]).strip()
-        bare = re.sub(r"\\[sn][*+?]?", "", field.get(f"{side}_pattern", ""))
+        bare = re.sub(r"\\[sn][*+?]?", "", field.get(pattern, ""))
         return "" if re.search(r"(?<!\\)[][()|*+?.]", bare) else bare.replace("\\", "")
 
-    closing = marker("close")
-    opening = marker("open") or (_USUAL.opening if closing == _USUAL.closing else "")
+    closing = marker("close", "close_pattern")
+    opening = marker("open", "open_pattern") or (
+        _USUAL.opening if closing == _USUAL.closing else ""
+    )
     return Thought(opening, closing) if opening and closing else None
 
 
