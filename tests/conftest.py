@@ -4,6 +4,7 @@ import os
 import shutil
 import string
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -79,10 +80,19 @@ def _no_cache_outlives_its_test():
 
 @pytest.fixture(params=["off", "always"])
 def either_path(request, monkeypatch):
-    """On CUDA the fast path is the opt-in one."""
-    is_opt_in = request.param == "always" and zoo.DEVICE == "cuda"
-    monkeypatch.setenv("HF_CB_ACCELERATORS", "always,graphs" if is_opt_in else request.param)
+    monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
     return request.param
+
+
+@pytest.fixture
+def cuda_target(monkeypatch):
+    """All calls take the CUDA target: on the GPU, or else on what stands in for one."""
+    pytest.importorskip("triton", reason="Triton is for Linux")
+    import pretend_gpu
+
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always,triton")
+    with pretend_gpu.installed() if zoo.DEVICE == "cpu" else nullcontext():
+        yield
 
 
 @pytest.fixture

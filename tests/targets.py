@@ -51,7 +51,9 @@ def lowered_for_cpu(recording):
 
 
 def linked(lowered, held, kept=None):
-    return started().link(lowered, held, {} if kept is None else kept)
+    target = started()
+    target.kept["copies"] = {} if kept is None else kept
+    return target.link(lowered, held)
 
 
 def recordings(model):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..model import checksum
 from ..model.patches import Patch
 from ..ops.base import Op
+from ..ops.errors import CannotReplay
 from ..ops.instructions import Instruction
 from ..ops.pack import Pack
 from ..ops.sampling import BurstSampler, Sampling
@@ -46,6 +47,10 @@ class Registry(dict[type[Op], tuple[Callable[..., Kernel | None], str | None]]):
         return register
 
 
+class PlaybackFailed(CannotReplay):
+    """A playback has failed a check, so the next slower one takes its place for good."""
+
+
 class Playback(ABC):
     """A recording, bound to the weights of one run."""
 
@@ -65,6 +70,9 @@ class Playback(ABC):
         """Whether it reads copies of some weights, which a write to the weights does not reach."""
         return False
 
+    def refresh(self) -> None:  # noqa: B027
+        """Make again what is made from the weights, but for the copies."""
+
     def replace_tables(self, tables: list[Tensor]) -> None:  # noqa: B027
         """Read these in the place of the first tensors that it was linked to."""
 
@@ -79,12 +87,20 @@ class Target:
     min_tokens_in_place = 128  # likewise
     tokens_per_step = 4096  # of prompts
     has_bursts = False  # by default
-    has_sampler = False
     dtypes: tuple[torch.dtype, ...] = ()  # in which it computes
     puts_wanted_first = False  # it orders the tokens of a pass, so that a `Gather` is a copy
 
-    def __init__(self, device: torch.device, work: WorkEstimate | None = None) -> None:
-        self.device, self.work = device, work
+    def __init__(
+        self,
+        device: torch.device,
+        work: WorkEstimate | None = None,
+        kept: dict[Hashable, Any] | None = None,
+    ) -> None:
+        """What it puts in `kept` outlasts the run, and must not refer to the model."""
+        self.device, self.work, self.kept = device, work, {} if kept is None else kept
+        self.may_copy = (
+            True  # the weights, for speed alone; not if each step would have to check the copies
+        )
         self.names: tuple[str, ...] = ()  # of the switches that it has started
         self.patches: list[Patch] = []  # for the model's layers in a live pass
         self._makers: dict[type[Op], tuple[Callable[..., Kernel | None], str]] = {}
@@ -135,19 +151,25 @@ class Target:
 
         launch, switch = self._launch_for(op, tensors), self._makers[type(op)][1]
         check = partial(checks.op_agrees, op, tensors, unchecked)
-        topic = self._topic(op, _views_of(op, tensors))
+        topic = self._topic(op, views_of(op, tensors))
         return launch if launch and checks.passes_once(topic, switch, check) else op.run
 
     def _launch_for(self, op: Op, tensors: Sequence[Any]) -> Launch | None:
         forms = [form_of(tensor) for tensor in tensors if tensor is not None]
-        if any((form.kind, form.device) != (Tensor, self.device) for form in forms):
+        if any((form.kind, form.device) != (Tensor, forms[0].device) for form in forms):
+            return None
+        if not self.takes(forms[0].device):
             return None
         counts = {t.shape[axis] for t, axis in zip(tensors, op.axes, strict=False) if t is not None}
         if len(counts) != 1 or not (tokens := counts.pop()):
             return None
-        views = _views_of(op, tensors)
+        views = views_of(op, tensors)
         kernel = self.kernel(op, views)
         return self.link_node(op, kernel, views, op.blank(*tensors), tokens) if kernel else None
+
+    def takes(self, device: torch.device) -> bool:
+        """Whether its kernels run on this device too."""
+        return device == self.device
 
     def _topic(self, op: Op, views: Sequence[View | None]) -> Hashable:
         """Name what one check of a kernel stands for."""
@@ -181,25 +203,29 @@ class Target:
         return f"{VARIABLE} is set to off"
 
     def fuse(self, instructions: list[Instruction], outputs: list[Buffer | Constant]) -> Any:
-        """Make one kernel for a run of instructions, of whose results only `outputs` are read later."""
+        """Make one kernel for a run of instructions, of whose results only `outputs` are read later.
+
+        Returns None if the run has to be split.
+        """
         raise NotImplementedError
 
-    def link(self, lowered: Lowered, held: list[Tensor], kept: dict[Hashable, Any]) -> Playback:
-        """Bind a recording to the model's tensors. What it puts in `kept` outlasts the run."""
+    def link(self, lowered: Lowered, held: list[Tensor], tables: int = 0) -> Playback:
+        """Bind a recording to the model's tensors, of which the first so many are `tables`."""
         raise NotImplementedError
 
-    def link_live(
-        self, forward: Forward, pack: Pack, held: list[Tensor], kept: dict[Hashable, Any]
-    ) -> Playback | None:
-        """Make a playback of the model's own pass, for passes like this one that have no recording."""
+    def link_live(self, held: list[Tensor], kept: dict[Hashable, Any]) -> Playback | None:
+        """Make a playback of the model's own pass, where there is no recording. `kept` outlasts the run."""
         return None
 
     # Around the pass
 
     checksum_kernel: checksum.Kernel | None = None
 
+    def can_sample(self, logits: Tensor) -> bool:
+        return False
+
     def sampler(self, sampling: Sampling, steps: int, logits: Tensor) -> BurstSampler:
-        """Make the sampler of a burst with such logits, if it `has_sampler`."""
+        """Make the sampler of a burst with such logits, if it `can_sample` them."""
         raise NotImplementedError
 
     def sampler_variety(self, sampling: Sampling) -> Hashable:
@@ -214,6 +240,6 @@ class Target:
         return blocks.logsumexp(-1)
 
 
-def _views_of(op: Op, tensors: Sequence[Tensor | None]) -> list[View | None]:
+def views_of(op: Op, tensors: Sequence[Tensor | None]) -> list[View | None]:
     axes = dict(enumerate(op.axes))
     return [None if t is None else view_of(t, axes.get(i), i) for i, t in enumerate(tensors)]

@@ -20,6 +20,9 @@ from ..ops.base import Op, run_plainly
 from ..ops.pack import Pack
 from ..scheduling.block_table import BlockTable
 
+# Of logits, relative to their spread, by whether all floats are wide. A wrong pass is off by 1 or more.
+# In half precision, rounding may also choose other experts.
+TOLERANCE = {True: 1e-3, False: 0.25}
 FEW_TOKENS, SLOTS = 5, 240
 # A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece.
 _PIECE = (100, 0, 140)
@@ -47,6 +50,16 @@ def is_close(
     tolerance = 1e-4 if (dtype or expected.dtype).itemsize >= 4 else 4e-2
     actual, expected = (one.float().nan_to_num(0, 0, 0) for one in (actual, expected))
     return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, True)).all())
+
+
+def logits_agree(logits: torch.Tensor, expected: torch.Tensor, rounding: int) -> bool:
+    """Whether two passes agree, whose smallest floats have `rounding` bytes.
+
+    Where the expected one is not finite, or bans a token by a huge number, ours need only do the same.
+    """
+    logits, expected = (t.float().nan_to_num().clamp(-1e4, 1e4) for t in (logits, expected))
+    spread = expected[expected.abs() < 1e4].std().nan_to_num().clamp(min=1e-12)
+    return bool((logits - expected).square().mean().sqrt() <= TOLERANCE[rounding >= 4] * spread)
 
 
 def passes(name: str, check: Callable[[], bool]) -> bool:

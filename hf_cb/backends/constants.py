@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import Any
+
 import torch
 
 from ..model import compat
+from ..model.checksum import memory_of
 from ..ops.errors import CannotReplay
 from ..ops.steps import Lowered
-from ..ops.views import Constant
+from ..ops.views import Constant, replaced
 
 CHANGED = "its tensors no longer have the forms that were recorded"
+MAX_SMALL = 1 << 16  # elements
 
 
 class Constants:
@@ -24,6 +29,10 @@ class Constants:
             raise CannotReplay(CHANGED)
         self.lowered, self.held = lowered, list(held)
         self.tensors: dict[Constant, torch.Tensor] = {}
+        plain = (tensor for tensor in held if not compat.inner_tensors(tensor))
+        self._storages = {tensor.untyped_storage().data_ptr() for tensor in plain}
+        self._is_copy: dict[Constant, bool] = {}
+        self._sources: dict[Constant, int] = {}
         for constant, tensor in zip(lowered.recording.held, held, strict=True):
             assert isinstance(constant.source, int)
             if tensor is not held[constant.source]:  # the two were tied
@@ -41,32 +50,86 @@ class Constants:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         self.tensors[constant] = tensor.detach() if is_plain else tensor
 
+    def addresses(self, first: int) -> tuple[int, ...]:
+        """Say where the model's tensors lie, from the `first` on."""
+        return tuple(one.data_ptr() for one in self.held[first:] if not compat.inner_tensors(one))
+
     @property
-    def has_copies(self) -> bool:
-        """Whether anything is made from the model's tensors that is more than a view of one."""
-        plain = (tensor for tensor in self.held if not compat.inner_tensors(tensor))
-        held = {tensor.untyped_storage().data_ptr() for tensor in plain}
-        made = (t for constant, t in self.tensors.items() if _is_made_from_the_model(constant))
-        return any(t.untyped_storage().data_ptr() not in held for t in made)
+    def has_large_copies(self) -> bool:
+        """Whether it has made anything from the model's tensors that `remake_small` would leave as it is."""
+        return any(self._largest_source(one) > MAX_SMALL for one in self._copies())
+
+    def remake_small(self) -> None:
+        """Compute again, in place, what it has made from small tensors, such as `1 + weight` of a norm."""
+        for constant in self._copies():
+            if 0 < self._largest_source(constant) <= MAX_SMALL:
+                self._compute_into(constant, self.tensors[constant])
+
+    def remake(self, buffers: dict[Hashable, torch.Tensor], device: torch.device) -> None:
+        """Compute all that passes read. What has memory of its own lies in `buffers`, and stays where it is."""
+        with torch.inference_mode(False), torch.no_grad():  # a later call may be outside it
+            for constant in self.lowered.constants:
+                if constant in buffers:
+                    if self._largest_source(constant) or constant not in self.tensors:
+                        self._compute_into(constant, buffers[constant])
+                elif isinstance(constant, Constant):
+                    tensor = self[constant]
+                    if not (self._is_view(tensor) and tensor.device == device):
+                        self.tensors[constant] = buffers[constant] = tensor.to(device)
+
+    def _compute_into(self, constant: Any, buffer: torch.Tensor) -> None:
+        fresh = self._compute(constant, {}, anew=True)
+        memory_of(buffer).copy_(memory_of(fresh))
+        self.tensors[constant] = buffer
+
+    def _copies(self) -> list[Constant]:
+        """List what it has made that is more than a view of one of the model's tensors."""
+        for constant in list(self.tensors)[len(self._is_copy) :]:
+            self._is_copy[constant] = not self._is_view(self.tensors[constant])
+        return [constant for constant, is_copy in self._is_copy.items() if is_copy]
+
+    def _is_view(self, tensor: torch.Tensor) -> bool:
+        if compat.inner_tensors(tensor):
+            return True
+        return tensor.untyped_storage().data_ptr() in self._storages
+
+    def _largest_source(self, constant: Any) -> int:
+        if constant not in self._sources:
+            is_held = isinstance(constant.source, int)
+            sizes = (
+                [self.held[constant.source].numel()]
+                if is_held
+                else map(self._largest_source, constant.parts)
+            )
+            self._sources[constant] = max(sizes, default=0)
+        return self._sources[constant]
 
     def replace_first(self, tensors: list[torch.Tensor]) -> bool:
         """Hold these in the place of the first ones, from which nothing is made. False if they are the same."""
         new = [(index, one) for index, one in enumerate(tensors) if one is not self.held[index]]
         for index, tensor in new:
             self[self.lowered.recording.held[index]] = self.held[index] = tensor
+            self._storages.add(tensor.untyped_storage().data_ptr())
         return bool(new)
 
-    def _compute(self, constant: Constant, between: dict[Constant, torch.Tensor]) -> torch.Tensor:
-        """Keep only what passes read. The results `between` may be as large as weights, as DoRA's are."""
-        if (known := self.tensors.get(constant, between.get(constant))) is not None:
-            return known
+    def _compute(
+        self, constant: Constant, between: dict[Constant, torch.Tensor], anew: bool = False
+    ) -> torch.Tensor:
+        """Keep only what passes read. The results `between` may be as large as weights, as DoRA's are.
+
+        With `anew`, start from the model's tensors, and keep nothing.
+        """
+        is_known = constant in self.tensors and (not anew or isinstance(constant.source, int))
+        if is_known or constant in between:
+            return self.tensors[constant] if is_known else between[constant]
         assert callable(constant.source)
         given = constant.arguments, constant.keywords
-        arguments, keywords = compat.tree_map_only(
-            Constant, lambda part: self._compute(part, between), given
+        arguments, keywords = replaced(
+            given, Constant, lambda part: self._compute(part, between, anew)
         )
-        tensor = compat.tree_leaves(constant.source(*arguments, **keywords))[constant.part]
-        if constant in self.lowered.constants:
+        made = constant.source(*arguments, **keywords)
+        tensor = made[constant.part] if isinstance(made, list | tuple) else made
+        if constant in self.lowered.constants and not anew:
             self[constant] = tensor
         else:
             _check(constant, tensor, None)
@@ -76,8 +139,3 @@ class Constants:
 def _check(constant: Constant, tensor: torch.Tensor, free_axis: int | None) -> None:
     if constant.form and not constant.form.fits(tensor, free_axis):
         raise CannotReplay(CHANGED)
-
-
-def _is_made_from_the_model(constant: Constant) -> bool:
-    parts = constant.parts
-    return any(isinstance(one.source, int) or _is_made_from_the_model(one) for one in parts)

@@ -18,8 +18,9 @@ from ..core.beams import BeamSearch, Hypothesis
 from ..core.job import Job, ProcessorState
 from ..core.options import Rules
 from ..core.request import FinishReason
+from ..ops.sampling import top_of
 from .rows import Rows
-from .scores import read_top, top_of
+from .scores import read_top
 
 LAST = -1e9  # stock adds this to a score to put it behind all others
 BLOCK = 64  # scores, of which only the best takes part in a first round of the ranking

@@ -17,13 +17,13 @@ from ..cache.memory import Download, is_out_of_memory, upload
 from ..core.job import Job, by_rules
 from ..core.options import Rules
 from ..ops.base import noise
-from ..ops.sampling import BurstSampler, Sampling
+from ..ops.sampling import BurstSampler, Sampling, top_of
 from .beams import Ranking, rank
 from .noise import draw
 from .numbers import are_numbers, sampling_of
 from .processors import Stages
 from .rows import GAP, Rows
-from .scores import read_top, top_of
+from .scores import read_top
 from .stop_strings import Spelling
 
 NOT_FINITE = "its scores are NaN or infinite, so no token can be sampled"
@@ -96,7 +96,7 @@ class Sampler:
             unread = self._before.tokens_of(jobs) if self._before else None
             self._groups.append(_Group(rules, Rows(jobs, unread), index))
         self._before = None  # or each burst would hold all before it
-        if self._target.has_sampler and all(map(are_numbers, groups)):
+        if self._target.can_sample(logits) and all(map(are_numbers, groups)):
             sampling = sampling_of({one.rules: one.rows for one in self._groups}, logits.device)
             if checks.passes_once(*self._check_of(sampling, logits)):
                 self._kernel = self._target.sampler(sampling, self.steps, logits)

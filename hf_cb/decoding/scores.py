@@ -11,6 +11,7 @@ from ..core.job import Job
 from ..core.options import JobOptions, Rules
 from ..core.prompt import Prompt
 from ..core.request import Score
+from ..ops.sampling import top_of
 
 _SCORER = "scorer"  # the key of a job's `Scorer` among its callbacks
 
@@ -74,14 +75,6 @@ def _score_next(jobs: list[Job], logits: torch.Tensor) -> torch.Tensor:
 
 
 _SCORING = Rules(stages=[_score_next], scorer=lambda job, *given: scorer_of(job).add(*given))
-
-
-def top_of(logprobs: torch.Tensor, count: int) -> torch.Tensor:
-    """Return each row's likeliest tokens, then their values. float32 holds ids exactly up to 16 million."""
-    if not count:
-        return logprobs[:, :0]
-    values, tokens = logprobs.topk(count)
-    return torch.cat([tokens.float(), values], dim=1)
 
 
 def read_top(row: list[float]) -> tuple[list[int], list[float]]:

@@ -65,7 +65,7 @@ class Sample:
 
     def __init__(self, tensors: Iterable[torch.Tensor], is_wide: bool) -> None:
         filled = [tensor.detach() for tensor in tensors if tensor.numel()]
-        self._parts = [[flat[:: len(flat) // SAMPLED + 1 | 1] for flat in map(_memory_of, filled)]]
+        self._parts = [[flat[:: len(flat) // SAMPLED + 1 | 1] for flat in map(memory_of, filled)]]
         room = 0
         for view in (view for tensor in filled if is_wide for view in _diagonals(tensor)):
             if room <= 0:
@@ -91,13 +91,14 @@ def can_read(tensor: torch.Tensor) -> bool:
     return is_plain and bool(tensor.data_ptr() or not tensor.numel())
 
 
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """View all that a tensor spans, which can be written even if its strides repeat elements."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,))
+    return tensor.as_strided((span * bool(tensor.numel()),), (1,))
 
 
 def _diagonals(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    memory = _memory_of(tensor)
+    memory = memory_of(tensor)
     is_matrix = tensor.ndim == 2 and 1 in tensor.stride()
     length = max(tensor.stride()) if is_matrix else tensor.shape[-1] if tensor.ndim else 1
     rows = len(memory) // length

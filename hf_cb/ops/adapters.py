@@ -66,7 +66,7 @@ class ByAdapter(Op):
     names: tuple[str | None, ...]
     autocast: torch.dtype | None
 
-    is_tokenwise = True
+    is_tokenwise = needs_host = True
 
     def run(self, pack: Pack, *tensors: Any) -> Tensor:
         x, choices = tensors

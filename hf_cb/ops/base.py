@@ -71,6 +71,11 @@ class Op(ABC):
         return None
 
     @property
+    def needs_host(self) -> bool:
+        """Whether its plain form reads the pack or the data, so that no graph can hold it."""
+        return not self.is_tokenwise
+
+    @property
     def has_result(self) -> bool:
         """False if it runs only for its effect."""
         return True

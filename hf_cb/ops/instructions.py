@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .recording import Operation
-from .views import View
+from .views import Buffer, Constant, View
 
 # The functions that every target has, by their number of operands. There are three more: "mean" and
 # "sum" along the last axis, and "total", which adds up all its operands.
@@ -30,6 +30,38 @@ class Instruction(NamedTuple):
     name: str
     result: View
     inputs: tuple[View | float, ...]
+
+
+class Number(NamedTuple):
+    """The stand-in for one of the numbers that a kernel is given."""
+
+    place: int
+
+
+Body = tuple[tuple[str, Any, tuple[Any, ...]], ...]
+
+
+class Numbered:
+    """A run of instructions in a form that all layers have in common, whatever their epsilon or scale.
+
+    In its `body`, each view's base is an index of `bases`, and each number a `Number`.
+    """
+
+    def __init__(self, instructions: list[Instruction]) -> None:
+        self.bases: list[Buffer | Constant] = []
+        self.numbers: list[float] = []
+        self.body: Body = tuple(
+            (name, self._numbered(result), tuple(map(self._numbered, inputs)))
+            for name, result, inputs in instructions
+        )
+
+    def _numbered(self, operand: Any) -> View | Number:
+        if not isinstance(operand, View):
+            self.numbers.append(operand)
+            return Number(len(self.numbers) - 1)
+        if operand.base not in self.bases:
+            self.bases.append(operand.base)
+        return replace(operand, base=self.bases.index(operand.base))  # type: ignore[arg-type]
 
 
 def instructions_for(

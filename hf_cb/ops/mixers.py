@@ -57,7 +57,7 @@ def _forward_for(kind: type[nn.Module], device: torch.device) -> Callable[..., A
     scope = own.__globals__
     if is_users(kind.forward) or reach_users_code(scope, called):
         raise Unsupported("a function of its recurrent layers is the user's own")
-    if "mamba_scan_forward" in called and device.type != "cpu":
+    if "mamba_scan_forward" in called and device.type not in ("cpu", "cuda"):
         raise Unsupported("we have no fast form of its scan for this device")
     ours = {name: partial(_STAND_INS[name], scope[name]) for name in called}
     if not (forward := rebound(kind.forward, ours)):

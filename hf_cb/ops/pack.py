@@ -21,6 +21,7 @@ from .base import Apply, Op, run_plainly
 from .plain.call import Call
 
 SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
+SAMPLE_ROOM = 5  # slots for each
 
 
 class Pattern(NamedTuple):
@@ -76,8 +77,9 @@ class Pack:
     # What goes through the model. In a burst the pack serves all steps in turn.
     ids: list[int]
     fed: torch.Tensor | None = None  # the ids of the first tokens, if those are still on the device
-    positions: np.ndarray  # [steps, tokens]
-    wanted: list[int]  # the tokens whose logits are wanted; they begin with all rows
+    positions = np.zeros((1, 0), np.int64)  # [steps, tokens]
+    has_prompts = True  # and not only rows
+    wanted: Sequence[int] = ()  # the tokens whose logits are wanted; they begin with all rows
     outputs: dict[str, torch.Tensor]
     built: dict[Hashable, Any]  # what kernels share in one step
     step = 0
@@ -185,7 +187,7 @@ def current_pack() -> Pack:
 def sample_pack(kernels: Apply, windows: list[Window], like: Pack | None = None) -> Pack:
     """Make a pack of two short prompts for a check, with a cache of its own."""
     pools = Pools()
-    pools.sizes[FULL] = len(SAMPLE_POSITIONS)
+    pools.sizes[FULL] = 2 * SAMPLE_ROOM
     pack = Pack(_two_prompts, pools, kernels, windows)
     first, second = (state.slot for state in pools.states.take(2))
     pack.state_table = StateTable([Move(0, 3, 0, first), Move(3, 5, 0, second)], rows=0)
@@ -196,7 +198,7 @@ def sample_pack(kernels: Apply, windows: list[Window], like: Pack | None = None)
 
 
 def _two_prompts(visibility: Visibility) -> BlockTable:
-    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [3, 0, 2]])
+    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [SAMPLE_ROOM, 0, 2]])
     window, is_causal = (visibility, True) if isinstance(visibility, Window) else (FULL, False)
     stores = visibility is not SourceView.ACROSS
     return BlockTable(window, FULL, 0, bounds, np.arange(3), extents, None, is_causal, stores)

@@ -46,6 +46,8 @@ class OpaqueLayer(Op):
     index: int  # among the model's modules
     autocast: torch.dtype | None
 
+    needs_host = False  # if it waits for the device, the capture finds that out
+
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         layer = pack.modules[self.index]
         return under_autocast(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..model import compat
 from .base import Op
-from .views import Constant, View
+from .views import Constant, View, replaced
 
 
 class Operation(NamedTuple):
@@ -24,14 +24,8 @@ class Operation(NamedTuple):
 
     def run(self, tensor_of: Callable[[View], Any]) -> Sequence[Any]:
         """Call the function on the tensors that stand for its views, and return its results."""
-
-        def real(one: Any) -> Any:
-            if type(one) is View:
-                return tensor_of(one)
-            return list(map(real, one)) if type(one) in (list, tuple) else one
-
-        keywords = {name: real(one) for name, one in self.keywords.items()}
-        made = self.function(*map(real, self.arguments), **keywords)
+        arguments, keywords = replaced((self.arguments, self.keywords), View, tensor_of)
+        made = self.function(*arguments, **keywords)
         return made if isinstance(made, list | tuple) else [made]
 
 
@@ -62,6 +56,8 @@ class Recording(NamedTuple):
 
 class Gather(Op):
     """The choice of the tokens whose logits are wanted, which are the pack's `keep`."""
+
+    needs_host = False
 
     def __init__(self, axis: int) -> None:
         self.axis = axis

@@ -12,6 +12,7 @@ import torch
 
 from .base import Op
 from .plain import recurrent
+from .views import View
 
 if TYPE_CHECKING:
     from .pack import Pack
@@ -33,6 +34,13 @@ class Convolution(Op):
     def arranged(self, *tensors: Any) -> tuple[Any, ...]:
         x, taps, bias = tensors
         return x if x.stride(1) == 1 else x.contiguous(), taps.contiguous(), bias
+
+    @staticmethod
+    def is_regular(x: View, taps: View, bias: View | None) -> bool:
+        """Whether the arguments have the forms that kernels take for granted."""
+        channels = taps.shape[1:]
+        has_constants = _is_constant(taps, taps.shape) and _is_constant(bias, channels)
+        return x.has_dense_rows and x.shape[1:] == channels and has_constants
 
 
 @dataclass(frozen=True)
@@ -63,3 +71,20 @@ class Scan(Op):
         decay = decay.abs() * (-0.1 if rates is None else 0.1)  # rates are negative
         strength = None if strength is None else strength.sigmoid()
         return query, torch.nn.functional.normalize(key, dim=-1), value, decay, strength, rates
+
+    @staticmethod
+    def is_regular(*views: Any) -> bool:
+        """Whether the arguments have the forms that kernels take for granted: dense, and in float32."""
+        _, key, value, decay, _, rates = views
+        (_, heads, values), (_, shared, keys), decays = value.shape, key.shape, decay.shape[2:]
+        shapes = key.shape, key.shape, value.shape, (1, heads, *decays), (1, heads)
+        are_whole = (
+            not view or (view.axis == 0 and view.dtype is torch.float32 and view.is_whole(shape))
+            for view, shape in zip(views, shapes, strict=False)
+        )
+        fits = heads % shared == 0 and decays in ((1, 1), (values, 1), (1, keys))
+        return fits and all(are_whole) and _is_constant(rates, (heads, values, keys))
+
+
+def _is_constant(view: View | None, shape: tuple[int, ...]) -> bool:
+    return not view or (view.axis is None and view.dtype is torch.float32 and view.is_dense(shape))

@@ -51,3 +51,11 @@ class BurstSampler(Protocol):
 
     def table(self) -> torch.Tensor:
         """Return float32 `[steps, rows, n]`: the token or -1, its log-probability, and the top ones."""
+
+
+def top_of(logprobs: torch.Tensor, count: int) -> torch.Tensor:
+    """Return each row's likeliest tokens, then their values. float32 holds ids exactly up to 16 million."""
+    if not count:
+        return logprobs[:, :0]
+    values, tokens = logprobs.topk(count)
+    return torch.cat([tokens.float(), values], dim=1)

@@ -49,3 +49,9 @@ class Lowered:
     constants: set[Buffer | Constant]  # that steps read
     free_axes: dict[Constant, int]  # of those in which a pass only looks things up
     linked: Any = None  # what the target has made of it, for later runs
+
+    @property
+    def rounding(self) -> int:
+        """The size of the smallest float in a pass."""
+        dtypes = {view.dtype for step in self.steps for view in step.results}
+        return min(dtype.itemsize for dtype in dtypes if dtype.is_floating_point)

@@ -111,6 +111,21 @@ class View:
         pairs = zip(shape, self.strides, strides, strict=False)
         return self.shape == shape and all(size == 1 or own == dense for size, own, dense in pairs)
 
+    def is_whole(self, shape: tuple[int, ...]) -> bool:
+        """Whether it is dense in this shape, and all of its buffer."""
+        return self.axis is not None and self.step == math.prod(shape) and self.is_dense(shape)
+
+    @property
+    def is_token_major(self) -> bool:
+        """Whether a contiguous tensor of its shape is all of its buffer, with one token after the other."""
+        return self.is_whole(self.shape) and math.prod(self.shape[: self.axis]) == 1
+
+    def layout(self, tokens: int) -> tuple[list[int], list[int]]:
+        """Return the shape and the strides of its tensor in a pass of so many tokens."""
+        shape, strides, axis = list(self.shape), list(self.strides), self.axis or 0
+        shape[axis], strides[axis] = tokens * shape[axis], self.step // shape[axis]
+        return shape, strides
+
     def example(self) -> torch.Tensor:
         """Make a tensor of this form, whose values are not set."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
@@ -125,3 +140,12 @@ def view_of(tensor: torch.Tensor, axis: int | None, index: int) -> View:
     shape[axis] = 1
     own = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
     return View(Buffer(tensor.dtype, step), tensor.dtype, tuple(shape), own, 0, axis)
+
+
+def replaced(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Replace the things of one kind in the arguments of an operation. It is much quicker than a pytree."""
+    if type(nest) is kind:
+        return replace(nest)
+    if type(nest) is dict:
+        return {name: replaced(one, kind, replace) for name, one in nest.items()}
+    return [replaced(one, kind, replace) for one in nest] if type(nest) in (list, tuple) else nest

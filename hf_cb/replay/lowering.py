@@ -9,24 +9,41 @@ import torch
 
 from ..backends.base import Target
 from ..ops.instructions import instructions_for
-from ..ops.linear import Linear
 from ..ops.recording import Gather, Node, Operation, Recording
 from ..ops.steps import Count, Kernel, Lowered, Step
 from ..ops.views import Buffer, Constant, View
-
-aten = torch.ops.aten
+from .rewrites import rewritten
 
 
 def lower(recording: Recording, target: Target) -> Lowered:
-    steps = _steps(recording, target)
-    last_use = {view.base: step for step in steps for view in step.inputs}
-    results = {view.base for view in (recording.logits, *recording.outputs.values())}
-    for step in (step for step in steps if step.instructions):
-        made = dict.fromkeys(view.base for view in step.results)
-        outputs = [base for base in made if base in results or last_use.get(base, step) is not step]
-        step.fused = target.fuse(step.instructions, outputs)
+    steps: list[Step] = []
+    read = {view.base for view in (recording.logits, *recording.outputs.values())}  # by later steps
+    for step, run in reversed(_steps(recording, target).items()):
+        steps += _fused(run, step.count, read, target) if run else [step]
+        read |= {view.base for view in step.inputs}
+    steps.reverse()
     axes = {constant: axis for constant, axis in _free_axes(steps).items() if axis is not None}
-    return Lowered(recording, steps, set(last_use), axes)
+    return Lowered(recording, steps, read, axes)
+
+
+def _fused(
+    run: list[Operation], count: Count, read: set[Buffer | Constant], target: Target
+) -> list[Step]:
+    """Make steps of a run of small operations, last first. It is halved until the target has a kernel for each part."""
+    step = Step(
+        count, [v for one in run for v in one.inputs], [v for one in run for v in one.results]
+    )
+    instructions = [each for one in run for each in instructions_for(one, target.dtypes) or ()]
+    outputs = [base for base in dict.fromkeys(view.base for view in step.results) if base in read]
+    if fused := target.fuse(instructions, outputs):
+        step.instructions, step.fused = instructions, fused
+    elif len(run) == 1:
+        step.call = run[0]
+    else:
+        first, second = run[: len(run) // 2], run[len(run) // 2 :]
+        between = read | {view.base for one in second for view in one.inputs}
+        return _fused(second, count, read, target) + _fused(first, count, between, target)
+    return [step]
 
 
 def _needed(
@@ -36,8 +53,7 @@ def _needed(
     counts: dict[Buffer | Constant, Count] = {recording.logits.base: "wanted"}
     counts |= {view.base: "tokens" for view in recording.outputs.values()}
     needed: list[tuple[Operation | Node, Kernel | None, Count]] = []
-    for operation in reversed(recording.operations):
-        operation = _rewritten(operation, target)
+    for operation in reversed(rewritten(recording.operations, target)):
         own = {counts[view.base] for view in operation.results if view.base in counts}
         count: Count = "tokens" if "tokens" in own else "wanted"
         first = others = count  # of its first input, and of the others
@@ -58,27 +74,29 @@ def _needed(
     return needed[::-1]
 
 
-def _steps(recording: Recording, target: Target) -> list[Step]:
-    steps: list[Step] = []
-    groups: dict[tuple[View, Count, Hashable], Step] = {}  # that later nodes may still join
+def _steps(recording: Recording, target: Target) -> dict[Step, list[Operation]]:
+    """Group the operations. A step that is a run of small ones comes with those."""
+    steps: dict[Step, list[Operation]] = {}
+    groups: dict[
+        tuple[tuple[View, ...], Count, Hashable], Step
+    ] = {}  # that later nodes may still join
     for operation, found, count in _needed(recording, target):
-        inputs, step = operation.inputs, Step(count)
+        inputs, step, last = operation.inputs, Step(count), next(reversed(steps), None)
         changed = {view.base for view in operation.results}
-        groups = {key: one for key, one in groups.items() if key[0].base not in changed}
+        groups = {
+            key: one for key, one in groups.items() if changed.isdisjoint(v.base for v in key[0])
+        }
         if isinstance(operation, Node) and found:
-            if found.group and all(view.axis is None for view in inputs[1:]):
-                step = groups.setdefault((inputs[0], count, found.group), step)
+            if found.group:
+                of_tokens = tuple(view for view in inputs if view.axis is not None)
+                step = groups.setdefault((of_tokens, count, found.group), step)
             step.kernels.append((operation, found))
-        elif isinstance(operation, Operation) and (
-            instructions := instructions_for(operation, target.dtypes)
-        ):
-            if steps and steps[-1].instructions and steps[-1].count == count:
-                step = steps[-1]
-            step.instructions += instructions
+        elif isinstance(operation, Operation) and instructions_for(operation, target.dtypes):
+            step = last if last and steps[last] and last.count == count else step
+            steps.setdefault(step, []).append(operation)
         else:
             step.call = operation
-        if not step.results:
-            steps.append(step)
+        steps.setdefault(step, [])
         step.inputs += inputs
         step.results += operation.results
     return steps
@@ -105,33 +123,3 @@ def _free_axes(steps: list[Step]) -> dict[Constant, int | None]:
         for view in step.inputs:
             note(view.base, free.get(view))
     return {constant: None if others else axis for constant, (axis, *others) in axes.items()}
-
-
-def _rewritten(operation: Operation | Node, target: Target) -> Operation | Node:
-    if isinstance(operation, Operation):
-        return (target.serves(Linear) and _as_linear(operation, target)) or operation
-    if isinstance(operation.op, Gather) and target.puts_wanted_first:
-        return Operation(aten.clone.default, operation.arguments, {}, operation.results)
-    return operation
-
-
-def _as_linear(operation: Operation, target: Target) -> Node | None:
-    """Return the node for a product of each token with a constant matrix, or None for all else."""
-    if operation.keywords or operation.function not in (aten.mm.default, aten.addmm.default):
-        return None
-    *biases, x, matrix = operation.arguments
-    if not x.has_dense_rows or x.dtype not in target.dtypes or matrix.axis is not None:
-        return None
-    if x.shape[1] != matrix.shape[0] or any(one.dtype is not x.dtype for one in (matrix, *biases)):
-        return None  # the recorder skips the product, and so has not met PyTorch's error
-    if any(bias.shape != matrix.shape[1:] or bias.strides != (1,) for bias in biases):
-        return None
-    by_output = Constant(_by_output, (matrix.base,))
-    if matrix.constant.source is aten.t.default and matrix.strides == (1, matrix.shape[0]):
-        (by_output,) = matrix.constant.arguments  # as in `nn.Linear`, which has it that way already
-    weight = View(by_output, matrix.dtype, matrix.shape[::-1], (matrix.shape[0], 1))
-    return Node(Linear(), (x, weight, biases[0] if biases else None), operation.results)
-
-
-def _by_output(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix.T.contiguous()

@@ -6,11 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from ..backends.base import Forward, Playback, Target
-from ..backends.checks import passes
+from ..backends.base import Forward, Playback, PlaybackFailed, Target
+from ..backends.checks import logits_agree, passes
 from ..backends.switches import VARIABLE
 from ..model import compat
 from ..model.host import Host
@@ -20,15 +21,15 @@ from ..model.patches import with_patches
 from ..ops import quantised
 from ..ops.autocast import without_cached_casts
 from ..ops.errors import CannotReplay
-from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
+from ..ops.pack import Pack, sample_pack
 from ..ops.steps import Lowered
+from . import trial
 from .lowering import lower
 from .obstacles import obstacle_in
 from .recorder import Recorder
 
 MAX_KEPT = 8  # recordings of a model: with its adapter on and off, and under different patches
-# Of the logits, relative to their spread, by the size of the smallest dtype in a pass.
-TOLERANCE = {4: 1e-3, 2: 0.1}
+TRIAL_STEPS = 2  # where rows have other kernels and tables than prompts
 CHANGES = "a pass changes the model's attributes, which a replay would not"
 
 
@@ -37,7 +38,9 @@ class Recorded:
     """What a model's record keeps of one kind of pass."""
 
     lowered: Lowered | str  # or why it has no recording
-    graphs: dict[Hashable, Any] = field(default_factory=dict)  # of its live pass, for the target
+    graphs: dict[Hashable, Any] | None = field(
+        default_factory=dict
+    )  # of its live pass, if it may have any
 
 
 class Replayer:
@@ -50,6 +53,7 @@ class Replayer:
         self.live_reason: str | None = None  # why the latest pass was not replayed
         self._identity: Identity | None = None
         self._found: dict[Hashable, Playback | str] = {}  # a playback, or why there is none
+        self._origins: WeakKeyDictionary[Playback, Recorded] = WeakKeyDictionary()
 
     def __call__(self, forward: Forward, pack: Pack) -> torch.Tensor | None:
         """Return the logits of the pack's wanted tokens, or None if this pass has to run live."""
@@ -61,7 +65,10 @@ class Replayer:
             playback.replace_tables(self.tables)
             logits = self.replay(playback, pack, forward)
         except CannotReplay as error:  # the live pass writes the same slots again
-            self.live_reason = str(error)
+            if isinstance(error, PlaybackFailed):
+                self._give_up(playback, str(error))
+            self.live_reason, pack.burst, pack.outputs = str(error), None, {}
+            pack.masks = pack.calls = pack.states = 0
             return None
         self.live_reason = playback.live_reason
         return logits
@@ -73,6 +80,20 @@ class Replayer:
     def has_copies(self) -> bool:
         """Whether it reads copies of some weights, which a write to the weights does not reach."""
         return any(isinstance(one, Playback) and one.has_copies for one in self._found.values())
+
+    def refresh(self) -> None:
+        for playback in self._found.values():
+            if isinstance(playback, Playback):
+                playback.refresh()
+
+    def _give_up(self, playback: Playback, reason: str) -> None:
+        """Leave this kind of pass to the next slower playback, in later calls too."""
+        kept = self._origins[playback]
+        if isinstance(kept.lowered, Lowered):
+            kept.lowered = reason
+        else:
+            kept.lowered, kept.graphs = reason, None
+        self._found = {key: one for key, one in self._found.items() if one is not playback}
 
     def _playback_for(self, forward: Forward, pack: Pack) -> Playback | str:
         if compat.has_modes():
@@ -104,12 +125,16 @@ class Replayer:
         file_under(record.recordings, key, kept, MAX_KEPT)
         try:
             if isinstance(kept.lowered, Lowered):
-                return self._link(kept.lowered)
-            held = self.tables + identity.tensors
-            live = kept.lowered != CHANGES and target.link_live(forward, pack, held, kept.graphs)
-            return live or kept.lowered
+                playback: Playback | None = self._link(kept.lowered)
+            elif kept.graphs is None or kept.lowered == CHANGES or self.tables:
+                playback = None
+            else:
+                playback = target.link_live(identity.tensors, kept.graphs)
         except CannotReplay as error:
             return str(error)
+        if playback:
+            self._origins[playback] = kept
+        return playback or str(kept.lowered)
 
     def _lowered(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered | str:
         found: Lowered | str = f"{VARIABLE} has no-fusion"
@@ -123,19 +148,22 @@ class Replayer:
 
     def _link(self, lowered: Lowered) -> Playback:
         held = self.tables + self.host.identity.tensors
-        return self.target.link(lowered, held, kept_for(self.host.model).copies)
+        return self.target.link(lowered, held, len(self.tables))
 
     def _record(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered:
-        """Record, lower and check a pass. Its tokens are made up, so that no call decides the verdict."""
-        host, target, size = self.host, self.target, self.host.text_config.vocab_size
-        ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(5)]
-        live, replayed = (
-            sample_pack(target.apply, pack.windows, pack).load(ids, SAMPLE_POSITIONS, [2, 4])
-            for _ in "12"
+        """Record, lower and check a pass."""
+        host, target = self.host, self.target
+        live, replayed = (sample_pack(target.apply, pack.windows, pack) for _ in "12")
+        replayed.is_trial, steps = (
+            True,
+            TRIAL_STEPS * (target.has_bursts and self.name != "encoder"),
         )
-        expected = forward(live, *live.tensors(host.device))
 
-        recorder = Recorder(self.tables + identity.tensors, pack)
+        def run_live(one: Pack) -> torch.Tensor:
+            return forward(one, *one.tensors(host.device))
+
+        expected = trial.results_of(run_live, live, host, steps)
+        recorder = Recorder(self.tables + identity.tensors, pack, host.device)
         given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
         patches = quantised.recording_patches(
             host.modules, target.serves(quantised.QuantisedLinear)
@@ -143,31 +171,25 @@ class Replayer:
         recording = recorder.record(partial(with_patches, patches, partial(forward, *given)))
         lowered = lower(recording, target)
 
+        checked: list[torch.Tensor] = []
+
         def agrees() -> bool:
-            replayed.is_trial = True
-            logits = self._link(lowered).run(replayed)
-            pairs = [
-                (logits, expected),
-                *zip(_last_cached(replayed), _last_cached(live), strict=True),
-            ]
-            dtypes = {view.dtype for step in lowered.steps for view in step.results}
-            least = min(dtype.itemsize for dtype in dtypes if dtype.is_floating_point)
-            return max(_distance(*pair) for pair in pairs) <= TOLERANCE[4 if least >= 4 else 2]
+            playback = self._link(lowered)
+            playback.replace_tables(self.tables)
+
+            def run(one: Pack) -> torch.Tensor:
+                try:
+                    checked.append(playback.run(one))
+                except CannotReplay:  # such passes will all run live
+                    return run_live(one)
+                return checked[-1]
+
+            found = trial.results_of(run, replayed, host, steps)
+            pairs = zip(found, expected, strict=True)
+            return all(logits_agree(*pair, lowered.rounding) for pair in pairs)
 
         if not passes("fusion", agrees):
             raise CannotReplay("its recording failed the check against a live pass")
+        if not checked:
+            raise CannotReplay("it has only passes that take PyTorch's attention")
         return lowered
-
-
-def _last_cached(pack: Pack) -> list[torch.Tensor]:
-    """Return the values of the last layer with attention, and the states of the last recurrent one."""
-    layers, states = pack.pools.layers, pack.pools.states.layers
-    found = [layers[max(layers)].values] if layers else []
-    return [*found, states[max(states)][1:3]] if states else found
-
-
-def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Where the live pass is not finite, or bans a token by a huge number, ours need only do the same."""
-    logits, expected = (t.float().nan_to_num().clamp(-1e4, 1e4) for t in (logits, expected))
-    spread = expected[expected.abs() < 1e4].std().clamp(min=1e-12)
-    return float((logits - expected).square().mean().sqrt() / spread)

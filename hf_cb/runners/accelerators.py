@@ -9,6 +9,7 @@ from ..backends.switches import VARIABLE, read_switches
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
+from ..model.kept import kept_for
 from ..model.patches import Patch
 
 SMALL_CALL = f"the call is too small to earn back a recording ({VARIABLE}=always makes one anyway)"
@@ -64,7 +65,7 @@ class Accelerators:
 
     def _start(self, kind: type[Target]) -> None:
         try:
-            self._try_to_start(kind(self.host.device, self._work))
+            self._try_to_start(kind(self.host.device, self._work, kept_for(self.host.model).copies))
         except BaseException as error:
             if not is_out_of_memory(error):
                 raise

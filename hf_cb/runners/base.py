@@ -143,6 +143,9 @@ class Runner(ABC):
         """Whether it holds anything that was derived from the weights, besides keys and values."""
         return self.accelerators.target.has_copies or self.gallery.has_features
 
+    def refresh(self) -> None:  # noqa: B027
+        """Make again, in place, what is made from the weights and does not count among its copies."""
+
     def state_of(self, job: Job) -> object:
         """A copy of the recurrent state of a row that has just been through a pass."""
         return None

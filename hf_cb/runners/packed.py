@@ -96,6 +96,10 @@ class PackedRunner(Runner):
     def has_copies(self) -> bool:
         return super().has_copies or any(one.has_copies for one in self._replayers.values())
 
+    def refresh(self) -> None:
+        for replayer in self._replayers.values():
+            replayer.refresh()
+
     def traits(self, costs: Traits) -> Traits:
         target = self.accelerators.target
         return replace(
@@ -204,6 +208,7 @@ class PackedRunner(Runner):
         pack.load(ids + _ids_of(prompts), self._positions_of(segments), wanted, plan.steps)
         if plan.steps > 1 and (limit := self.host.max_positions):  # for rows that ride along
             pack.positions = pack.positions.clip(max=limit - 1)
+        pack.has_prompts = bool(prompts)
         pack.logits_are_brief = not (prompts or plan.guesses or plan.keeps_logits)
         if self.is_recurrent:
             pack.state_table = self._row_states.table(self.pools.states, segments, plan)

@@ -182,7 +182,9 @@ class DecoderRunner(PackedRunner):
         """Tables come from the weights, so they last only while nobody can change those."""
         if needed > positions.size or not self.host.is_undisturbed:
             ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.host.is_undisturbed else 0
-            size = max(needed, ahead, MIN_POSITIONS)
+            size = (
+                1 << (max(needed, ahead, MIN_POSITIONS) - 1).bit_length()
+            )  # each size has its graphs
             positions.tabulate(min(size, limit or size))
 
     def _pass(

@@ -115,10 +115,7 @@ class BlockTable:
     @cached_property
     def first(self) -> np.ndarray:
         """The first position that each token sees."""
-        size, chunked = self.window
-        if size is None:
-            return np.zeros_like(self.positions)
-        return self.positions // size * size if chunked else (self.positions - size + 1).clip(0)
+        return self.window.firsts_seen(self.positions)
 
     @cached_property
     def last(self) -> np.ndarray:

@@ -16,10 +16,11 @@ from transformers import (
 
 from ...core.job import Job
 from ...decoding.noise import draw
-from ...decoding.scores import read_top, top_of
+from ...decoding.scores import read_top
 from ...model import compat
 from ...model.compat import Model
 from ...model.ranks import needs_sync
+from ...ops.sampling import top_of
 from ..options import CACHE_ARGUMENTS
 from ..settings import Settings
 

@@ -11,10 +11,11 @@ import torch
 
 from ...core.job import Job
 from ...decoding.penalties import penalise
-from ...decoding.scores import read_top, top_of
+from ...decoding.scores import read_top
 from ...decoding.stopping import mark_finished
 from ...model.compat import Model
 from ...model.stock import stock_generate
+from ...ops.sampling import top_of
 from ..fallback import Attempt
 from ..generator import ContinuousBatchGenerator
 from ..options import OURS

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from ...ops.pack import Pack
 from ...ops.recording import Node, Operation
 from ...ops.steps import Count, Lowered, Step
 from ...ops.views import Buffer, Constant, View
-from ..base import Forward, Playback
+from ..base import Forward, Playback, Target
 from ..constants import Constants
 from . import copies, halves, product
 from .kernel import SCRATCH, Binding
@@ -38,10 +37,10 @@ class CpuPlayback(Playback):
         self,
         lowered: Lowered,
         held: list[torch.Tensor],
-        kept: dict[Hashable, Any],
+        target: Target,
         narrow_passes: float = 0,
     ) -> None:
-        """For `kept`, see `copies.py`. So many `narrow_passes` are expected."""
+        """So many `narrow_passes` are expected."""
         lowered.linked = lowered.linked or Linked(lowered)
         self.recording, self.linked = lowered.recording, lowered.linked
         self.constants = Constants(lowered, held)
@@ -52,13 +51,16 @@ class CpuPlayback(Playback):
         self._narrow_passes = narrow_passes  # done or expected
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
         self._with_addresses: set[ProgramKey] = set()
-        self._kept = kept
-        copies.drop_others(kept, held)
+        self._target, self._kept = target, target.kept.setdefault("copies", {})
+        copies.drop_others(self._kept, held)
         self._use_kept_casts(lowered)
 
     @property
     def has_copies(self) -> bool:
-        return bool(self.halved) or self.constants.has_copies
+        return bool(self.halved) or self.constants.has_large_copies
+
+    def refresh(self) -> None:
+        without_autocast(CPU, self.constants.remake_small)
 
     def replace_tables(self, tables: list[torch.Tensor]) -> None:
         if self.constants.replace_first(tables):
@@ -94,7 +96,9 @@ class CpuPlayback(Playback):
             ids[: len(pack.fed)] = pack.fed.numpy()
         self._narrow_passes += len(ids) <= product.FEW_ROWS
         is_due = self._narrow_passes > PASSES_BEFORE_HALVES and not self._has_tried_halves
-        if is_due and wanted and not pack.is_trial:  # an encoder's passes want no logits
+        if (
+            is_due and wanted and self._target.may_copy and not pack.is_trial
+        ):  # an encoder's passes want no logits
             self.use_halves()
         recording, order = self.recording, np.arange(len(ids))
         if wanted and wanted[-1] >= len(wanted):
@@ -176,11 +180,7 @@ class CpuPlayback(Playback):
     def _tensor(self, view: View, count: int) -> torch.Tensor:
         if isinstance(view.base, Constant):
             return self.constants[view.base]
-        shape, strides = list(view.shape), list(view.strides)
-        shape[view.axis or 0], strides[view.axis or 0] = (
-            count * view.rows,
-            view.base.size // view.rows,
-        )
+        shape, strides = view.layout(count)
         return self._memory_of(view).view(view.dtype).as_strided(shape, strides, view.offset)
 
     def _slot_of(self, view: View) -> Slot:

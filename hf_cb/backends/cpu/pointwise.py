@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...ops.instructions import REDUCTIONS, Instruction
+from ...ops.instructions import REDUCTIONS, Body, Number, Numbered
 from ...ops.views import Buffer, Constant, View
 from .compiler import processor
 from .language import (
@@ -63,12 +62,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-class Number(NamedTuple):
-    """This stands for one of the numbers that a kernel is given."""
-
-    place: int
-
-
 class Place(NamedTuple):
     """A place says where a kernel finds one buffer or constant."""
 
@@ -76,28 +69,8 @@ class Place(NamedTuple):
     is_local: bool
 
 
-class Pointwise:
-    """The kernel for a run of instructions.
-
-    In its `body`, each view's base is the index of one of `bases`, and each number the index of an
-    argument. So one kernel serves all layers, and all values of an epsilon or a scale.
-    """
-
-    def __init__(self, instructions: list[Instruction]) -> None:
-        self.bases: list[Buffer | Constant] = []
-        self.numbers: list[int] = []
-        self.body = tuple(
-            (name, self._numbered(result), tuple(map(self._numbered, inputs)))
-            for name, result, inputs in instructions
-        )
-
-    def _numbered(self, operand: Any) -> View | Number:
-        if not isinstance(operand, View):
-            self.numbers.append(float_bits(operand))
-            return Number(len(self.numbers) - 1)
-        if operand.base not in self.bases:
-            self.bases.append(operand.base)
-        return replace(operand, base=self.bases.index(operand.base))  # type: ignore[arg-type]
+class Pointwise(Numbered):
+    """The kernel for a run of instructions."""
 
     def stage(self, tokens: Late, address: Callable[[Buffer | Constant], Late | None]) -> Stage:
         """A buffer without an `address` lies on the stack."""
@@ -107,11 +80,13 @@ class Pointwise:
             for base, found in zip(self.bases, addresses, strict=True)
         )
         compiled = kernel(run_instructions, places=places, instructions=self.body)
-        return Stage(compiled, (tokens, *(found or 0 for found in addresses), *self.numbers))
+        return Stage(
+            compiled, (tokens, *(found or 0 for found in addresses), *map(float_bits, self.numbers))
+        )
 
 
 def run_instructions(
-    team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: tuple[Any, ...]
+    team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: Body
 ) -> None:
     """After `tokens`, the arguments are the address of each place, and then the numbers."""
     starts = [
@@ -133,7 +108,7 @@ def run_instructions(
             _write(instruction, own, numbers)
 
 
-def _write(instruction: Instruction, addresses: list[Any], numbers: dict[Any, Value]) -> None:
+def _write(instruction: Any, addresses: list[Any], numbers: dict[Any, Value]) -> None:
     name, result, inputs = instruction
     views = [result, *(view for view in inputs if isinstance(view, View))]
     is_dense = result.strides[-1] == 1 and all(view.strides[-1] <= 1 for view in views)

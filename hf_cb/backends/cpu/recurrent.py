@@ -115,7 +115,7 @@ class ScanForm(NamedTuple):
 
     @property
     def is_served(self) -> bool:
-        return self.values % 4 == self.keys % 4 == self.heads % self.shared == 0
+        return self.values % 4 == self.keys % 4 == 0
 
 
 def scan_stage(form: ScanForm, *arguments: Argument) -> Stage:
@@ -223,11 +223,9 @@ TABLE = "state table"
 def convolution_kernel_for(
     op: Convolution, x: View, taps: View, bias: View | None
 ) -> CpuKernel | None:
+    if not (op.is_regular(x, taps, bias) and x.dtype in DTYPES):
+        return None
     width, channels = taps.shape
-    if not (x.has_dense_rows and x.dtype in DTYPES and x.shape[1] == channels):
-        return None
-    if not (_is_constant(taps, taps.shape) and _is_constant(bias, (channels,))):
-        return None
     form = ConvolutionForm(x.dtype, channels, width, bias is not None)
     stage = partial(convolution_stage, form)
     return RecurrentKernel(op.layer, (width - 1, channels), stage, (x, x.step, taps, bias))
@@ -247,29 +245,12 @@ def scan_kernel_for(
     form = ScanForm(
         heads, shared, values, keys, (decays[0], decays[1]), bool(strength), bool(rates)
     )
-    shapes = key.shape, key.shape, value.shape, (1, heads, *decays), (1, heads)
-    if not all(map(_is_whole_buffer, (query, key, value, decay, strength), shapes)):
-        return None
-    if decays not in ([1, 1], [values, 1], [1, keys]) or not form.is_served:
-        return None
-    if not _is_constant(rates, (heads, values, keys)):
+    if not (op.is_regular(query, key, value, decay, strength, rates) and form.is_served):
         return None
     stage = partial(scan_stage, form)
     return RecurrentKernel(
         op.layer, (heads, values, keys), stage, (query, key, value, decay, strength, rates)
     )
-
-
-def _is_constant(view: View | None, shape: tuple[int, ...]) -> bool:
-    return not view or (view.axis is None and _is_dense(view, shape))
-
-
-def _is_whole_buffer(view: View | None, shape: tuple[int, ...]) -> bool:
-    return not view or (view.axis == 0 and view.step == math.prod(shape) and _is_dense(view, shape))
-
-
-def _is_dense(view: View, shape: tuple[int, ...]) -> bool:
-    return view.dtype is torch.float32 and view.is_dense(shape)
 
 
 class RecurrentKernel(CpuKernel):

@@ -96,12 +96,12 @@ class CpuTarget(Target):
 
         return Pointwise(instructions)
 
-    def link(self, lowered: Lowered, held: list[Tensor], kept: dict[Hashable, Any]) -> Playback:
+    def link(self, lowered: Lowered, held: list[Tensor], tables: int = 0) -> Playback:
         from .playback import CpuPlayback
         from .product import FEW_ROWS
 
         is_narrow = self.work and self.work.rows <= FEW_ROWS
-        return CpuPlayback(lowered, held, kept, self.work.passes if self.work and is_narrow else 0)
+        return CpuPlayback(lowered, held, self, self.work.passes if self.work and is_narrow else 0)
 
     def argmax(self, scores: Tensor) -> Tensor:
         """NumPy's is several times faster, and treats ties and NaN alike."""

@@ -1,117 +1,171 @@
-"""This back end attends over each token's exact extents, in four launches at most."""
+"""Attention over each token's exact extents, in three to five launches."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import lru_cache
-from typing import Any
+import math
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ...cache.memory import upload
+from ...cache.pools import HeadForm, LayerForm
 from ...ops.attention import Attention
-from ...ops.pack import Pack
-from ...ops.plain.call import Call, fits
-from ...ops.steps import Kernel
-from ..base import Registry
-from . import kernels
-from .tables import TILE_TOKENS, Room, packed, tables_of
+from ...ops.errors import CannotReplay
+from ...ops.plain.call import Call, has_distances, is_regular
+from ...ops.views import View
+from . import attention_kernels as kernels
+from .attention_tables import Work, work_of
+from .gpu import Gpu
+from .kernel import HALVES, KERNELS, CudaKernel, DeviceTables, HostTables, address_of
+from .launches import launch, overlap, power_of_two
 
-PARTS_AT_ONCE = 8
+LOG2_E = math.log2(math.e)
+MAX_SUMS = 64 * 256  # that a program holds in its registers
+NO_TOKEN = (-1, 0, -1, 0, 0, 0)  # it is not stored, and sees nothing
 
 
-KERNELS = Registry()
+class Tiles(NamedTuple):
+    """How a program takes an item. Its lanes are each member's query heads of one key head."""
+
+    lanes: int
+    columns: int  # keys in a turn
+    stages: int
+
+
+TILES = {"own": Tiles(16, 64, 2), "shared": Tiles(64, 64, 3), "prompt": Tiles(64, 64, 3)}
+
+
+class Heads(NamedTuple):
+    """The sizes of a layer's attention."""
+
+    dtype: torch.dtype
+    shared: int  # heads of keys
+    group: int  # query heads for each
+    key_dim: int
+    value_dim: int
+
+
+@cache
+def tiles_for(heads: Heads, gpu: Gpu) -> dict[str, Tiles] | None:
+    """Cut the tiles to the device's shared memory: stages first, then depth. None if they cannot fit."""
+    keys, values = (power_of_two(dim, 16) for dim in (heads.key_dim, heads.value_dim))
+    least, found = power_of_two(heads.group, 16), {}
+    for kind, (lanes, columns, stages) in TILES.items():
+        lanes = max(min(lanes, MAX_SUMS // values), least)
+        while True:
+            held = lanes * (keys + columns) + stages * columns * (keys + values)
+            if max(held * heads.dtype.itemsize, 4 * lanes * values) + 2048 <= gpu.shared_bytes:
+                break
+            if stages > 2 or (columns == 16 and stages > 1):
+                stages -= 1
+            elif columns > 16:
+                columns //= 2
+            elif lanes > least:
+                lanes //= 2
+            else:
+                return None
+        found[kind] = Tiles(lanes, columns, stages)
+    return found
 
 
 @KERNELS.add(Attention)
-class AttentionKernel(Kernel):
-    def __init__(self, op: Attention, *views: Any) -> None:
-        self.op = op
+def kernel_for(op: Attention, *views: Any) -> CudaKernel | None:
+    states, others = views[:3], views[3:]
+    if any(view.axis != 2 or view.strides[3] != 1 for view in states):
+        return None
+    query, key, value, *rest = (view and view.example() for view in views)
+    if any(view and view.axis is not None for view in others):
+        return None
+    if not is_regular(Call(query, key, value, op.scale, op.softcap, *rest)):
+        return None
+    shared, dims = key.shape[1], (key.shape[3], value.shape[3])
+    heads = Heads(value.dtype, shared, query.shape[1] // shared, *dims)
+    return (
+        AttentionKernel(op, heads, others[1]) if value.dtype in (*HALVES, torch.float32) else None
+    )
 
-    def launch(self, pack: Pack, *tensors: Any) -> torch.Tensor:
-        op, (query, key, value, sinks, bias) = self.op, tensors
-        call, block_table = (
-            Call(query, key, value, op.scale, op.softcap, sinks, bias),
-            pack.block_table(op.visibility),
+
+class AttentionKernel(CudaKernel):
+    """The launches that write a layer's keys and values, attend, and merge the rows' parts."""
+
+    def __init__(self, op: Attention, heads: Heads, bias: View | None) -> None:
+        self.op, self.heads, self.bias = op, heads, bias
+        self.free_axes = {bias: 1} if bias else {}
+        self._names = {name: (name, op.visibility, heads) for name in Work._fields}
+
+    def bind(self, tables: HostTables) -> None:
+        op, heads, pack = self.op, self.heads, tables.pack
+        block_table, steps = pack.first_table(op.visibility), len(pack.positions)
+        whole = block_table.built(("whole", steps), lambda: block_table.longer(steps - 1))
+        if self._names["tokens"] not in tables.stepped:
+            self._add_work(tables, steps)
+        if self.bias and not has_distances(tables.constant(self.bias), whole):
+            raise CannotReplay("its table of position biases is too short")
+        forms = (HeadForm(heads.shared, dim, heads.dtype, tables.device) for dim in heads[3:])
+        layer = pack.pools.layer_of(op.layer, block_table, LayerForm(*forms))
+        if whole.end > (slots := layer.keys.shape[1]):
+            raise CannotReplay("the pass does not fit its cache")
+        place = address_of(layer.keys), address_of(layer.values), slots, 0
+        tables.fixed["place", op.layer] = np.array(place)
+
+    def _add_work(self, tables: HostTables, steps: int) -> None:
+        heads, sizes, names = self.heads, tables.sizes, self._names
+        block_table = tables.pack.first_table(self.op.visibility)
+        if not (tiles := tiles_for(heads, tables.gpu)):
+            raise CannotReplay("its attention heads are too large for the GPU's shared memory")
+        if heads.dtype is torch.float32 and block_table.decoding < block_table.tokens:
+            raise CannotReplay("prompts in float32 take PyTorch's attention, which is faster there")
+        if block_table.tokens != tables.count or block_table.decoding > sizes.wanted:
+            raise CannotReplay("the pass does not fit its cache")
+        members = tiles["shared"].lanes // heads.group, tiles["prompt"].lanes // heads.group
+        work, rows = work_of(block_table, steps, heads.shared, members), sizes.wanted
+        tables.add(names["members"], work.members, 8 * rows + 512)
+        tables.add(names["extents"], work.extents, 4 * rows + 512 * sizes.has_prompts)
+        tables.add(names["own"], work.own, rows + 3 * min(rows, 128))
+        tables.add(names["shared"], work.shared, 256)
+        tables.add(names["prompt"], work.prompt, sizes.tokens // members[1] + rows)
+        tables.add_for_tokens(names["tokens"], work.tokens, NO_TOKEN)
+
+    def launch(self, tables: DeviceTables, *tensors: Any) -> torch.Tensor:
+        query, key, value, sinks, bias = tensors
+        op, heads, options = self.op, self.heads, overlap(tables.gpu)
+        work = Work._make(tables[name] for name in self._names.values())
+        place, (_, count, tokens, _) = tables["place", op.layer], query.shape
+        dims = *heads[3:], *(power_of_two(dim, 16) for dim in heads[3:])
+        out = value.new_empty((1, tokens, count, heads.value_dim))
+
+        new = key, key.stride(1), key.stride(2), value, value.stride(1), value.stride(2)
+        sizes = heads.shared, power_of_two(heads.shared), heads.group, *dims
+        launch(
+            kernels.write, (tokens,), *new, place, work.tokens, out, *sizes, num_warps=2, **options
         )
-        layer = pack.pools.layer(op.layer, block_table, key, value)
-        keys, values = layer.keys, layer.values
-        if not (fits(call, keys, values, block_table) and block_table.is_causal and bias is None):
-            return op.run(pack, *tensors)
+        if op.only_stores:
+            return out
 
-        def uploaded_tables() -> Sequence[torch.Tensor]:
-            tables = tables_of(block_table)
-            room = Room(*map(len, tables))
-            return room.split(upload(packed(tables, room), keys.device))
-
-        tables = block_table.built(("cuda", keys.device), uploaded_tables)
-        return launch(
-            call, _uploaded(place_of(keys, values), keys.device), tables, block_table.decoding
+        parts = value.new_empty((len(work.members), count, heads.value_dim), dtype=torch.float32)
+        sums = parts.new_empty(parts.shape[:2])
+        given = query, query.stride(1), query.stride(2), place, *work[:3]
+        softcap, distances = (
+            op.softcap and op.softcap * LOG2_E,
+            0 if bias is None else bias.shape[1],
         )
-
-
-def place_of(keys: torch.Tensor, values: torch.Tensor) -> tuple[int, ...]:
-    """See `kernels.py`. The last number only keeps the next place aligned."""
-    return keys.data_ptr(), values.data_ptr(), keys.shape[1], 0
-
-
-@lru_cache(maxsize=1024)
-def _uploaded(place: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return upload(np.array(place, np.int64), device)
-
-
-def launch(
-    call: Call, place: torch.Tensor, tables: Sequence[torch.Tensor], rows: int
-) -> torch.Tensor:
-    """Attend by these tables. The caller has checked the call, and the cache that `place` points to.
-
-    What it launches depends on shapes alone. At most the first `rows` tokens have parts.
-    """
-    tokens, parts, tiles, extents = tables
-    query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in call[:3])
-    _, heads, count, key_dim = query.shape
-    _, key_heads, _, value_dim = value.shape
-    group, dims = heads // key_heads, (key_dim, value_dim, _tile(key_dim), _tile(value_dim))
-    softcap = float(call.softcap) if call.softcap else None
-    output = value.new_zeros((1, count, heads, value_dim))
-    log_sum = value.new_empty((count, heads), dtype=torch.float32)
-    if call.sinks is not None:
-        log_sum.zero_()  # padding has none, and must stay finite
-
-    def attend(items: torch.Tensor, grid: int, *results: torch.Tensor, lanes: int = 0) -> None:
-        is_wide = max(dims) * value.dtype.itemsize > 256  # shared memory bounds the tiles
-        kernels.attend[len(items), grid](
-            query, *query.stride()[1:3], place, tokens, items, extents, *results, float(call.scale),
-            heads, group, *dims, softcap, lanes > 0, lanes or TILE_TOKENS,
-            32 if is_wide else 64, num_stages=2,
-        )  # fmt: skip
-
-    with torch.cuda.device(value.device) if value.is_cuda else nullcontext():
-        new = key, *key.stride()[1:3], value, *value.stride()[1:3]
-        kernels.write[count, key_heads](*new, place, tokens, *dims, num_warps=1)
-        if len(parts):
-            partial = log_sum.new_empty((len(parts), heads, value_dim))
-            sums = log_sum.new_empty((len(parts), heads))
-            attend(parts, key_heads, partial, sums, lanes=_tile(group))
-            kernels.merge[rows, heads](
-                partial,
-                sums,
-                tokens,
-                output,
-                log_sum,
-                heads,
-                *dims[1::2],
-                PARTS_AT_ONCE,
-                num_warps=2,
-            )
-        if len(tiles):
-            attend(tiles, heads, output, log_sum)
-    if call.sinks is not None:
-        output.mul_(torch.sigmoid(log_sum - call.sinks.float())[..., None])
-    return output
-
-
-def _tile(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+        terms = op.scale * LOG2_E, softcap or None, bias, distances
+        for kind, (lanes, columns, stages) in (tiles_for(heads, tables.gpu) or {}).items():
+            if len(items := getattr(work, kind)):
+                is_prompt = kind == "prompt"
+                results = (out, None, sinks) if is_prompt else (parts, sums, None)
+                launch(
+                    kernels.attend,
+                    (len(items) * heads.shared,),
+                    *(*given, items, *results, *terms),
+                    *(count, heads.group, *dims, is_prompt, lanes, columns),
+                    num_stages=stages,
+                    **options,
+                )
+        if len(work.members):
+            rows = min(tables.sizes.wanted, tokens)
+            at_once, warps = (4, 1) if rows > 16 else (32, 4)
+            merging = parts, sums, work.tokens, sinks, out, count, at_once, *dims[1::2]
+            launch(kernels.merge, (rows, count), *merging, num_warps=warps, **options)
+        return out

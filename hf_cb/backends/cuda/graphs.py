@@ -1,247 +1,237 @@
-"""This module replays the packed runner's passes from CUDA graphs, which outlast the call.
+"""Passes that are launched from CUDA graphs, which outlast the call.
 
-A pass is padded to a *bucket*. All else about it, from the ids to the addresses of the cache, is
-one array of numbers. So a refill, a trim or a new cache needs no new graph.
+A pass is padded to a *bucket*. A graph serves all passes of one bucket whose tables have the same sizes.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...cache.memory import upload
-from ...cache.pools import LayerForm
-from ...core.window import Window
-from ...model import compat
-from ...ops.autocast import without_cached_casts
-from ...ops.base import Op
+from ...model.kept import file_under
+from ...model.patches import within
 from ...ops.errors import CannotReplay
 from ...ops.pack import Pack
-from ...ops.plain.call import Call, is_regular
-from ..base import Forward, Playback
-from ..checks import is_close, passes
-from .attention import launch, place_of
-from .capture import Capturer, check_replayable
-from .tables import EXTRA_PARTS, WIDTH, Room, packed, tables_of
+from ...ops.views import View
+from .. import checks
+from ..base import Forward, Playback, PlaybackFailed
+from . import capture
+from .kernel import CudaKernel, DeviceTables, HostTables, Sizes
+from .launches import compile_ahead, power_of_two
 
+MIN_TOKENS, MIN_WANTED = 64, 16  # of a bucket with prompts; fewer would take as long
 MAX_TOKENS = 2048  # a larger pass keeps the device busier than its launches keep the host
-USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many live passes, and one more
-WARMING_UP = "the first few passes of each size run live, before their graph is captured"
+USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many passes, and the live one
+MAX_GRAPHS = 256  # of one recording
+IDS, POSITIONS, WANTED = "ids", "positions", "wanted"
+Results = tuple[Tensor, dict[str, Tensor]]  # a pass's logits and its further outputs
 
 
-class Bucket(NamedTuple):
-    """A bucket is a size to which passes are padded, so that they can share one graph."""
-
-    tokens: int
-    logits: int
-    has_prompts: bool
-
-    @classmethod
-    def around(cls, tokens: int, logits: int, has_prompts: bool) -> Bucket:
-        if not has_prompts:
-            return cls(_rounded(tokens), _rounded(tokens), False)
-        logits = 1 << max(logits - 1, 15).bit_length()
-        return cls(_rounded(max(tokens, logits, 64)), logits, True)
-
-    @property
-    def room(self) -> Room:
-        tiles = self.tokens // 16 if self.has_prompts else 0
-        return Room(self.tokens, self.logits + EXTRA_PARTS, tiles, 4 * self.logits + 512)
+def bucket_of(tokens: int, wanted: int, has_prompts: bool) -> Sizes:
+    """Round rows up to a power of two or, past 64, to one of four sizes between two. Prompts get coarser ones."""
+    if has_prompts:
+        wanted = power_of_two(wanted, MIN_WANTED)
+        return Sizes(_rounded(max(tokens, wanted, MIN_TOKENS), 4), wanted, True, True)
+    return Sizes(_rounded(tokens, 8), _rounded(tokens, 8), False, True)
 
 
-class StaticPack(Pack):
-    """This is a bucket's pack. It knows a pass only through tensors that stay where they are."""
+def _rounded(count: int, steps: int) -> int:
+    step = power_of_two(count) // (steps if count > 64 else 1)
+    return -(-count // step) * step
 
-    def __init__(self, bucket: Bucket, like: Pack, device: torch.device) -> None:
-        self.begin(like.windows.copy(), like)
-        self.bucket, self.inputs = bucket, like.inputs_for(bucket.tokens)
-        self.results: dict[str, torch.Tensor] = {}  # copies of the `outputs`
-        self.kinds = list(dict.fromkeys(layer.window for layer in like.pools.layers.values()))
-        tables = [sum(bucket.room) * WIDTH] * len(self.kinds)
-        sizes = [*tables, 4 * len(like.pools.layers), bucket.tokens, bucket.tokens, bucket.logits]
-        self.numbers = torch.zeros(sum(sizes), dtype=torch.long, device=device)
-        *parts, places, self.id_tensor, self.position_tensor, self.keep = self.numbers.split(sizes)
-        self.tables = dict(zip(self.kinds, map(bucket.room.split, parts), strict=True))
-        self.places = places.split(4)
-        self._upload([packed([], bucket.room)] * len(self.kinds))
-        self.forms: dict[int, LayerForm] = {}  # of each layer's keys and values, when it last ran
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, whatever its tensors' is."""
+    is_other = device.type == "cuda" and torch.cuda.current_device() != device.index
+    return torch.cuda.device(device) if is_other else nullcontext()
+
+
+def lasting(like: Tensor, *shape: int) -> Tensor:
+    """Allocate what a later call may write to, be that in inference mode or not."""
+    with torch.inference_mode(False):
+        return torch.empty(shape or like.shape, dtype=like.dtype, device=like.device)
+
+
+class Graph:
+    """The tensors through which passes of one size come and go, and perhaps the graph that reads them."""
+
+    def __init__(self, host: HostTables, first: Tensor) -> None:
+        """`first` holds the tables of a first step."""
+        self.numbers = lasting(first) if host.sizes.is_padded else first.clone()
+        self.tables, start = DeviceTables(host.sizes, host.gpu), 0
+        for name, shape in host.shapes():
+            self.tables[name] = self.numbers[start : start + math.prod(shape)].view(shape)
+            start += math.prod(shape) + math.prod(shape) % 2
+        self.inputs: dict[str, Tensor] = {}  # see `Pack.inputs`
+        self.outputs: dict[str, Tensor] = {}
+        self.uses = 0
         self.replay: Callable[[], None] | None = None
-
-    def fill(self, pack: Pack, ids: list[int], positions: list[int], keep: list[int]) -> bool:
-        """False if the pass has more extents or prompts than the bucket has room for."""
-        bucket, room = self.bucket, self.bucket.room
-        tables = [tables_of(pack.block_table(window)) for window in self.kinds]
-        if any(
-            len(table) > most for some in tables for table, most in zip(some, room, strict=True)
-        ):
-            return False
-        places = [place_of(layer.keys, layer.values) for layer in pack.pools.layers.values()]
-        filler = bucket.tokens - len(ids)
-        lists = (
-            ids + ids[:1] * filler,
-            positions + [0] * filler,
-            keep + [0] * (bucket.logits - len(keep)),
-        )
-        self._upload(
-            [*(packed(some, room) for some in tables), np.ravel(places), *map(np.array, lists)]
-        )
-        for name, tensor in pack.inputs.items():
-            self.inputs[name][:, : len(ids)] = tensor
-        return True
-
-    def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
-        if not op.is_tokenwise:
-            raise CannotReplay("Python code has to run within each pass, which a graph cannot do")
-        return op.run(self, *tensors)
-
-    def attend(self, call: Call, window: Window) -> torch.Tensor:
-        if not is_regular(call):
-            raise CannotReplay("our attention kernels do not serve all of its layers")
-        index, self.calls = self.calls, self.calls + 1
-        self.forms[index] = LayerForm.of(call.key, call.value)
-        return launch(call, self.places[index], self.tables[window], self.bucket.logits)
-
-    def _upload(self, arrays: list[np.ndarray]) -> None:
-        numbers = np.concatenate(arrays)
-        upload(numbers, self.numbers[: len(numbers)])
 
 
 class Graphs:
-    """This holds the graphs of one model, a graph for each bucket."""
+    """The graphs of one recording, or of one live pass, on weights at certain addresses."""
 
-    def __init__(self, device: torch.device, forms: dict[int, LayerForm]) -> None:
-        self.forms = forms  # of each layer's keys and values
-        self.capturer = Capturer(device) if device.type == "cuda" else None
-        self.packs: dict[Bucket, StaticPack] = {}
-        self.uses: Counter[Bucket] = Counter()
-        self.outputs: dict[int, torch.Tensor] = {}  # by their rows; buckets share them
-        self.failure: str | None = None
-
-
-class LiveGraphs(Playback):
-    """Graphs of the live pass. Without CUDA it keeps the same books, and runs the padded pass."""
-
-    def __init__(
-        self,
-        device: torch.device,
-        forward: Forward,
-        held: list[torch.Tensor],
-        kept: dict[Hashable, Any],
-    ) -> None:
-        if any(map(compat.inner_tensors, held)):
-            raise CannotReplay("a model with quantised weights is replayed only on a CPU")
-        self.device, self.forward, self.kept = device, forward, kept
-        self.addresses = tuple(tensor.data_ptr() for tensor in held)
-
-    def run(self, pack: Pack, forward: Forward | None = None) -> torch.Tensor:
-        ids, positions, keep = (
-            pack.tensors(self.device)[0]["input_ids"][0].tolist(),
-            pack.positions[pack.step].tolist(),
-            pack.wanted,
-        )
-        if hasattr(pack, "state_table") or (not pack.pools.layers):
-            raise CannotReplay(WARMING_UP)
-        if self.addresses not in self.kept:
-            idle = StaticPack(Bucket(2, 2, False), pack, self.device)
-            check_replayable(partial(self._run, self.forward, idle, None), self.device)
-            self.kept.clear()
-            self.kept[self.addresses] = Graphs(self.device, idle.forms)
-        self.live_reason = None
-        if isinstance(
-            result := self.replay(
-                self.kept[self.addresses], self.forward, pack, ids, positions, keep
-            ),
-            str,
-        ):
-            raise CannotReplay(result)
-        return result
-
-    def replay(
-        self,
-        graphs: Graphs,
-        forward: Forward,
-        pack: Pack,
-        ids: list[int],
-        positions: list[int],
-        keep: list[int],
-    ) -> torch.Tensor | str:
-        layers = pack.pools.layers
-        if len(ids) > MAX_TOKENS:
-            return f"a pass of more than {MAX_TOKENS} tokens gains nothing from a graph"
-        if {index: layer.form for index, layer in layers.items()} != graphs.forms:
-            return "the cached keys no longer fit its layers"  # the live pass will raise an error
-        has_prompts = pack.block_table(layers[0].window).decoding < len(ids)
-        bucket = Bucket.around(len(ids), len(keep), has_prompts)
-        graphs.uses[bucket] += 1
-        if graphs.failure:
-            return graphs.failure
-        if bucket not in graphs.packs:
-            with torch.inference_mode(False):  # a later call may come from outside it
-                graphs.packs[bucket] = StaticPack(bucket, pack, self.device)
-        static = graphs.packs[bucket]
-        if not static.fill(pack, ids, positions, keep):
-            return "a pass has more prompts or shared pieces than its graph has room for"
-        run = partial(self._run, forward, static, graphs.outputs)
-        if static.replay:
-            static.replay()
-        elif graphs.uses[bucket] <= USES_BEFORE_CAPTURE:
-            # It is padded all the same, or its rounding would depend on the calls before it.
-            run()
-            self.live_reason = WARMING_UP
-        elif graphs.capturer is None:
-            run()
-        elif not passes("graphs", partial(_capture, graphs, static, run, len(keep))):
-            graphs.failure = "its graph failed the check against a live pass"
-        if graphs.failure:
-            return graphs.failure
-        pack.outputs |= {name: t[:, : len(ids)].clone() for name, t in static.results.items()}
-        return graphs.outputs[bucket.logits][: len(keep)].clone()
-
-    def _run(
-        self, forward: Forward, pack: StaticPack, outputs: dict[int, torch.Tensor] | None
-    ) -> None:
-        def run() -> torch.Tensor:
-            pack.masks = pack.calls = 0
-            return forward(
-                pack, {"input_ids": pack.id_tensor[None]}, pack.position_tensor[None], pack.keep
-            )
-
-        logits = without_cached_casts(run)
-        if outputs is not None:
-            _copy_into(outputs, len(logits), logits)
-            for name in list(pack.outputs):
-                _copy_into(pack.results, name, pack.outputs.pop(name))
+    def __init__(self, device: torch.device, addresses: Hashable) -> None:
+        self.addresses, self.capturer = addresses, capture.capturer_for(device)
+        self.by_sizes: dict[Hashable, Graph] = {}
+        self.logits: dict[int, Tensor] = {}  # by a power of two of rows; the graphs share them
+        self.compiled: set[Sizes] = set()
+        self.why_no_capture: str | None = None
+        self.buffers: dict[Hashable, Tensor] = {}  # further tensors that the graphs read
 
 
-def _copy_into(buffers: dict[Any, torch.Tensor], key: Hashable, tensor: torch.Tensor) -> None:
-    if key not in buffers:
-        with torch.inference_mode(False):
-            buffers[key] = torch.empty_like(tensor)
-    buffers[key].copy_(tensor)
+class _Burst(NamedTuple):
+    graph: Graph
+    first: Tensor  # the tables of the first step
+    later: Tensor  # `[steps, n]`: the last part of those, for each step
 
 
-def _capture(graphs: Graphs, pack: StaticPack, run: Callable[[], None], count: int) -> bool:
-    """Whether all is well. A pass may be repeated: it writes the same keys to the same slots."""
-    assert graphs.capturer
-    try:
-        replay = graphs.capturer.capture(run)
-    except CannotReplay as error:
-        graphs.failure = str(error)
+class GraphPlayback(Playback):
+    """A pass on static tables. Its first few uses launch it directly, padded all the same, so that they round alike."""
+
+    def __init__(self, device: torch.device, graphs: Graphs, captures: bool) -> None:
+        self.device, self.graphs, self.captures = device, graphs, captures
+        self.kernels: list[CudaKernel] = []  # that have tables
+        self.pads = True
+
+    @abstractmethod
+    def _launch(self, graph: Graph, pack: Pack, forward: Forward | None) -> Results:
+        """Launch the pass, on the tables and the inputs of this graph."""
+
+    @abstractmethod
+    def _constant(self, view: View) -> Tensor:
+        """Return an argument of one of its `kernels` that is the same for all tokens."""
+
+    def _expected(self, pack: Pack, forward: Forward | None) -> Tensor | None:
+        """Compute the logits that a new graph is compared with, besides those of its own launches."""
+        return None
+
+    @property
+    def _variety(self) -> Hashable:
+        """What else tells its graphs apart."""
+        return None
+
+    def run(self, pack: Pack, forward: Forward | None = None) -> Tensor:
+        with on_device(self.device):
+            if pack.step == 0:
+                pack.burst = None
+                pack.burst = self._begin(pack)
+            elif not pack.burst:
+                raise CannotReplay("the first step of its burst ran live")
+            graph, self.live_reason = pack.burst.graph, None
+            self._load(pack)
+            if not graph.tables.sizes.is_padded:
+                logits, pack.outputs = self._launch(graph, pack, forward)
+                return logits[: len(pack.wanted)]
+            if not graph.replay and pack.step == 0:
+                self._warm_up(pack, forward)
+            (graph.replay or partial(self._launch_into_buffers, graph, pack, forward))()
+            pack.outputs = {
+                name: t[:, : len(pack.ids)].clone() for name, t in graph.outputs.items()
+            }
+            logits = self._logits(graph)[: len(pack.wanted)]
+            return logits if pack.logits_are_brief else logits.clone()
+
+    def _begin(self, pack: Pack) -> _Burst:
+        """Write the tables of all steps, and send them in one copy."""
+        count, wanted, graphs = len(pack.ids), len(pack.wanted), self.graphs
+        sizes = Sizes(count, max(wanted, 1), pack.has_prompts, False)
+        if self.pads and wanted and count <= MAX_TOKENS:
+            sizes = bucket_of(count, wanted, pack.has_prompts)
+        host = HostTables(pack, count, sizes, self.device, self._constant)
+        host.fixed[IDS] = np.array(pack.ids + pack.ids[:1] * (sizes.tokens - count))
+        host.fixed[WANTED] = np.array([*pack.wanted] + [0] * (sizes.wanted - wanted))
+        host.add_for_tokens(POSITIONS, pack.positions)
+        for kernel in self.kernels:
+            kernel.bind(host)
+        first, later = host.upload()
+
+        key = sizes, self._variety, *host.shapes()
+        graph = graphs.by_sizes.get(key) or Graph(host, first)
+        if sizes.is_padded:
+            file_under(graphs.by_sizes, key, graph, MAX_GRAPHS)
+        for name, tensor in pack.inputs.items():
+            if name not in graph.inputs:
+                graph.inputs[name] = lasting(tensor, 1, sizes.tokens, *tensor.shape[2:]).zero_()
+            graph.inputs[name][:, :count] = tensor
+        return _Burst(graph, first, later)
+
+    def _load(self, pack: Pack) -> None:
+        graph, first, later = pack.burst
+        if pack.step:
+            graph.numbers[-later.shape[1] :].copy_(later[pack.step])
+        else:
+            graph.numbers.copy_(first)
+        if (fed := pack.fed) is not None:
+            graph.tables[IDS][: fed.shape[0]].copy_(fed)
+
+    def _logits(self, graph: Graph) -> Tensor:
+        return self.graphs.logits[power_of_two(graph.tables.sizes.wanted)]
+
+    def _launch_into_buffers(self, graph: Graph, pack: Pack, forward: Forward | None) -> None:
+        logits, outputs = self._launch(graph, pack, forward)
+        if (rows := power_of_two(len(logits))) not in self.graphs.logits:
+            self.graphs.logits[rows] = lasting(logits, rows, logits.shape[1])
+        self.graphs.logits[rows][: len(logits)].copy_(logits)
+        for name, tensor in outputs.items():
+            if name not in graph.outputs:
+                graph.outputs[name] = lasting(tensor)
+            graph.outputs[name].copy_(tensor)
+
+    def _warm_up(self, pack: Pack, forward: Forward | None) -> None:
+        """Compile a bucket's kernels at its first use, and capture its graph once that will pay.
+
+        A first step may be repeated: it writes the same keys and states to the same slots.
+        """
+        graph, graphs = pack.burst.graph, self.graphs
+        if graph.tables.sizes not in graphs.compiled:
+            self._compile(graph, pack)
+            graphs.compiled.add(graph.tables.sizes)
+        graph.uses += len(pack.positions)
+        is_due = graph.uses > USES_BEFORE_CAPTURE and not (pack.is_trial or graphs.why_no_capture)
+        if self.captures and graphs.capturer and is_due:
+            if not checks.passes("graphs", partial(self._capture, pack, forward)):
+                raise PlaybackFailed("its graph failed the check against a live pass")
+            self._load(pack)
+
+    def _compile(self, graph: Graph, pack: Pack) -> None:
+        compile_ahead(partial(self._launch, graph, pack, None))
+
+    def _capture(self, pack: Pack, forward: Forward | None) -> bool:
+        """Return whether all is well, as it is if the pass just cannot be captured."""
+        graph, graphs, count = pack.burst.graph, self.graphs, len(pack.wanted)
+        assert graphs.capturer
+        expected = self._expected(pack, forward)
+        launch = partial(self._launch_into_buffers, graph, pack, forward)
+        try:
+            if not any(other.replay for other in graphs.by_sizes.values()):
+                within(watch := capture.ReplayWatch(self.device), launch)
+                if not watch.can_replay:
+                    raise CannotReplay(f"{capture.WAITS}, or uses tensors that lie elsewhere")
+            launch()  # whatever lasts is allocated now, on the caller's stream
+            self._load(pack)
+            replay = graphs.capturer.capture(launch)
+        except CannotReplay as error:
+            graphs.why_no_capture = str(error)
+            return True
+        logits = self._logits(graph)[:count]
+        launched = logits.clone()
+        logits.zero_()
+        self._load(pack)
+        replay()
+        if not checks.is_close(logits, launched):
+            return False
+        if expected is not None and not checks.logits_agree(logits, expected, self._rounding):
+            return False
+        graph.replay = replay
         return True
-    output = graphs.outputs[pack.bucket.logits][:count]
-    live = output.nan_to_num()
-    output.zero_()
-    replay()
-    pack.replay = replay
-    return is_close(output.nan_to_num(), live, output.dtype)
 
-
-def _rounded(count: int) -> int:
-    """Up to a power of two or, past 64, to halfway between two."""
-    power = 1 << (count - 1).bit_length()
-    return power * 3 // 4 if power > 64 and count <= power * 3 // 4 else power
+    _rounding = 2  # the size of the smallest dtype in the pass
