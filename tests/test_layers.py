@@ -33,5 +33,5 @@ def test_private_names_of_torch_and_transformers_live_in_one_file():
         for path in PACKAGE.rglob("*.py")
     }
     assert "_prefill" in found.pop("model/compat.py")
-    del found["trl.py"], found["model/adapters.py"]  # those are TRL's and PEFT's
+    del found["trl.py"]  # those are TRL's
     assert {name: own for name, some in found.items() if (own := some - NOT_THEIRS)} == {}

@@ -111,9 +111,7 @@ def test_each_row_is_as_alone_with_its_adapter(kind, settings, either_path):
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3_text"])  # tokens come before heads, or after
 def test_a_saved_module_that_sees_heads(kind, either_path):
     model = three(kind, modules_to_save=["q_norm"], target_modules=["v_proj"])
-    output = continuous(
-        model.get_base_model(), PROMPTS, max_new_tokens=BUDGETS, adapter_names=NAMES
-    )
+    output = continuous(model, PROMPTS, max_new_tokens=BUDGETS, adapter_names=NAMES)
     assert completions(output) == each_alone(model, PROMPTS, BUDGETS, NAMES)
     assert output.stats.runner == ("packed" if kind == "qwen3" else "alone")
 
@@ -388,7 +386,7 @@ def with_two_adapters(method):
 def test_each_row_has_its_adapter_under_any_method(method, either_path):
     model, names, prompts = with_two_adapters(method), ["b", "a", "__base__"], PROMPTS[:1] * 3
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    rows = continuous(model.get_base_model(), prompts, adapter_names=names, **options).logits[1]
+    rows = continuous(model, prompts, adapter_names=names, **options).logits[1]
     for name, row in zip(names, rows, strict=True):
         named = continuous(model, prompts[:1], adapter_name=name, **options).logits[1][0]
         with using(model, name):

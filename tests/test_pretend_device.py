@@ -48,13 +48,13 @@ def test_tokens_are_those_of_the_cpu(kind, options, there):
 
 
 def test_the_waits_of_a_step_do_not_depend_on_the_rows(there):
-    """One is for the tokens, and one for the check of the weights, which an arrival repeats."""
+    """One is for the tokens, and one for the check of the weights."""
     equal, own, criterion = (
         there("one_step", name, ROWS) for name in ("equal", "own", "criterion")
     )
     assert (equal[1], own[1], criterion[1]) == (2, 2, 3)
     assert own[0] <= 1.5 * equal[0] and criterion[0] <= equal[0] + 4 * ROWS
-    assert there("one_step", "own", 4, True)[1] == 3
+    assert there("one_step", "own", 4, True)[1] == 2
 
 
 def test_the_stops_of_the_harness_cost_no_wait(there):

@@ -18,7 +18,7 @@ from ..cache import TrimmableStaticCache
 from ..model import adapters, compat, stock
 from ..model.compat import Model
 from ..model.host import cache_argument, lock_of
-from ..model.patches import undoing
+from ..model.patches import undoing, with_patches
 from . import pipeline, speech, speech_rows
 from .imports import WhenImported
 from .speech_pipeline import ClipsAhead
@@ -138,6 +138,7 @@ def _with_checked_names(original: Method) -> Method:
         for name in names:
             adapters.check_name(self, name)
         with lock_of(self):
+            call = functools.partial(with_patches, adapters.passing_names(self, names), call)
             return undoing(call, functools.partial(adapters.remove_routing, self))
 
     return wrapper

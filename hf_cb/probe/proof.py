@@ -53,7 +53,7 @@ class Fault(enum.IntEnum):
 def fault_in_packing(runner: PackedRunner) -> Fault:
     """Trace a packed pass, and find its worst fault. `Fault.NONE` is the proof."""
     host = runner.host
-    if host.rope or compat.tensor_class(host.device) is not torch.Tensor:
+    if host.rope:
         return Fault.DOUBT
     trace = PackedTrace(host.identity.tensors, device=host.device)
     trace.pack.windows = runner.windows
