@@ -63,17 +63,27 @@ def tokens_on_both(kind, options):
     return expected.tolist(), fetched(output.sequences).tolist(), output.stats
 
 
-def in_bursts(kind, options):
+def in_bursts(kind, options, is_a_run=False):
     """`tokens_on_both`, and then the bursts of a warm call, its waits, and those of them that stall."""
     bursts, send = [], Sampler.send
     with patch.dict(os.environ, HF_CB_ACCELERATORS="bursts,no-numba,no-products"):
         found = tokens_on_both(kind, options)
-        model, (batch, options) = (
-            moved(zoo.tiny_model("llama")),
-            (sent(pad(make_prompts(*range(3, 23)))), options),
+        model, prompts = moved(zoo.tiny_model("llama")), make_prompts(*range(3, 23))
+        batch, budgets, options = (
+            sent(pad(prompts)),
+            range(20, 60, 2),
+            {"max_batch_size": 6} | options,
         )
-        options = {"max_new_tokens": list(range(20, 60, 2)), "max_batch_size": 6} | options
-        tally_of(lambda: model.generate(**batch, strategy="continuous", **options))
+        generator = hf_cb.ContinuousBatchGenerator(model, **options if is_a_run else {})
+
+        def call():
+            if is_a_run:
+                pairs = zip(prompts, budgets, strict=True)
+                return list(generator.run(hf_cb.Request(p, max_new_tokens=n) for p, n in pairs))
+            options.update(strategy="continuous", max_new_tokens=list(budgets))
+            return model.generate(**batch, **options)
+
+        tally_of(call)
         step, during = Engine.step, Tally()
 
         def counted(*arguments, **keywords):
@@ -87,7 +97,7 @@ def in_bursts(kind, options):
             patch.object(Engine, "step", counted),
             patch.object(Sampler, "send", lambda s: bursts.append(1) or send(s)),
         ):
-            tally_of(lambda: model.generate(**batch, strategy="continuous", **options))
+            tally_of(call)
     return *found, len(bursts), during.waits, during.stalls
 
 

@@ -193,10 +193,10 @@ def without_kernels():
         patch.setattr(launches, "INTERPRETS", False)  # which allows bfloat16
         patch.setattr(replayer.Replayer, "replay", lambda _, one, *given: one.run(*given).zero_())
         patch.setattr(sampling.CudaSampler, "_launch", _draw_ones)
+        patch.setattr(sampling.CudaSampler, "table", lambda sampler: sampler.results.fill_(1))
         yield
 
 
 def _draw_ones(sampler, logits, launch=sampling.CudaSampler._launch):
     launch(sampler, logits)
     sampler.all_ids.fill_(1)
-    sampler.results.fill_(1)

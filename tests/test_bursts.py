@@ -1,13 +1,24 @@
 """Bursts: several steps for each turn of the host, which reads one burst while the next runs."""
 
+import asyncio
 import random
 
 import pytest
 import torch
 import zoo
 import zoo_media
-from helpers import alone, assert_as_alone, completions, continuous, make_prompts, shared_model
+from helpers import (
+    alone,
+    assert_as_alone,
+    completions,
+    continuous,
+    make_prompts,
+    shared_model,
+    tensor,
+    workspace_of,
+)
 
+import hf_cb
 from hf_cb.engine import workspace
 from hf_cb.engine.burst import STEPS
 from hf_cb.runners.packed import PackedRunner
@@ -165,3 +176,79 @@ def test_few_tokens_ride_along(monkeypatch):
     stats = continuous(shared_model("llama"), make_prompts(*[6] * 96), **options).stats
     assert 124 < stats.generated_tokens / 96 < 132
     assert stats.generated_tokens < stats.computed_tokens <= 1.1 * stats.generated_tokens
+
+
+def reusing_requests(count, budget=30):
+    (start,) = make_prompts(70)
+    prompts = [start + own for own in make_prompts(*[3] * count, seed=1)]
+    return [hf_cb.Request(one, max_new_tokens=3 + 7 * i % budget) for i, one in enumerate(prompts)]
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("keep_cache", [False, True])
+@pytest.mark.parametrize("when", [{2}, {3, 4}, {1, 5, 6, 7}])
+def test_weights_that_change_in_a_run_are_noticed_with_the_tokens(when, keep_cache, words):
+    """Only the head changes, so each token is that of its version alone. Then the keys change too."""
+    model, requests, heads = zoo.tiny_model("llama"), reusing_requests(16), []
+    generator = hf_cb.ContinuousBatchGenerator(
+        model, max_batch_size=3, keep_cache=keep_cache, drafts=False
+    )
+    head, done = model.lm_head.weight.data, []
+    heads.append(head.clone())
+    for completion in generator.run(requests):
+        done.append(completion)
+        if len(done) in when:
+            heads.append(head.copy_(head.roll(1, 0)).clone())
+    versions = sorted({version for one in done for version in one.weight_versions})
+    assert len(versions) > 1
+    states = [
+        model.model(tensor([requests[one.id].prompt_ids + one.tokens[:-1]]))[0][0, 72:]
+        for one in done
+    ]
+    for version in versions:
+        pairs = [
+            (state, token)
+            for one, own in zip(done, states, strict=True)
+            for state, token, made_by in zip(own, one.tokens, one.weight_versions, strict=True)
+            if made_by == version
+        ]
+        inputs, tokens = torch.stack([state for state, _ in pairs]), [token for _, token in pairs]
+        assert any((inputs @ one.T).argmax(1).tolist() == tokens for one in heads)
+
+
+@pytest.mark.parametrize("when", range(1, 4))
+def test_a_job_that_begins_behind_a_change_gets_no_old_keys(when, words):
+    model, requests, done = zoo.tiny_model("llama"), reusing_requests(12, 12), []
+    for completion in hf_cb.ContinuousBatchGenerator(model, max_batch_size=3, drafts=False).run(
+        requests
+    ):
+        done.append(completion)
+        if len(done) == when:
+            model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    later = [one for one in done if one.weight_versions[0] == 1]
+    assert len(done) == 12 and len(later) > 3
+    for one in later:
+        assert one.tokens == alone(model, [requests[one.id].prompt_ids], len(one.tokens))[0]
+
+
+def test_a_stream_has_an_update_for_each_token_and_a_pause_has_no_burst_in_flight(
+    words, tokenizer, later_steps
+):
+    model = zoo.tiny_model("llama")
+
+    async def main():
+        async with hf_cb.AsyncBatchGenerator(model, tokenizer, drafts=False) as generator:
+            updates = []
+            async for update in generator.stream(hf_cb.Request([5, 6, 7], max_new_tokens=400)):
+                updates.append(update)
+                if len(updates) == 6:
+                    async with generator.paused():
+                        assert workspace_of(generator._channel.worker).in_flight is None
+                        model.lm_head.weight.data[9] += 0.01
+            return updates
+
+    updates = asyncio.run(main())
+    done = updates[-1].completion
+    assert [update.token for update in updates] == done.tokens and later_steps
+    assert "".join(update.text for update in updates) == done.text
+    assert done.weight_versions == sorted(done.weight_versions) and done.weight_versions[-1] == 1

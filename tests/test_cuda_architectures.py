@@ -41,14 +41,26 @@ def test_float32_equals_each_prompt_alone(kind, monkeypatch):
     assert_is_replayed_as_on_a_cpu(model, stats, monkeypatch)
 
 
+def stocks_logits(model, prompt, tokens):
+    def next_token(_, ids):
+        return [tokens[len(ids) - len(prompt)]]
+
+    options = {
+        "max_new_tokens": len(tokens),
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    return torch.cat(
+        model.generate(tensor([prompt]), prefix_allowed_tokens_fn=next_token, **options).logits
+    )
+
+
 def test_float16_is_as_near_to_float32_as_stock_is(kind, monkeypatch):
     true, half = zoo.tiny_model(kind), zoo.tiny_model(kind).half()
     output = continuous(half, PROMPTS, max_new_tokens=BUDGETS, output_logits=True)
     ours, stock, logits = [], [], torch.stack(output.logits, dim=1)
     for own, prompt, tokens in zip(logits, PROMPTS, completions(output), strict=True):
-        with torch.no_grad():
-            ids, start = tensor([prompt + tokens[:-1]]), len(prompt) - 1
-            expected, theirs = (one(ids).logits[0, start:].float() for one in (true, half))
+        expected, theirs = (stocks_logits(one, prompt, tokens) for one in (true, half))
         ours.append((own[: len(tokens)] - expected).nan_to_num(nan=0).abs().mean(1))
         stock.append((theirs - expected).nan_to_num(nan=0).abs().mean(1))
         assert not own[: len(tokens)].isnan().any()

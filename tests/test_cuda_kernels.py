@@ -281,7 +281,7 @@ def drawn(target, model, requests, logits):
         ids = sampler.draw(step)
         assert ((ids >= 0) & (ids < logits.shape[2])).all()
     sampler.send()
-    sampler.read(0, None)
+    sampler.read(set(jobs), 0, None)
     return jobs, sampler
 
 

@@ -12,7 +12,13 @@ def is_private(name):
     return isinstance(name, str) and name[:1] == "_" and name[1:2].isalpha()
 
 
-NOT_THEIRS = {"_replace", "_fields", "_make", "_bias"}  # a named tuple's, and the end of a name
+NOT_THEIRS = {
+    "_replace",
+    "_fields",
+    "_make",
+    "_bias",
+    "_pattern",
+}  # a named tuple's, and ends of names
 
 
 def private_names(path):

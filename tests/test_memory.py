@@ -1,6 +1,7 @@
 """Memory follows the live tokens, the stats tell the truth of it, and running out costs little."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from transformers import DynamicCache
 
 import hf_cb
 from hf_cb.cache import pools
+from hf_cb.runners.packed import PackedRunner
 
 BOTH_RUNNERS = pytest.mark.parametrize("kind", ["llama", "lfm2"])
 
@@ -191,3 +193,27 @@ def test_running_out_while_the_cache_is_allocated(model, at, monkeypatch):
     monkeypatch.setattr(pools, "zeros", failing)
     output = continuous(model, prompts, max_new_tokens=30, max_batch_size=4)
     assert completions(output) == expected and output.stats.out_of_memory_count == 1
+
+
+def test_running_out_while_beams_copy_their_keys(model, monkeypatch):
+    fork, calls = PackedRunner.fork, itertools.count()
+
+    def failing(*arguments):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return fork(*arguments)
+
+    monkeypatch.setattr(PackedRunner, "fork", failing)
+    prompts, options = make_prompts(9, 4), {"num_beams": 3, "max_new_tokens": 8}
+    output = continuous(model, prompts, max_batch_size=6, **options)
+    assert completions(output) == alone(model, prompts, **options)
+    assert output.stats.out_of_memory_count == 1
+
+
+def test_the_accelerators_come_back_as_the_limits_ease(watch, monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
+    passes = watch(model := zoo.tiny_model("llama"))
+    passes.fail(torch.OutOfMemoryError("out of memory"), lambda one: one.number in (3, 4))
+    stats = assert_as_alone(model, make_prompts(5), 60, ours={"drafts": False}).stats
+    assert stats.out_of_memory_count == 2 and "fusion" in stats.accelerators
+    assert not passes[8].is_replayed and passes[-1].is_replayed

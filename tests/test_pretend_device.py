@@ -94,3 +94,8 @@ def test_the_host_reads_one_burst_while_the_next_runs(kind, options, there):
     assert found == expected and "bursts" in stats.accelerators
     if "capture" not in options:  # those of prompts are read at once
         assert 0 < waits <= bursts and stalls <= 1  # for the last burst
+
+
+def test_a_run_checks_the_weights_with_no_wait_of_its_own(there):
+    *_, bursts, waits, stalls = there("in_bursts", "llama", {}, True)
+    assert 0 < waits <= bursts + 1 and stalls <= 2  # before the first burst, and for the last

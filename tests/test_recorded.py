@@ -194,7 +194,39 @@ def test_half_size_weights_are_kept_and_follow_one_row_written_through_data(monk
     assert [len(weights) for (weights,) in made] == [29, 0]
     model.lm_head.weight.data[-1] *= 1.001  # bfloat16 cannot hold that
     assert_as_alone(model, PROMPTS[:1], 24)
-    assert len(kept_for(model).copies) == 28
+    assert len(kept_for(model).copies["copies"]) == 28
+
+
+@pytest.mark.parametrize("how", ["step", "run", "processor"])
+@pytest.mark.parametrize("copy", ["half size", "autocast", "transposed"])
+def test_no_step_after_the_users_code_reads_an_unchecked_copy(copy, how):
+    """The write is to a few values of a weight that is too large to be made again each time."""
+    size = {"n_inner": 2048} if copy == "transposed" else {"intermediate_size": 2048}
+    model = zoo.tiny_model("gpt2" if copy == "transposed" else "llama", **size).bfloat16().float()
+    weight = [one for one in model.parameters() if one.numel() == 2048 * zoo.HIDDEN][-1].data
+
+    def write():
+        weight.view(-1)[5000:5300] = 64
+
+    def processor(ids, scores):
+        if ids.shape[1] == 3 + 29:
+            write()
+        return scores
+
+    own = {"logits_processor": [processor]} if how == "processor" else {}
+    requests = [hf_cb.Request(PROMPTS[1], max_new_tokens=n, **own) for n in (30, 40)]
+    generator = hf_cb.ContinuousBatchGenerator(model, output_logprobs=True, drafts=False)
+    with torch.autocast("cpu", torch.bfloat16, enabled=copy == "autocast"):
+        *_, before = generator.run(hf_cb.Request(PROMPTS[1], max_new_tokens=n) for n in (30, 40))
+        if how == "step":
+            generator.submit(requests.pop())
+            for _ in range(30):
+                generator.step()
+            write()
+        for after in generator.run(requests[:0] if how == "step" else requests):  # noqa: B007
+            write()
+    assert after.logprobs[:30] == pytest.approx(before.logprobs[:30], abs=0.1)
+    assert after.logprobs[30] != pytest.approx(before.logprobs[30], abs=1e-3)
 
 
 def test_many_rows_and_bfloat16_hold_no_copy(monkeypatch):

@@ -23,6 +23,7 @@ from ..core.stats import Stats
 from ..decoding import NOT_FINITE
 from ..decoding.lockstep import Lockstep
 from ..decoding.stopping import is_overdue
+from ..engine import Pace
 from ..inputs.model_inputs import quoted
 from ..inputs.padding import Batch, RowNames, add_negative_prompts
 from ..inputs.reader import read_batch
@@ -216,8 +217,9 @@ def _stream(run: Run, job: Job, prompt: torch.Tensor, progress: tqdm) -> None:
 
 def _take_steps(run: Run, count: int, progress: tqdm) -> bool:
     """Take at most so many steps. Return False once no job is left, or the time is up."""
+    pace = Pace.BY_HAND if run.settings.watchers else Pace.BATCH
     for _ in range(count):
-        if not (news := run.step()):
+        if not (news := run.step(pace)):
             return False
         run.acknowledge(news)
         if ended := [job for job in news if job.finish_reason]:

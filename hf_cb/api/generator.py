@@ -15,6 +15,7 @@ from ..core.fallback import Fallback
 from ..core.job import Job
 from ..core.request import Completion, Request, Score, Update
 from ..core.stats import Stats
+from ..engine import Pace
 from ..inputs.model_inputs import quoted
 from ..inputs.pairs import Side
 from ..model.host import unwrap
@@ -126,10 +127,11 @@ class ContinuousBatchGenerator:
 
         def step() -> list[Job]:
             if len(run) <= run.engine.max_rows and len(held) < 4 * look_ahead:
+                run.expect_changes()
                 for request in islice(source, look_ahead):
                     if self._accept(request, strict=False).tokens:  # it has been answered already
                         break
-            return run.step()
+            return run.step(Pace.BATCH)
 
         total = len(requests) if isinstance(requests, Sized) else None
         is_quiet = not run.settings.progress_bar
@@ -143,6 +145,7 @@ class ContinuousBatchGenerator:
                         progress.update()
                     while held and (not ordered or order[0] in held):
                         yield held.pop(order.popleft() if ordered else next(iter(held)))
+                        run.expect_changes()
                 run.host.wait_for_ranks()
         finally:
             if self._run is this_run:
@@ -160,12 +163,8 @@ class ContinuousBatchGenerator:
         """
         if self._started is None:
             return []
-        self._acknowledge()
-        run, _ = self._started
-        self._stats = kept_for(self.model).last_stats = run.engine.stats
-        with without_stock():
-            jobs = run.step(is_streamed=True)
-        updates = [self._requests[job].update(run.has_new_token(job)) for job in jobs]
+        jobs = self._step(Pace.BY_HAND)
+        updates = [update for job in jobs for update in self._updates(job)]
         try:
             self._delivered = jobs
             return updates
@@ -188,6 +187,19 @@ class ContinuousBatchGenerator:
         self._delivered = []
         self._order = None
         self._run = None
+
+    def _step(self, pace: Pace) -> list[Job]:
+        self._acknowledge()
+        run, _ = self._start()
+        self._stats = kept_for(self.model).last_stats = run.engine.stats
+        with without_stock():
+            return run.step(pace)
+
+    def _updates(self, job: Job) -> list[Update]:
+        """Make one for each new token. After a burst, the last has the text of all."""
+        tokens = self._start()[0].new_tokens(job)
+        last = self._requests[job].update(bool(tokens))
+        return [*[Update(job.id, token, None, last.text and "") for token in tokens[:-1]], last]
 
     def _start(self) -> tuple[Run, _Numbering]:
         if self._started is None:

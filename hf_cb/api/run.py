@@ -8,7 +8,7 @@ import torch
 
 from ..core.fallback import Fallback
 from ..core.job import Job
-from ..engine import Engine, Limits
+from ..engine import Engine, Limits, Pace
 from ..inputs.padding import Batch
 from ..model.host import Host
 from ..model.kept import kept_for
@@ -94,26 +94,29 @@ class Run:
     def cancel(self, job: Job) -> bool:
         return self._engines[job.options.runs_alone].cancel(job)
 
-    def has_new_token(self, job: Job) -> bool:
-        return self._engines[job.options.runs_alone].has_new_token(job)
+    def new_tokens(self, job: Job) -> list[int]:
+        return self._engines[job.options.runs_alone].new_tokens(job)
 
-    def step(self, is_streamed: bool = False) -> list[Job]:
+    def step(self, pace: Pace) -> list[Job]:
         """Return the jobs that have got tokens or have ended. They come again until acknowledged."""
-        jobs = self.engine.step(self._announced, is_streamed)
+        jobs = self.engine.step(self._announced, pace)
         while self.engine.status != self._announced:
             self._announce_change()
-            jobs = self.engine.step(self._announced, is_streamed)
+            jobs = self.engine.step(self._announced, pace)
         for other in self._engines[1:]:
-            jobs = jobs + other.step(other.status, is_streamed)
+            jobs = jobs + other.step(other.status, pace)
         return jobs
 
     def acknowledge(self, jobs: list[Job]) -> None:
         for runs_alone, engine in enumerate(self._engines):
             engine.acknowledge([job for job in jobs if job.options.runs_alone == runs_alone])
 
-    def check_weights(self) -> None:
+    def settle(self) -> list[Job]:
+        return [job for engine in self._engines for job in engine.settle()]
+
+    def expect_changes(self, reads_all_weights: bool = False) -> None:
         for engine in self._engines:
-            engine.check_weights()
+            engine.expect_changes(reads_all_weights)
 
     def _announce_change(self) -> None:
         if reason := self.engine.status.why_no_refill:

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
 from ..core.job import Job
 from ..core.request import Request, Update
+from ..engine import Pace
 from .generator import ContinuousBatchGenerator
 
 Outcome = Update | BaseException
@@ -60,17 +63,23 @@ class Worker(ContinuousBatchGenerator):
             # Wait only when idle. What comes in meanwhile is left for later, so rows go on.
             letters = [inbox.get() for _ in range(inbox.qsize() or int(not self._tickets))]
             is_open = is_open and None not in letters
-            self._wait([letter for letter in letters if isinstance(letter, Pause)])
+            if pauses := [letter for letter in letters if isinstance(letter, Pause)]:
+                send(self._mail_from(self._settle))
+                self._wait(pauses)
             tickets = [one for letter in letters if isinstance(letter, list) for one in letter]
             if mail := self._turn(tickets, is_open):
                 send(mail)
+
+    def _settle(self) -> list[Job]:
+        self._acknowledge()
+        return self._started[0].settle() if self._started else []
 
     def _wait(self, pauses: list[Pause]) -> None:
         for pause in pauses:
             pause.begin()
             pause.is_over.wait()
-        if pauses and self._started:
-            self._started[0].check_weights()
+        if self._started:
+            self._started[0].expect_changes(reads_all_weights=True)
 
     def _turn(self, tickets: list[Ticket], is_open: bool) -> Mail:
         mail: Mail = []
@@ -85,24 +94,33 @@ class Worker(ContinuousBatchGenerator):
                     self._tickets[ticket.job] = ticket
                 except BaseException as error:
                     mail.append((ticket, error))
+        unwanted = [t.job for t in tickets if t.is_abandoned] if is_open else list(self._tickets)
+        return mail + self._mail_from(partial(self._cancel_and_step, unwanted))
+
+    def _cancel_and_step(self, unwanted: list[Any]) -> list[Job]:
+        """Cancel by job, and not by id, which another request may have too."""
+        self._acknowledge()
+        for job in self._tickets.keys() & unwanted:
+            self._start()[0].cancel(job)
+        return self._step(Pace.STREAM) if self._started else []
+
+    def _mail_from(self, action: Callable[[], list[Job]]) -> Mail:
+        """Address the updates of the jobs that an action has news of."""
+        mail: Mail = []
         try:
-            unwanted = [t.job for t in tickets if t.is_abandoned] if is_open else self._tickets
-            self._cancel([job for job in unwanted if job and job in self._tickets])
-            for update, job in zip(self.step(), self._delivered, strict=True):
-                ticket = self._tickets.pop(job) if update.completion else self._tickets[job]
-                if update.completion or ticket.is_streamed:
-                    mail.append((ticket, update))
+            self._delivered = action()
+            for job in self._delivered:
+                if (ticket := self._tickets[job]).is_streamed:
+                    mail += [(ticket, update) for update in self._updates(job)]
+                elif job.finish_reason:
+                    mail.append((ticket, self._updates(job)[-1]))
+                if job.finish_reason:
+                    del self._tickets[job]
         except BaseException as error:  # the model's or the engine's, so no one request is to blame
             mail += [(ticket, error) for ticket in self._tickets.values()]
             self._tickets = {}
             self.reset()
         return mail
-
-    def _cancel(self, jobs: list[Job]) -> None:
-        """Cancel by job, and not by id, which another request may have too."""
-        self._acknowledge()
-        for job in jobs:
-            self._start()[0].cancel(job)
 
 
 def modes_of_this_thread() -> Callable[[], ExitStack]:

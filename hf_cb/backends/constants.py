@@ -32,6 +32,7 @@ class Constants:
         plain = (tensor for tensor in held if not compat.inner_tensors(tensor))
         self._storages = {tensor.untyped_storage().data_ptr() for tensor in plain}
         self._is_copy: dict[Constant, bool] = {}
+        self._views: set[Constant] = set()  # which follow the weights by themselves
         self._sources: dict[Constant, int] = {}
         for constant, tensor in zip(lowered.recording.held, held, strict=True):
             assert isinstance(constant.source, int)
@@ -68,13 +69,15 @@ class Constants:
     def remake(self, buffers: dict[Hashable, torch.Tensor], device: torch.device) -> None:
         """Compute all that passes read. What has memory of its own lies in `buffers`, and stays where it is."""
         with torch.inference_mode(False), torch.no_grad():  # a later call may be outside it
-            for constant in self.lowered.constants:
+            for constant in self.lowered.constants - self._views:
                 if constant in buffers:
                     if self._largest_source(constant) or constant not in self.tensors:
                         self._compute_into(constant, buffers[constant])
                 elif isinstance(constant, Constant):
                     tensor = self[constant]
-                    if not (self._is_view(tensor) and tensor.device == device):
+                    if self._is_view(tensor) and tensor.device == device:
+                        self._views.add(constant)
+                    else:
                         self.tensors[constant] = buffers[constant] = tensor.to(device)
 
     def _compute_into(self, constant: Any, buffer: torch.Tensor) -> None:

@@ -138,8 +138,12 @@ class Sampler:
         index = np.array(list(map(self._places.get, jobs, repeat(-1))))
         return tokens[upload(index, tokens.device)]
 
-    def read(self, version: int, max_positions: int | None) -> dict[Job, Ranking]:
-        """Wait for the device, and give each open job its tokens, up to its end.
+    def wait(self) -> None:
+        if self._download:
+            self._download.tensors()
+
+    def read(self, jobs: set[Job], version: int, max_positions: int | None) -> dict[Job, Ranking]:
+        """Give these jobs their tokens, each up to its end. The others have ridden along.
 
         Returns the rankings of the beam searches, by their leaders. `version` is that of the weights.
         """
@@ -153,7 +157,7 @@ class Sampler:
             if group.rules.beams:
                 rankings |= _rankings(group, table[0])
             else:
-                _give_tokens(group, table, version, max_positions)
+                _give_tokens(group, table, jobs, version, max_positions)
         return rankings
 
     def _check_of(self, sampling: Sampling, logits: torch.Tensor) -> tuple[Any, str, Any]:
@@ -214,7 +218,9 @@ def _rankings(group: _Group, table: np.ndarray) -> dict[Job, Ranking]:
     return dict(zip(leaders, map(Ranking, table.tolist(), *kept), strict=True))
 
 
-def _give_tokens(group: _Group, table: np.ndarray, version: int, max_positions: int | None) -> None:
+def _give_tokens(
+    group: _Group, table: np.ndarray, jobs: set[Job], version: int, max_positions: int | None
+) -> None:
     """A job's tokens are recorded last, so that a step which is cut off leaves them whole."""
     rules, rows, tokens = group.rules, group.rows, table[..., 0].T.astype(np.int64)
     sizes, have_failed = _sizes(rules, rows, tokens, max_positions)
@@ -222,7 +228,7 @@ def _give_tokens(group: _Group, table: np.ndarray, version: int, max_positions: 
     scores, logits = ([step.unbind() for step in kept] for kept in (group.scores, group.logits))
     watches = len(table) > 1 and rules.stoppers
     for row, (job, own, size) in enumerate(zip(rows, tokens.tolist(), sizes, strict=True)):
-        if job.finish_reason:  # it has ridden along since its end
+        if job not in jobs:
             continue
         size, details = 0 if job.error else size, job.details
         details.weight_versions += [version] * size

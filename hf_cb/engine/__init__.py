@@ -6,6 +6,6 @@
 """
 
 from .loop import Engine
-from .workspace import Limits, Status
+from .workspace import Limits, Pace, Status
 
-__all__ = ["Engine", "Limits", "Status"]
+__all__ = ["Engine", "Limits", "Pace", "Status"]

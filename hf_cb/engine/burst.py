@@ -12,11 +12,22 @@ from ..decoding import Sampler
 STEPS, STREAMED_STEPS = 8, 4
 
 
+class Version(NamedTuple):
+    """The number of changes of the model before a burst. The two differ if one was noticed only after the launch."""
+
+    expected: int
+    found: Callable[[], int]  # to be asked when the burst has ended
+
+    @classmethod
+    def known(cls, count: int) -> Version:
+        return cls(count, lambda: count)
+
+
 class Burst(NamedTuple):
     """Steps that the device has been given. One step is a burst too."""
 
     sampler: Sampler
-    version: int  # of the weights: the changes of the model that had been seen at its launch
+    version: Version
     collect_captures: Callable[[], None] = lambda: None
     # Each row's position and recurrent state after the last step, if later turns may want those.
     states: dict[Job, tuple[int, object]] | None = None

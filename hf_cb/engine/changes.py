@@ -1,39 +1,61 @@
-"""The follower adapts an engine to a model that changes between two steps, as under training.
+"""How an engine follows a model that changes between two steps, as under training.
 
 Running jobs keep their keys and go on with the changed model. A new job gets nothing that the old
-one computed. A quick look is taken before each step, and all weights are read only before a new job
-would reuse something.
+one computed. A sample of the weights is checked before each step, and all are read only before a
+new job would reuse something, or a step would read a copy.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 
 from ..core.job import Job
 from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
 from ..probe.users_code import examine
+from .burst import Version
 from .ledger import Ledger
 from .recovery import Recovery
 from .workspace import Workspace
 
 
-class Follower:
-    """A follower adapts one engine to what its `monitor` sees. Call it while the model is borrowed."""
+class ChangeTracker:
+    """The adaptation of one engine to what its `monitor` sees. Call it while the model is borrowed."""
 
     def __init__(
-        self, monitor: Monitor, ledger: Ledger, workspace: Workspace, recovery: Recovery
+        self,
+        monitor: Monitor,
+        ledger: Ledger,
+        workspace: Workspace,
+        recovery: Recovery,
+        settle: Callable[[], object],
     ) -> None:
-        self.monitor, self._ledger, self._work, self._recovery = (
-            monitor,
-            ledger,
-            workspace,
-            recovery,
-        )
+        """`settle` commits the burst that is in flight."""
+        self.monitor, self._ledger, self._work = monitor, ledger, workspace
+        self._recovery, self._settle = recovery, settle
         self.keeps_runner = False  # the runner is right for any model, so the probe is not asked
+        self.version: Version  # of the weights that the next burst reads
         self._epoch: int | None  # of the monitor, up to which the engine has adapted
         self._catch_up()
 
-    def glance(self) -> None:
-        self.monitor.glance(self._work.host)
+    def check_quickly(self) -> None:
+        """Check a sample. Behind a burst in flight, the result comes back with the next one's tokens."""
+        work = self._work
+        check = self.monitor.check_sample(work.host)
+        self.version = Version(
+            self.version.expected, partial(self.monitor.version_at, check, work.host)
+        )
+        self.conclude()
+
+    def conclude(self) -> None:
+        """Wait for the latest check, unless the jobs that are there can do without."""
+        if not self._work.can_check_late:
+            self.version.found()
+        self.follow()
+
+    def follow(self) -> None:
+        """Adapt to what the monitor has seen so far."""
         if self._epoch != self.monitor.epoch:
             self._adapt()
 
@@ -70,6 +92,7 @@ class Follower:
     def _adapt(self) -> None:
         work, host, old = self._work, self._work.host, self._work.choice
         self._epoch = None  # so that a fault here leads to another try
+        self._settle()
         work.prefix_cache.forget_origin()
         work.draft_logits = {}  # the old model made them
         choice = old if self.keeps_runner else choose_runner(host)
@@ -91,4 +114,5 @@ class Follower:
     def _catch_up(self) -> None:
         host = self._work.host
         self.monitor.accept(host)  # whatever the probe has left on the model
+        self.version = Version.known(self.monitor.count)
         self._key, self._epoch = host.identity.key, self.monitor.epoch

@@ -1,4 +1,4 @@
-"""This module gives jobs what the sampler has drawn: a token, the guesses that were right, or new beams."""
+"""The commit, which gives jobs what the sampler has drawn: tokens, or new beams."""
 
 from __future__ import annotations
 
@@ -31,16 +31,26 @@ class Committer:
         work, sampler = self._work, burst.sampler
         if not (jobs := [job for job in sampler.jobs if not job.finish_reason]):
             return False
+        sampler.wait()
+        if (version := burst.version.found()) != burst.version.expected:
+            jobs = self._without_new_jobs(jobs)
         plain = [job for job in jobs if not job.search]
         before = sum(map(len, map(_tokens, plain)))
         burst.collect_captures()
-        rankings = sampler.read(burst.version, work.host.max_positions)
+        rankings = sampler.read(set(jobs), version, work.host.max_positions)
         work.stats.generated_tokens += sum(map(len, map(_tokens, plain))) - before
         self._ledger.note_tokens(plain, work.host.max_positions)
         work.scheduler.take_snapshots(burst.states or {})
         self._retire(plain)
         searches = list(dict.fromkeys([job.search for job in jobs if job.search]))
-        return self._advance_searches(searches, rankings, burst.version) or bool(plain)
+        return self._advance_searches(searches, rankings, version) or bool(plain)
+
+    def _without_new_jobs(self, jobs: list[Job]) -> list[Job]:
+        """Send back those that began in a burst which may have given them the keys of older weights."""
+        for job in (job for job in jobs if not job.tokens):
+            self._work.retire(job)
+            self._ledger.arrivals[job] = None
+        return [job for job in jobs if job.tokens]
 
     def _retire(self, jobs: list[Job]) -> None:
         work, rope = self._work, self._work.host.rope

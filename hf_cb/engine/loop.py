@@ -18,11 +18,14 @@ from ..probe.verdicts import Choice
 from ..runners.accelerators import SMALL_CALL
 from ..runners.gallery import Gallery
 from ..runners.results import hand_out
-from .changes import Follower
+from .burst import Version
+from .changes import ChangeTracker
 from .commits import Committer
 from .ledger import Ledger
 from .recovery import Recovery
 from .workspace import Limits, Pace, Phase, Status, Workspace
+
+UNCHANGED = Version.known(0)
 
 
 class Engine:
@@ -46,8 +49,8 @@ class Engine:
     ) -> None:
         self.host, self.stats = host, stats or Stats()
         self._ledger = Ledger()
-        self._follower: Follower | None = None
-        self._reads_all_weights = False
+        self._changes: ChangeTracker | None = None
+        self._reads_all_weights = self._follows_users_code = False
         host.is_undisturbed = monitor is None
         host.borrow(partial(self._start, limits, monitor, choice))
         reuse_freed_pages()
@@ -59,8 +62,10 @@ class Engine:
         self._recovery = Recovery(self._ledger, self._work)
         self._committer = Committer(self._ledger, self._work)
         if monitor:
-            self._follower = Follower(monitor, self._ledger, self._work, self._recovery)
-            self._follower.keeps_runner = choice is not None
+            self._changes = ChangeTracker(
+                monitor, self._ledger, self._work, self._recovery, self._committer.settle
+            )
+            self._changes.keeps_runner = choice is not None
 
     # What it can do
 
@@ -86,8 +91,8 @@ class Engine:
     def use_stock_steps(self, reason: str) -> None:
         """Run one job at a time, whatever the probe has found."""
         self._work.adopt(stock_steps(self.host, reason))
-        if self._follower:
-            self._follower.keeps_runner = True
+        if self._changes:
+            self._changes.keeps_runner = True
 
     def run_all_at_once(self, rows: int) -> None:
         self._work.limits = self._work.limits._replace(max_rows=rows)
@@ -97,21 +102,21 @@ class Engine:
 
     def gallery_for(self, jobs: list[Job]) -> Gallery:
         """The gallery that will encode the pictures of these jobs, for the model as it is now."""
-        self._glance()
+        self._check_quickly()
         if jobs:  # measuring their pictures takes the vision tower
             self._work.accelerators.expect(jobs, self.max_rows)
         return self._work.runner.gallery
 
     def survey(self, asks_for_hidden_states: bool) -> Survey:
         """Find the modules that can be steered or captured, in the model as it is now."""
-        self._glance()
+        self._check_quickly()
         host, kind = self.host, self.choice.kind
         return host.borrow(partial(survey_of, host, kind, asks_for_hidden_states))
 
-    def _glance(self) -> None:
+    def _check_quickly(self) -> None:
         self._recovery.begin()
-        if self._follower:
-            self.host.borrow(self._follower.glance)
+        if self._changes:
+            self.host.borrow(self._changes.check_quickly)
         self._recovery.end()
 
     # Jobs
@@ -146,36 +151,43 @@ class Engine:
         self._recovery.end()
         return is_open
 
-    def has_new_token(self, job: Job) -> bool:
-        return self._ledger.has_new_token(job)
+    def new_tokens(self, job: Job) -> list[int]:
+        """Return those that have not been acknowledged."""
+        return job.tokens[self._ledger.reported[job] :] if self._ledger.has_new_token(job) else []
 
     def acknowledge(self, jobs: list[Job]) -> None:
         """Note that the caller has a step's news. Until then, `step` returns the same jobs again."""
         self._ledger.acknowledge(jobs)
 
-    def check_weights(self) -> None:
-        """Read all weights before the next step, and not only a few values of each."""
-        self._reads_all_weights = True
+    def expect_changes(self, reads_all_weights: bool = False) -> None:
+        """Note that the user's code has run since the last step. Steps by hand always assume so."""
+        self._follows_users_code = True
+        self._reads_all_weights |= reads_all_weights
 
     # Steps
 
-    def step(self, expected: Status, is_streamed: bool = False) -> list[Job]:
-        """Run until some job has got a token or has ended, and return all those that have.
+    def step(self, expected: Status, pace: Pace = Pace.BATCH) -> list[Job]:
+        """Run until some job has got tokens or has ended, and return all those that have.
 
-        Args:
-            expected: If a change of the model has led to another `status`, nothing runs. The caller
-                can then tell the user, and call again.
-            is_streamed: Someone waits for each token, so a step takes at most one pass of prefill.
+        If a change of the model has led to another `status` than the `expected` one, nothing runs.
+        The caller can then tell the user, and call again.
         """
         started = time.perf_counter()
         self._recovery.begin()
         if not any(map(self._ledger.has_new_token, self._ledger.news)):
-            pace = Pace.BY_HAND if is_streamed or self._follower else Pace.BATCH
             self.host.borrow(partial(self._step, expected, pace))
-            if self._follower:
-                self._follower.after_step()
+            if self._changes:
+                self._changes.after_step()
         self._recovery.end()
         self.stats.add_time(time.perf_counter() - started)
+        return list(self._ledger.news)
+
+    def settle(self) -> list[Job]:
+        """Wait for the burst in flight, so that the device is idle. Returns what `step` would."""
+        self._recovery.begin()
+        if self._work.in_flight:
+            self.host.borrow(self._committer.settle)
+        self._recovery.end()
         return list(self._ledger.news)
 
     def _step(self, expected: Status, pace: Pace) -> None:
@@ -183,27 +195,36 @@ class Engine:
         if work.is_idle:
             work.rest()  # the last job may have been cancelled
         if not work.is_idle or self._ledger.arrivals:
-            self._admit()
+            self._admit(pace)
             if work.status == expected:
                 # Borrow it again, since a change may have given the model new layers.
                 self.host.borrow(partial(self._run_until_news, pace))
 
-    def _admit(self) -> None:
+    def _admit(self, pace: Pace) -> None:
         """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
-        work, follower, jobs = self._work, self._follower, list(self._ledger.arrivals)
+        work, changes, jobs = self._work, self._changes, list(self._ledger.arrivals)
         is_thorough = self._reads_all_weights or (bool(jobs) and work.prefix_cache.is_on)
-        if follower:
-            follower.glance()
+        if changes:
+            changes.check_quickly()
             if is_thorough:
-                follower.check_thoroughly()
+                changes.check_thoroughly()
         if is_thorough:
             self._reads_all_weights = False
             work.prefix_cache.note_origin()
         if work.is_idle:
             work.resume()
         self._queue_arrivals()
-        if follower and jobs and not is_thorough and follower.may_reuse(jobs):
-            follower.check_thoroughly()
+        if not changes:
+            return
+        changes.conclude()
+        if is_exposed := pace is Pace.BY_HAND or work.calls_back:
+            work.accelerators.target.may_copy = False
+        if is_exposed := is_exposed or self._follows_users_code:
+            work.runner.refresh()
+        reads_copies = is_exposed and work.runner.has_copies
+        if not is_thorough and (reads_copies or (jobs and changes.may_reuse(jobs))):
+            changes.check_thoroughly()
+        self._follows_users_code = False
 
     def _queue_arrivals(self) -> None:
         ledger, choice = self._ledger, self.choice
@@ -223,6 +244,8 @@ class Engine:
             try:
                 has_news = self._turn(pace)
                 work.ease()
+                if self._changes:
+                    self._changes.follow()
             except BaseException as error:
                 if not recovery.can_retry(error):
                     raise
@@ -265,8 +288,8 @@ class Engine:
         return has_news
 
     @property
-    def _version(self) -> int:
-        return self._follower.monitor.count if self._follower else 0
+    def _version(self) -> Version:
+        return self._changes.version if self._changes else UNCHANGED
 
     def _has_work(self) -> bool:
         self._queue_arrivals()  # a rebuild puts jobs back among them

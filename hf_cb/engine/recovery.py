@@ -75,14 +75,16 @@ class Recovery:
         jobs = [job for job in scheduler.running if not job.finish_reason]
         are_tied = work.in_lockstep or (jobs and len(jobs) == len(jobs[0].beams))
         rows = 1 if are_tied else max(len(jobs), 1)
-        if not (can_go_on := work.throttle.tighten(rows, sum(s.last - s.first for s in prompts))):
+        can_go_on = work.throttle.tighten(rows, sum(s.last - s.first for s in prompts))
+        if rows == 1 and work.throttle.failures > 1 and work.accelerators.target.names:
+            work.accelerators.pause()  # which frees their copies of the weights, and their graphs
+            can_go_on = True
+        if not can_go_on:
             is_alone = not work.in_lockstep or len(jobs) == 1
             company = "alone" if is_alone else f"in the lockstep batch of {len(jobs)}"
             for job in jobs:
                 job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
             work.throttle = Throttle()  # the other jobs were not to blame
-        elif rows == 1 and work.throttle.failures > 1:
-            work.accelerators.pause()  # which frees their copies of the weights, and their graphs
         if can_go_on and is_whole:
             scheduler.drop_idle_pieces()
             if not work.runner.can_repeat:

@@ -26,7 +26,7 @@ from ..runners.base import Runner
 from ..scheduling.plan import Allowance, Keeping, Plan, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.throttle import Throttle
-from .burst import STEPS, STREAMED_STEPS, Burst
+from .burst import STEPS, STREAMED_STEPS, Burst, Version
 from .prefix_cache import PrefixCache
 
 # More rows than this gain nothing: by then matrix products run at their peak rate.
@@ -41,9 +41,7 @@ class Pace(enum.Enum):
     """What the caller does with a step's tokens, which decides how many it may get at once."""
 
     BATCH = enum.auto()  # nobody waits for a token
-    STREAM = (
-        enum.auto()
-    )  # someone does, so bursts are short, and a step has at most one pass of prefill
+    STREAM = enum.auto()  # someone does: short bursts, and at most one pass of prefill in a step
     BY_HAND = enum.auto()  # the user's code runs after each token, and nothing may run ahead of it
 
 
@@ -214,6 +212,17 @@ class Workspace:
         may_draft = len(running) <= MAX_DRAFTING and any(j.options.rules.may_guess for j in running)
         return may_draft or not self._need_host.isdisjoint(running)
 
+    @property
+    def can_check_late(self) -> bool:
+        """Whether a burst may be launched before we know of a change, since new jobs could just begin again."""
+        is_safe = self.choice.is_proven and not (self._need_host or self.runner.has_copies)
+        return self.in_flight is not None and is_safe
+
+    @property
+    def calls_back(self) -> bool:
+        """Whether some job runs code of the user's in each step."""
+        return any(job.options.callbacks or _is_edited(job) for job in self._need_host)
+
     def can_plan_ahead(self, allowance: Allowance) -> bool:
         """Whether there is a next burst that needs none of the tokens in flight."""
         scheduler = self.scheduler
@@ -266,7 +275,7 @@ class Workspace:
         self.draft_logits = dict(zip(counts, others, strict=True))
         return own
 
-    def sample_right_drafts(self, version: int) -> Burst | None:
+    def sample_right_drafts(self, version: Version) -> Burst | None:
         """Draw a token, with no pass, for each job whose newest token was drafted, if there is any."""
         right = {
             job: logits
@@ -286,7 +295,7 @@ class Workspace:
         return Burst(sampler, version, states=self._states_of(sampler.jobs))
 
     def advance(
-        self, plan: Plan, sampler: Sampler, reasons: list[str | None], version: int
+        self, plan: Plan, sampler: Sampler, reasons: list[str | None], version: Version
     ) -> Burst:
         """Move the schedule past a plan that is launched, whose steps ran live for these `reasons`."""
         scheduler = self.scheduler

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from .checksum import Checksum, Kernel, Sample, Values
+import numpy as np
+
+from ..cache.memory import Download
+from .checksum import Checksum, Kernel, Sample
 from .host import Host
 from .identity import Identity, Key
 
@@ -12,23 +18,34 @@ from .identity import Identity, Key
 class _Reading(NamedTuple):
     key: Key
     places: list[object]
-    values: list[Values]  # of each part of the sample
+    values: dict[
+        int, Download
+    ]  # of the parts of the sample that have been read since the last change
 
     def has_layout_of(self, identity: Identity) -> bool:
         return identity.has_attributes_of(self.key) and identity.places == self.places
 
 
+@dataclass(eq=False)
+class Check:
+    """Some parts of the sample, on their way to the host."""
+
+    values: dict[int, Download]
+    version: int | None = None  # the changes up to it, once it has been compared
+
+
 class Monitor:
-    """The count of one model's changes while a generator lasts. Ask it while the model is borrowed."""
+    """The watch over one model for as long as a generator lasts. Ask it while the model is borrowed."""
 
     def __init__(self, is_wide: bool = False) -> None:
-        """With `is_wide`, glances take turns to read a value from every row and every column."""
+        """With `is_wide`, checks take turns to read a value from every row and every column."""
         self.count = 0  # of the changes that it has seen
         self.epoch = 0  # it also moves on where a change cannot be ruled out
         self._is_wide, self._turn = is_wide, 0
         self._last: _Reading | None = None
         self._content: Checksum | None = None  # since the last change, if it has been taken
         self._sample: tuple[Identity, Sample] | None = None
+        self._pending: deque[Check] = deque()
 
     @property
     def has_checksum(self) -> bool:
@@ -36,52 +53,85 @@ class Monitor:
 
     def start(self, host: Host) -> None:
         """Begin a run. Its later checks of all weights need a first one to compare with."""
-        self.glance(host)
+        self.version_at(self.check_sample(host), host)
         if not self.has_checksum:
             self.check_content(host)
 
-    def glance(self, host: Host) -> None:
-        """Count a change if the attributes, the tensors' places or a few values of each differ."""
+    def check_sample(self, host: Host) -> Check:
+        """Compare the attributes and the tensors' places now, and send for a few values of each tensor."""
         identity, last = host.refreshed_identity(), self._last
-        sample = self._sample_of(identity)
         self._turn += 1
         if last and last.has_layout_of(identity):
-            parts = sample.parts_at(self._turn)
-            if all(sample.read(part).equals(last.values[part]) for part in parts):
-                # The same objects compare more quickly next time.
-                self._last = _Reading(identity.key, identity.places, last.values)
-                return
+            sample = self._sample_of(identity)
+            self._last = _Reading(identity.key, identity.places, last.values)  # quicker to compare
+            self._pending.append(Check(_send(sample, sample.parts_at(self._turn))))
+            return self._pending[-1]
+        self._compare_pending(host)
         if last:
-            identity.forget_content()
-            self._content, self.epoch, self.count = None, self.epoch + 1, self.count + 1
+            self._count_change(identity)
         self._read(identity)
+        return Check({}, self.count)
+
+    def version_at(self, check: Check, host: Host) -> int:
+        """Return the number of changes up to a check. This waits for the device, if that has not come so far."""
+        while check.version is None:
+            oldest, last = self._pending[0], self._last
+            assert last
+            known = oldest.values.keys() & last.values.keys()
+            if not all(_are_equal(oldest.values[part], last.values[part]) for part in known):
+                self._count_change(host.identity)
+                last.values.clear()
+            last.values.update(oldest.values)
+            oldest.version = self.count
+            self._pending.popleft()
+        return check.version
 
     def check_content(self, host: Host, kernel: Kernel | None = None) -> None:
         """Read all weights, and compare them with those of the last such check."""
+        self._compare_pending(host)
         old, new = self._content, host.identity.read_content_again(kernel)
         if not (old and new and old.equals(new)):
             self.epoch += 1
             self.count += old is not None
-            self._read(host.identity)  # or a later glance could count this change again
+            self._read(host.identity)  # or a later sample could count this change again
         self._content = new
 
     def accept(self, host: Host) -> None:
         """Take what our own passes have left on the model for no change of the user's."""
-        identity = host.refreshed_identity()
-        if self._last and not self._last.has_layout_of(identity):
+        self._compare_pending(host)
+        identity, last = host.refreshed_identity(), self._last
+        if last and not last.has_layout_of(identity):
             self._content = None
             self._read(identity)
+        elif last:  # a change has outdated the parts that it was not seen in
+            sample = self._sample_of(identity)
+            last.values.update(_send(sample, set(range(len(sample))) - last.values.keys()))
 
     def rest(self) -> None:
         """Let go of the weights' memory, which the user may want to free."""
         self._sample = None
 
+    def _compare_pending(self, host: Host) -> None:
+        if self._pending:
+            self.version_at(self._pending[-1], host)
+
+    def _count_change(self, identity: Identity) -> None:
+        identity.forget_content()
+        self._content, self.epoch, self.count = None, self.epoch + 1, self.count + 1
+
     def _read(self, identity: Identity) -> None:
         sample = self._sample_of(identity)
-        values = list(map(sample.read, range(len(sample))))
-        self._last = _Reading(identity.key, identity.places, values)
+        self._last = _Reading(identity.key, identity.places, _send(sample, range(len(sample))))
 
     def _sample_of(self, identity: Identity) -> Sample:
         if not (self._sample and self._sample[0] is identity):
             self._sample = identity, identity.sample(self._is_wide)
         return self._sample[1]
+
+
+def _send(sample: Sample, parts: Iterable[int]) -> dict[int, Download]:
+    return {part: Download(sample.read(part).joined) for part in parts}
+
+
+def _are_equal(one: Download, other: Download) -> bool:
+    return all(map(np.array_equal, one.arrays(), other.arrays()))

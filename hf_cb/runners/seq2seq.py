@@ -56,6 +56,10 @@ class DecoderRunner(PackedRunner):
         super().forget_weights()
         self._look_at_stacks()
 
+    def refresh(self) -> None:
+        super().refresh()
+        self.decoder_positions.size = 0  # its tables come from the weights
+
     def traits(self, costs: Traits) -> Traits:
         """A source lies beside the keys of a sliding layer, which can therefore drop none."""
         return replace(super().traits(costs), token_bytes={FULL: sum(costs.token_bytes.values())})
@@ -179,8 +183,7 @@ class DecoderRunner(PackedRunner):
         return [*self.model_patches, *faster, *ours]
 
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
-        """Tables come from the weights, so they last only while nobody can change those."""
-        if needed > positions.size or not self.host.is_undisturbed:
+        if needed > positions.size:
             ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.host.is_undisturbed else 0
             size = (
                 1 << (max(needed, ahead, MIN_POSITIONS) - 1).bit_length()
@@ -204,6 +207,10 @@ class Seq2SeqRunner(DecoderRunner):
         super()._look_at_stacks()
         self.encoder_positions = Positions(self.host, self.encoder.module, self._start_encoder)
         self._takes_positions = "position_ids" in signature(self.encoder.module.forward).parameters
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.encoder_positions.size = 0
 
     def check_assumptions(self, text: list[int]) -> None:
         if compat.encoder_input(self.host.model) != "input_ids":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +70,7 @@ class CpuTarget(Target):
 
     def patch_layers(self, modules: list[nn.Module]) -> None:
         if "products" in self.names:
-            self._linears = FastLinears(modules, self.apply)
+            self._linears = FastLinears(modules, partial(Target.apply, weakref.proxy(self)))
             has_kernel = self.serves(quantised.QuantisedLinear)
             others = quantised.live_patches(modules, self.apply) if has_kernel else []
             self.patches = self._linears.patches + others

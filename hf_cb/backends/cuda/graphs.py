@@ -33,6 +33,7 @@ USES_BEFORE_CAPTURE = 2  # a capture costs about as much as that many passes, an
 MAX_GRAPHS = 256  # of one recording
 IDS, POSITIONS, WANTED = "ids", "positions", "wanted"
 Results = tuple[Tensor, dict[str, Tensor]]  # a pass's logits and its further outputs
+_streams: dict[torch.device, torch.cuda.Stream] = {}  # of the latest burst on each device
 
 
 def bucket_of(tokens: int, wanted: int, has_prompts: bool) -> Sizes:
@@ -52,6 +53,15 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device, whatever its tensors' is."""
     is_other = device.type == "cuda" and torch.cuda.current_device() != device.index
     return torch.cuda.device(device) if is_other else nullcontext()
+
+
+def take_turn(device: torch.device) -> None:
+    """Wait for a burst that another stream may still be running on the same graphs and tables."""
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+        if (last := _streams.get(device, stream)) != stream:
+            stream.wait_stream(last)
+        _streams[device] = stream
 
 
 def lasting(like: Tensor, *shape: int) -> Tensor:
@@ -110,6 +120,9 @@ class GraphPlayback(Playback):
     def _constant(self, view: View) -> Tensor:
         """Return an argument of one of its `kernels` that is the same for all tokens."""
 
+    def _prepare(self) -> None:
+        """Bring up to date what the graphs read, besides the tables of a pass."""
+
     def _expected(self, pack: Pack, forward: Forward | None) -> Tensor | None:
         """Compute the logits that a new graph is compared with, besides those of its own launches."""
         return None
@@ -122,6 +135,8 @@ class GraphPlayback(Playback):
     def run(self, pack: Pack, forward: Forward | None = None) -> Tensor:
         with on_device(self.device):
             if pack.step == 0:
+                take_turn(self.device)
+                self._prepare()
                 pack.burst = None
                 pack.burst = self._begin(pack)
             elif not pack.burst:

@@ -16,7 +16,17 @@ from ...ops.steps import Lowered, Step
 from ...ops.views import Buffer, Constant, View
 from ..base import Forward
 from ..constants import Constants
-from .graphs import IDS, POSITIONS, WANTED, Graph, GraphPlayback, Graphs, Results, lasting
+from .graphs import (
+    IDS,
+    POSITIONS,
+    WANTED,
+    Graph,
+    GraphPlayback,
+    Graphs,
+    Results,
+    lasting,
+    take_turn,
+)
 from .kernel import DeviceTables
 
 
@@ -43,7 +53,7 @@ class FusedPlayback(GraphPlayback):
         self.pads = not any(op.needs_host for op in calls)
         self._rounding = lowered.rounding
         self._tables: list[Tensor] = []
-        self._frees = _last_uses(lowered)
+        self.frees = _last_uses(lowered)
         self._is_fresh = False
 
     def refresh(self) -> None:
@@ -52,6 +62,7 @@ class FusedPlayback(GraphPlayback):
     def replace_tables(self, tables: list[Tensor]) -> None:
         """Copy them to where the graphs read tables of their sizes."""
         if len(tables) != len(self._tables) or any(map(_differ, tables, self._tables)):
+            take_turn(self.device)
             own = [
                 self._buffer((index, one.shape), one).copy_(one) for index, one in enumerate(tables)
             ]
@@ -67,12 +78,11 @@ class FusedPlayback(GraphPlayback):
             self.graphs.buffers[name] = lasting(like)
         return self.graphs.buffers[name]
 
-    def run(self, pack: Pack, forward: Forward | None = None) -> Tensor:
+    def _prepare(self) -> None:
         if not self._is_fresh:
             remake = partial(self.constants.remake, self.graphs.buffers, self.device)
             without_autocast(self.device, remake)
             self._is_fresh = True
-        return super().run(pack, forward)
 
     def _constant(self, view: View) -> Tensor:
         return self.constants[view.constant]
@@ -116,7 +126,7 @@ class _Pass:
     def run(self) -> Results:
         tables, recording = self.tables, self.playback.lowered.recording
         tables.made = {}
-        for step, frees in self.playback._frees.items():
+        for step, frees in self.playback.frees.items():
             count = getattr(tables.sizes, step.count)
             if step.instructions:
                 results = step.fused.launch(self._whole, count, self.playback.device, tables.gpu)

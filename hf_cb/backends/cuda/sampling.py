@@ -17,7 +17,7 @@ from ...ops.sampling import BLOCK, Sampling, top_of
 from .. import checks
 from . import capture
 from . import sampling_kernels as kernels
-from .graphs import USES_BEFORE_CAPTURE, lasting, on_device
+from .graphs import USES_BEFORE_CAPTURE, lasting, on_device, take_turn
 from .launches import launch, parts, power_of_two
 from .sampling_kernels import Column
 
@@ -64,6 +64,7 @@ class CudaSampler:
             kept.buffers[lines.shape] = lasting(like, *lines.shape), lasting(like, len(lines))
         self.lines, ids = kept.buffers[lines.shape]
         self.all_ids, self.ids = ids, ids[: self.rows]
+        take_turn(logits.device)
         upload(lines, self.lines)
 
     def _tensors_for_rows(self, logits: Tensor) -> dict[Column, Tensor]:
