@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 OUT ?= build/gpu
-GPU_TESTS ?= cuda attention sharing sampling
+GPU_TESTS ?= cuda cuda_kernels cuda_architectures attention sharing sampling
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test oldest test-oldest test-all test-install lint models openvino gpu
@@ -57,7 +57,7 @@ openvino:
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
-	OMP_NUM_THREADS=1 timeout 200 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda --everything $(GPU_TESTS:%=tests/test_%.py); \
+	OMP_NUM_THREADS=1 timeout 200 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda $(GPU_TESTS:%=tests/test_%.py); \
 	tests=$$?; $(PYTHON) scripts/gpu_benchmark.py --output $(OUT) && exit $$tests
 
 $(VENV)/.package: setup.cfg
@@ -73,5 +73,5 @@ $(VENV)/.dev: $(VENV)/.package
 $(OLDEST)/.done: setup.cfg
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q $(TORCH)
-	$(OLDEST)/bin/pip install -q -e . pytest pytest-xdist scipy "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
+	$(OLDEST)/bin/pip install -q -e . pytest pytest-xdist scipy trl llguidance "transformers==$$(sed -n 's/^ *transformers>=\([0-9.]*\).*/\1/p' setup.cfg)"
 	touch $@

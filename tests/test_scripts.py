@@ -1,6 +1,8 @@
 """The benchmark and the other scripts, on tiny inputs. Nothing here asserts a speed."""
 
 import json
+import subprocess
+import sys
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from bench import contenders, judge, report, workloads
+from bench.models import load_model
 from helpers import alone, make_prompts
 from matplotlib.figure import Figure
 from programs import ROOT, run_here
@@ -204,31 +207,45 @@ def test_a_result_of_format_1_opens_and_is_drawn(tmp_path, capsys, charts):
     assert [label.get_text() for label in axes.texts] == ["0.17x", "1.26x", "1.00x"]
 
 
-@pytest.mark.slow
-def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path):
-    where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
-    names = ["hf-cb off", "padded", "generate-batch", "static-cache"]
-    what = ["--scale", 0.03, "--workloads", "mixed", "rollout", "--contenders", *names]
-    assert run_here("scripts/gpu_benchmark.py", *where, *what) is None
-    for name, count in ("mixed", 4), ("rollout", 3):
-        runs = report.read(tmp_path / f"gpu-{name}.json")["contenders"]
-        assert (
-            list(runs) == names[:count]
-            and len({run["useful_tokens"] for run in runs.values()}) == 1
-        )
-
-
-def test_gpu_benchmark_on_other_setups(saved_model, tmp_path, monkeypatch):
+def test_gpu_benchmark_on_a_cpu(saved_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(AcceleratorState, "_shared_state", {})
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", print)
     where = ["--model", saved_model, "--device", "cpu", "--dtype", "float32", "--output", tmp_path]
-    names = ["trainer-lora", "drafts", "beams"]
-    what = ["--scale", 0.06, "--workloads", *names, "--contenders", "hf-cb off", "padded"]
+    cases = ["rollout", "beams", "scores", "lora-chat", "grpo"]
+    what = ["--scale", 0.03, "--cases", *cases, "--contenders", "hf-cb", "padded"]
     assert run_here("scripts/gpu_benchmark.py", *where, *what) is None
-    for name in names:
+    for name in cases[:2]:
         ours, stock = report.read(tmp_path / f"gpu-{name}.json")["contenders"].values()
         assert (
             ours["useful_tokens"] == stock["useful_tokens"] and not ours["stats"]["fallback_reason"]
         )
+    steps = json.loads((tmp_path / "gpu-grpo.json").read_text())
+    assert [0 < one["generation"] < one["whole step"] for one in steps.values()] == [True, True]
+    assert "Not run" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    {
+        "qwen2.5-1.5b": 1.5,
+        "qwen3-0.6b": 0.6,
+        "llama-3.1-8b": 8.0,
+        "qwen3.5-0.8b": 0.8,
+        "t5-base": 0.2,
+    }.items(),
+)
+def test_random_models_have_the_size_of_their_namesakes(name, billions):
+    assert (
+        round(load_model(f"random:{name}", "bfloat16", "meta").num_parameters() / 1e9, 1)
+        == billions
+    )
+
+
+@pytest.mark.slow
+def test_host_time():
+    line = [sys.executable, ROOT / "scripts/host_time.py", "--rounds", "1"]
+    lines = subprocess.run(line, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert len(lines) == 11 and all(line.endswith("of stock's") for line in lines)
 
 
 def test_why_batching(tmp_path, capsys, charts):

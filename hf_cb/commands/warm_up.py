@@ -1,4 +1,4 @@
-"""This module is `hf-cb warm-up`, which probes a model and compiles its kernels ahead of use."""
+"""`hf-cb warm-up`, which probes a model and compiles its kernels ahead of use."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING
 from ..core import disk
 from ..core.stats import Stats
 from ..data.arguments import DTYPES
-from ..data.model import JobModel, first_line
-from ..data.processes import default_device
+from ..data.processes import JobProcesses
+from . import add_model_arguments, model_of
 
 if TYPE_CHECKING:
-    import torch
-
     from ..model import compat
 
 HELP = "Probe a model and compile its kernels now, so that no later process has to."
@@ -26,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hub id or a folder")
     add("--dtype", default="auto", choices=("auto", *DTYPES), help="auto is the checkpoint's own")
-    add("--device", help="by default, the accelerator if there is one")
+    add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ..model.patches import undoing
 
     read_switches()  # a misspelt word should not wait for the model
-    source = JobModel(arguments.model, arguments.dtype, None, trust_remote_code=False)
-    source.device = _device(arguments.device)
+    source = model_of(arguments)
+    source.device = JobProcesses().device(source.device)
     _check_folder()
     model = source.weights()
     started, words = time.perf_counter(), os.environ.get(VARIABLE)
@@ -54,17 +52,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"kept in: {disk.folder()}")
 
 
-def _device(name: str | None) -> torch.device:
-    import torch
-
-    if name is None:
-        return default_device()
-    try:
-        return torch.empty(0, device=name).device
-    except Exception as error:  # its type depends on the device and on the build of torch
-        raise ValueError(f"cannot use the device {name!r}: {first_line(error)}") from error
-
-
 def _check_folder() -> None:
     """Raise if the cache folder cannot be written, since warming up would then keep nothing."""
     disk.save("warm-up", b"")
@@ -78,23 +65,26 @@ def _generate(model: compat.Model) -> Stats:
     """Generate a little, so that every kernel that later calls need is compiled.
 
     The prompts share a prefix, outnumber the batch's rows and have uneven budgets, and they run
-    both greedy and sampled.
+    both greedy and sampled. On a GPU, tiles depend on the rows, so these halve from 256 to 1.
     """
     import torch
 
     from ..api.generator import ContinuousBatchGenerator
 
-    middle = model.config.get_text_config(decoder=True).vocab_size // 2
-    ids = middle + torch.arange(24, device=model.device).repeat(5, 1)
-    ids[:, -2] += torch.arange(5, device=model.device)
-    generator = ContinuousBatchGenerator(model, max_batch_size=3, return_dict_in_generate=True)
+    budgets, rows, width = [2, 3, 20, 2, 2], 3, 24
+    if model.device.type == "cuda":
+        budgets, rows, width = [2 + 8 * (9 - row.bit_length()) for row in range(258)], 256, 80
+    middle, count = model.config.get_text_config(decoder=True).vocab_size // 2, len(budgets)
+    ids = middle + torch.arange(width, device=model.device).repeat(count, 1) % 24
+    ids[:, -2] += torch.arange(count, device=model.device) % 24
+    generator = ContinuousBatchGenerator(model, max_batch_size=rows, return_dict_in_generate=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "strategy=")  # the report says it
         for do_sample in (False, True):
             output = generator.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
-                max_new_tokens=[2, 3, 20, 2, 2],
+                max_new_tokens=budgets,
                 do_sample=do_sample,
                 num_beams=1,
                 pad_token_id=0,
