@@ -13,7 +13,7 @@ from targets import attend, started
 from hf_cb.backends.cpu import compiler
 from hf_cb.core.window import FULL, Window
 from hf_cb.ops.plain import attention as portable
-from hf_cb.ops.plain import tiles
+from hf_cb.ops.plain import lean, tiles
 from hf_cb.ops.plain.call import Call
 from hf_cb.scheduling import sizing
 from hf_cb.scheduling.block_table import BlockTable
@@ -117,6 +117,7 @@ def assert_is_attention(
 @pytest.mark.parametrize("seed", range(40))
 def test_portable(seed, monkeypatch):
     if seed % 2:  # what only a large pass would reach
+        monkeypatch.setattr(lean, "MAX_GATHERED", 0)
         monkeypatch.setattr(portable, "MIN_KEYS_SAVED", 0)
         for name, value in {"BATCH_COST": 0, "MAX_GATHERED": 20_000, "MAX_SCORES": 20_000}.items():
             monkeypatch.setattr(tiles, name, value)
@@ -160,6 +161,7 @@ def test_a_chunk_behind_a_long_past_has_no_mask(seed, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_one_long_row_is_gathered_alone(kind, monkeypatch):
+    monkeypatch.setattr(lean, "MAX_GATHERED", 0)
     monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
     monkeypatch.setattr(sizing, "MAX_COLUMNS", 24)
     gathered, some_rows = [], portable.some_rows

@@ -29,8 +29,7 @@ class Constants:
             raise CannotReplay(CHANGED)
         self.lowered, self.held = lowered, list(held)
         self.tensors: dict[Constant, torch.Tensor] = {}
-        plain = (tensor for tensor in held if not compat.inner_tensors(tensor))
-        self._storages = {tensor.untyped_storage().data_ptr() for tensor in plain}
+        self._storages = {one.untyped_storage().data_ptr() for one in filter(_is_plain, held)}
         self._is_copy: dict[Constant, bool] = {}
         self._views: set[Constant] = set()  # which follow the weights by themselves
         self._sources: dict[Constant, int] = {}
@@ -50,10 +49,6 @@ class Constants:
         _check(constant, tensor, self.lowered.free_axes.get(constant))
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         self.tensors[constant] = tensor.detach() if is_plain else tensor
-
-    def addresses(self, first: int) -> tuple[int, ...]:
-        """Say where the model's tensors lie, from the `first` on."""
-        return tuple(one.data_ptr() for one in self.held[first:] if not compat.inner_tensors(one))
 
     @property
     def has_large_copies(self) -> bool:
@@ -92,9 +87,7 @@ class Constants:
         return [constant for constant, is_copy in self._is_copy.items() if is_copy]
 
     def _is_view(self, tensor: torch.Tensor) -> bool:
-        if compat.inner_tensors(tensor):
-            return True
-        return tensor.untyped_storage().data_ptr() in self._storages
+        return not _is_plain(tensor) or tensor.untyped_storage().data_ptr() in self._storages
 
     def _largest_source(self, constant: Any) -> int:
         if constant not in self._sources:
@@ -137,6 +130,16 @@ class Constants:
         else:
             _check(constant, tensor, None)
         return between.setdefault(constant, tensor)
+
+
+def addresses_of(tensors: list[torch.Tensor]) -> tuple[int, ...]:
+    """Say where all memory lies that a graph on these tensors may read."""
+    parts = (part for one in tensors for part in compat.inner_tensors(one) or [one])
+    return tuple(part.data_ptr() for part in filter(_is_plain, parts))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not compat.inner_tensors(tensor)
 
 
 def _check(constant: Constant, tensor: torch.Tensor, free_axis: int | None) -> None:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ...cache.memory import upload
-from ...model import compat
 from ...ops.autocast import without_cached_casts
 from ...ops.base import Op
 from ...ops.errors import CannotReplay
 from ...ops.pack import Pack
 from ...ops.views import View
 from ..base import Forward, Launch, Target, views_of
+from ..constants import addresses_of
 from .gpu import gpu_of
 from .graphs import (
     IDS,
@@ -91,8 +91,7 @@ class LiveGraphs(GraphPlayback):
     """The model's own pass in graphs, around our kernels for the ops that keep rows apart."""
 
     def __init__(self, target: Target, held: list[Tensor], kept: dict[Hashable, Any]) -> None:
-        plain = (tensor for tensor in held if not compat.inner_tensors(tensor))
-        addresses = tuple(tensor.data_ptr() for tensor in plain)
+        addresses = addresses_of(held)
         if not (kept and kept[Graphs].addresses == addresses):
             kept.update({Graphs: Graphs(target.device, addresses), CudaKernel: {}})
         super().__init__(target.device, kept[Graphs], captures=True)

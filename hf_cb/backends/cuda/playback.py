@@ -15,7 +15,7 @@ from ...ops.recording import Gather, Node, Operation
 from ...ops.steps import Lowered, Step
 from ...ops.views import Buffer, Constant, View
 from ..base import Forward
-from ..constants import Constants
+from ..constants import Constants, addresses_of
 from .graphs import (
     IDS,
     POSITIONS,
@@ -43,7 +43,7 @@ class FusedPlayback(GraphPlayback):
     ) -> None:
         """The first so many of `held` are `tables`, which may be replaced."""
         self.lowered, self.constants = lowered, Constants(lowered, held)
-        addresses = self.constants.addresses(tables)
+        addresses = addresses_of(held[tables:])
         if not (lowered.linked and lowered.linked.addresses == addresses):
             lowered.linked = Graphs(device, addresses)
         super().__init__(device, lowered.linked, captures)

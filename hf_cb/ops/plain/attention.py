@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from ...cache.memory import upload
 from ...scheduling.block_table import BlockTable
 from .call import Call
+from .lean import lean_rows
 from .tiles import MAX_SCORES, Shape, Tiling, key_sets_of, mask_of, some_rows, split_common, tiling
 
 # Reading a shared start once for all its rows takes more operations than a copy for each, and
@@ -39,6 +40,10 @@ def attend(
 
     Returns a contiguous `[1, tokens, heads, value dim]`.
     """
+    if call.softcap is None and call.sinks is None:
+        form = "lean", call.query.shape, keys.shape, keys.dtype, keys.device, id(call.bias)
+        if lean := block_table.built(form, lambda: lean_rows(call, keys, block_table)):
+            return lean.attend(call, keys, values)
     if block_table.stores:
         write(call, keys, values, block_table)
     layer = _Layer(call, keys, values, block_table)
