@@ -17,7 +17,7 @@ from hf_cb import ContinuousBatchGenerator, Request
 from hf_cb.api.admission import admit
 from hf_cb.api.frontend import Frontend
 from hf_cb.api.run import Run
-from hf_cb.engine import Engine
+from hf_cb.engine import Engine, Pace
 from hf_cb.model.monitor import Monitor
 from hf_cb.probe.verdicts import MIN_WEIGHTS
 
@@ -200,8 +200,8 @@ def test_a_pair_shares_a_pass_with_a_request(model, either_path):
     for one in (request, pair):
         admit(run, [one.job], one.settings, [one.variant])
         run.submit(one.job)
-    assert set(run.step()) == {request.job, pair.job}
-    while jobs := run.step():
+    assert set(run.step(Pace.BATCH)) == {request.job, pair.job}
+    while jobs := run.step(Pace.BATCH):
         run.acknowledge(jobs)
     assert [request.completion().tokens] == alone(model, PROMPTS[:1], 3)
     assert_close(torch.tensor(pair.score().logprobs), teacher_forced(model, *PROMPTS[1:]).cpu())

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from helpers import (
 )
 
 import hf_cb
+from hf_cb.cache import pools
 from hf_cb.engine import workspace
 from hf_cb.engine.burst import STEPS
 from hf_cb.runners.packed import PackedRunner
@@ -252,3 +254,43 @@ def test_a_stream_has_an_update_for_each_token_and_a_pause_has_no_burst_in_fligh
     assert [update.token for update in updates] == done.tokens and later_steps
     assert "".join(update.text for update in updates) == done.text
     assert done.weight_versions == sorted(done.weight_versions) and done.weight_versions[-1] == 1
+
+
+def test_python_has_little_to_do_for_a_token(monkeypatch):
+    monkeypatch.setenv("HF_CB_ACCELERATORS", FAST)
+    draw, model, calls = random.Random(0), shared_model("llama"), 0
+    prompts = make_prompts(*(draw.randint(8, 24) for _ in range(256)))
+    options = {"max_batch_size": 256, "do_sample": True, "top_p": 0.9}
+    continuous(model, prompts[:16], max_new_tokens=20, **options)
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    budgets = [draw.randint(40, 160) for _ in prompts]
+    sys.setprofile(count)
+    try:
+        output = continuous(model, prompts, max_new_tokens=budgets, **options)
+    finally:
+        sys.setprofile(None)
+    assert output.lengths == budgets and calls <= 12 * sum(budgets), calls / sum(budgets)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("shape", ["mixed", "shared", "long answers", "long prompts"])
+def test_a_call_allocates_its_cache_once_and_a_generator_as_it_goes(shape, words, monkeypatch):
+    model, draw, sizes, zeros = shared_model("llama"), random.Random(0), [], pools.zeros
+    (start,), count = make_prompts(140 * (shape == "shared")), 3 if "long" in shape else 30
+    widths = [draw.randint(1, 400 if shape == "long prompts" else 40) for _ in range(count)]
+    prompts = [start + own for own in make_prompts(*widths)]
+    budgets = [draw.randint(1, 150 if shape == "long answers" else 30) for _ in prompts]
+    monkeypatch.setattr("hf_cb.scheduling.sizing.MAX_COLUMNS", 64)
+    options = {"max_batch_size": 8, "drafts": False}
+    continuous(model, prompts[:2], max_new_tokens=2)  # the probe and the recording
+    monkeypatch.setattr(pools, "zeros", lambda *a: sizes.append(a[0][1]) or zeros(*a))
+    output = continuous(model, prompts, max_new_tokens=budgets, **options)
+    (reserved,), _ = set(sizes), sizes.clear()
+    requests = [hf_cb.Request(p, max_new_tokens=n) for p, n in zip(prompts, budgets, strict=True)]
+    done = hf_cb.ContinuousBatchGenerator(model, **options).run(requests, ordered=True)
+    assert [one.tokens for one in done] == completions(output)
+    assert len(set(sizes)) > 1 and reserved <= 2 * max(sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,19 @@ class LayerForm(NamedTuple):
     @classmethod
     def of(cls, key: torch.Tensor, value: torch.Tensor) -> LayerForm:
         """For new ones, which are `[1, heads, tokens, dim]`."""
-        return cls(*(HeadForm(t.shape[1], t.shape[3], t.dtype, t.device) for t in (key, value)))
+        return _form_of(key.shape, value.shape, key.dtype, value.dtype, value.device)
+
+
+@lru_cache(maxsize=256)
+def _form_of(
+    keys: torch.Size,
+    values: torch.Size,
+    key_dtype: torch.dtype,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> LayerForm:
+    of_keys = HeadForm(keys[1], keys[3], key_dtype, device)
+    return LayerForm(of_keys, HeadForm(values[1], values[3], dtype, device))
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +73,7 @@ class Pools:
     def __init__(self) -> None:
         self.layers: dict[int, Layer] = {}
         self.sizes: dict[Window, int] = {}  # slots in each pool
+        self.reserved: dict[Window, int] = {}  # slots that a pool has from its start, and keeps
         self.states = StatePool()
 
     def nbytes(self) -> int:
@@ -94,7 +107,7 @@ class Pools:
         """
         layer = self.layers.get(index)
         if layer is None:
-            size = self.sizes[block_table.pool]
+            size = max(self.sizes[block_table.pool], self.reserved.get(block_table.pool, 0))
             keys, values = (
                 zeros((heads, size, dim), torch.empty(0, dtype=dtype, device=device))
                 for heads, dim, dtype, device in form
@@ -112,9 +125,8 @@ class Pools:
         for pool, work in upkeep.items():
             self.sizes[pool] = work.size
             if work.is_new or work.moves or work.cleared:
-                moved += _follow(
-                    work, [layer for layer in self.layers.values() if layer.pool == pool]
-                )
+                layers = [layer for layer in self.layers.values() if layer.pool == pool]
+                moved += _follow(work, layers, pool in self.reserved)
         return moved
 
 
@@ -133,7 +145,7 @@ def _misfit(index: int, layer: Layer, form: LayerForm) -> str:
     return f"attention layer {index} {change}; undo that change, or call reset()"
 
 
-def _follow(work: Upkeep, layers: list[Layer]) -> int:
+def _follow(work: Upkeep, layers: list[Layer], is_reserved: bool) -> int:
     moves, cleared = (
         np.array(rows, np.int64).reshape(-1, 3) for rows in (work.moves, work.cleared)
     )
@@ -153,7 +165,9 @@ def _follow(work: Upkeep, layers: list[Layer]) -> int:
         if (kind := (shape, buffer.dtype, buffer.device)) not in scratch:
             scratch[kind] = buffer.new_empty(shape)
         moving = torch.index_select(buffer, 1, sources, out=scratch[kind]) if work.moves else None
-        if work.is_new:
+        if work.is_new and is_reserved and work.size <= buffer.shape[1]:
+            buffer[:, : work.size].zero_()
+        elif work.is_new:
             buffer = zeros((len(buffer), work.size, buffer.shape[2]), buffer)
         elif work.cleared:  # a mask alone would not do: a masked NaN is still a NaN
             buffer.index_fill_(1, dead, 0)
@@ -163,5 +177,7 @@ def _follow(work: Upkeep, layers: list[Layer]) -> int:
     for layer in layers:  # one tensor at a time, so that a new size needs room for only one more
         layer.keys = updated(layer.keys)
         layer.values = updated(layer.values)
-        moved += len(slots[0]) * (layer.keys.nbytes + layer.values.nbytes) // max(work.size, 1)
+        moved += (
+            len(slots[0]) * (layer.keys.nbytes + layer.values.nbytes) // max(layer.keys.shape[1], 1)
+        )
     return moved

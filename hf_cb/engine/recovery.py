@@ -85,7 +85,7 @@ class Recovery:
             for job in jobs:
                 job.fail(f"it does not fit in memory at {job.length} tokens, {company}")
             work.throttle = Throttle()  # the other jobs were not to blame
-        if can_go_on and is_whole:
+        if can_go_on and is_whole and not work.runner.pools.reserved:
             scheduler.drop_idle_pieces()
             if not work.runner.can_repeat:
                 work.runner.forget_rows()

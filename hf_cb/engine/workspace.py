@@ -156,6 +156,11 @@ class Workspace:
         self.scheduler.add(jobs)
         bound = {rules for rules in {job.options.rules for job in jobs} if needs_host(rules)}
         self._need_host.update(job for job in jobs if job.options.rules in bound or _is_edited(job))
+        is_known = self.host.is_undisturbed and not (
+            self.prefix_cache.is_on or self.scheduler.running
+        )
+        if is_known and self.accelerators.has_bursts and not self.stats.out_of_memory_count:
+            self.runner.pools.reserved = self.scheduler.reservation(self.allowance(Pace.BATCH))
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
             self.runner.pools.states.expected = 1 + max(

@@ -186,6 +186,14 @@ class Scheduler:
             decoding, prompts, starting, joining, upkeep, layout.block_table, steps=layout.steps
         )
 
+    def reservation(self, allowance: Allowance) -> dict[Window, int]:
+        """Size the pools for all waiting jobs to their ends. It is empty unless that leaves memory to spare."""
+        jobs, stores = list(self.waiting.values()), self.layout.stores
+        shared = [piece.end - piece.start for piece in self.tree.shared]
+        slots = {pool: sizing.slots_for(jobs, shared, allowance, pool) for pool in stores}
+        size = sum(slots[pool] * store.token_bytes for pool, store in stores.items())
+        return slots if size <= ADMISSION_SHARE * allowance.memory else {}
+
     def must_evict(self, allowance: Allowance) -> bool:
         """Whether the next plan may make a running job wait, for which it needs all of that job's tokens."""
         return len(self.running) > allowance.rows or self._is_short(allowance)

@@ -1,12 +1,11 @@
-"""These functions choose the sizes of the strip and the store.
-
-Too small costs copies, and too large costs memory.
-"""
+"""The sizes of the strip and the store. Too small costs copies, and too large costs memory."""
 
 from __future__ import annotations
 
+from heapq import nlargest
+
 from ..core.window import Window
-from .plan import Placement
+from .plan import Allowance, Placement
 from .slots import Strip
 
 MAX_COLUMNS = 512  # of the strip. Budgets up to this are allocated at once; larger ones as they go
@@ -59,3 +58,20 @@ def store_size(needed: int, outlook: list[Placement], strip: Strip, pool: Window
             )
     to_come = admitted + min(waiting, 3 * (needed + admitted))
     return needed + to_come + max(needed // 4, min(strip.size // 8, needed))
+
+
+def slots_for(jobs: list[Placement], shared: list[int], limits: Allowance, pool: Window) -> int:
+    """Estimate the largest size of a pool while these jobs run. `shared` are the sizes of their common pieces."""
+    rows, capacity = min(len(jobs), limits.rows), max(capacity_for(jobs), 1)
+    strip, own = (
+        Strip.fresh(rows, capacity, 0).size,
+        [one.job.length - one.shared.end for one in jobs],
+    )
+    staying = [
+        prompt + (one.job.options.budget - 1) // capacity * capacity
+        for one, prompt in zip(jobs, own, strict=True)
+        if one.job.prompt.source or prompt + one.job.options.budget - 1 > capacity
+    ]
+    held = [*nlargest(rows, staying), *nlargest(rows, shared)]
+    store = sum(min(size, 2 * (pool.size or size)) for size in held) + min(limits.tokens, sum(own))
+    return strip + store + max(store // 4, min(strip // 8, store))
