@@ -28,6 +28,7 @@ from targets import recordings
 pytest.importorskip("triton", reason="Triton is for Linux")
 
 import pretend_gpu
+from triton import OutOfResources
 
 import hf_cb
 from hf_cb.backends.choice import target_for
@@ -273,6 +274,22 @@ def test_wrong_graphs_give_way_to_live_passes(monkeypatch):
         assert_as_alone(model, PROMPTS[1:4:2], 20)
     stats = assert_as_alone(model, PROMPTS[1:4:2], 5).stats
     assert not stats.replayed_steps and "failed the check" in stats.live_reason
+
+
+@on_a_cpu
+def test_a_variant_that_does_not_compile_gives_way_to_pytorch(monkeypatch):
+    model, run = one_layer().half(), pretend_gpu._run
+    continuous(model, PROMPTS[3:4], max_new_tokens=2)
+
+    def failing(kernel, *arguments, **options):
+        if kernel.__name__ == "merge" and options["num_warps"] == 1:  # for more than 16 rows
+            raise OutOfResources(300_000, 200_000, "shared memory")
+        run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(pretend_gpu, "_run", failing)
+    with pytest.warns(UserWarning, match="could not be built"):
+        output = continuous(model, make_prompts(*[1] * 17), max_new_tokens=3, max_batch_size=17)
+    assert completions(output) == alone(model, make_prompts(*[1] * 17), 3)
 
 
 def test_a_replay_never_reads_a_cache_of_another_dtype():

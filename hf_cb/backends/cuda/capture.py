@@ -25,7 +25,8 @@ class Capturer:
     """A maker of graphs that share one pool of memory, so that they must take turns and return nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.device = device
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while a graph holds it
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Return what replays a function. It also runs once, which allocates the stream's workspaces."""
@@ -37,7 +38,11 @@ class Capturer:
             with torch.cuda.device(self.device), torch.cuda.stream(stream):
                 _run_without_waiting(function)
                 gc.disable()  # freeing another graph meanwhile would spoil this one
-                graph.capture_begin(self.pool, capture_error_mode="thread_local")
+                pool = self._first.pool() if self._first else None
+                with torch.inference_mode(
+                    False
+                ):  # torch makes tensors that later captures write to
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     function()
                 finally:
@@ -50,6 +55,7 @@ class Capturer:
 
         with _capturing:
             undoing(record, finish)
+        self._first = self._first or graph
         return graph.replay
 
 

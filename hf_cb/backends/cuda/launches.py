@@ -10,12 +10,17 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from ...cache.memory import is_out_of_memory
 from ...model.patches import with_patches
+from ..base import PlaybackFailed
+from ..checks import warn_of_loss
 from .gpu import Gpu
 
 MAX_COMPILERS = 8  # threads
@@ -30,11 +35,15 @@ _mode = _Mode()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Launch a kernel on the current device and stream."""
-    if _mode.only_compiles:
-        kernel.warmup(*arguments, grid=grid, **options)
-    else:
-        kernel[grid](*arguments, **options)
+    """Launch a kernel on the current device and stream. Raises `PlaybackFailed` if Triton cannot build it."""
+    try:
+        kernel.run(*arguments, grid=grid, warmup=_mode.only_compiles, **options)
+    except (triton.TritonError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        problem = f"a kernel could not be built: {type(error).__name__}: {str(error)[-200:]}"
+        warn_of_loss("triton", problem)
+        raise PlaybackFailed(problem) from error
 
 
 def overlap(gpu: Gpu) -> dict[str, bool]:
@@ -44,10 +53,15 @@ def overlap(gpu: Gpu) -> dict[str, bool]:
 
 def compile_ahead(action: Callable[[], object]) -> None:
     """Compile, side by side, all kernels that an action would launch. Its results are nonsense."""
-    if not INTERPRETS:
+
+    def in_threads() -> None:
         threads = min(os.cpu_count() or 1, MAX_COMPILERS)
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
             with_patches([(vars(_mode), "only_compiles", True)], action)
+
+    if not INTERPRETS:
+        with suppress(triton.TritonError, RuntimeError):  # the launch itself will fail again
+            copy_context().run(in_threads)  # after a failure, Triton would stay in that mode
 
 
 def power_of_two(size: int, least: int = 1) -> int:

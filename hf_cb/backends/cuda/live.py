@@ -16,7 +16,7 @@ from ...ops.base import Op
 from ...ops.errors import CannotReplay
 from ...ops.pack import Pack
 from ...ops.views import View
-from ..base import Forward, Launch, Target, views_of
+from ..base import Forward, Launch, PlaybackFailed, Target, views_of
 from ..constants import addresses_of
 from .gpu import gpu_of
 from .graphs import (
@@ -33,25 +33,29 @@ from .graphs import (
 from .kernel import CudaKernel, DeviceTables, HostTables, Sizes
 
 WARMING_UP = "the first few passes of each size run live, before their graph is captured"
-MAX_REMEMBERED = (
-    4  # numbers of a table that is uploaded once for many passes, such as a layer's place
-)
+MAX_REMEMBERED = 4  # numbers of a table that is uploaded once for many passes
 
 
 def link_node(op: Op, kernel: CudaKernel, views: list[View | None], tokens: int) -> Launch:
     """Make the launch of one kernel. The kernels of a step share its tables."""
+    has_failed = False
 
-    def launch(pack: Any, *tensors: Any) -> Tensor:
+    def by_kernel(pack: Any, *tensors: Any) -> Tensor:
         device = tensors[0].device
         if op.is_tokenwise:
             tables = DeviceTables(Sizes(tokens, tokens, True, False), gpu_of(device))
         else:
-            try:
-                tables = _bound(kernel, pack, tokens, device, lambda v: tensors[views.index(v)])
-            except CannotReplay:
-                return op.run(pack, *tensors)
+            tables = _bound(kernel, pack, tokens, device, lambda v: tensors[views.index(v)])
         with on_device(device):
             return kernel.launch(tables, *tensors)
+
+    def launch(pack: Any, *tensors: Any) -> Tensor:
+        nonlocal has_failed
+        try:
+            return (op.run if has_failed else by_kernel)(pack, *tensors)
+        except CannotReplay as error:
+            has_failed = isinstance(error, PlaybackFailed)
+            return op.run(pack, *tensors)
 
     return launch
 
