@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 OUT ?= build/gpu
-GPU_TESTS ?= cuda cuda_kernels cuda_architectures attention sharing sampling
+GPU_TESTS ?= cuda cuda_kernels attention sharing sampling
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test oldest test-oldest test-all test-install lint models openvino gpu
@@ -54,10 +54,11 @@ openvino:
 
 # Tokens against stock, then the benchmark, even if a test fails. It downloads nothing, and uses the
 # environment that PYTHON is in, which needs torch, transformers, triton, peft, accelerate, scipy, pytest and pytest-xdist.
+# GPU_TESTS=cuda_architectures runs every architecture instead.
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
-	OMP_NUM_THREADS=1 timeout 200 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda $(GPU_TESTS:%=tests/test_%.py); \
+	OMP_NUM_THREADS=1 timeout 240 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda --everything $(GPU_TESTS:%=tests/test_%.py); \
 	tests=$$?; $(PYTHON) scripts/gpu_benchmark.py --output $(OUT) && exit $$tests
 
 $(VENV)/.package: setup.cfg

@@ -114,7 +114,7 @@ def main() -> str | None:
     add("--dtype", help="likewise")
     add("--device", default="cuda")
     add("--scale", type=float, default=1.0, help="of all counts and lengths")
-    add("--seconds", type=float, default=330, help="no case starts after this")
+    add("--seconds", type=float, default=300, help="no case starts after this")
     add("--output", type=Path, default=Path("build/gpu"))
     arguments = parser.parse_args()
     arguments.deadline = time.monotonic() + arguments.seconds

@@ -98,6 +98,7 @@ def test_one_plain_warning_names_what_is_missing(lack, monkeypatch):
     assert lack in message and "path.c" not in message and lack in stats.live_reason
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("words", ["", ",no-fusion", ",no-graphs", ",no-bursts,no-products"])
 def test_refills_a_shared_start_and_a_new_cache_in_each_call(words, monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always,triton" + words)
@@ -109,6 +110,7 @@ def test_refills_a_shared_start_and_a_new_cache_in_each_call(words, monkeypatch)
     assert bool(captured(model)) != ("no-graphs" in words)
 
 
+@pytest.mark.slow
 def test_a_pass_rounds_alike_before_and_after_its_capture():
     model = one_layer().half()
     first, *_, last = (
@@ -141,7 +143,7 @@ def launches_of_a_step(name, layers, rows, options, **settings):
 
 
 @on_a_cpu
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("name", "rows", "options", "lora", "most"),
     [
@@ -181,7 +183,7 @@ def write_to_a_norm(model):
     model.base_model.model.model.layers[0].post_attention_layernorm.weight.data.sub_(3)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("change", "needs_new_graphs"),
     [
@@ -223,12 +225,17 @@ def test_a_graph_outlives_the_pools_that_it_was_captured_on(kind):
     assert len(captured(model)) == 1
 
 
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("kind", ["t5", "bart", "t5gemma", "whisper"])
+@pytest.mark.parametrize(
+    "kind",
+    ["t5", *(pytest.param(k, marks=pytest.mark.slow) for k in ("bart", "t5gemma", "whisper"))],
+)
 def test_the_steps_of_an_encoder_decoder_are_captured(kind):
+    """The second call outgrows the table of positions."""
     model = sources.tiny_model(kind)
-    for rows, budget in (sources.rows_for(model)[1:3], 5), (sources.rows_for(model)[:2], 20):
-        assert sources.assert_as_alone(model, rows, [4, budget]).stats.replayed_steps
+    if kind == "t5":
+        del model.decoder.block[1:]
+    for rows, budget in (sources.rows_for(model)[1:3], 5), (sources.rows_for(model)[2:3], 18):
+        assert sources.assert_as_alone(model, rows, [budget, 4]).stats.replayed_steps
     assert captured(model)
 
 
@@ -303,6 +310,7 @@ def test_a_replay_never_reads_a_cache_of_another_dtype():
     assert [done.tokens for done in generator.run([])] == alone(model, PROMPTS[1:2], 6)
 
 
+@pytest.mark.slow
 def test_graphs_outlast_autocast_and_inference_mode():
     model, results = one_layer(), []
     with torch.inference_mode():
@@ -332,6 +340,7 @@ def test_running_out_of_memory_in_a_graph_loses_nothing(watch):
     assert assert_as_alone(model, PROMPTS[1:4:2], 9).stats.out_of_memory_count == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("words", ["", ",no-fusion"])
 def test_graphs_do_not_keep_the_model_alive(words, monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always,triton" + words)

@@ -68,7 +68,7 @@ def answers(model, at_step, on_call):
     return [done[id] for id in sorted(done)], later
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.filterwarnings("error:the accelerator")
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("at_step", [0, 2])
