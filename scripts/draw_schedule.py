@@ -15,7 +15,7 @@ import hf_cb
 from hf_cb.core.job import Job
 from hf_cb.data import read_rows
 from hf_cb.data.job import encode
-from hf_cb.scheduling.plan import Allowance, Plan
+from hf_cb.scheduling.plan import Plan, StepBudget
 from hf_cb.scheduling.scheduler import Scheduler
 
 ROWS = 5
@@ -38,9 +38,9 @@ def record(model_name: str) -> list[Step]:
         generator.submit(hf_cb.Request(encode(tokenizer, text, chat=bool(tokenizer.chat_template))))
     steps, make_plan = [], Scheduler.plan
 
-    def recording(scheduler: Scheduler, allowance: Allowance) -> Plan:
-        plan = make_plan(scheduler, allowance)
-        if allowance.rows == ROWS and plan.decoding:  # not an accelerator's self-check
+    def recording(scheduler: Scheduler, budget: StepBudget) -> Plan:
+        plan = make_plan(scheduler, budget)
+        if budget.rows == ROWS and plan.decoding:  # not an accelerator's self-check
             steps.append(Step(list(plan.joining), scheduler.layout.front, scheduler.layout.trimmed))
         return plan
 

@@ -103,7 +103,7 @@ def leave_out_launches(stack: ExitStack) -> None:
     """Results are nonsense from now on, so every check is taken to pass, and every token is 1."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    from hf_cb.backends import checks
+    from hf_cb.backends import self_check
     from hf_cb.backends.cuda import capture, sampling
     from hf_cb.replay import replayer
 
@@ -114,8 +114,8 @@ def leave_out_launches(stack: ExitStack) -> None:
     for owner, name, value in [
         (InterpretedFunction, "run", lambda *_, **__: None),
         (capture, "capturer_for", lambda _: capturer),
-        *((module, "passes", passes) for module in (checks, replayer)),
-        *((checks, name, lambda *_: True) for name in ("is_close", "logits_agree")),
+        *((module, "passes", passes) for module in (self_check, replayer)),
+        *((self_check, name, lambda *_: True) for name in ("is_close", "logits_agree")),
         (sampling, "lasting", lambda like, *shape: like.new_ones(shape)),
         (sampling.CudaSampler, "_capture", lambda s, key, _: s.kept.replays.update({key: int})),
         (sampling.CudaSampler, "table", lambda sampler: sampler.results.fill_(1)),

@@ -20,7 +20,7 @@ from bench.timing import in_calls
 
 from hf_cb.backends.cpu import linking, openmp, program
 from hf_cb.cache import Pools
-from hf_cb.engine import ledger, loop
+from hf_cb.engine import loop, tracker
 from hf_cb.model.host import Host
 from hf_cb.replay.replayer import Replayer
 
@@ -30,8 +30,8 @@ KERNELS = {
     "lora": "mixed adapters",
     "experts": "products of experts",
     "recurrent": "convolutions and recurrences",
-    "decode": "attention of rows",
-    "block": "attention of prompts and shared starts",
+    "attention_decode": "attention of rows",
+    "attention_prefill": "attention of prompts and shared starts",
     "attention": "writing the cache, merging attention",
     "pointwise": "norms, RoPE, gates and residuals",
 }
@@ -41,7 +41,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "sampling and stopping": [
         (loop.Sampler, "draw"),
         (loop.Sampler, "read"),
-        (ledger, "mark_finished"),
+        (tracker, "mark_finished"),
     ],
     "moves in the cache": [(Pools, "follow")],
 }

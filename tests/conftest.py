@@ -26,7 +26,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from hf_cb.engine import prefix_cache
-from hf_cb.model.kept import by_model
+from hf_cb.model.record import by_model
 from hf_cb.probe import choose as probe
 
 

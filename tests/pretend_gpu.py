@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime import interpreter
 
-from hf_cb.backends import checks
+from hf_cb.backends import self_check
 from hf_cb.backends.cuda import capture, graphs, launches, sampling
 from hf_cb.model.compat import reads_data
-from hf_cb.ops.errors import CannotReplay
+from hf_cb.ops.base import CannotReplay
 from hf_cb.replay import replayer
 
 
@@ -185,11 +185,11 @@ def without_kernels():
 
     with MonkeyPatch.context() as patch:
         patch.setitem(globals(), "_run", lambda *_, **__: None)
-        for module in checks, replayer:
+        for module in self_check, replayer:
             patch.setattr(module, "passes", run_and_pass)
-        patch.setattr(checks, "_verdicts", {})
-        patch.setattr(checks, "is_close", lambda *_: True)
-        patch.setattr(checks, "logits_agree", lambda *_: True)
+        patch.setattr(self_check, "_verdicts", {})
+        patch.setattr(self_check, "is_close", lambda *_: True)
+        patch.setattr(self_check, "logits_agree", lambda *_: True)
         patch.setattr(launches, "INTERPRETS", False)  # which allows bfloat16
         patch.setattr(replayer.Replayer, "replay", lambda _, one, *given: one.run(*given).zero_())
         patch.setattr(sampling.CudaSampler, "_launch", _draw_ones)

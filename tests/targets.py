@@ -8,7 +8,7 @@ from hf_cb.backends.cuda.target import CudaTarget
 from hf_cb.backends.switches import ON_BY_DEFAULT
 from hf_cb.cache.pools import HeadForm, Layer, LayerForm, Pools
 from hf_cb.model.host import unwrap
-from hf_cb.model.kept import kept_for
+from hf_cb.model.record import record_of
 from hf_cb.ops.attention import Attention
 from hf_cb.ops.experts import ExpertProduct
 from hf_cb.ops.linear import Linear
@@ -58,4 +58,4 @@ def linked(lowered, held, kept=None):
 
 def recordings(model):
     """Each is lowered, or else the reason why there is none."""
-    return [kept.lowered for kept in kept_for(unwrap(model)).recordings.values()]
+    return [kept.lowered for kept in record_of(unwrap(model)).recordings.values()]

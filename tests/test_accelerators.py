@@ -10,7 +10,7 @@ import zoo
 from helpers import alone, assert_as_alone, continuous, make_prompts
 
 import hf_cb
-from hf_cb.backends import checks
+from hf_cb.backends import self_check
 from hf_cb.backends.cpu import attention, openmp, product
 from hf_cb.backends.cpu.target import CpuTarget
 
@@ -27,7 +27,7 @@ def _on(monkeypatch):
 def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     model = zoo.tiny_model("llama")
     continuous(zoo.tiny_model("llama"), PROMPTS, max_new_tokens=1)
-    monkeypatch.setattr(checks, "_verdicts", {})
+    monkeypatch.setattr(self_check, "_verdicts", {})
     if fault == "attention":
         monkeypatch.setattr(attention, "float_bits", lambda number: 0)
     elif fault == "product":

@@ -44,8 +44,8 @@ def assert_replayed_as_alone(model):
 def python_steps(model):
     """What runs between the programs of the model's latest recording, in narrow and wide passes."""
     lowered = recordings(model)[-1]
-    regimes = (ProgramKey(frozenset(few), frozenset()) for few in ([], ["tokens", "wanted"]))
-    return [p.call for r in regimes for p in lowered.linked.programs(r) if isinstance(p, Step)]
+    keys = (ProgramKey(frozenset(few), frozenset()) for few in ([], ["tokens", "wanted"]))
+    return [p.call for key in keys for p in lowered.linked.programs(key) if isinstance(p, Step)]
 
 
 def with_lora(model, **settings):

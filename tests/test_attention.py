@@ -14,7 +14,7 @@ from hf_cb.backends.cpu import compiler
 from hf_cb.core.window import FULL, Window
 from hf_cb.ops.plain import attention as portable
 from hf_cb.ops.plain import lean, tiles
-from hf_cb.ops.plain.call import Call
+from hf_cb.ops.plain.attention_call import AttentionCall
 from hf_cb.scheduling import sizing
 from hf_cb.scheduling.block_table import BlockTable
 from hf_cb.scheduling.slots import Extent, clipped
@@ -99,7 +99,7 @@ def assert_is_attention(
         draw.choice([None, None, 2.0]),
         draw.choice([None, None, sample(heads * group)]),
     )
-    call = Call(*new, key_dim**-0.5 / size**2, softcap, sinks)
+    call = AttentionCall(*new, key_dim**-0.5 / size**2, softcap, sinks)
     cache = [sample(heads, slots, key_dim, size=size), sample(heads, slots, value_dim)]
     unseen = np.setdiff1d(np.arange(slots), block_table.slots)
     for buffer in cache:

@@ -31,12 +31,12 @@ import pretend_gpu
 from triton import OutOfResources
 
 import hf_cb
-from hf_cb.backends.choice import target_for
+from hf_cb.backends.base import WorkEstimate
 from hf_cb.backends.cuda import capture, gpu, graphs, pointwise, target
-from hf_cb.backends.payoff import WorkEstimate
 from hf_cb.backends.switches import read_switches
-from hf_cb.model.kept import kept_for
 from hf_cb.model.patches import within
+from hf_cb.model.record import record_of
+from hf_cb.runners.accelerators import target_for
 
 pytestmark = [
     pytest.mark.filterwarnings("error:the accelerator"),
@@ -53,7 +53,7 @@ def one_layer(kind="llama"):
 
 
 def newest_graphs(model):
-    kept = list(kept_for(hf_cb.model.host.unwrap(model)).recordings.values())[-1]
+    kept = list(record_of(hf_cb.model.host.unwrap(model)).recordings.values())[-1]
     return kept.graphs[graphs.Graphs] if isinstance(kept.lowered, str) else kept.lowered.linked
 
 
@@ -373,7 +373,7 @@ def test_only_our_own_waits_rule_out_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
     capture._run_without_waiting(let_another_thread_wait)
-    with pytest.raises(hf_cb.ops.errors.CannotReplay):
+    with pytest.raises(hf_cb.ops.base.CannotReplay):
         capture._run_without_waiting(wait)
 
 

@@ -15,13 +15,12 @@ from test_attention import assert_is_attention
 import hf_cb
 from hf_cb.backends.base import views_of
 from hf_cb.cache import Pools
-from hf_cb.cache.states import Move, StateTable
+from hf_cb.cache.states import StateTable, Transition
 from hf_cb.decoding import Sampler
 from hf_cb.ops.base import run_plainly
 from hf_cb.ops.experts import ExpertProduct
-from hf_cb.ops.linear import Linear
-from hf_cb.ops.low_rank import LowRank
-from hf_cb.ops.pack import Pack, sample_pack
+from hf_cb.ops.linear import Linear, LowRank
+from hf_cb.ops.pack import Pack, dummy_pack
 from hf_cb.ops.recurrent import Convolution, Scan
 from hf_cb.replay.lowering import lower
 from hf_cb.replay.recorder import Recorder
@@ -170,7 +169,7 @@ def assert_same_results_and_states(target, op, shape, *tensors):
     pools.states.size, pools.states.layers[0] = 9, noise(9, *shape)
     packs = [Pack(None, one, run_plainly, []) for one in (pools, copy.deepcopy(pools))]
     for pack in packs:
-        pack.state_table = StateTable([Move(*move) for move in moves], 2)
+        pack.state_table = StateTable([Transition(*move) for move in moves], 2)
     assert_close(by_kernel(target, op, packs[0], *tensors), op.run(packs[1], *tensors))
     assert_close(*(pack.pools.states.layers[0] for pack in packs))
 
@@ -248,7 +247,7 @@ def test_a_run_of_small_operations_is_one_kernel(step, dtype, width, target):
     )
     lowered = lower(recording, target)
     assert sum(bool(one.fused) for one in lowered.steps) == 1
-    result = target.link(lowered, held).run(sample_pack(run_plainly, []).load(ids, ids, [0, 1, 4]))
+    result = target.link(lowered, held).run(dummy_pack(run_plainly, []).load(ids, ids, [0, 1, 4]))
     assert_close(result, step(table[[3, 1, 2]], weight))
 
 

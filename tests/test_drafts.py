@@ -33,7 +33,7 @@ def oracle(monkeypatch):
     def use(answers, wrong=lambda place: False, most=4):
         def propose(_, rows, vocabulary, max_positions):
             guesses = {}
-            for job in (job for job in rows if job.options.rules.may_guess):
+            for job in (job for job in rows if job.options.rules.may_draft):
                 done = len(job.tokens)
                 true = (answers[job.id] + [3] * most)[
                     done : min(done + most, job.options.budget - 1)
@@ -220,7 +220,7 @@ def test_guesses_come_from_a_rows_own_text_and_a_full_batch_makes_none(model):
 
 def jobs_of(prompt, *answers):
     return [
-        make_job(i, tuple(prompt), 99, Rules(may_guess=True), tokens=list(one))
+        make_job(i, tuple(prompt), 99, Rules(may_draft=True), tokens=list(one))
         for i, one in enumerate(answers)
     ]
 

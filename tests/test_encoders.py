@@ -26,9 +26,9 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import hf_cb
 from hf_cb import Request
 from hf_cb.core.window import FULL
-from hf_cb.model.kept import kept_for
+from hf_cb.model.record import record_of
 from hf_cb.ops.base import noise
-from hf_cb.ops.plain.call import Call
+from hf_cb.ops.plain.attention_call import AttentionCall
 from hf_cb.runners import seq2seq
 from hf_cb.scheduling.block_table import BlockTable
 
@@ -77,7 +77,7 @@ def test_each_row_is_as_alone(kind, either_path):
         assert snapshot(model) == before or kind == "bigbird_pegasus"  # which stock changes
         assert stats.peak_batch_size == 3 and stats.computed_tokens == sum(BUDGETS)
     if stats.runner == "packed" and either_path == "always" and zoo.DEVICE == "cpu":
-        assert kept_for(model).recordings and all(kept_for(model).recordings.values())
+        assert record_of(model).recordings and all(record_of(model).recordings.values())
 
 
 @pytest.mark.sample(1)
@@ -101,7 +101,7 @@ def test_attention_with_a_bias_and_both_ways(seed, is_causal):
     query, key, value = (
         noise(1, heads, sum(sizes), 16, seed=i) for i, heads in enumerate([2 * group, 2, 2])
     )
-    call = Call(query, key, value, 0.3, bias=noise(2 * group, 179))
+    call = AttentionCall(query, key, value, 0.3, bias=noise(2 * group, 179))
     expected = []
     for own in map(slice, bounds, bounds[1:]):
         places = torch.arange(own.stop - own.start)

@@ -22,9 +22,9 @@ from transformers.models.lfm2 import modeling_lfm2
 import hf_cb
 from hf_cb.backends.cpu import recurrent as cpu_recurrent
 from hf_cb.backends.cpu.program import Program
-from hf_cb.cache.states import Move, StatePool, StateTable
+from hf_cb.cache.states import StatePool, StateTable, Transition
 from hf_cb.model.compat import TorchDispatchMode
-from hf_cb.model.kept import kept_for
+from hf_cb.model.record import record_of
 from hf_cb.ops.plain import experts, recurrent
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
@@ -41,7 +41,7 @@ def test_packed_replayed_proven_and_as_alone(kind, either_path):
     before = snapshot(model)
     stats = architectures.check(kind, model)
     assert stats.runner == "packed" and snapshot(model) == before
-    assert all(verdict.choice.is_proven for verdict in kept_for(model).verdicts.values())
+    assert all(verdict.choice.is_proven for verdict in record_of(model).verdicts.values())
     if either_path == "always" and zoo.DEVICE == "cpu":
         assert stats.replayed_steps == stats.decode_steps
 
@@ -238,11 +238,17 @@ def test_scans_against_their_definition(seed):
     rates = torch.rand(heads, values, keys) if seed % 5 == 3 else None
     given = query, key, torch.randn(75, heads, values), -torch.rand(75, heads, *decays) / 4
     table = StateTable(
-        [Move(0, 1, 1, 3), Move(1, 2, 1, 4), Move(2, 72, 2, 5), Move(72, 75, 5, 6)], 2
+        [
+            Transition(0, 1, 1, 3),
+            Transition(1, 2, 1, 4),
+            Transition(2, 72, 2, 5),
+            Transition(72, 75, 5, 6),
+        ],
+        2,
     )
     states, expected = torch.randn(7, heads, values, keys), []
     true = states.clone()
-    for first, last, source, target in table.moves:
+    for first, last, source, target in table.transitions:
         state = true[source]
         for at in range(first, last):
             q, k = (one[at].repeat_interleave(heads // shared, 0)[:, None] for one in (query, key))

@@ -11,11 +11,11 @@ from processors import PROCESSORS
 from targets import multiply, multiply_quantised
 
 from hf_cb.backends.cpu import attention, compiler, halves, maths, product
+from hf_cb.backends.cpu.attention_tables import AttentionForm, tables_of
 from hf_cb.backends.cpu.language import Pointer, loop
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
-from hf_cb.backends.cpu.tables import Heads, tables_of
 from hf_cb.core.window import FULL
-from hf_cb.ops.plain.products import Scaling, library_product
+from hf_cb.ops.linear import Scaling, library_product
 from hf_cb.scheduling.block_table import BlockTable
 
 THREADS = 64
@@ -113,7 +113,7 @@ def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeyp
     block_table = BlockTable(
         FULL, FULL, rows, bounds, bounds * (1 + len(start)), np.array(extents), None
     )
-    heads, slots = Heads(torch.float32, 3, 3, 64, 64, False), shared + rows * own
+    heads, slots = AttentionForm(torch.float32, 3, 3, 64, 64, False), shared + rows * own
     tables, ones = tables_of(block_table, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
     header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
     new = [attention.NewStates(ones.data_ptr(), 576, 64)] * 3

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 import hf_cb
 from hf_cb.model import identity
-from hf_cb.model.checksum import Sample
+from hf_cb.model.checksum import WeightSample
 
 (START,) = make_prompts(40)
 
@@ -104,7 +104,7 @@ def test_a_wide_sample_sees_any_row_and_any_column(shape):
         torch.zeros(shape),
         torch.zeros(shape[::-1]).permute(*range(len(shape))[::-1] or [[]]),
     ):
-        sample = Sample([weight], is_wide=True)
+        sample = WeightSample([weight], is_wide=True)
         before = sample.read(1)
         lines = [weight.select(axis, i) for axis, n in enumerate(shape) for i in range(n)]
         for line in lines or [weight]:

@@ -7,7 +7,7 @@ import zoo
 from helpers import assert_as_alone, make_job, make_prompts, traced
 
 from hf_cb.core.window import FULL, Window
-from hf_cb.scheduling.plan import Allowance, Keeping, Traits
+from hf_cb.scheduling.plan import Keeping, StepBudget, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.tree import Sharing
 
@@ -25,7 +25,7 @@ def work_of(count, pool=FULL, keeps=Keeping.NOTHING, waves=1):
         for arrival in range(waves):
             scheduler.add(jobs[arrival::waves])
         while scheduler:
-            plan = scheduler.plan(Allowance(rows=64, tokens=512))
+            plan = scheduler.plan(StepBudget(rows=64, tokens=512))
             work["extents"] += len(plan.block_table(plan.decoding + plan.prompts, pool).extents)
             for segment in plan.prompts:
                 segment.pieces[-1].filled = segment.last

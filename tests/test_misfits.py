@@ -15,10 +15,9 @@ import hf_cb
 from hf_cb.backends.cpu.program import Program
 from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
-from hf_cb.ops.base import run_plainly
-from hf_cb.ops.errors import CannotReplay
+from hf_cb.ops.base import CannotReplay, run_plainly
 from hf_cb.ops.pack import Pack
-from hf_cb.ops.plain.call import Call, fits
+from hf_cb.ops.plain.attention_call import AttentionCall, fits
 from hf_cb.replay.recorder import Recorder
 from hf_cb.scheduling.block_table import BlockTable
 
@@ -163,7 +162,9 @@ def test_a_live_product_leaves_odd_operands_to_pytorch(programs):
 
 def attention(recorder, table, bias):
     states = F.embedding(recorder.ids, table).view(1, -1, 4, 16).transpose(1, 2)
-    return recorder.pack.attend_in(0, Call(states, states, states, 1.0, bias=bias), FULL).flatten(2)
+    return recorder.pack.attend_in(
+        0, AttentionCall(states, states, states, 1.0, bias=bias), FULL
+    ).flatten(2)
 
 
 def pools_with(heads=4, dims=(16, 16), dtype=torch.float32, device="cpu", pool=FULL, slots=7):
@@ -226,7 +227,7 @@ def live_arguments(**shapes):
     usual = {"query": (1, 4, 5, 16), "key": (1, 2, 5, 16), "value": (1, 2, 5, 16), "sinks": (4,)}
     usual |= {"bias": (4, 9), "keys": (2, 7, 16), "values": (2, 7, 16)}
     *new, sinks, bias, keys, values = map(torch.randn, (usual | shapes).values())
-    return Call(*new, 1.0, None, sinks, bias), keys, values, REACH
+    return AttentionCall(*new, 1.0, None, sinks, bias), keys, values, REACH
 
 
 @pytest.mark.parametrize("odd", ODD)

@@ -316,7 +316,7 @@ def test_a_merge_while_requests_run(build, either_path):
     assert alone(model, PROMPTS[:1], 6) == expected and model.get_layer_status()[0].merged_adapters
 
 
-OURS = ("runners/variants.py", "ops/adapters.py", "ops/taps.py", "model/adapters.py")
+OURS = ("runners/variants.py", "ops/adapters.py", "ops/steering.py", "model/adapters.py")
 
 
 @pytest.mark.sample(2)
@@ -406,7 +406,7 @@ def test_the_kernel_against_its_definition(dtype):
     out = torch.full((tokens + 1, width), 7, dtype=dtype)
     room = torch.full((lora.room_for(tokens, 34) + 64,), 7, dtype=torch.uint8)
     addresses = x.data_ptr(), depth, choices.data_ptr(), 1, out.data_ptr(), room.data_ptr()
-    operands = lora.Operands(*addresses, tokens, depth, width, 34, len(ranks))
+    operands = lora.LoraOperands(*addresses, tokens, depth, width, 34, len(ranks))
     adapters = [
         lora.Adapter(a.data_ptr(), b.data_ptr(), len(a), float_bits(0.5)) for a, b in factors
     ]

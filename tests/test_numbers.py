@@ -9,7 +9,7 @@ from targets import linked, lowered_for_cpu
 
 from hf_cb.backends.cpu import program
 from hf_cb.ops.base import run_plainly
-from hf_cb.ops.pack import sample_pack
+from hf_cb.ops.pack import dummy_pack
 from hf_cb.replay.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("error:the accelerator")
@@ -42,7 +42,7 @@ def replayed(step, table):
     recording = recorder.record(lambda: step(F.embedding(recorder.ids, table))[0, recorder.keep])
     ids = list(range(len(table)))
     return linked(lowered_for_cpu(recording), [table]).run(
-        sample_pack(run_plainly, []).load(ids, ids, ids)
+        dummy_pack(run_plainly, []).load(ids, ids, ids)
     )
 
 

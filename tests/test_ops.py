@@ -8,9 +8,8 @@ from passes import as_a_librarys
 from targets import linked, lowered_for_cpu
 
 from hf_cb.model.patches import replace_forward
-from hf_cb.ops.base import Op, run_plainly
-from hf_cb.ops.errors import CannotReplay
-from hf_cb.ops.pack import current_pack, sample_pack
+from hf_cb.ops.base import CannotReplay, Op, run_plainly
+from hf_cb.ops.pack import current_pack, dummy_pack
 from hf_cb.replay.recorder import Recorder
 from hf_cb.runners.packed import PackedRunner
 
@@ -33,7 +32,7 @@ def further_pass(pack, ids, keep, table):
 
 @pytest.mark.parametrize("width", [8, 22, 26])
 def test_further_inputs_outputs_and_callbacks_keep_the_callers_order(width):
-    table, packs = torch.randn(50, width), [sample_pack(run_plainly, []) for _ in "12"]
+    table, packs = torch.randn(50, width), [dummy_pack(run_plainly, []) for _ in "12"]
     inputs = {"shift": torch.randn(1, 7, width), "count": torch.arange(7)[None]}
     for pack in packs:
         pack.inputs = inputs

@@ -17,11 +17,10 @@ import hf_cb
 from hf_cb.backends.cpu import compiler, halves, product
 from hf_cb.backends.cpu.playback import CpuPlayback
 from hf_cb.backends.cpu.program import Program
-from hf_cb.model.kept import kept_for
-from hf_cb.ops.base import run_plainly
-from hf_cb.ops.errors import CannotReplay
+from hf_cb.model.record import record_of
+from hf_cb.ops.base import CannotReplay, run_plainly
 from hf_cb.ops.linear import Linear
-from hf_cb.ops.pack import sample_pack
+from hf_cb.ops.pack import dummy_pack
 from hf_cb.replay.recorder import Recorder
 from hf_cb.replay.replayer import Replayer
 
@@ -194,7 +193,7 @@ def test_half_size_weights_are_kept_and_follow_one_row_written_through_data(monk
     assert [len(weights) for (weights,) in made] == [29, 0]
     model.lm_head.weight.data[-1] *= 1.001  # bfloat16 cannot hold that
     assert_as_alone(model, PROMPTS[:1], 24)
-    assert len(kept_for(model).copies["copies"]) == 28
+    assert len(record_of(model).copies["copies"]) == 28
 
 
 @pytest.mark.parametrize("how", ["step", "run", "processor"])
@@ -240,7 +239,7 @@ def test_a_recording_keeps_neither_the_model_nor_its_weights_alive():
     model = lora()
     continuous(model, PROMPTS[:1], max_new_tokens=24)
     watched = [weakref.ref(model.get_base_model()), weakref.ref(first(model).mlp.down_proj.weight)]
-    assert [bool(one) for one in kept_for(watched[0]()).recordings.values()] == [True]
+    assert [bool(one) for one in record_of(watched[0]()).recordings.values()] == [True]
     del model
     gc.collect()
     assert [reference() for reference in watched] == [None, None]
@@ -283,7 +282,7 @@ def replayed(function, held, ids, wanted):
     recorder = Recorder(held)
     recording = recorder.record(lambda: function(recorder.ids)[0, recorder.keep])
     return linked(lowered_for_cpu(recording), held).run(
-        sample_pack(run_plainly, []).load(ids, ids, wanted)
+        dummy_pack(run_plainly, []).load(ids, ids, wanted)
     )
 
 

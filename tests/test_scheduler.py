@@ -14,7 +14,7 @@ from hf_cb.core.options import Rules
 from hf_cb.core.window import FULL, Window
 from hf_cb.decoding.beams import begin_search
 from hf_cb.scheduling import sizing
-from hf_cb.scheduling.plan import Allowance, Keeping, Prefill, Traits
+from hf_cb.scheduling.plan import Keeping, Prefill, StepBudget, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.slots import spread
 from hf_cb.scheduling.throttle import Throttle
@@ -33,22 +33,22 @@ class Simulation:
         self.buffers = {pool: np.zeros(0, np.int64) for pool in traits.token_bytes}
         self.prefilled = self.reused = 0
 
-    def step(self, allowance, fails=False, draw=None):
+    def step(self, limits, fails=False, draw=None):
         """With `draw`, rows guess, and beams change their parents."""
-        plan = self.scheduler.plan(allowance)
+        plan = self.scheduler.plan(limits)
         if draw and not (plan.prompts or plan.starting) and self.traits.prefill == Prefill.PACKED:
             sizes = {
                 j: min(draw.randint(0, 4), j.options.budget - len(j.tokens) - 1)
                 for j in plan.jobs
                 if not j.search
             }
-            guesses = {
+            drafts = {
                 j: [j.id % 3 + (draw.random() < 0.2) for _ in range(n)] for j, n in sizes.items()
             }
-            self.scheduler.add_guesses(plan, guesses)
-        self.follow(plan.upkeep)
+            self.scheduler.add_drafts(plan, drafts)
+        self.follow(plan.updates)
         check_integrity(self.scheduler)
-        if segments := plan.decoding + plan.guesses + plan.prompts:
+        if segments := plan.decoding + plan.drafts + plan.prompts:
             self.attend(plan, segments)
         if fails:
             return plan
@@ -80,9 +80,9 @@ class Simulation:
         for job, parent in parents.items():
             job.tokens = parent.tokens.copy()
         self.commit(plan.jobs)
-        for job, first, *_ in plan.guesses:
+        for job, first, *_ in plan.drafts:
             if first == job.cached and job.tokens[-1] == job.draft[0] and draw.random() < 0.9:
-                self.scheduler.accept_guess(job)
+                self.scheduler.accept_draft_token(job)
                 self.commit([job])
         return plan
 
@@ -119,15 +119,15 @@ class Simulation:
             if job.finish_reason:
                 self.scheduler.retire(job)
 
-    def run(self, jobs, **allowance):
+    def run(self, jobs, **limits):
         self.scheduler.add(jobs)
         plans = []
         while self.scheduler:
-            plans.append(self.step(Allowance(**{"rows": 8} | allowance)))
+            plans.append(self.step(StepBudget(**{"rows": 8} | limits)))
         return plans
 
-    def follow(self, upkeep):
-        for pool, work in upkeep.items():
+    def follow(self, updates):
+        for pool, work in updates.items():
             old = self.buffers[pool]
             moves, cleared = (
                 np.array(rows, int).reshape(-1, 3) for rows in (work.moves, work.cleared)
@@ -158,7 +158,7 @@ class Simulation:
                 ]
                 assert (starts == starts[0]).all()
             assert block_table.first.tolist() == [pool.first_seen(p) for p in block_table.positions]
-            if self.traits.dense and plan.decoding and not plan.guesses:
+            if self.traits.dense and plan.decoding and not plan.drafts:
                 strip = buffer[: self.scheduler.layout.strip.size].copy()
                 for slot, _, size in (segment.span for segment in plan.decoding):
                     strip[slot : slot + size] = 0
@@ -272,7 +272,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
         dense=draw.random() < 0.5,
         min_tokens_in_place=draw.choice([4, 40]),
     )
-    allowance = Allowance(
+    limits = StepBudget(
         rows=draw.randint(1, 12),
         tokens=draw.choice([3, 25, 500]),
         memory=draw.choice([300, 900, sys.maxsize]),
@@ -303,20 +303,20 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
                     simulation.take_snapshots([beam])
                     scheduler.retire(beam)
         if not scheduler:
-            simulation.follow(scheduler.rest(allowance.memory))
+            simulation.follow(scheduler.rest(limits.memory))
             if step >= 100:
                 break
             continue
         runs_out = step < 200 and draw.random() < (0.08 if seed % 2 else 0.005)
         plan = simulation.step(
-            throttle.applied_to(allowance), runs_out, draw if seed % 4 in (1, 2) else None
+            throttle.applied_to(limits), runs_out, draw if seed % 4 in (1, 2) else None
         )
         tokens = sum(segment.last - segment.first for segment in plan.prompts)
         assert plan.jobs or tokens
-        assert len(plan.jobs) <= max([allowance.rows, *(len(job.beams) for job in plan.jobs)]) and (
-            prefill == Prefill.WHOLE or tokens <= allowance.tokens + 2 * traits.steps_differ
+        assert len(plan.jobs) <= max([limits.rows, *(len(job.beams) for job in plan.jobs)]) and (
+            prefill == Prefill.WHOLE or tokens <= limits.tokens + 2 * traits.steps_differ
         )
-        if allowance.one_prefill_pass and plan.decoding and prefill != Prefill.PACKED:
+        if limits.one_prefill_pass and plan.decoding and prefill != Prefill.PACKED:
             assert len(plan.prompts) <= 1
         if runs_out:
             throttle.tighten(len(scheduler.running), tokens)
@@ -326,7 +326,7 @@ def test_every_token_sees_its_own_past_whatever_happens(seed, monkeypatch):
     assert all(job.finish_reason for job in jobs)
     assert set(scheduler.tree.shared) == set(scheduler.kept.pieces)
     if traits.keeps != Keeping.NOTHING:
-        assert scheduler.layout.allocated_bytes() <= 0.4 * allowance.memory
+        assert scheduler.layout.allocated_bytes() <= 0.4 * limits.memory
         scheduler.drop_idle_pieces()
     assert not scheduler.tree.shared and not scheduler.tree.root.children
     assert not any(store.extents for store in scheduler.layout.stores.values())
@@ -341,13 +341,13 @@ def test_the_cache_stays_within_its_memory(seed, keeps, monkeypatch):
     simulation = Simulation(
         Traits({FULL: 1}, sharing=Sharing.PREFIXES, keeps=keeps, min_tokens_in_place=16)
     )
-    allowance = Allowance(rows=40, tokens=100, memory=draw.randint(1000, 3000))
+    limits = StepBudget(rows=40, tokens=100, memory=draw.randint(1000, 3000))
     simulation.scheduler.add(random_jobs(draw, 60, 0))
     most_bytes = most_rows = 0
     while simulation.scheduler:
-        most_rows = max(most_rows, len(simulation.step(allowance).jobs))
+        most_rows = max(most_rows, len(simulation.step(limits).jobs))
         most_bytes = max(most_bytes, simulation.scheduler.layout.allocated_bytes())
-    assert most_bytes <= 1.15 * allowance.memory and most_rows >= allowance.memory // 200
+    assert most_bytes <= 1.15 * limits.memory and most_rows >= limits.memory // 200
 
 
 def test_jobs_start_longest_first_and_later_arrivals_queue_behind():
@@ -357,7 +357,7 @@ def test_jobs_start_longest_first_and_later_arrivals_queue_behind():
     for jobs in (early, late):
         simulation.scheduler.add(jobs)
     while simulation.scheduler:
-        started += simulation.step(Allowance(rows=3)).starting
+        started += simulation.step(StepBudget(rows=3)).starting
     assert started == [
         job
         for jobs in (early, late)
@@ -370,23 +370,23 @@ def test_a_longer_span_joins_without_a_copy_of_the_others():
     simulation.scheduler.add(
         [make_job(0, (1,) * 600, 40), *(make_job(i, (i,) * 90, 40) for i in (1, 2, 3))]
     )
-    plans = [simulation.step(Allowance(rows=4, tokens=200)) for _ in range(7)]
+    plans = [simulation.step(StepBudget(rows=4, tokens=200)) for _ in range(7)]
     assert len(plans[-1].decoding) == 4
-    assert not any(plan.upkeep[FULL].is_new for plan in plans[1:])
+    assert not any(plan.updates[FULL].is_new for plan in plans[1:])
 
 
 def test_idle_pieces_go_before_the_youngest_row():
     simulation = Simulation(Traits({FULL: 1}, sharing=Sharing.PREFIXES))
-    scheduler, allowance, prefix = simulation.scheduler, Allowance(rows=3), (1,) * 500
+    scheduler, limits, prefix = simulation.scheduler, StepBudget(rows=3), (1,) * 500
     scheduler.add([make_job(0, (*prefix, 2), 1), make_job(1, (*prefix, 3), 1)])
     scheduler.add(rows := [make_job(i, (i,) * 10, 9) for i in (2, 3, 4)])
     scheduler.add([make_job(5, (*prefix, 4), 1)])
     for _ in range(3):
-        simulation.step(allowance)
+        simulation.step(limits)
     (piece,) = scheduler.tree.shared
     assert piece.filled == 500 and list(scheduler.running) == rows
-    assert len(simulation.step(replace(allowance, memory=100)).jobs) == 3 and piece.filled == 0
-    simulation.step(replace(allowance, memory=60))
+    assert len(simulation.step(replace(limits, memory=100)).jobs) == 3 and piece.filled == 0
+    simulation.step(replace(limits, memory=60))
     assert list(scheduler.running) == rows[:2] and next(iter(scheduler.waiting)) is rows[2]
 
 
@@ -422,7 +422,7 @@ def test_a_thousand_turns_leave_few_pieces_and_are_seldom_copied(pool, monkeypat
         history = job.history()
         if number >= 200:
             sizes.add(simulation.scheduler.layout.allocated_bytes())
-            copies += any(sum(move.size for move in p.upkeep[pool].moves) > 200 for p in plans)
+            copies += any(sum(move.size for move in p.updates[pool].moves) > 200 for p in plans)
     assert len(sizes) == 1 and copies <= 8 and simulation.prefilled == 200 * (10 + 4 * 9)
     assert len(simulation.scheduler.tree.shared) <= 1000 // 51 + 2  # one for each conversation
 

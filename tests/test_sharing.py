@@ -18,7 +18,7 @@ from helpers import (
 
 import hf_cb
 from hf_cb.core.window import FULL
-from hf_cb.scheduling.plan import Allowance, Prefill, Traits
+from hf_cb.scheduling.plan import Prefill, StepBudget, Traits
 from hf_cb.scheduling.scheduler import Scheduler
 from hf_cb.scheduling.tree import Sharing
 
@@ -151,7 +151,7 @@ def test_a_prompt_never_goes_in_singly_and_an_answer_always(seed):
         for _ in range(draw.randrange(5, 90)):
             if not scheduler:
                 break
-            plan = scheduler.plan(Allowance(rows=draw.randint(1, 3), tokens=draw.randint(1, 9)))
+            plan = scheduler.plan(StepBudget(rows=draw.randint(1, 3), tokens=draw.randint(1, 9)))
             for job, first, last, pieces, _ in plan.prompts:
                 assert (last - first == 1) == (first >= job.prompt.width) and (
                     last <= job.prompt.width or last == first + 1

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from hf_cb.core.stats import Stats
 from hf_cb.model.host import Host
-from hf_cb.ops.errors import CannotReplay
+from hf_cb.ops.base import CannotReplay
 from hf_cb.ops.recording import Node
 from hf_cb.probe.choose import choose_runner
 from hf_cb.replay.recorder import Recorder

@@ -25,7 +25,7 @@ from transformers import GenerationConfig
 
 import hf_cb
 from hf_cb.api.kept import release
-from hf_cb.model.kept import kept_for
+from hf_cb.model.record import record_of
 from hf_cb.scheduling import sizing
 
 FAMILIES = ["llama", "gemma3_text", "lfm2", "bamba"]
@@ -261,9 +261,9 @@ def test_release_frees_recorded_passes_too(monkeypatch):
     monkeypatch.setenv("HF_CB_ACCELERATORS", "always")
     model = zoo.tiny_model("llama")
     histories, _ = turn(model, make_prompts(20, 9))
-    assert kept_for(model).recordings
+    assert record_of(model).recordings
     release(model)
-    assert not kept_for(model).recordings and turn(model, histories)[1].reused_tokens == 0
+    assert not record_of(model).recordings and turn(model, histories)[1].reused_tokens == 0
     with pytest.raises(ValueError, match="takes a model"):
         release("a name")
 

@@ -10,7 +10,7 @@ import zoo
 from helpers import assert_as_alone, continuous, make_prompts, pad
 
 import hf_cb
-from hf_cb.model.kept import by_model
+from hf_cb.model.record import by_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:strategy=")
 PROMPTS = make_prompts(20, 3, 14, 7)

@@ -12,7 +12,7 @@ from vision import BUDGETS, assert_rows_as_alone
 from zoo_media import IMAGE, collate
 
 import hf_cb
-from hf_cb.runners import gallery
+from hf_cb.runners import image_cache
 
 pytestmark = pytest.mark.core
 
@@ -95,7 +95,7 @@ def test_questions_about_one_picture_share_its_prefill(kind):
 def test_the_tower_sees_each_picture_once_in_bounded_batches_as_rows_are_admitted(
     monkeypatch, watch
 ):
-    monkeypatch.setattr(gallery, "MAX_PICTURES", 4)
+    monkeypatch.setattr(image_cache, "MAX_PICTURES", 4)
     model = zoo_media.tiny_model("llava")
     passes = watch(model)
     sizes, seen_by_pass = tower_batches(passes), []

@@ -115,10 +115,10 @@ class _Admission:
         if self.is_scored or self.steers_or_captures:
             return
         choice, batch = run.engine.choice, run.batch
-        if choice.objection and choice.objection.needs_batch and not has_stocks_passes:
-            raise Fallback(choice.objection.reason, choice.objection.cure, needs_batch=True)
+        if choice.fallback and choice.fallback.needs_batch and not has_stocks_passes:
+            raise Fallback(choice.fallback.reason, choice.fallback.cure, needs_batch=True)
         may_share = batch and len(batch.prompts) > 1 and batch.is_padding_harmless
-        if may_share and choice.kind is STOCK_STEPS and not choice.objection:
+        if may_share and choice.kind is STOCK_STEPS and not choice.fallback:
             raise reasons.encoder_fallback(self.model, str(choice.why_not_faster))
 
     def fit_engine(self) -> None:
@@ -186,12 +186,12 @@ class _Admission:
     def _give_variants(self) -> None:
         wants_states = "output_hidden_states" in self.asked
         maker = VariantMaker(self.run.engine, wants_states)
-        if wants_states and not maker.survey.has_hidden_states:
+        if wants_states and not maker.site_map.has_hidden_states:
             raise Fallback("its hidden states are not one row for each token", "use `capture`")
         for job, options in zip(self.jobs, self.variants, strict=True):
             maker.give(job, options, len(scorer_of(job).context) if self.is_scored else None)
         mixed = (job for job in self.jobs if not job.options.runs_alone)
-        if why_alone := next(filter(None, map(maker.obstacle_to_mixing, mixed)), None):
+        if why_alone := next(filter(None, map(maker.why_no_mixing, mixed)), None):
             # Stock can run one adapter on a whole batch.
             has_one = self.settings.variants["adapter_names"] is None
             if self.is_scored or (self.run.is_call and has_one and not self.steers_or_captures):

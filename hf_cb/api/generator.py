@@ -19,8 +19,8 @@ from ..engine import Pace
 from ..inputs.model_inputs import quoted
 from ..inputs.pairs import Side
 from ..model.host import unwrap
-from ..model.kept import kept_for
 from ..model.monitor import Monitor
+from ..model.record import record_of
 from .admission import admit
 from .answers import OF_REQUESTS
 from .call import generate
@@ -118,7 +118,7 @@ class ContinuousBatchGenerator:
         if not (self._started and self._started[0]):
             self.reset()
         run, _ = self._start()
-        kept_for(self.model).last_stats = run.engine.stats
+        record_of(self.model).last_stats = run.engine.stats
         self._run = this_run = object()
         source, order = iter(requests), deque(run.jobs())
         self._order = order if ordered else None
@@ -191,7 +191,7 @@ class ContinuousBatchGenerator:
     def _step(self, pace: Pace) -> list[Job]:
         self._acknowledge()
         run, _ = self._start()
-        self._stats = kept_for(self.model).last_stats = run.engine.stats
+        self._stats = record_of(self.model).last_stats = run.engine.stats
         with without_stock():
             return run.step(pace)
 

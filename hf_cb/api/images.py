@@ -21,11 +21,11 @@ from ..core.prompt import ImageInputs, Prompt
 from ..engine import Engine
 from ..inputs.model_inputs import BY_TOKEN, CROSS_MASK, TOKEN_TYPES
 from ..model import compat
-from ..model.digest import digest
+from ..model.checksum import digest
 from ..model.host import Host
 from ..model.pictures import cut_flat, cut_nested, inputs_for_stock, is_nested, tower_of
-from ..probe.choose import obstacle_to_pictures
-from ..runners.gallery import Gallery
+from ..probe.choose import why_no_images
+from ..runners.image_cache import ImageCache
 
 
 def place_images(engine: Engine, prompts: list[Prompt], work: list[Job]) -> str | None:
@@ -37,19 +37,19 @@ def place_images(engine: Engine, prompts: list[Prompt], work: list[Job]) -> str 
     Returns:
         Why the rows must run one at a time, or None if they refill.
     """
-    gallery = engine.gallery_for(work)
+    cache = engine.image_cache_for(work)
 
     def place() -> str | None:
         with_images = (prompt for prompt in prompts if prompt.images)
         for _, batch in groupby(with_images, lambda prompt: id(_images(prompt).tensors)):
-            _cut_batch(engine, gallery, list(batch))
+            _cut_batch(engine, cache, list(batch))
         placed = [prompt for prompt in prompts if prompt.media]
-        return _lay_out(engine, gallery, placed) if placed and engine.choice.kind.refills else None
+        return _lay_out(engine, cache, placed) if placed and engine.choice.kind.refills else None
 
     return engine.host.borrow(place)
 
 
-def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> None:
+def _cut_batch(engine: Engine, cache: ImageCache, prompts: list[Prompt]) -> None:
     """Cut the tensors of one processor's batch between its rows."""
     host, inputs = engine.host, _images(prompts[0]).tensors
     by_token = {name: inputs[name] for name in BY_TOKEN if name in inputs}
@@ -60,7 +60,7 @@ def _cut_batch(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> None:
         pictures = None if (flat := cut_flat(tensors)) is None else [flat]
     can_match = tower_of(host.model) and (engine.choice.kind.refills or len(prompts) > 1)
     if pictures is not None and can_match:
-        pictures = _matched(gallery, prompts, pictures)
+        pictures = _matched(cache, prompts, pictures)
     if pictures is None or len(pictures) != len(prompts):
         raise Fallback("its images cannot be cut between rows")
 
@@ -89,13 +89,15 @@ def _images(prompt: Prompt) -> ImageInputs:
 # Which pictures are whose
 
 
-def _matched(gallery: Gallery, rows: list[Prompt], cut: list[list[Picture]]) -> list[list[Picture]]:
+def _matched(
+    cache: ImageCache, rows: list[Prompt], cut: list[list[Picture]]
+) -> list[list[Picture]]:
     """Match pictures to the rows' image tokens. `cut` has those of each row, or of all together."""
-    token = gallery.host.model.config.image_token_id
+    token = cache.host.model.config.image_token_id
     counts = {row.name: row.ids.count(token) for row in rows}
 
     def match() -> list[list[Picture]]:
-        measured = [[gallery.measured(picture) for picture in some] for some in cut]
+        measured = [[cache.measured(picture) for picture in some] for some in cut]
         if len(measured) == len(rows):
             pairs = zip(counts.items(), measured, strict=True)
             return [next(_deal(dict([count]), own)) for count, own in pairs]
@@ -104,9 +106,9 @@ def _matched(gallery: Gallery, rows: list[Prompt], cut: list[list[Picture]]) -> 
     try:
         return match()
     except ValueError:  # before we blame the input: rates may be old, or pictures may not add up
-        gallery.rates.clear()
-        first = [gallery.measured(picture) for picture in max(cut, key=len)[:2]]
-        gallery.features(first)
+        cache.rates.clear()
+        first = [cache.measured(picture) for picture in max(cut, key=len)[:2]]
+        cache.features(first)
         return match()
 
 
@@ -131,7 +133,7 @@ def _deal(counts: dict[str, int], pictures: list[Picture]) -> Iterator[list[Pict
 # Where they lie
 
 
-def _lay_out(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> str | None:
+def _lay_out(engine: Engine, cache: ImageCache, prompts: list[Prompt]) -> str | None:
     """Prepare the prompts for a runner that refills. Returns why it cannot take them, if it cannot."""
     host = engine.host
     if not tower_of(host.model) or any(CROSS_MASK in _media(prompt).by_token for prompt in prompts):
@@ -140,11 +142,11 @@ def _lay_out(engine: Engine, gallery: Gallery, prompts: list[Prompt]) -> str | N
     if reason := next(filter(None, map(place, prompts)), None):
         return reason
     for prompt in prompts:
-        gallery.expect(_media(prompt))
+        cache.expect(_media(prompt))
     prompt = max(prompts, key=lambda prompt: (len(_media(prompt).pictures) > 1, -len(prompt.ids)))
     media = _media(prompt)
     topic = repr([sorted([*media.pictures[0].inputs, *media.by_token]), len(media.pictures) > 1])
-    return obstacle_to_pictures(host, engine.choice.kind, topic, partial(_shortened, prompt, place))
+    return why_no_images(host, engine.choice.kind, topic, partial(_shortened, prompt, place))
 
 
 def _media(prompt: Prompt) -> Media:

@@ -6,7 +6,7 @@ import torch
 
 from ..core.stats import Stats
 from ..engine.prefix_cache import discard
-from ..model.kept import by_model
+from ..model.record import by_model
 
 
 def last_stats(model: torch.nn.Module) -> Stats | None:

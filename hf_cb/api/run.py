@@ -11,9 +11,9 @@ from ..core.job import Job
 from ..engine import Engine, Limits, Pace
 from ..inputs.padding import Batch
 from ..model.host import Host
-from ..model.kept import kept_for
 from ..model.monitor import Monitor
 from ..model.ranks import needs_sync
+from ..model.record import record_of
 from ..probe.choose import stock_steps
 from .fallback import also_unkept, warn_of_no_refill, warn_of_unkept_cache
 from .reasons import USE_CACHE
@@ -64,7 +64,7 @@ class Run:
             )
             warnings.warn(notice, stacklevel=2)
         why_no_refill, why_not_kept = status = engine.status
-        if why_no_refill and not (self.is_lone and engine.choice.objection):
+        if why_no_refill and not (self.is_lone and engine.choice.fallback):
             is_alone = engine.choice.kind.max_rows == 1
             how = "one at a time" if is_alone else "in batches of equal width"
             own = f"{type(settings.model).__name__} runs its prompts {how}, since {why_no_refill}"
@@ -73,7 +73,7 @@ class Run:
             warn_of_unkept_cache(settings, why_not_kept)
         if reasons:
             warn_of_no_refill(settings, engine.stats, "; ".join(reasons))
-        kept_for(settings.model).last_stats = engine.stats
+        record_of(settings.model).last_stats = engine.stats
         self._announced = status
 
     def __len__(self) -> int:

@@ -14,8 +14,8 @@ from ..core.job import Job
 from ..core.stats import Stats
 from ..decoding.scores import Scorer, scorer_of
 from ..model.host import Host, lock_of
-from ..model.kept import kept_for
 from ..model.patches import Patch
+from ..model.record import record_of
 from .call import run_to_end
 from .fallback import Attempt, warn_of_no_refill
 from .own_generate import acts_in_generate
@@ -33,7 +33,7 @@ def score(settings: Settings, peft: Any, jobs: list[Job]) -> Stats:
         stats = _score(Run(settings), peft, jobs)
     stats.generated_tokens = sum(len(scorer_of(job).tokens) for job in jobs)
     stats.add_time(time.perf_counter() - settings.started - stats.seconds)
-    kept_for(settings.model).last_stats = stats
+    record_of(settings.model).last_stats = stats
     return stats
 
 

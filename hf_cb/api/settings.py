@@ -209,7 +209,7 @@ class Settings:
             device=self.device,
             stages=stages,
             beams=self._beam_options() if self.has_beams else None,
-            may_guess=self._wants_drafts
+            may_draft=self._wants_drafts
             and not (processors.keep_state or lockstep or self.has_beams),
             do_sample=bool(config.do_sample),
             temperature=config.temperature or 1.0,

@@ -37,7 +37,7 @@ def check_no_cache(engine: Engine, settings: Settings, jobs: list[Job], is_lone:
         reason = "`use_cache=False` may let an answer attend both ways, as its prompt does"
         raise Fallback(reason, USE_CACHE)
     # The engine may give a lone row stock's steps, where a hook would miss the tokens in the cache.
-    if engine.choice.objection or (is_lone and find_hooks(host.modules)):
+    if engine.choice.fallback or (is_lone and find_hooks(host.modules)):
         reason = "`use_cache=False` changes what the model's hooks or its own code see"
         raise Fallback(reason, USE_CACHE, needs_batch=True)
     if cache_changes_logits(engine):
@@ -52,7 +52,7 @@ def cache_changes_logits(engine: Engine) -> bool:
     host, choice = engine.host, engine.choice
 
     def probe() -> Choice:
-        differs = host.trial(partial(_changes_logits, host), has_hooks=not choice.objection)
+        differs = host.trial(partial(_changes_logits, host), has_hooks=not choice.fallback)
         return Choice(STOCK_STEPS, "it differs" if differs else None, is_proven=choice.is_proven)
 
     try:

@@ -17,8 +17,8 @@ from ..core.lazy import cached_property
 from ..core.variant import Edit, Site, Variant
 from ..engine import Engine
 from ..model import adapters
-from ..model.digest import digest
-from ..probe.survey import Survey
+from ..model.checksum import digest
+from ..probe.sites import SiteMap
 
 POSITIONS = ("all", "last_prompt", "answer")
 _WRAPPERS = re.compile(r"^(?:base_model\.model\.|_orig_mod\.|module\.)")  # PEFT, compile and DDP
@@ -71,8 +71,8 @@ class VariantMaker:
         self._checked: set[str] = set()  # adapters
 
     @cached_property
-    def survey(self) -> Survey:
-        return self._engine.survey(self._asks_for_hidden_states)
+    def site_map(self) -> SiteMap:
+        return self._engine.site_map(self._asks_for_hidden_states)
 
     def give(self, job: Job, options: VariantOptions, prompt_width: int | None = None) -> None:
         """Set a job's variant, and its keys to match. Do so after its images have been placed.
@@ -98,21 +98,21 @@ class VariantMaker:
         )
         job.prompt = job.prompt.with_keys(_keys_under(job.options.variant, job))
 
-    def obstacle_to_mixing(self, job: Job) -> str | None:
+    def why_no_mixing(self, job: Job) -> str | None:
         """Say why this job's adapter needs passes of its own, if it does."""
         if (
             not (job.options.variant and job.options.variant.adapter)
             or self._engine.choice.kind.max_rows == 1
         ):
             return None
-        unseen = [name for name in self._layers if name not in self.survey.sites]
+        unseen = [name for name in self._layers if name not in self.site_map.sites]
         if unseen and (job.prompt.media or job.prompt.source):
             return f"the adapter layer `{unseen[0]}` works on images or an encoder's states"
-        return self._obstacle_in_text
+        return self._why_no_mixing_in_text
 
     @cached_property
-    def _obstacle_in_text(self) -> str | None:
-        sites = self.survey.sites
+    def _why_no_mixing_in_text(self) -> str | None:
+        sites = self.site_map.sites
         for name, layer in self._layers.items():
             if name not in sites and hasattr(self._model.config, "vision_config"):
                 continue
@@ -168,7 +168,7 @@ class VariantMaker:
             raise ValueError(f"`{option}` names `{name}`, but the model has no such module; {hint}")
         if layer := next((one for one in self._layers if own.startswith(f"{one}.")), None):
             raise ValueError(f"`{option}` names a part of an adapter layer; name `{layer}` itself")
-        if not (site := self.survey.sites.get(own)):
+        if not (site := self.site_map.sites.get(own)):
             raise ValueError(
                 f"`{option}` names `{name}`, which does not run just once on each token of the "
                 "prompt and the answer; name a module that does, such as a decoder layer"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.job import Job
-from ..ops.taps import HIDDEN_STATE
+from ..ops.steering import HIDDEN_STATE
 from .options import is_list
 from .variant_maker import VariantOptions
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pkgutil import iter_modules
@@ -12,17 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..core.job import Job
 from ..model import checksum
 from ..model.patches import Patch
-from ..ops.base import Op
-from ..ops.errors import CannotReplay
+from ..ops.base import CannotReplay, Op
 from ..ops.instructions import Instruction
 from ..ops.pack import Pack
 from ..ops.sampling import BurstSampler, Sampling
 from ..ops.steps import Kernel, Lowered
 from ..ops.views import Buffer, Constant, View, form_of, view_of
-from . import checks, fork
-from .payoff import WorkEstimate
+from . import fork, self_check
 from .switches import VARIABLE
 
 # The model's pass over a pack, from ids, positions, and the tokens whose logits are wanted.
@@ -129,7 +129,7 @@ class Target:
 
     def kernel(self, op: Op, views: Sequence[View | None]) -> Kernel | None:
         """Make a kernel for arguments of just these forms, if there is one that has failed no check."""
-        if type(op) not in self._makers or checks.has_failed(self._topic(op, views)):
+        if type(op) not in self._makers or self_check.has_failed(self._topic(op, views)):
             return None
         return self._makers[type(op)][0](op, *views)
 
@@ -150,9 +150,9 @@ class Target:
             return (self._launch_for(op, given) or op.run)(pack, *given)
 
         launch, switch = self._launch_for(op, tensors), self._makers[type(op)][1]
-        check = partial(checks.op_agrees, op, tensors, unchecked)
+        check = partial(self_check.op_agrees, op, tensors, unchecked)
         topic = self._topic(op, views_of(op, tensors))
-        return launch if launch and checks.passes_once(topic, switch, check) else op.run
+        return launch if launch and self_check.passes_once(topic, switch, check) else op.run
 
     def _launch_for(self, op: Op, tensors: Sequence[Any]) -> Launch | None:
         forms = [form_of(tensor) for tensor in tensors if tensor is not None]
@@ -243,3 +243,19 @@ class Target:
 def views_of(op: Op, tensors: Sequence[Tensor | None]) -> list[View | None]:
     axes = dict(enumerate(op.axes))
     return [None if t is None else view_of(t, axes.get(i), i) for i, t in enumerate(tensors)]
+
+
+@dataclass
+class WorkEstimate:
+    """The most that the jobs of one run may need."""
+
+    weights: int  # of the model
+    passes: float = 0.0  # of decoding
+    tokens: int = 0  # of prompts and answers
+    rows: int = 0  # at once
+
+    def add(self, jobs: list[Job], rows: int) -> None:
+        budgets = [job.options.budget for job in jobs]
+        self.passes += max(sum(budgets) / rows, *budgets)
+        self.tokens += sum(budgets) + sum(job.prompt.width for job in jobs)
+        self.rows = min(self.rows + len(jobs), rows)

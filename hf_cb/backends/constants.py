@@ -9,7 +9,7 @@ import torch
 
 from ..model import compat
 from ..model.checksum import memory_of
-from ..ops.errors import CannotReplay
+from ..ops.base import CannotReplay
 from ..ops.steps import Lowered
 from ..ops.views import Constant, replaced
 

@@ -11,7 +11,7 @@ import torch
 
 from ..core.window import Window
 from ..scheduling.block_table import BlockTable
-from ..scheduling.plan import Upkeep
+from ..scheduling.plan import PoolUpdate
 from ..scheduling.slots import spread
 from .memory import upload, zeros
 from .states import StatePool
@@ -116,13 +116,13 @@ class Pools:
                 block_table.window, block_table.pool, keys, values, form
             )
         elif layer.form != form or layer.pool != block_table.pool:
-            raise ValueError(_misfit(index, layer, form))
+            raise ValueError(_describe_mismatch(index, layer, form))
         return layer
 
-    def follow(self, upkeep: dict[Window, Upkeep]) -> int:
+    def follow(self, updates: dict[Window, PoolUpdate]) -> int:
         """A few operations for each layer, however many spans move. Returns the bytes moved."""
         moved = 0
-        for pool, work in upkeep.items():
+        for pool, work in updates.items():
             self.sizes[pool] = work.size
             if work.is_new or work.moves or work.cleared:
                 layers = [layer for layer in self.layers.values() if layer.pool == pool]
@@ -130,7 +130,7 @@ class Pools:
         return moved
 
 
-def _misfit(index: int, layer: Layer, form: LayerForm) -> str:
+def _describe_mismatch(index: int, layer: Layer, form: LayerForm) -> str:
     """Say how the model has changed under the keys that a layer holds."""
     if layer.form.values.dtype is not form.values.dtype:
         return (
@@ -145,7 +145,7 @@ def _misfit(index: int, layer: Layer, form: LayerForm) -> str:
     return f"attention layer {index} {change}; undo that change, or call reset()"
 
 
-def _follow(work: Upkeep, layers: list[Layer], is_reserved: bool) -> int:
+def _follow(work: PoolUpdate, layers: list[Layer], is_reserved: bool) -> int:
     moves, cleared = (
         np.array(rows, np.int64).reshape(-1, 3) for rows in (work.moves, work.cleared)
     )

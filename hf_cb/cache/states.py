@@ -102,7 +102,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.from_numpy(room[-room.ctypes.data // 4 % LINE :][: math.prod(shape)]).view(shape)
 
 
-class Move(NamedTuple):
+class Transition(NamedTuple):
     """A move takes one segment of a pass from the state in one slot to that in another."""
 
     first: int  # among the tokens of the pass
@@ -112,20 +112,23 @@ class Move(NamedTuple):
 
 
 class StateTable:
-    """A state table lists the moves of one pass. A prompt's source may be an earlier move's target."""
+    """A state table lists the transitions of one pass. A prompt's source may be an earlier move's target."""
 
-    def __init__(self, moves: Sequence[Move], rows: int) -> None:
-        """The first `rows` moves have one token each, and do not depend on each other."""
-        self.moves, self.rows = moves, rows
+    def __init__(self, transitions: Sequence[Transition], rows: int) -> None:
+        """The first `rows` transitions have one token each, and do not depend on each other."""
+        self.transitions, self.rows = transitions, rows
         self._slots: dict[torch.device, tuple[torch.Tensor, ...]] = {}
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        return np.array(self.moves, np.int64).reshape(-1, len(Move._fields))
+        return np.array(self.transitions, np.int64).reshape(-1, len(Transition._fields))
 
     def in_place(self) -> StateTable:
         """Make the table of a burst's later steps, in which each row stays in the slot that it has reached."""
-        return StateTable([move._replace(source=move.target) for move in self.moves], self.rows)
+        return StateTable(
+            [transition._replace(source=transition.target) for transition in self.transitions],
+            self.rows,
+        )
 
     def slots_of_rows(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Return the rows' sources and their targets."""

@@ -39,7 +39,7 @@ class Rules:
     do_sample: bool = False
     temperature: float = 1.0  # of the log-probabilities, unless a job has its own
     beams: BeamOptions | None = None
-    may_guess: bool = False  # its stages keep no state, and drafts are on
+    may_draft: bool = False  # its stages keep no state, and drafts are on
 
     eos: frozenset[int] = frozenset()
     stoppers: Sequence[Stopper] = ()

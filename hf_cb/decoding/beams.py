@@ -19,7 +19,7 @@ from ..core.job import Job, ProcessorState
 from ..core.options import Rules
 from ..core.request import FinishReason
 from ..ops.sampling import top_of
-from .rows import Rows
+from .rows import RowBatch
 from .scores import read_top
 
 LAST = -1e9  # stock adds this to a score to put it behind all others
@@ -49,7 +49,7 @@ class Ranking(NamedTuple):
     logits: torch.Tensor | None
 
 
-def rank(rules: Rules, jobs: Rows, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def rank(rules: Rules, jobs: RowBatch, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Rank the continuations of these searches, whose jobs come each in its search's order.
 
     Returns a row for each search, and all processed scores. The row has the candidates' scores, then

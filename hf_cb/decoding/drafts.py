@@ -1,4 +1,4 @@
-"""This module guesses a row's next tokens, from what followed the same tokens before.
+"""This module drafts a row's next tokens, from what followed the same tokens before.
 
 It looks in the row's prompt and answer, and in the other answers to that prompt. A guess is right
 just if it equals the token that we draw at its place, so guessing changes no answer.
@@ -94,7 +94,7 @@ class Drafter:
             used = {one.texts for one in self._records.values()}
             self._by_prompt = {key: one for key, one in self._by_prompt.items() if one in used}
             self._most = 2 * len(self._records)
-        for job in (job for job in jobs if _may_guess(job) and job not in self._records):
+        for job in (job for job in jobs if _may_draft(job) and job not in self._records):
             key = job.prompt.source and job.prompt.source.key, job.prompt.ids
             if key not in self._by_prompt or len(self._by_prompt[key].jobs) >= MAX_SAMPLES:
                 self._by_prompt[key] = _Texts()
@@ -104,7 +104,7 @@ class Drafter:
     def propose(
         self, rows: list[Job], vocabulary: int, max_positions: int | None
     ) -> dict[Job, list[int]]:
-        """Fill the room in a pass of these rows with the guesses that are likeliest to pay."""
+        """Fill the room in a pass of these rows with the drafts that are likeliest to pay."""
         # A pass is saved only if all rows get ahead. So they share the risk that a lone row may
         # take. One that gets ahead alone even costs a move of its keys to the front.
         if not 0 < len(rows) <= MAX_ROWS:
@@ -125,12 +125,12 @@ class Drafter:
                 if chance < least or token >= vocabulary or token in job.options.rules.eos:
                     break
                 offers.append((chance, job, token))
-        guesses: dict[Job, list[int]] = {}
+        drafts: dict[Job, list[int]] = {}
         for _, job, token in sorted(offers, key=lambda offer: -offer[0])[: ROOM - len(rows)]:
-            guesses.setdefault(job, []).append(token)
-        return guesses
+            drafts.setdefault(job, []).append(token)
+        return drafts
 
 
-def _may_guess(job: Job) -> bool:
+def _may_draft(job: Job) -> bool:
     """A function that steers must see each token once, and none that is wrong."""
-    return job.options.rules.may_guess and not (job.options.variant and job.options.variant.edits)
+    return job.options.rules.may_draft and not (job.options.variant and job.options.variant.edits)

@@ -10,7 +10,7 @@ from ..core.options import Rules
 from ..ops.sampling import NUMBERS, Sampling
 from .noise import noise_starts
 from .processors import Stages
-from .rows import GAP, Rows, padded
+from .rows import GAP, RowBatch, padded
 
 
 def are_numbers(rules: Rules) -> bool:
@@ -18,7 +18,7 @@ def are_numbers(rules: Rules) -> bool:
     return has_numbers and not (rules.beams or rules.keeps_scores or rules.keeps_logits)
 
 
-def sampling_of(groups: dict[Rules, Rows], device: torch.device) -> Sampling:
+def sampling_of(groups: dict[Rules, RowBatch], device: torch.device) -> Sampling:
     """Lay out the rows of all groups, end to end."""
     parts = [_columns(rules, rows) for rules, rows in groups.items()]
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
@@ -49,7 +49,7 @@ def sampling_of(groups: dict[Rules, Rows], device: torch.device) -> Sampling:
     )
 
 
-def _columns(rules: Rules, rows: Rows) -> tuple[np.ndarray, ...]:
+def _columns(rules: Rules, rows: RowBatch) -> tuple[np.ndarray, ...]:
     """Make the first fields of a `Sampling`. A row option counts only if the rules have its stage."""
     given: dict[str, float] = getattr(rules.stages, "numbers", {})
     own = {

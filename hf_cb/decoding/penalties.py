@@ -13,7 +13,7 @@ import torch
 
 from ..cache.memory import upload
 from ..core.options import Penalties
-from .rows import Rows, padded
+from .rows import RowBatch, padded
 
 OPTIONS = ("presence_penalty", "frequency_penalty", "logit_bias")
 
@@ -48,7 +48,7 @@ def penalise(
     return _apply(scores, ids, *_tables(penalties, scores.device))
 
 
-def penalise_jobs(rows: Rows, scores: torch.Tensor) -> torch.Tensor:
+def penalise_jobs(rows: RowBatch, scores: torch.Tensor) -> torch.Tensor:
     """Serve all rows of a batch as one stage, each by its own penalties."""
 
     def tables() -> _Tables:

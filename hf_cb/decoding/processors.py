@@ -28,7 +28,7 @@ from . import filters
 from .callbacks import ALLOWED, Processor, on_each_alone, own_processors
 from .lockstep import Lockstep
 from .penalties import penalise_jobs
-from .rows import GAP, Rows, padded
+from .rows import GAP, RowBatch, padded
 from .schema import Schemas
 
 TEMPLATE_WIDTH = 2  # the shared processors are built for a prompt of this width
@@ -52,13 +52,13 @@ SCORES_ONLY = (
 WHOLE_HISTORY = (stock.RepetitionPenaltyLogitsProcessor, stock.NoRepeatNGramLogitsProcessor)
 
 
-def _prompt_ids(rows: Rows) -> np.ndarray:
+def _prompt_ids(rows: RowBatch) -> np.ndarray:
     """Count the ids of each prompt, of which embeddings have none."""
     return rows.once("ids", lambda: np.array([len(job.prompt.ids) for job in rows]))
 
 
 # They read only the length. Each entry gives the rows that the processor would change, and the length to show it.
-LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, Rows], tuple[np.ndarray, int]]] = {
+LENGTH_ONLY: dict[type, Callable[[stock.LogitsProcessor, RowBatch], tuple[np.ndarray, int]]] = {
     stock.MinLengthLogitsProcessor: lambda p, rows: (
         rows.widths + rows.counts < rows.values("min_length", p.min_length),
         0,
@@ -220,9 +220,9 @@ class Processors:
             setattr(twin.config, name, value)
             return self._stage(index, twin.from_stock([0] * TEMPLATE_WIDTH, budget=1)[index])
 
-        def stage(jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
+        def stage(jobs: RowBatch, scores: torch.Tensor) -> torch.Tensor:
             def apply(value: float, rows: list[int], theirs: torch.Tensor) -> torch.Tensor:
-                return stage_for(value)(Rows(jobs[row] for row in rows), theirs)
+                return stage_for(value)(RowBatch(jobs[row] for row in rows), theirs)
 
             return _by_value(apply, jobs.values(name, getattr(self.config, name)).tolist(), scores)
 
@@ -318,11 +318,13 @@ def _on_scores(
     return processor(None, scores)
 
 
-def _on_histories(processor: Processor, rows: Rows, scores: torch.Tensor) -> torch.Tensor:
+def _on_histories(processor: Processor, rows: RowBatch, scores: torch.Tensor) -> torch.Tensor:
     return _on_table(processor, rows.history(scores.device), rows.highest_id, scores)
 
 
-def _on_answers(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
+def _on_answers(
+    processor: stock.LogitsProcessor, jobs: RowBatch, scores: torch.Tensor
+) -> torch.Tensor:
     prompt = [0] * processor.begin_index
     if type(processor) is stock.SuppressTokensAtBeginLogitsProcessor:  # it would look at every step
         return _on_length(processor, jobs.counts == 0, len(prompt), scores)
@@ -330,7 +332,7 @@ def _on_answers(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tens
 
 
 def _with_row_option(
-    processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor
+    processor: stock.LogitsProcessor, jobs: RowBatch, scores: torch.Tensor
 ) -> torch.Tensor:
     option, attribute = TAKE_COLUMNS[type(processor)]
     twin = copy.copy(processor)
@@ -338,7 +340,7 @@ def _with_row_option(
     return (_on_scores if type(twin) in SCORES_ONLY else _on_histories)(twin, jobs, scores)
 
 
-def _top_k(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor) -> torch.Tensor:
+def _top_k(processor: stock.LogitsProcessor, jobs: RowBatch, scores: torch.Tensor) -> torch.Tensor:
     counts = jobs.values("top_k", processor.top_k)
     if (counts != counts[0]).any():
         column = jobs.once("top_k", partial(upload, counts[:, None], scores.device))
@@ -349,7 +351,7 @@ def _top_k(processor: stock.LogitsProcessor, jobs: Rows, scores: torch.Tensor) -
 def _top_p_after(
     top_k: stock.LogitsProcessor,
     top_p: stock.LogitsProcessor,
-    jobs: Rows,
+    jobs: RowBatch,
     scores: torch.Tensor,
 ) -> torch.Tensor:
     counts, shares = jobs.values("top_k", top_k.top_k), jobs.values("top_p", top_p.top_p)

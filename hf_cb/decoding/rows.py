@@ -16,7 +16,7 @@ GAP = -1
 T = TypeVar("T")
 
 
-class Rows(list[Job]):
+class RowBatch(list[Job]):
     """Jobs with the same rules, for the length of one burst.
 
     In a burst the host has not seen a row's newest tokens. A stage that reads only `counts`, `values`,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends import checks
+from ..backends import self_check
 from ..backends.base import Target
 from ..cache.memory import Download, is_out_of_memory, upload
 from ..core.job import Job, by_rules
@@ -22,7 +22,7 @@ from .beams import Ranking, rank
 from .noise import draw
 from .numbers import are_numbers, sampling_of
 from .processors import Stages
-from .rows import GAP, Rows
+from .rows import GAP, RowBatch
 from .scores import read_top
 from .stop_strings import Spelling
 
@@ -44,7 +44,7 @@ class _Group:
     """The rows of one set of rules, and what they have drawn in each step so far."""
 
     rules: Rules
-    rows: Rows
+    rows: RowBatch
     index: torch.Tensor | None  # of the rows among the logits, unless they are all, in order
     # A row holds a token, its log-probability and `top_of`; or else a search's `rank`.
     tables: list[torch.Tensor] = field(default_factory=list)
@@ -94,11 +94,11 @@ class Sampler:
         parts = self._index.split(list(map(len, groups.values()))) if len(self._index) else [None]
         for (rules, jobs), index in zip(groups.items(), parts, strict=True):
             unread = self._before.tokens_of(jobs) if self._before else None
-            self._groups.append(_Group(rules, Rows(jobs, unread), index))
+            self._groups.append(_Group(rules, RowBatch(jobs, unread), index))
         self._before = None  # or each burst would hold all before it
         if self._target.can_sample(logits) and all(map(are_numbers, groups)):
             sampling = sampling_of({one.rules: one.rows for one in self._groups}, logits.device)
-            if checks.passes_once(*self._check_of(sampling, logits)):
+            if self_check.passes_once(*self._check_of(sampling, logits)):
                 self._kernel = self._target.sampler(sampling, self.steps, logits)
 
     def _draw_group(self, group: _Group, logits: torch.Tensor) -> None:
@@ -169,8 +169,10 @@ def _kernel_agrees(groups: list[_Group], target: Target, like: torch.Tensor) -> 
     """Compare the target's sampler with the stages, for some rows of each group, on made-up logits."""
     for group in groups:
         rules, jobs = group.rules, group.rows[:CHECKED_ROWS]
-        rows, tables = Rows(jobs), []
-        kernel = target.sampler(sampling_of({rules: Rows(jobs)}, like.device), CHECKED_STEPS, like)
+        rows, tables = RowBatch(jobs), []
+        kernel = target.sampler(
+            sampling_of({rules: RowBatch(jobs)}, like.device), CHECKED_STEPS, like
+        )
         logits = (3 * noise(len(jobs), like.shape[1])).to(like)
         for _ in range(CHECKED_STEPS):
             kernel.draw(logits)
@@ -188,7 +190,7 @@ def _by_search(jobs: list[Job]) -> list[Job]:
 
 
 def _choose(
-    rules: Rules, rows: Rows, logits: torch.Tensor, target: Target
+    rules: Rules, rows: RowBatch, logits: torch.Tensor, target: Target
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a step's table, and the scores that the stages have made of the logits."""
     needs_logprobs = rules.keeps_logprobs or rules.top_count
@@ -253,7 +255,7 @@ def _tops(table: np.ndarray, count: int) -> list[tuple[list[int], list[float]]]:
 
 
 def _sizes(
-    rules: Rules, rows: Rows, tokens: np.ndarray, max_positions: int | None
+    rules: Rules, rows: RowBatch, tokens: np.ndarray, max_positions: int | None
 ) -> tuple[list[int], list[bool]]:
     """Count each row's tokens up to its EOS, its budget or the last position, or up to one that failed."""
     steps = tokens.shape[1]

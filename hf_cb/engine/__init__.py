@@ -1,6 +1,6 @@
 """The engine runs jobs to their end. Start at `loop.py`.
 
-- `ledger.py` holds the jobs, which are the only truth.
+- `tracker.py` holds the jobs, which are the only truth.
 - `workspace.py` holds all that can be rebuilt from them: the runner, the schedule and the cache.
 - `recovery.py` does that after a fault, and `changes.py` follows a model that changes.
 """

@@ -15,8 +15,8 @@ from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
 from ..probe.users_code import examine
 from .burst import Version
-from .ledger import Ledger
 from .recovery import Recovery
+from .tracker import JobTracker
 from .workspace import Workspace
 
 
@@ -26,13 +26,13 @@ class ChangeTracker:
     def __init__(
         self,
         monitor: Monitor,
-        ledger: Ledger,
+        tracker: JobTracker,
         workspace: Workspace,
         recovery: Recovery,
         settle: Callable[[], object],
     ) -> None:
         """`settle` commits the burst that is in flight."""
-        self.monitor, self._ledger, self._work = monitor, ledger, workspace
+        self.monitor, self._tracker, self._work = monitor, tracker, workspace
         self._recovery, self._settle = recovery, settle
         self.keeps_runner = False  # the runner is right for any model, so the probe is not asked
         self.version: Version  # of the weights that the next burst reads
@@ -104,7 +104,7 @@ class ChangeTracker:
             work.scheduler.outdate()
         else:
             if any(
-                job.prompt.media for job in self._ledger.reported
+                job.prompt.media for job in self._tracker.reported
             ):  # they are laid out for `old`
                 choice = stock_steps(host, choice.why_not_faster or "its runner has changed")
             work.adopt(choice)

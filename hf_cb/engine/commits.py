@@ -9,17 +9,17 @@ from ..core.job import Job
 from ..decoding import beams
 from ..decoding.beams import Ranking
 from .burst import Burst
-from .ledger import Ledger
+from .tracker import JobTracker
 from .workspace import Workspace
 
 _tokens = attrgetter("tokens")
 
 
 class Committer:
-    """Changes the jobs, the ledger and the schedule together, and frees what has ended."""
+    """Changes the jobs, the tracker and the schedule together, and frees what has ended."""
 
-    def __init__(self, ledger: Ledger, workspace: Workspace) -> None:
-        self._ledger, self._work = ledger, workspace
+    def __init__(self, tracker: JobTracker, workspace: Workspace) -> None:
+        self._tracker, self._work = tracker, workspace
 
     def settle(self) -> bool:
         """Commit the burst in flight, if there is one. Returns whether there is news for the caller."""
@@ -39,7 +39,7 @@ class Committer:
         burst.collect_captures()
         rankings = sampler.read(set(jobs), version, work.host.max_positions)
         work.stats.generated_tokens += sum(map(len, map(_tokens, plain))) - before
-        self._ledger.note_tokens(plain, work.host.max_positions)
+        self._tracker.note_tokens(plain, work.host.max_positions)
         work.scheduler.take_snapshots(burst.states or {})
         self._retire(plain)
         searches = list(dict.fromkeys([job.search for job in jobs if job.search]))
@@ -49,7 +49,7 @@ class Committer:
         """Send back those that began in a burst which may have given them the keys of older weights."""
         for job in (job for job in jobs if not job.tokens):
             self._work.retire(job)
-            self._ledger.arrivals[job] = None
+            self._tracker.arrivals[job] = None
         return [job for job in jobs if job.tokens]
 
     def _retire(self, jobs: list[Job]) -> None:
@@ -94,4 +94,4 @@ class Committer:
             beams.take_answer(job, search.finished[0])
         del job.details.weight_versions[len(job.tokens) :]
         work.stats.generated_tokens += len(job.tokens)
-        self._ledger.news[job] = None
+        self._tracker.news[job] = None

@@ -13,16 +13,16 @@ from ..decoding.beams import begin_search
 from ..model.host import Host
 from ..model.monitor import Monitor
 from ..probe.choose import choose_runner, stock_steps
-from ..probe.survey import Survey, survey_of
+from ..probe.sites import SiteMap, site_map_of
 from ..probe.verdicts import Choice
 from ..runners.accelerators import SMALL_CALL
-from ..runners.gallery import Gallery
-from ..runners.results import hand_out
+from ..runners.base import hand_out
+from ..runners.image_cache import ImageCache
 from .burst import Version
 from .changes import ChangeTracker
 from .commits import Committer
-from .ledger import Ledger
 from .recovery import Recovery
+from .tracker import JobTracker
 from .workspace import Limits, Pace, Phase, Status, Workspace
 
 UNCHANGED = Version.known(0)
@@ -48,7 +48,7 @@ class Engine:
         stats: Stats | None = None,
     ) -> None:
         self.host, self.stats = host, stats or Stats()
-        self._ledger = Ledger()
+        self._tracker = JobTracker()
         self._changes: ChangeTracker | None = None
         self._reads_all_weights = self._follows_users_code = False
         host.is_undisturbed = monitor is None
@@ -59,11 +59,11 @@ class Engine:
         if monitor:
             monitor.start(self.host)
         self._work = Workspace(self.host, limits, choice or choose_runner(self.host), self.stats)
-        self._recovery = Recovery(self._ledger, self._work)
-        self._committer = Committer(self._ledger, self._work)
+        self._recovery = Recovery(self._tracker, self._work)
+        self._committer = Committer(self._tracker, self._work)
         if monitor:
             self._changes = ChangeTracker(
-                monitor, self._ledger, self._work, self._recovery, self._committer.settle
+                monitor, self._tracker, self._work, self._recovery, self._committer.settle
             )
             self._changes.keeps_runner = choice is not None
 
@@ -100,18 +100,18 @@ class Engine:
     def forgo_accelerators(self) -> None:
         self._work.accelerators.switch_off(SMALL_CALL)
 
-    def gallery_for(self, jobs: list[Job]) -> Gallery:
-        """The gallery that will encode the pictures of these jobs, for the model as it is now."""
+    def image_cache_for(self, jobs: list[Job]) -> ImageCache:
+        """The image_cache that will encode the pictures of these jobs, for the model as it is now."""
         self._check_quickly()
         if jobs:  # measuring their pictures takes the vision tower
             self._work.accelerators.expect(jobs, self.max_rows)
-        return self._work.runner.gallery
+        return self._work.runner.image_cache
 
-    def survey(self, asks_for_hidden_states: bool) -> Survey:
+    def site_map(self, asks_for_hidden_states: bool) -> SiteMap:
         """Find the modules that can be steered or captured, in the model as it is now."""
         self._check_quickly()
         host, kind = self.host, self.choice.kind
-        return host.borrow(partial(survey_of, host, kind, asks_for_hidden_states))
+        return host.borrow(partial(site_map_of, host, kind, asks_for_hidden_states))
 
     def _check_quickly(self) -> None:
         self._recovery.begin()
@@ -122,18 +122,18 @@ class Engine:
     # Jobs
 
     def __len__(self) -> int:
-        return len(self._ledger.reported)
+        return len(self._tracker.reported)
 
     def jobs(self) -> list[Job]:
         """Those whose end has not been acknowledged."""
-        return list(self._ledger.reported)
+        return list(self._tracker.reported)
 
     def submit(self, job: Job) -> None:
         """Queue a job that fits the model. One that has failed already is only reported."""
         self._recovery.begin()
         if job.options.rules.beams and not job.finish_reason:
             begin_search(job)
-        self._ledger.add(job)
+        self._tracker.add(job)
         self._recovery.end()
 
     def cancel(self, job: Job) -> bool:
@@ -141,9 +141,9 @@ class Engine:
         self._recovery.begin()
         if is_open := job.finish_reason is None:
             job.finish_reason = "cancelled"
-            self._ledger.news[job] = None
-            if job in self._ledger.arrivals:
-                del self._ledger.arrivals[job]
+            self._tracker.news[job] = None
+            if job in self._tracker.arrivals:
+                del self._tracker.arrivals[job]
             else:
                 self._work.cancel(job)
             if job.search:  # none of its beams is an answer yet
@@ -153,11 +153,11 @@ class Engine:
 
     def new_tokens(self, job: Job) -> list[int]:
         """Return those that have not been acknowledged."""
-        return job.tokens[self._ledger.reported[job] :] if self._ledger.has_new_token(job) else []
+        return job.tokens[self._tracker.reported[job] :] if self._tracker.has_new_token(job) else []
 
     def acknowledge(self, jobs: list[Job]) -> None:
         """Note that the caller has a step's news. Until then, `step` returns the same jobs again."""
-        self._ledger.acknowledge(jobs)
+        self._tracker.acknowledge(jobs)
 
     def expect_changes(self, reads_all_weights: bool = False) -> None:
         """Note that the user's code has run since the last step. Steps by hand always assume so."""
@@ -174,13 +174,13 @@ class Engine:
         """
         started = time.perf_counter()
         self._recovery.begin()
-        if not any(map(self._ledger.has_new_token, self._ledger.news)):
+        if not any(map(self._tracker.has_new_token, self._tracker.news)):
             self.host.borrow(partial(self._step, expected, pace))
             if self._changes:
                 self._changes.after_step()
         self._recovery.end()
         self.stats.add_time(time.perf_counter() - started)
-        return list(self._ledger.news)
+        return list(self._tracker.news)
 
     def settle(self) -> list[Job]:
         """Wait for the burst in flight, so that the device is idle. Returns what `step` would."""
@@ -188,13 +188,13 @@ class Engine:
         if self._work.in_flight:
             self.host.borrow(self._committer.settle)
         self._recovery.end()
-        return list(self._ledger.news)
+        return list(self._tracker.news)
 
     def _step(self, expected: Status, pace: Pace) -> None:
         work = self._work
         if work.is_idle:
             work.rest()  # the last job may have been cancelled
-        if not work.is_idle or self._ledger.arrivals:
+        if not work.is_idle or self._tracker.arrivals:
             self._admit(pace)
             if work.status == expected:
                 # Borrow it again, since a change may have given the model new layers.
@@ -202,7 +202,7 @@ class Engine:
 
     def _admit(self, pace: Pace) -> None:
         """Queue the arrivals. They may reuse only what is sure to come from the model as it is now."""
-        work, changes, jobs = self._work, self._changes, list(self._ledger.arrivals)
+        work, changes, jobs = self._work, self._changes, list(self._tracker.arrivals)
         is_thorough = self._reads_all_weights or (bool(jobs) and work.prefix_cache.is_on)
         if changes:
             changes.check_quickly()
@@ -227,19 +227,19 @@ class Engine:
         self._follows_users_code = False
 
     def _queue_arrivals(self) -> None:
-        ledger, choice = self._ledger, self.choice
-        for job in (job for job in ledger.arrivals if job.search and not choice.kind.refills):
+        tracker, choice = self._tracker, self.choice
+        for job in (job for job in tracker.arrivals if job.search and not choice.kind.refills):
             job.fail(f"its beams cannot run side by side any more, since {choice.why_not_faster}")
-            ledger.news[job] = None
-        if jobs := [job for job in ledger.arrivals if not job.finish_reason]:
+            tracker.news[job] = None
+        if jobs := [job for job in tracker.arrivals if not job.finish_reason]:
             self._work.queue(jobs)
-        ledger.arrivals = {}
+        tracker.arrivals = {}
 
     def _run_until_news(self, pace: Pace) -> None:
         """Take turns until one has news. A plan may all go into a long prompt, so that can take several."""
         work, recovery = self._work, self._recovery
         has_news: bool | None = False
-        work.in_lockstep = next(iter(self._ledger.reported)).options.rules.in_lockstep
+        work.in_lockstep = next(iter(self._tracker.reported)).options.rules.in_lockstep
         while not has_news and self._has_work():
             try:
                 has_news = self._turn(pace)
@@ -252,7 +252,7 @@ class Engine:
                 has_news = None
             if has_news is None:  # outside the handler, whose traceback holds the step's tensors
                 has_news = recovery.make_room(self._committer.settle)
-        if work.is_idle and not self._ledger.arrivals:
+        if work.is_idle and not self._tracker.arrivals:
             work.rest()
 
     def _turn(self, pace: Pace) -> bool:
@@ -261,11 +261,11 @@ class Engine:
         work.begin(Phase.COMMITTING)
         if drafted := work.sample_right_drafts(self._version):
             return commit(drafted)
-        allowance, before = work.allowance(pace), work.in_flight
-        if before and not work.can_plan_ahead(allowance):
+        budget, before = work.step_budget(pace), work.in_flight
+        if before and not work.can_plan_ahead(budget):
             return self._committer.settle()
 
-        plan = work.plan(allowance)  # 1. schedule
+        plan = work.plan(budget)  # 1. schedule
         sampler = Sampler(
             plan.jobs, plan.steps, work.accelerators.target, before and before.sampler
         )
@@ -283,7 +283,7 @@ class Engine:
         work.phase = Phase.COMMITTING
         work.in_flight = work.advance(plan, sampler, reasons, self._version)
         has_news = bool(before and commit(before))  # 4. commit
-        if not work.may_stay_in_flight(allowance):
+        if not work.may_stay_in_flight(budget):
             has_news |= self._committer.settle()
         return has_news
 

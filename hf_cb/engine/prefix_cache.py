@@ -11,7 +11,7 @@ from ..model.checksum import Checksum
 from ..model.compat import Model
 from ..model.host import Host
 from ..model.identity import Key
-from ..model.kept import kept_for
+from ..model.record import record_of
 from ..probe.verdicts import Choice
 from ..scheduling.plan import Traits
 from ..scheduling.scheduler import Scheduler
@@ -41,7 +41,7 @@ class KeptStore(NamedTuple):
 
 
 def discard(model: Model) -> None:
-    kept = kept_for(model)
+    kept = record_of(model)
     store, kept.store = kept.store, None
     if store:
         store.scheduler.drop_idle_pieces()  # they refer to one another, and hold tensors
@@ -55,13 +55,13 @@ class PrefixCache:
 
     def __init__(self, host: Host, is_asked: bool, choice: Choice, traits: Traits) -> None:
         self.host = host
-        self.obstacle = _obstacle(host, choice, traits) if is_asked else None
-        self.is_on = is_asked and not self.obstacle
+        self.why_off = _why_off(host, choice, traits) if is_asked else None
+        self.is_on = is_asked and not self.why_off
         self._origin: Origin | None = None
 
     def kept_bytes(self) -> int:
         """Memory that is not free, but that this run can have."""
-        store = kept_for(self.host.model).store if self.is_on else None
+        store = record_of(self.host.model).store if self.is_on else None
         return store.scheduler.layout.stored_bytes() if store else 0
 
     def note_origin(self) -> None:
@@ -77,7 +77,7 @@ class PrefixCache:
         """What earlier runs have kept, if it has the same origin."""
         if not self.is_on:
             return None
-        kept = kept_for(self.host.model)
+        kept = record_of(self.host.model)
         store: KeptStore | None = kept.store
         if store and self._origin and store.origin.equals(self._origin):
             kept.store = None
@@ -88,12 +88,12 @@ class PrefixCache:
     def put(self, scheduler: Scheduler, pools: Pools) -> None:
         if self._origin:
             discard(self.host.model)
-            kept_for(self.host.model).store = KeptStore(scheduler, pools, self._origin)
+            record_of(self.host.model).store = KeptStore(scheduler, pools, self._origin)
 
 
-def _obstacle(host: Host, choice: Choice, traits: Traits) -> str | None:
-    if choice.objection:
-        return choice.objection.reason
+def _why_off(host: Host, choice: Choice, traits: Traits) -> str | None:
+    if choice.fallback:
+        return choice.fallback.reason
     if host.rope:
         return "the model's RoPE depends on the length, so a longer prompt has other keys"
     if traits.sharing is not Sharing.PREFIXES:

@@ -13,16 +13,16 @@ import torch
 
 from ..cache.memory import is_out_of_memory
 from ..scheduling.throttle import Throttle
-from .ledger import Ledger
 from .prefix_cache import discard
+from .tracker import JobTracker
 from .workspace import Phase, Workspace
 
 
 class Recovery:
     """Recovery puts an engine back in order. Every change to the engine lies between `begin` and `end`."""
 
-    def __init__(self, ledger: Ledger, workspace: Workspace) -> None:
-        self._ledger, self._work = ledger, workspace
+    def __init__(self, tracker: JobTracker, workspace: Workspace) -> None:
+        self._tracker, self._work = tracker, workspace
         self._is_half_changed = False
 
     def begin(self) -> None:
@@ -38,7 +38,7 @@ class Recovery:
         """Start again from the jobs alone. Those that were running are prefilled anew, first."""
         work, host = self._work, self._work.host
         work.drop_cache()
-        running = self._ledger.repair(host.max_positions)
+        running = self._tracker.repair(host.max_positions)
         work.scheduler.add(running)
         for job in running:
             if job.length >= (host.rope.refill_length or sys.maxsize):
@@ -67,7 +67,7 @@ class Recovery:
 
         `settle` commits the burst that is in flight.
         """
-        work, scheduler, ledger = self._work, self._work.scheduler, self._ledger
+        work, scheduler, tracker = self._work, self._work.scheduler, self._tracker
         work.stats.out_of_memory_count += 1
         discard(work.host.model)
         is_whole, prompts = self._is_cache_whole(), work.planned.prompts if work.planned else []
@@ -95,4 +95,4 @@ class Recovery:
             self.rebuild()
         if work.host.device.type == "cuda":
             torch.cuda.empty_cache()
-        return has_news or not can_go_on or any(map(ledger.has_new_token, ledger.news))
+        return has_news or not can_go_on or any(map(tracker.has_new_token, tracker.news))

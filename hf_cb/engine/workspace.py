@@ -19,11 +19,11 @@ from ..decoding.drafts import ROOM, Drafter
 from ..decoding.numbers import are_numbers
 from ..decoding.sampler import needs_host
 from ..model.host import Host
-from ..model.kept import kept_for
+from ..model.record import record_of
 from ..probe.verdicts import Choice
 from ..runners.accelerators import Accelerators
 from ..runners.base import Runner
-from ..scheduling.plan import Allowance, Keeping, Plan, Traits
+from ..scheduling.plan import Keeping, Plan, StepBudget, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.throttle import Throttle
 from .burst import STEPS, STREAMED_STEPS, Burst, Version
@@ -101,7 +101,7 @@ class Workspace:
     @property
     def status(self) -> Status:
         why_no_refill = None if self.runner.kind.refills else self.choice.why_not_faster
-        return Status(why_no_refill, self.prefix_cache.obstacle)
+        return Status(why_no_refill, self.prefix_cache.why_off)
 
     @property
     def is_idle(self) -> bool:
@@ -119,7 +119,7 @@ class Workspace:
         self.choice, traits = choice, self.runner.traits(choice.costs)
         self.prefix_cache = PrefixCache(self.host, self.limits.keeps_cache, choice, traits)
         if self.prefix_cache.is_on:  # so that a picture whose keys are kept is not encoded again
-            self.runner.gallery.rates = kept_for(self.host.model).image_rates
+            self.runner.image_cache.rates = record_of(self.host.model).image_rates
 
     def drop_cache(self) -> None:
         self.draft_logits, self.in_flight, self.planned = {}, None, None
@@ -160,11 +160,11 @@ class Workspace:
             self.prefix_cache.is_on or self.scheduler.running
         )
         if is_known and self.accelerators.has_bursts and not self.stats.out_of_memory_count:
-            self.runner.pools.reserved = self.scheduler.reservation(self.allowance(Pace.BATCH))
+            self.runner.pools.reserved = self.scheduler.reservation(self.step_budget(Pace.BATCH))
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
             self.runner.pools.states.expected = 1 + max(
-                2 * rows, rows + ROOM * any(job.options.rules.may_guess for job in jobs)
+                2 * rows, rows + ROOM * any(job.options.rules.may_draft for job in jobs)
             )
 
     def _note_target(self) -> None:
@@ -189,10 +189,10 @@ class Workspace:
         if self.accelerators.ease():
             self._note_target()
 
-    def allowance(self, pace: Pace) -> Allowance:
+    def step_budget(self, pace: Pace) -> StepBudget:
         """The most that the next step may use."""
         tokens = self.limits.chunk_size or self.accelerators.target.tokens_per_step
-        allowance = Allowance(
+        budget = StepBudget(
             self.max_rows,
             tokens,
             self._memory,
@@ -201,8 +201,8 @@ class Workspace:
             one_prefill_pass=pace is not Pace.BATCH,
             lockstep=self.in_lockstep,
         )
-        allowance = self.throttle.applied_to(allowance)
-        return allowance if self.runner.kind.refills else replace(allowance, tokens=sys.maxsize)
+        budget = self.throttle.applied_to(budget)
+        return budget if self.runner.kind.refills else replace(budget, tokens=sys.maxsize)
 
     def _burst_steps(self, pace: Pace) -> int:
         if pace is Pace.BY_HAND or not (self.accelerators.has_bursts and self.runner.takes_bursts):
@@ -214,7 +214,7 @@ class Workspace:
     def _host_is_needed(self) -> bool:
         """Whether the host must see each token of some running row before the next is drawn."""
         running = self.scheduler.running
-        may_draft = len(running) <= MAX_DRAFTING and any(j.options.rules.may_guess for j in running)
+        may_draft = len(running) <= MAX_DRAFTING and any(j.options.rules.may_draft for j in running)
         return may_draft or not self._need_host.isdisjoint(running)
 
     @property
@@ -228,25 +228,25 @@ class Workspace:
         """Whether some job runs code of the user's in each step."""
         return any(job.options.callbacks or _is_edited(job) for job in self._need_host)
 
-    def can_plan_ahead(self, allowance: Allowance) -> bool:
+    def can_plan_ahead(self, budget: StepBudget) -> bool:
         """Whether there is a next burst that needs none of the tokens in flight."""
         scheduler = self.scheduler
-        if allowance.steps == 1 or not scheduler:
+        if budget.steps == 1 or not scheduler:
             return False
-        return not (scheduler.spent() or scheduler.must_evict(allowance))
+        return not (scheduler.spent() or scheduler.must_evict(budget))
 
-    def may_stay_in_flight(self, allowance: Allowance) -> bool:
+    def may_stay_in_flight(self, budget: StepBudget) -> bool:
         burst = self.in_flight
         is_of_use = burst and any(not job.finish_reason for job in burst.sampler.jobs)
-        return bool(is_of_use) and allowance.steps > 1 and not self._host_is_needed()
+        return bool(is_of_use) and budget.steps > 1 and not self._host_is_needed()
 
     def begin(self, phase: Phase) -> None:
         self.phase, self.planned = phase, None
 
-    def plan(self, allowance: Allowance) -> Plan:
+    def plan(self, budget: StepBudget) -> Plan:
         """Plan the next burst, and rearrange the cache for it."""
         self.phase = Phase.MOVING
-        self.planned = plan = self.scheduler.plan(allowance)
+        self.planned = plan = self.scheduler.plan(budget)
         if self.in_flight and plan.decoding:
             drawn = self.in_flight.sampler.tokens_of(plan.jobs[: len(plan.decoding)])
             plan.fed = drawn[:, -1].clamp(min=0).to(self.host.device)
@@ -265,17 +265,15 @@ class Workspace:
     def _add_drafts(self, plan: Plan) -> None:
         """Let the rows of a narrow pass guess their next tokens."""
         is_narrow = not (plan.prompts or plan.starting or self.throttle.is_frugal)
-        if is_narrow and self.runner.checks_guesses:
-            guesses = self._drafter.propose(
-                plan.jobs, self.host.vocabulary, self.host.max_positions
-            )
-            self.scheduler.add_guesses(plan, guesses)
+        if is_narrow and self.runner.verifies_drafts:
+            drafts = self._drafter.propose(plan.jobs, self.host.vocabulary, self.host.max_positions)
+            self.scheduler.add_drafts(plan, drafts)
 
     def hold_drafts(self, plan: Plan, logits: torch.Tensor | None) -> torch.Tensor | None:
-        """Set the logits of `plan.guesses` aside, and return those of `plan.jobs`."""
-        if logits is None or not plan.guesses:
+        """Set the logits of `plan.drafts` aside, and return those of `plan.jobs`."""
+        if logits is None or not plan.drafts:
             return logits
-        counts = Counter(segment.job for segment in plan.guesses)
+        counts = Counter(segment.job for segment in plan.drafts)
         own, *others = logits.split([len(plan.jobs), *counts.values()])
         self.draft_logits = dict(zip(counts, others, strict=True))
         return own
@@ -294,7 +292,7 @@ class Workspace:
         sampler.draw(torch.stack([logits[0] for logits in right.values()]))
         sampler.send()
         for job in right:
-            self.scheduler.accept_guess(job)
+            self.scheduler.accept_draft_token(job)
         self.stats.accepted_tokens += len(right)
         self.stats.computed_tokens += len(right)
         return Burst(sampler, version, states=self._states_of(sampler.jobs))
@@ -306,7 +304,7 @@ class Workspace:
         scheduler = self.scheduler
         self._count(plan, reasons)
         scheduler.advance(plan)
-        self.runner.gallery.release(plan.starting)
+        self.runner.image_cache.release(plan.starting)
         states = self._states_of(plan.jobs[: len(plan.decoding)])
         if self.accelerators.has_bursts and scheduler.traits.keeps is not Keeping.ANSWERS:
             for job in scheduler.spent():  # its row need not wait for its last tokens
@@ -325,7 +323,7 @@ class Workspace:
         for reason in reasons if jobs else ():
             stats.count_step(reason)
         stats.computed_tokens += len(jobs) * plan.steps
-        stats.drafted_tokens += len(plan.guesses)
+        stats.drafted_tokens += len(plan.drafts)
         stats.reused_tokens += sum(scheduler.reused(job) for job in plan.starting if not job.tokens)
         stats.peak_batch_size = max(stats.peak_batch_size, len(jobs))
         if self.runner.kind.refills:

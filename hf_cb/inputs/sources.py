@@ -10,7 +10,7 @@ from ..core.fallback import Fallback
 from ..core.prompt import Prompt
 from ..core.source import Source
 from ..model import compat
-from ..model.digest import digest
+from ..model.checksum import digest
 from .padding import Batch, ReadOptions, RowNames, check_ids, check_tensor, read_mask
 
 

@@ -65,7 +65,7 @@ _unpatched: dict[
 ] = {}  # each of `_SHARED`, when it last had nothing patched in
 
 
-class Pinned:
+class ByIdentity:
     """A stand-in for a thing that is known only by its address, which Python reuses once it is freed.
 
     A weak reference equals nothing after that, and does not keep the model alive. What cannot have
@@ -81,7 +81,7 @@ class Pinned:
             self.get = lambda: thing
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pinned) and self.get() is other.get() is not None
+        return isinstance(other, ByIdentity) and self.get() is other.get() is not None
 
     def __hash__(self) -> int:
         return self._address
@@ -115,7 +115,7 @@ class Attributes:
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._seen: dict[int, int] = {}  # by address, a number for each thing
         self._alive: list[object] = []  # those things, so that no address is used twice
-        self._pinned: dict[type, int] = {}  # a number for each class of modules
+        self._class_numbers: dict[type, int] = {}  # a number for each class of modules
         self._depth, self._budget = 0, MAX_THINGS
         self._read_all(model, attention)
         del self._seen, self._alive
@@ -160,7 +160,7 @@ class Attributes:
         self._containers += compat.hook_tables(None)
         self._read_hooks(compat.hook_tables(None))
         self._read(function := ALL_ATTENTION_FUNCTIONS.get(attention))
-        kinds = dict.fromkeys(base for kind in self._pinned for base in kind.__mro__[:-1])
+        kinds = dict.fromkeys(base for kind in self._class_numbers for base in kind.__mro__[:-1])
         files = dict.fromkeys(getattr(thing, "__module__", "") for thing in (*kinds, function))
         for kind in kinds:
             self._read_class(kind)
@@ -206,7 +206,7 @@ class Attributes:
             if isinstance(holder := getattr(thing, "__self__", None), _CONTAINERS):
                 self._read(holder)
         elif isinstance(thing, type):
-            self.facts.append(Pinned(thing))
+            self.facts.append(ByIdentity(thing))
             if is_users(thing) and package_of(thing) not in sys.stdlib_module_names:
                 self._read_class(thing)
         else:
@@ -267,15 +267,15 @@ class Attributes:
         attributes, parts, hooks = vars(module), compat.parts_of(module), compat.hook_tables(module)
         self._modules.append(module)
         self._containers += attributes, *parts, *hooks
-        if (kind := type(module)) not in self._pinned:
-            self._pinned[kind] = len(self._pinned)
-            self.facts.append(Pinned(kind))
+        if (kind := type(module)) not in self._class_numbers:
+            self._class_numbers[kind] = len(self._class_numbers)
+            self.facts.append(ByIdentity(kind))
         names = attributes.keys() - _UNREAD
         if "forward" in names:
             names -= {hook.key for hook in self.hooks if hook.table is attributes}
             if attributes["forward"] == MethodType(type(module).forward, module):
                 names -= {"forward"}  # as a trainer leaves it when it unwraps the model
-        self.facts += self._pinned[kind], *map(len, parts), len(names)
+        self.facts += self._class_numbers[kind], *map(len, parts), len(names)
         for table in filter(None, parts):
             self._read_entries(table, table)
         self._read_entries(attributes, sorted(names))
@@ -351,7 +351,7 @@ class Attributes:
 
     def _read_object(self, thing: object) -> None:
         kind = type(thing)
-        self.facts.append(Pinned(kind))
+        self.facts.append(ByIdentity(kind))
         if isinstance(thing, _NOT_OF_A_PASS) or kind.__module__.startswith(_BOOKKEEPERS):
             return
         self.has_iterator |= isinstance(thing, Iterator)
@@ -364,7 +364,7 @@ class Attributes:
             self._read_inside(self._settings_of(thing))
         else:
             self.is_complete = False
-            self.facts.append(Pinned(thing))
+            self.facts.append(ByIdentity(thing))
 
     def _settings_of(self, thing: object) -> dict[str, Any]:
         """Return an object's attributes, without any that a library only notes for a backward pass."""

@@ -56,7 +56,7 @@ class Checksum(Values):
             super().__init__(part for tensor in filled for part in _sums(tensor))
 
 
-class Sample:
+class WeightSample:
     """Some values of each tensor, which are quick to read again. It comes in parts.
 
     The first part has a few values of every tensor, in which any step of training shows. With
@@ -131,3 +131,13 @@ def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield columns
     rest = words[rows * COLUMNS :]
     yield rest.clone() if rows else rest  # a view would hold on to a copy of the whole
+
+
+def digest(tensors: dict[str, torch.Tensor]) -> bytes:
+    content = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        content.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        flat = flat.as_strided(flat.shape, (1,))  # one element may have any stride
+        content.update(flat.view(torch.uint8).numpy().data)
+    return content.digest()

@@ -42,7 +42,7 @@ class Encoder:
 
     @cached_property
     def max_positions(self) -> int | None:
-        table = placer_in(self.module)
+        table = position_embedding_of(self.module)
         if not isinstance(table, nn.Embedding) or hasattr(table, compat.GROWS_TABLE):
             return None
         return table.num_embeddings - getattr(table, "offset", 0)
@@ -74,7 +74,7 @@ def as_output(states: torch.Tensor) -> BaseModelOutput:
     return output
 
 
-def placer_in(stack: nn.Module) -> nn.Module | None:
+def position_embedding_of(stack: nn.Module) -> nn.Module | None:
     """Find the layer that embeds positions, if it counts them on from the length of the cache."""
     layers = (module for module in stack.modules() if module is not stack)
     return next((layer for layer in layers if _takes_cache_length(type(layer).forward)), None)

@@ -21,7 +21,7 @@ import transformers
 from ..core.lazy import cached_property
 from . import compat
 from .attributes import Attributes
-from .checksum import Checksum, Kernel, Sample, can_read
+from .checksum import Checksum, Kernel, WeightSample, can_read
 from .compat import Model
 from .modes import autocast_dtype
 from .purity import first_that_writes
@@ -114,8 +114,8 @@ class Identity:
     def forget_content(self) -> None:
         vars(self).pop("content", None)
 
-    def sample(self, is_wide: bool) -> Sample:
-        return Sample(self._readable, is_wide)
+    def sample(self, is_wide: bool) -> WeightSample:
+        return WeightSample(self._readable, is_wide)
 
     def description(self) -> str | None:
         """Write the key as another process would have it. Return None if the model runs the user's code."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from . import compat
 from .code import layers_of, names_in, package_of
-from .patches import Patch, within
+from .patches import Patch, undoing, within, without
 
 T = TypeVar("T")
 
@@ -71,3 +72,19 @@ def _state_in_training(module: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = type(module).__getstate__(module)
     own = {name: value for name, value in state.items() if name != "__getstate__"}
     return own | {"training": True}
+
+
+def without_autocast(device: torch.device, action: Callable[[], T]) -> T:
+    if not torch.is_autocast_enabled(device.type):
+        return action()
+    return without(partial(torch.set_autocast_enabled, device.type), True, action)
+
+
+def without_cached_casts(action: Callable[[], T]) -> T:
+    """Run an action that would otherwise record the casts which autocast keeps, and outlive them.
+
+    A wrapper that enters autocast switches the cache on again, so it is also emptied.
+    """
+    torch.clear_autocast_cache()
+    action = partial(undoing, action, torch.clear_autocast_cache)
+    return without(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled(), action)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cache.memory import Download
-from .checksum import Checksum, Kernel, Sample
+from .checksum import Checksum, Kernel, WeightSample
 from .host import Host
 from .identity import Identity, Key
 
@@ -44,7 +44,7 @@ class Monitor:
         self._is_wide, self._turn = is_wide, 0
         self._last: _Reading | None = None
         self._content: Checksum | None = None  # since the last change, if it has been taken
-        self._sample: tuple[Identity, Sample] | None = None
+        self._sample: tuple[Identity, WeightSample] | None = None
         self._pending: deque[Check] = deque()
 
     @property
@@ -123,13 +123,13 @@ class Monitor:
         sample = self._sample_of(identity)
         self._last = _Reading(identity.key, identity.places, _send(sample, range(len(sample))))
 
-    def _sample_of(self, identity: Identity) -> Sample:
+    def _sample_of(self, identity: Identity) -> WeightSample:
         if not (self._sample and self._sample[0] is identity):
             self._sample = identity, identity.sample(self._is_wide)
         return self._sample[1]
 
 
-def _send(sample: Sample, parts: Iterable[int]) -> dict[int, Download]:
+def _send(sample: WeightSample, parts: Iterable[int]) -> dict[int, Download]:
     return {part: Download(sample.read(part).joined) for part in parts}
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..core.media import Media, Picture
+from .checksum import digest
 from .compat import Model
-from .digest import digest
 
 Tensors = dict[str, torch.Tensor]
 

@@ -49,8 +49,8 @@ class MixedLora(Op):
     def blank(self, *tensors: Any) -> Tensor:
         return tensors[0].new_zeros((len(tensors[0]), self.width))
 
-    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
-        x, choices, *factors = super().sample(tokens, *tensors)
+    def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        x, choices, *factors = super().dummy_arguments(tokens, *tensors)
         return x, torch.arange(tokens).to(choices)[:, None] % len(self.scales), *factors
 
 

@@ -11,19 +11,19 @@ import torch
 from ..core.source import SourceView, Visibility
 from .base import Op, noise
 from .plain.attention import attend, write
-from .plain.call import Call
+from .plain.attention_call import AttentionCall
 
 if TYPE_CHECKING:
     from .pack import Pack
 
-SAMPLE_DISTANCES = 801  # of a made-up bias; more than any made-up pass needs
+DUMMY_DISTANCES = 801  # of a made-up bias; more than any made-up pass needs
 
 
 @dataclass(frozen=True)
 class Attention(Op):
     """This op stores a layer's new keys and values, and lets each token attend to its own row.
 
-    Its arguments are a `Call`'s query, key, value, sinks and bias. Its state is the pack's pools.
+    Its arguments are a `AttentionCall`'s query, key, value, sinks and bias. Its state is the pack's pools.
     """
 
     layer: int
@@ -37,7 +37,7 @@ class Attention(Op):
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         query, key, value, sinks, bias = tensors
-        call = Call(query, key, value, self.scale, self.softcap, sinks, bias)
+        call = AttentionCall(query, key, value, self.scale, self.softcap, sinks, bias)
         block_table = pack.block_table(self.visibility)
         layer = pack.pools.layer(self.layer, block_table, key, value)
         if self.only_stores:
@@ -54,9 +54,9 @@ class Attention(Op):
         states = [t if t.stride(3) == 1 else t.contiguous() for t in states]
         return *states, None if sinks is None else sinks.float().contiguous(), bias
 
-    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
-        *others, bias = super().sample(tokens, *tensors)
-        return *others, None if bias is None else noise(len(bias), SAMPLE_DISTANCES).to(bias)
+    def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        *others, bias = super().dummy_arguments(tokens, *tensors)
+        return *others, None if bias is None else noise(len(bias), DUMMY_DISTANCES).to(bias)
 
     @property
     def variety(self) -> Hashable:

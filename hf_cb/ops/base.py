@@ -56,7 +56,7 @@ class Op(ABC):
         """Bring the arguments into the form that kernels need. This is recorded too."""
         return tensors
 
-    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+    def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
         """Make up arguments like these, for so many `tokens`, on which to check a kernel."""
         made = list(tensors)
         for place, (tensor, axis) in enumerate(zip(tensors, self.axes, strict=False)):
@@ -89,3 +89,15 @@ def noise(*shape: int, seed: int = 0) -> torch.Tensor:
     """Draw normal numbers on the CPU, and leave the global generator alone."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+class Unsupported(ValueError):
+    """The model does something that this runner cannot reproduce."""
+
+
+class WindowOnlyInCache(Unsupported):
+    """No mask has the window: the cache forgets, so how a prompt is cut up changes the result."""
+
+
+class CannotReplay(Exception):
+    """A pass depends on something that a recording would miss. The message says what, to the user."""

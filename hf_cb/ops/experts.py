@@ -43,8 +43,8 @@ class ExpertProduct(Op):
         x, index, *others = tensors
         return x.contiguous(), index.long().contiguous(), *others
 
-    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
-        x, index, weight, bias = super().sample(tokens, *tensors)
+    def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+        x, index, weight, bias = super().dummy_arguments(tokens, *tensors)
         few = min(len(weight), index.shape[1] + 1)
         index = noise(tokens, few).topk(index.shape[1]).indices.to(index)
         return x, index, weight[:few], None if bias is None else bias[:few]

@@ -18,10 +18,10 @@ from ..model import compat
 from ..model.host import Host
 from ..model.patches import Patch, ReplacedName, owner
 from . import experts
-from .errors import Unsupported
+from .base import Unsupported
 from .mixers import InPool
 from .pack import Pattern, current_pack
-from .plain.call import Call
+from .plain.attention_call import AttentionCall
 
 NAME = "hf_cb_packed"
 
@@ -162,7 +162,7 @@ def read_call(
     value: torch.Tensor,
     options: dict[str, Any],
     bias: torch.Tensor | None = None,
-) -> Call:
+) -> AttentionCall:
     """Read the arguments that a layer gives to transformers' attention interface."""
     if not _KNOWN.issuperset(options):
         for name in (name for name in options.keys() - _KNOWN if options[name] is not None):
@@ -176,4 +176,4 @@ def read_call(
         scale = size**-0.5
     if (softcap := options.get("softcap")) and owner.skips_softcap:
         softcap = None
-    return Call(query, key, value, scale, softcap, options.get("s_aux"), bias)
+    return AttentionCall(query, key, value, scale, softcap, options.get("s_aux"), bias)

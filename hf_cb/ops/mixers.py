@@ -18,7 +18,7 @@ from transformers.activations import ACT2FN
 
 from ..model.code import innermost, is_users, names_in, reach_users_code, rebound
 from ..model.patches import Patch, replace_forward
-from .errors import Unsupported
+from .base import Unsupported
 from .pack import current_pack
 from .plain.recurrent import DeltaRule
 from .recurrent import Convolution, Scan

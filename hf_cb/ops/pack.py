@@ -10,7 +10,7 @@ import torch
 
 from ..cache import Pools
 from ..cache.memory import upload
-from ..cache.states import Move, StateTable
+from ..cache.states import StateTable, Transition
 from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
 from ..model.patches import owner
@@ -18,10 +18,10 @@ from ..scheduling.block_table import BlockTable
 from ..scheduling.plan import Segment
 from .attention import Attention
 from .base import Apply, Op, run_plainly
-from .plain.call import Call
+from .plain.attention_call import AttentionCall
 
-SAMPLE_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
-SAMPLE_ROOM = 5  # slots for each
+DUMMY_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
+DUMMY_ROOM = 5  # slots for each
 
 
 class Pattern(NamedTuple):
@@ -65,7 +65,7 @@ class Pack:
     kernels: Apply = staticmethod(run_plainly)
     is_live = True  # and not being recorded
     is_trial = False  # it may take its time to check the model
-    latest: Call | None = None  # of `attend`
+    latest: AttentionCall | None = None  # of `attend`
     patch_key: Hashable = None
     modules: Sequence[torch.nn.Module] = ()  # the model's, for a replay's ops to find their layers
     # If it has variants, and is no made-up pass: its segments, and the adapters that they choose.
@@ -159,7 +159,7 @@ class Pack:
         self.states += 1
         return self.states - 1
 
-    def attend(self, call: Call, window: Window) -> torch.Tensor:
+    def attend(self, call: AttentionCall, window: Window) -> torch.Tensor:
         """Store the new keys and values, and attend. Layers are told apart by their order.
 
         We store what attention receives, not what the model would cache. So MLA, shared keys and
@@ -169,7 +169,7 @@ class Pack:
         return self.attend_in(self.calls - 1, call, window)
 
     def attend_in(
-        self, index: int, call: Call, visibility: Visibility, only_stores: bool = False
+        self, index: int, call: AttentionCall, visibility: Visibility, only_stores: bool = False
     ) -> torch.Tensor:
         op = Attention(index, visibility, call.scale, call.softcap, only_stores)
         return self.apply(op, call.query, call.key, call.value, call.sinks, call.bias)
@@ -184,21 +184,21 @@ def current_pack() -> Pack:
     return pack
 
 
-def sample_pack(kernels: Apply, windows: list[Window], like: Pack | None = None) -> Pack:
+def dummy_pack(kernels: Apply, windows: list[Window], like: Pack | None = None) -> Pack:
     """Make a pack of two short prompts for a check, with a cache of its own."""
     pools = Pools()
-    pools.sizes[FULL] = 2 * SAMPLE_ROOM
+    pools.sizes[FULL] = 2 * DUMMY_ROOM
     pack = Pack(_two_prompts, pools, kernels, windows)
     first, second = (state.slot for state in pools.states.take(2))
-    pack.state_table = StateTable([Move(0, 3, 0, first), Move(3, 5, 0, second)], rows=0)
+    pack.state_table = StateTable([Transition(0, 3, 0, first), Transition(3, 5, 0, second)], rows=0)
     if like:
         pack.begin(windows, like)
-        pack.inputs = like.inputs_for(len(SAMPLE_POSITIONS))
+        pack.inputs = like.inputs_for(len(DUMMY_POSITIONS))
     return pack
 
 
 def _two_prompts(visibility: Visibility) -> BlockTable:
-    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [SAMPLE_ROOM, 0, 2]])
+    bounds, extents = np.array([0, 3, 5]), np.array([[0, 0, 3], [DUMMY_ROOM, 0, 2]])
     window, is_causal = (visibility, True) if isinstance(visibility, Window) else (FULL, False)
     stores = visibility is not SourceView.ACROSS
     return BlockTable(window, FULL, 0, bounds, np.arange(3), extents, None, is_causal, stores)

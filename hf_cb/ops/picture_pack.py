@@ -9,11 +9,10 @@ import torch
 
 from ..core.window import Window
 from ..scheduling.plan import Segment
-from .base import Op
-from .errors import Unsupported
+from .base import Op, Unsupported
 from .pack import Pack, Pattern
 from .plain.attention import attend_by_mask
-from .plain.call import Call
+from .plain.attention_call import AttentionCall
 
 
 class PicturePack(Pack):
@@ -34,7 +33,7 @@ class PicturePack(Pack):
     def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Pattern:
         return pattern
 
-    def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:
+    def attend(self, call: AttentionCall, window: Window | Pattern) -> torch.Tensor:
         assert isinstance(window, Pattern)
         pattern, index, window = window, self.calls, self.layers[self.calls]
         output = super().attend(call, window)
@@ -75,7 +74,7 @@ class ListeningPack(Pack):
     def apply(self, op: Op, *tensors: torch.Tensor | None) -> torch.Tensor:
         return op.blank(*tensors)
 
-    def attend(self, call: Call, window: Window | Pattern) -> torch.Tensor:
+    def attend(self, call: AttentionCall, window: Window | Pattern) -> torch.Tensor:
         assert isinstance(window, Window)
         self.layers.append(window)
         self.calls += 1

@@ -18,11 +18,9 @@ from ..model import compat
 from ..model.code import is_users, package_of
 from ..model.modes import autocast_dtype, under_autocast
 from ..model.patches import Patch, replace_forward
-from .base import Apply, Op
-from .errors import CannotReplay
-from .linear import Linear
+from .base import Apply, CannotReplay, Op
+from .linear import DTYPES, Linear, Scaling
 from .pack import Pack, current_pack
-from .plain.products import DTYPES, Scaling
 
 _LIBRARIES = ("torchao", "bitsandbytes")
 

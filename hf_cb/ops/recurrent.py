@@ -65,9 +65,9 @@ class Scan(Op):
     def arranged(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
-    def sample(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
+    def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
         """Keep the state bounded: keys are short, it decays, and strengths lie between 0 and 1."""
-        query, key, value, decay, strength, rates = super().sample(tokens, *tensors)
+        query, key, value, decay, strength, rates = super().dummy_arguments(tokens, *tensors)
         decay = decay.abs() * (-0.1 if rates is None else 0.1)  # rates are negative
         strength = None if strength is None else strength.sigmoid()
         return query, torch.nn.functional.normalize(key, dim=-1), value, decay, strength, rates

@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..backends.choice import target_for
 from ..backends.switches import read_switches
 from ..cache.memory import is_out_of_memory, return_freed_pages
 from ..core.fallback import Fallback
@@ -30,19 +29,18 @@ from ..model.host import ChangedByTrial, Host
 from ..model.patches import Patch, with_patches
 from ..model.pictures import PIXELS, inputs_for_stock
 from ..ops import quantised
-from ..ops.base import Op
-from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..ops.base import Op, Unsupported, WindowOnlyInCache
 from ..runners import kinds
-from ..runners.base import Kind, Runner
+from ..runners.accelerators import target_for
+from ..runners.base import Runner, RunnerKind, hand_out
 from ..runners.cohorts import Cohort
 from ..runners.packed import PackedRunner
 from ..runners.padded import PaddedRunner
 from ..runners.padded_cache import INDEXED, TENSORS
-from ..runners.results import hand_out
-from ..scheduling.plan import Allowance, Traits
+from ..scheduling.plan import StepBudget, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.tree import Sharing
-from .made_up import BatchTrace, made_up_ids, made_up_source, stock_inputs
+from .dummy import BatchTrace, dummy_ids, dummy_source, stock_inputs
 from .proof import Fault, fault_in_packing
 from .users_code import examine
 from .verdicts import Choice, kept_or_made
@@ -61,14 +59,14 @@ def choose_runner(host: Host) -> Choice:
     """Pick the fastest runner that gives stock's answers for the model as it is now."""
 
     def choose() -> Choice:
-        objection = examine(host)
+        fallback = examine(host)
         try:
-            if not objection:
+            if not fallback:
                 prove = partial(host.trial, partial(_proves_again, host))
                 return kept_or_made(host, partial(_probe, host), prove=prove)
         except ChangedByTrial as change:
-            objection = Fallback(str(change), needs_batch=True)
-        return replace(stock_steps(host, objection.reason), objection=objection)
+            fallback = Fallback(str(change), needs_batch=True)
+        return replace(stock_steps(host, fallback.reason), fallback=fallback)
 
     return host.borrow(choose)
 
@@ -79,8 +77,8 @@ def stock_steps(host: Host, reason: str | None) -> Choice:
     return Choice(kinds.STATEFUL if has_state else kinds.STOCK_STEPS, reason)
 
 
-def obstacle_to_pictures(
-    host: Host, kind: Kind, topic: str, sample: Callable[[], Job]
+def why_no_images(
+    host: Host, kind: RunnerKind, topic: str, sample: Callable[[], Job]
 ) -> str | None:
     """Say why a runner cannot take images. We cannot make them up, so this probes a `sample` of the caller's."""
 
@@ -92,7 +90,7 @@ def obstacle_to_pictures(
     return kept_or_made(host, probe, topic).why_not_faster
 
 
-def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
+def _try_pictures(kind: RunnerKind, host: Host, job: Job) -> str | None:
     """Run the prompt twice: once whole, and once in two pieces, the first of them in its pass."""
     assert job.prompt.media
     texts = _texts(host)
@@ -105,7 +103,7 @@ def _try_pictures(kind: Kind, host: Host, job: Job) -> str | None:
         runner = kind.start(host, Stats())
         if _tower_mixes(runner, job.prompt.media.pictures[0]):
             return "the features of an image depend on the other images in its batch"
-        runner.gallery.max_pictures = 1  # stock had them together
+        runner.image_cache.max_pictures = 1  # stock had them together
         logits = drive(runner, dict.fromkeys(jobs, answer), tokens=job.prompt.width * 3 // 2)
     except Fallback:
         raise
@@ -124,8 +122,8 @@ def _tower_mixes(runner: Runner, picture: Picture) -> bool:
     """Tell whether a picture's features change when another one, made from it, shares its batch."""
     other = copy.copy(picture)
     other.inputs = picture.inputs | {PIXELS: 1 - picture.inputs[PIXELS].flip(-1)}
-    alone = runner.gallery.features([picture])[0]
-    together = runner.gallery.features([other, picture])[1]
+    alone = runner.image_cache.features([picture])[0]
+    together = runner.image_cache.features([other, picture])[1]
     tolerance = _tolerance(runner.host, alone[0], None)
     return any(_distance(*pair) > tolerance for pair in zip(together, alone, strict=True))
 
@@ -237,7 +235,7 @@ def _try_runners(host: Host) -> Choice:
 
 
 def _try(
-    kind: Kind, host: Host, texts: list[list[int]], agrees: Callable[[torch.Tensor], bool]
+    kind: RunnerKind, host: Host, texts: list[list[int]], agrees: Callable[[torch.Tensor], bool]
 ) -> Runner | Unsupported:
     """Return the runner as its trial left it, or what is wrong with it."""
 
@@ -268,7 +266,7 @@ def _try(
 
 
 def _texts(host: Host) -> list[list[int]]:
-    tokens = iter(made_up_ids(host, sum(map(sum, SHAPES))))
+    tokens = iter(dummy_ids(host, sum(map(sum, SHAPES))))
     return [[next(tokens) for _ in range(width + steps)] for width, steps in SHAPES]
 
 
@@ -305,7 +303,7 @@ def _run(runner: Runner, texts: list[list[int]], lie: int) -> tuple[torch.Tensor
     runner.length_watch.lie = lie
     answers = {}
     for i, (width, steps) in enumerate(SHAPES):
-        prompt = Prompt("", tuple(texts[i][:width]), source=made_up_source(runner.host, i))
+        prompt = Prompt("", tuple(texts[i][:width]), source=dummy_source(runner.host, i))
         answers[Job(i, prompt, JobOptions(steps))] = texts[i][width:]
     # Sources are never cut, and two must meet in one pass.
     tokens = max(job.prompt.width + 1 if job.prompt.source else CHUNK for job in answers)
@@ -317,10 +315,10 @@ def drive(runner: Runner, answers: dict[Job, list[int]], tokens: int) -> torch.T
     jobs = list(answers)
     scheduler = Scheduler(replace(runner.traits(Traits({FULL: 1})), sharing=Sharing.NOTHING))
     scheduler.add(jobs)
-    allowance = Allowance(rows=2, tokens=tokens) if runner.kind.refills else Allowance(rows=3)
+    budget = StepBudget(rows=2, tokens=tokens) if runner.kind.refills else StepBudget(rows=3)
     logits: dict[Job, list[torch.Tensor]] = {job: [] for job in jobs}
     while scheduler:
-        plan = scheduler.plan(allowance)
+        plan = scheduler.plan(budget)
         runner.follow(plan)
         rows = hand_out(plan, runner.run(plan))
         scheduler.advance(plan)

@@ -21,7 +21,7 @@ from ..model.hooks import Hook, with_stand_ins
 from ..model.host import ChangedByTrial, Host
 from ..model.patches import Patch, with_patches
 from ..replay.trace import Event, Storage, TensorRef, Trace
-from .made_up import BatchTrace
+from .dummy import BatchTrace
 from .proof import TokenAxes
 from .sizes import SizeGuard
 

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..backends.choice import target_for
-from ..backends.payoff import WorkEstimate
+from ..backends.base import WorkEstimate
 from ..backends.switches import read_switches
 from ..core import disk
 from ..core.fallback import Fallback
@@ -22,8 +21,9 @@ from ..core.window import Window
 from ..model.checksum import Checksum
 from ..model.host import Host
 from ..model.identity import Identity, Key
-from ..model.kept import file_under, kept_for
-from ..runners.base import Kind
+from ..model.record import lru_put, record_of
+from ..runners.accelerators import target_for
+from ..runners.base import RunnerKind
 from ..runners.kinds import BY_KEY
 from ..scheduling.plan import Traits
 
@@ -37,12 +37,12 @@ MAX_VERDICTS = 16  # in memory, for one model
 class Choice:
     """The runner for a model, with what the scheduler needs to know of it."""
 
-    kind: Kind
+    kind: RunnerKind
     why_not_faster: str | None = None
     costs: Traits = field(default_factory=Traits)
     shares: dict[str, float] = field(default_factory=dict)  # of the cache, on each device
     is_proven: bool = False  # it holds for any weights
-    objection: Fallback | None = None  # if it is the user's code that needs this runner
+    fallback: Fallback | None = None  # if it is the user's code that needs this runner
 
 
 class _Verdict(NamedTuple):
@@ -68,7 +68,7 @@ def repays_probe(host: Host, job: Job) -> bool:
     ):
         return True
     if not (kind := target_for(host.device, switches)):
-        return job.options.rules.may_guess
+        return job.options.rules.may_draft
     work = WorkEstimate(host.weights)
     work.add([job], 1)
     return job.options.budget > MIN_BUDGET and kind.repays(work)
@@ -85,7 +85,7 @@ def kept_or_made(
     `topic` tells apart the probes of one model. `prove` repeats the proof alone, which is enough if
     only floats have changed, as in a sweep over an adapter's scale.
     """
-    identity, verdicts = host.identity, kept_for(host.model).verdicts
+    identity, verdicts = host.identity, record_of(host.model).verdicts
     old: _Verdict | None = verdicts.get((topic, identity.key.layout))
     if old and old.holds_for(identity):
         return old.choice
@@ -95,7 +95,7 @@ def kept_or_made(
         choice = _from_disk_or_made(host, probe, topic)
     for one in (identity, host.identity):  # a first pass may have set some attributes
         verdict = _Verdict(choice, one.key, None if choice.is_proven else one.content)
-        file_under(verdicts, (topic, one.key.layout), verdict, MAX_VERDICTS)
+        lru_put(verdicts, (topic, one.key.layout), verdict, MAX_VERDICTS)
     return choice
 
 

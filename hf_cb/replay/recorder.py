@@ -13,8 +13,7 @@ import torch
 
 from ..cache.memory import is_out_of_memory
 from ..model import compat
-from ..ops.base import Op
-from ..ops.errors import CannotReplay
+from ..ops.base import CannotReplay, Op
 from ..ops.recording import Gather, Node, Operation, Recording
 from ..ops.views import Buffer, Constant, View
 from .trace import Event, PackedTrace, Storage, TensorRef

@@ -11,21 +11,21 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ..backends.base import Forward, Playback, PlaybackFailed, Target
-from ..backends.checks import logits_agree, passes
+from ..backends.self_check import logits_agree, passes
 from ..backends.switches import VARIABLE
 from ..model import compat
 from ..model.host import Host
 from ..model.identity import Identity
-from ..model.kept import file_under, kept_for
+from ..model.modes import without_cached_casts
 from ..model.patches import with_patches
+from ..model.record import lru_put, record_of
 from ..ops import quantised
-from ..ops.autocast import without_cached_casts
-from ..ops.errors import CannotReplay
-from ..ops.pack import Pack, sample_pack
+from ..ops.base import CannotReplay
+from ..ops.pack import Pack, dummy_pack
 from ..ops.steps import Lowered
 from . import trial
+from .foreign_code import why_not_recordable
 from .lowering import lower
-from .obstacles import obstacle_in
 from .recorder import Recorder
 
 MAX_KEPT = 8  # recordings of a model: with its adapter on and off, and under different patches
@@ -102,27 +102,27 @@ class Replayer:
             self._identity, self._found = identity, {}
         forms = ((name, t.dtype, t.shape[2:]) for name, t in pack.inputs.items())
         if (patches := (pack.patch_key, *forms)) not in self._found:
-            found = self._obstacle(identity) or self._look_up(forward, pack, identity, patches)
-            file_under(self._found, patches, found, MAX_KEPT)
+            found = self._why_untrusted(identity) or self._look_up(forward, pack, identity, patches)
+            lru_put(self._found, patches, found, MAX_KEPT)
         return self._found[patches]
 
-    def _obstacle(self, identity: Identity) -> str | None:
+    def _why_untrusted(self, identity: Identity) -> str | None:
         """Say why no recording could be trusted, if that is so."""
         if not (identity.is_complete or self.host.is_undisturbed):
             return (
                 "it has modules or patched functions of your own, whose settings your code could "
                 "change between two steps (a `generate` call without callbacks is replayed)"
             )
-        return obstacle_in(self.host.modules, quantised.is_quantised_layer)
+        return why_not_recordable(self.host.modules, quantised.is_quantised_layer)
 
     def _look_up(
         self, forward: Forward, pack: Pack, identity: Identity, patches: Hashable
     ) -> Playback | str:
         """Go down from the fastest playback. What is kept for later calls must not refer to the model."""
-        record, target = kept_for(self.host.model), self.target
+        record, target = record_of(self.host.model), self.target
         key = target.key, identity.key, patches, self.name
         kept = record.recordings.get(key) or Recorded(self._lowered(forward, pack, identity))
-        file_under(record.recordings, key, kept, MAX_KEPT)
+        lru_put(record.recordings, key, kept, MAX_KEPT)
         try:
             if isinstance(kept.lowered, Lowered):
                 playback: Playback | None = self._link(kept.lowered)
@@ -153,7 +153,7 @@ class Replayer:
     def _record(self, forward: Forward, pack: Pack, identity: Identity) -> Lowered:
         """Record, lower and check a pass."""
         host, target = self.host, self.target
-        live, replayed = (sample_pack(target.apply, pack.windows, pack) for _ in "12")
+        live, replayed = (dummy_pack(target.apply, pack.windows, pack) for _ in "12")
         replayed.is_trial, steps = (
             True,
             TRIAL_STEPS * (target.has_bursts and self.name != "encoder"),

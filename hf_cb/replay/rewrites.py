@@ -11,8 +11,7 @@ import torch
 from ..backends.base import Target
 from ..model import compat
 from ..ops.adapters import MixedLora
-from ..ops.linear import Linear
-from ..ops.low_rank import LowRank
+from ..ops.linear import Linear, LowRank
 from ..ops.recording import Gather, Node, Operation
 from ..ops.views import Constant, View
 

@@ -8,22 +8,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..cache.states import Move, StateTable
+from ..cache.states import StateTable, Transition
 from ..core.source import Visibility
 from ..model.host import Host
-from ..ops.pack import SAMPLE_POSITIONS, Pack
+from ..ops.pack import DUMMY_POSITIONS, Pack
 from ..scheduling.block_table import BlockTable
 
-LAST_TOKENS = [2, 4]  # of the two prompts in a `sample_pack`
+LAST_TOKENS = [2, 4]  # of the two prompts in a `dummy_pack`
 
 
 def results_of(
     run: Callable[[Pack], torch.Tensor], pack: Pack, host: Host, steps: int
 ) -> list[torch.Tensor]:
-    """Run a `sample_pack`'s prompts, and then a burst of so many steps. Returns the logits, and what is cached."""
+    """Run a `dummy_pack`'s prompts, and then a burst of so many steps. Returns the logits, and what is cached."""
     size = host.text_config.vocab_size
-    ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(len(SAMPLE_POSITIONS))]
-    results = [run(pack.load(ids, SAMPLE_POSITIONS, LAST_TOKENS))]
+    ids = [size // 4 + 7919 * i % max(size // 2, 1) for i in range(len(DUMMY_POSITIONS))]
+    results = [run(pack.load(ids, DUMMY_POSITIONS, LAST_TOKENS))]
     if steps:
         rows = _rows_after(pack, steps)
         results.append(run(rows))
@@ -41,9 +41,9 @@ def _rows_after(prompts: Pack, steps: int) -> Pack:
     rows = Pack(block_table, prompts.pools, prompts.kernels, prompts.windows)
     rows.begin(prompts.windows, prompts)
     rows.inputs, rows.is_trial, rows.has_prompts = prompts.inputs_for(2), prompts.is_trial, False
-    slots = [move.target for move in prompts.state_table.moves]
-    rows.state_table = StateTable([Move(i, i + 1, s, s) for i, s in enumerate(slots)], rows=2)
-    return rows.load(prompts.ids[:2], [SAMPLE_POSITIONS[i] + 1 for i in LAST_TOKENS], [0, 1], steps)
+    slots = [transition.target for transition in prompts.state_table.transitions]
+    rows.state_table = StateTable([Transition(i, i + 1, s, s) for i, s in enumerate(slots)], rows=2)
+    return rows.load(prompts.ids[:2], [DUMMY_POSITIONS[i] + 1 for i in LAST_TOKENS], [0, 1], steps)
 
 
 def _last_cached(pack: Pack) -> list[torch.Tensor]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from ..backends.base import Target
-from ..backends.choice import target_for
-from ..backends.payoff import WorkEstimate
-from ..backends.switches import VARIABLE, read_switches
+import torch
+
+from ..backends.base import Target, WorkEstimate
+from ..backends.cpu.target import CpuTarget
+from ..backends.cuda.target import CudaTarget
+from ..backends.switches import VARIABLE, Switches, read_switches
 from ..cache.memory import is_out_of_memory
 from ..core.job import Job
 from ..model.host import Host
-from ..model.kept import kept_for
 from ..model.patches import Patch
+from ..model.record import record_of
 
 SMALL_CALL = f"the call is too small to earn back a recording ({VARIABLE}=always makes one anyway)"
 MIN_PAUSE = 16  # steps
@@ -65,7 +67,9 @@ class Accelerators:
 
     def _start(self, kind: type[Target]) -> None:
         try:
-            self._try_to_start(kind(self.host.device, self._work, kept_for(self.host.model).copies))
+            self._try_to_start(
+                kind(self.host.device, self._work, record_of(self.host.model).copies)
+            )
         except BaseException as error:
             if not is_out_of_memory(error):
                 raise
@@ -104,3 +108,10 @@ class Accelerators:
         if self._kind or self.target.names:
             self._why_off = reason
         self.target, self._kind = Target(self.host.device), None
+
+
+def target_for(device: torch.device, switches: Switches) -> type[Target] | None:
+    """Return None if only plain PyTorch is left. On a CPU, the CUDA code runs only if it is named."""
+    if device.type == "cuda" or switches.named & {"triton", "graphs"}:
+        return CudaTarget if "triton" in switches.on else None
+    return CpuTarget if device.type == "cpu" and switches.on else None

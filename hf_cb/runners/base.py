@@ -16,10 +16,10 @@ from ..core.stats import Stats
 from ..core.window import Window
 from ..model.compat import tensors_in
 from ..model.host import Host
-from ..scheduling.plan import Keeping, Plan, Traits, Upkeep
+from ..scheduling.plan import Keeping, Plan, PoolUpdate, Traits
 from ..scheduling.tree import Piece
 from .accelerators import Accelerators
-from .gallery import Gallery
+from .image_cache import ImageCache
 from .variants import Variants
 
 
@@ -39,7 +39,7 @@ class LengthWatch:
 
 
 @dataclass(frozen=True)
-class Kind:
+class RunnerKind:
     """A kind is a way to run a model, with what it can do. `kinds.py` lists them."""
 
     key: str  # tells it from the others, as on disk
@@ -66,7 +66,7 @@ class Prefilled(NamedTuple):
 class Results(NamedTuple):
     """This is what a runner has made of a plan."""
 
-    rows: torch.Tensor | None  # the logits of `plan.decoding`, then of `plan.guesses`
+    rows: torch.Tensor | None  # the logits of `plan.decoding`, then of `plan.drafts`
     prompts: list[Prefilled]  # for each of `plan.prompts`
     starting: torch.Tensor | None = None  # those of `plan.starting`, if no piece has them
 
@@ -77,10 +77,12 @@ class Runner(ABC):
     can_repeat = True  # whether its rows are still whole after a step that failed
     keeps = Keeping.ANSWERS  # what a later prompt can go on from
 
-    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+    def __init__(
+        self, kind: RunnerKind, host: Host, stats: Stats, accelerators: Accelerators
+    ) -> None:
         self.kind, self.host, self.stats, self.accelerators = kind, host, stats, accelerators
         self.length_watch = LengthWatch()
-        self.gallery = Gallery(host, accelerators)
+        self.image_cache = ImageCache(host, accelerators)
         self.variants = Variants(host, mixes_adapters=kind.max_rows != 1)
         # Why the latest pass ran the model's own Python, or None if it was replayed.
         self.live_reason: str | None = (
@@ -110,17 +112,17 @@ class Runner(ABC):
         return False
 
     @property
-    def checks_guesses(self) -> bool:
-        """Whether it runs `plan.guesses`."""
+    def verifies_drafts(self) -> bool:
+        """Whether it runs `plan.drafts`."""
         return False
 
-    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
+    def fork(self, parents: dict[Job, Job], updates: dict[Window, PoolUpdate]) -> None:
         """Give these beams the keys and the recurrent state of their parents."""
-        self.pools.follow(upkeep)
+        self.pools.follow(updates)
 
     def follow(self, plan: Plan) -> None:
         started = time.perf_counter()
-        self.stats.trim_bytes_moved += self.pools.follow(plan.upkeep)
+        self.stats.trim_bytes_moved += self.pools.follow(plan.updates)
         self.stats.trim_seconds += time.perf_counter() - started
 
     def drop_cache(self, kept: Pools | None = None) -> None:
@@ -135,13 +137,13 @@ class Runner(ABC):
     def forget_weights(self) -> None:
         """The model has changed. Drop what was derived from it, but for the keys and values."""
         self.accelerators.forget_weights()
-        self.gallery.forget_weights()
+        self.image_cache.forget_weights()
         self.variants.forget_weights()
 
     @property
     def has_copies(self) -> bool:
         """Whether it holds anything that was derived from the weights, besides keys and values."""
-        return self.accelerators.target.has_copies or self.gallery.has_features
+        return self.accelerators.target.has_copies or self.image_cache.has_features
 
     def refresh(self) -> None:  # noqa: B027
         """Make again, in place, what is made from the weights and does not count among its copies."""
@@ -170,3 +172,28 @@ def bytes_in(things: object) -> int:
     """The memory behind the tensors in nested containers, counting each allocation once."""
     storages = (tensor.untyped_storage() for tensor in tensors_in(things))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def hand_out(plan: Plan, results: Results) -> torch.Tensor | None:
+    """Fill the plan's pieces, and return the logits of `plan.jobs`, if it has any."""
+    ends = {}
+    for segment, (logits, _) in zip(plan.prompts, results.prompts, strict=True):
+        job, scored = segment.job, segment.scored
+        if logits is not None and scored and job.options.rules.scorer:
+            job.options.rules.scorer(job, scored.start, logits[: len(scored)])
+        if logits is not None and segment.ends_a_prompt:
+            ends[segment.pieces[-1]] = logits[-1]
+    if ends:  # a copy, or each piece would hold on to the logits of the whole pass
+        for piece, row in zip(ends, torch.stack(list(ends.values())).unbind(), strict=True):
+            piece.logits = row
+    for segment, (_, state) in zip(plan.prompts, results.prompts, strict=True):
+        segment.pieces[-1].state, segment.pieces[-1].filled = state, segment.last
+
+    parts = [] if results.rows is None else [results.rows]
+    if results.starting is not None:
+        parts.append(results.starting)
+    elif plan.starting:
+        parts.append(
+            torch.stack([p.logits for p in plan.starting.values() if p.logits is not None])
+        )
+    return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)

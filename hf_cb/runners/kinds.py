@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .base import Kind
+from .base import RunnerKind
 from .cohorts import CohortRunner, StatefulRunner
 from .packed import PackedRunner
 from .padded import PaddedRunner
 from .seq2seq import DecoderRunner, Seq2SeqRunner
 
-PACKED = Kind("packed", "packed", PackedRunner, cuts_typed_prompts=True)
+PACKED = RunnerKind("packed", "packed", PackedRunner, cuts_typed_prompts=True)
 # For a model that counts positions on from the length of its cache, as Llama 4 does.
 COUNTING = replace(PACKED, key="counting", counts_from_cache=True)
-PADDED = Kind("padded", "padded", PaddedRunner)
+PADDED = RunnerKind("padded", "padded", PaddedRunner)
 # For a model that takes a prompt only in one piece, as some state-space layers do.
 WHOLE_PROMPTS = replace(PADDED, key="whole prompts", takes_chunks=False)
-COHORTS = Kind("cohorts", "cohorts", CohortRunner, refills=False)
+COHORTS = RunnerKind("cohorts", "cohorts", CohortRunner, refills=False)
 
 SEQ2SEQ = replace(PACKED, key="seq2seq", runner=Seq2SeqRunner)
 DECODER = replace(PACKED, key="decoder", runner=DecoderRunner)

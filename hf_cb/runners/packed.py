@@ -20,19 +20,19 @@ from ..core.stats import Stats
 from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
-from ..model.kept import kept_for
 from ..model.patches import Patch, owner
+from ..model.record import record_of
 from ..ops import interface, mixers
-from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..ops.base import Unsupported, WindowOnlyInCache
 from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
 from ..replay.replayer import Replayer
-from ..scheduling.plan import Keeping, Plan, Segment, Traits, Upkeep
+from ..scheduling.plan import Keeping, Plan, PoolUpdate, Segment, Traits
 from ..scheduling.tree import Sharing
 from .accelerators import Accelerators
-from .base import Kind, Prefilled, Results, Runner
-from .gallery import shown_in
-from .states import RowStates
+from .base import Prefilled, Results, Runner, RunnerKind
+from .image_cache import shown_in
+from .row_states import RowStates
 
 
 class PackedRunner(Runner):
@@ -41,7 +41,9 @@ class PackedRunner(Runner):
     attention_name = interface.NAME
     _burst: tuple[Pack, Callable[[], torch.Tensor]] | None  # its pack, and what runs a step
 
-    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+    def __init__(
+        self, kind: RunnerKind, host: Host, stats: Stats, accelerators: Accelerators
+    ) -> None:
         super().__init__(kind, host, stats, accelerators)
         if not host.cache_argument:
             raise Unsupported("its forward takes no cache")
@@ -116,11 +118,11 @@ class PackedRunner(Runner):
         return not self.host.rope
 
     @property
-    def checks_guesses(self) -> bool:
+    def verifies_drafts(self) -> bool:
         return not self.host.rope
 
-    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
-        super().fork(parents, upkeep)
+    def fork(self, parents: dict[Job, Job], updates: dict[Window, PoolUpdate]) -> None:
+        super().fork(parents, updates)
         self._row_states.fork(parents)
 
     def _pack(self, plan: Plan, segments: list[Segment]) -> Pack:
@@ -133,7 +135,7 @@ class PackedRunner(Runner):
         passes = [[segment for segment in plan.prompts if _is_embedded(segment)]]
         prompts = [segment for segment in plan.prompts if not _is_embedded(segment)]
         if shown_in(prompts):
-            self.gallery.encode(prompts)
+            self.image_cache.encode(prompts)
             # An answer may hold the image token, which would then be taken for a picture's.
             passes += (list(some) for _, some in groupby(prompts, self._has_stray_token))
             prompts = []
@@ -142,7 +144,7 @@ class PackedRunner(Runner):
             prefilled.update(
                 zip(map(id, some), self._run_pass(plan, [], some).prompts, strict=True)
             )
-        rows, last, _ = self._run_pass(plan, plan.decoding + plan.guesses, prompts)
+        rows, last, _ = self._run_pass(plan, plan.decoding + plan.drafts, prompts)
         prefilled.update(zip(map(id, prompts), last, strict=True))
         self._row_states.end_step()
         return Results(rows, [prefilled[id(segment)] for segment in plan.prompts])
@@ -209,7 +211,7 @@ class PackedRunner(Runner):
         if plan.steps > 1 and (limit := self.host.max_positions):  # for rows that ride along
             pack.positions = pack.positions.clip(max=limit - 1)
         pack.has_prompts = bool(prompts)
-        pack.logits_are_brief = not (prompts or plan.guesses or plan.keeps_logits)
+        pack.logits_are_brief = not (prompts or plan.drafts or plan.keeps_logits)
         if self.is_recurrent:
             pack.state_table = self._row_states.table(self.pools.states, segments, plan)
         if self.keeps is Keeping.PROMPTS:
@@ -247,7 +249,7 @@ class PackedRunner(Runner):
             others = {"inputs_embeds": torch.cat(parts, dim=1)}
             reason = "a pass over `inputs_embeds` is not replayed"
         elif not segments[-1].span and shown_in(segments):
-            others, for_images = self.gallery.lend(segments)
+            others, for_images = self.image_cache.lend(segments)
             patches = [*patches, *for_images]
             pack = PicturePack(pack, segments, self._layer_windows)
             reason = "a pass with images is not replayed"
@@ -289,7 +291,7 @@ class PackedRunner(Runner):
         if reason := self.accelerators.why_no_replay:
             if self._replayers:  # memory has run out
                 self._replayers = {}
-                kept_for(self.host.model).drop_recordings()
+                record_of(self.host.model).drop_recordings()
             return reason
         if self.host.rope:
             return "its RoPE depends on the length of each row"

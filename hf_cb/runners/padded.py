@@ -22,13 +22,13 @@ from ..core.window import Window
 from ..model import compat
 from ..model.host import Host
 from ..model.patches import with_patches
-from ..ops.errors import Unsupported, WindowOnlyInCache
+from ..ops.base import Unsupported, WindowOnlyInCache
 from ..ops.mixers import limits_steps
-from ..scheduling.plan import Keeping, Plan, Prefill, Segment, Traits, Upkeep
+from ..scheduling.plan import Keeping, Plan, PoolUpdate, Prefill, Segment, Traits
 from ..scheduling.tree import Piece, Sharing
 from .accelerators import Accelerators
-from .base import Kind, Prefilled, Results, Runner, bytes_in
-from .gallery import shown_in
+from .base import Prefilled, Results, Runner, RunnerKind, bytes_in
+from .image_cache import shown_in
 from .padded_cache import TENSORS, PaddedCache, State
 
 WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
@@ -37,7 +37,9 @@ WINDOWS = ("sliding_window", "attention_chunk_size")  # fields of a config
 class PaddedRunner(Runner):
     """A runner that prefills each prompt alone, and decodes all rows as one batch, padded on the left."""
 
-    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+    def __init__(
+        self, kind: RunnerKind, host: Host, stats: Stats, accelerators: Accelerators
+    ) -> None:
         if not host.cache_argument or not compat.takes_default_cache(host.model):
             raise Unsupported("it has a cache of its own")
         super().__init__(kind, host, stats, accelerators)
@@ -66,8 +68,8 @@ class PaddedRunner(Runner):
     def state_of(self, job: Job) -> State:
         return self.batch.state(self.holders.index(job))
 
-    def fork(self, parents: dict[Job, Job], upkeep: dict[Window, Upkeep]) -> None:
-        super().fork(parents, upkeep)
+    def fork(self, parents: dict[Job, Job], updates: dict[Window, PoolUpdate]) -> None:
+        super().fork(parents, updates)
         rows = {job: row for row, job in enumerate(self.holders)}
         if self.batch.recurrent and not rows.keys().isdisjoint(parents):
             sources = [rows.get(parents.get(job, job), row) for job, row in rows.items()]
@@ -112,7 +114,7 @@ class PaddedRunner(Runner):
     def run(self, plan: Plan) -> Results:
         if self.batch.recurrent:
             self.joining |= cast(dict[Job, State], plan.joining)
-        self.gallery.encode(plan.prompts)
+        self.image_cache.encode(plan.prompts)
         states: dict[Piece, object] = {}  # of the pieces that this step has reached
         prompts = []
         for segment in plan.prompts:
@@ -141,7 +143,7 @@ class PaddedRunner(Runner):
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
         inputs = {"position_ids": host.tensor([list(job.prompt.positions(first, last))])}
         segments = [Segment(job, first, last, [])]
-        more, patches = self.gallery.lend(segments) if shown_in(segments) else ({}, [])
+        more, patches = self.image_cache.lend(segments) if shown_in(segments) else ({}, [])
         return host.forward(
             [*self.accelerators.patches, *host.hub_kernels, *patches],
             host.rope.horizons(job, first, last) if host.rope else None,

@@ -17,7 +17,7 @@ from ..cache.memory import upload
 from ..core.window import Window
 from ..model import compat
 from ..ops.plain.attention import strip_columns, write
-from ..ops.plain.call import Call
+from ..ops.plain.attention_call import AttentionCall
 from ..scheduling.block_table import BlockTable
 from .base import LengthWatch
 
@@ -83,7 +83,10 @@ class PaddedCache(TrimmableStaticCache):
             key, value = key.transpose(0, 2), value.transpose(0, 2)
         layer = self.pools.layer(layer_idx, block_table, key, value)
         write(
-            Call(key, key.to(layer.keys.dtype), value, 1.0), layer.keys, layer.values, block_table
+            AttentionCall(key, key.to(layer.keys.dtype), value, 1.0),
+            layer.keys,
+            layer.values,
+            block_table,
         )
         keys, values = (
             _padded(t, block_table, self.takes_views) for t in (layer.keys, layer.values)

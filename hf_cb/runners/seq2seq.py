@@ -20,14 +20,13 @@ from ..model import compat
 from ..model.encoder import Encoder, as_output
 from ..model.host import Host
 from ..model.patches import Patch, owner
-from ..ops import stages
-from ..ops.errors import Unsupported
-from ..ops.pack import SAMPLE_POSITIONS, Pack, sample_pack
+from ..ops import encoder_decoder
+from ..ops.base import Unsupported
+from ..ops.pack import DUMMY_POSITIONS, Pack, dummy_pack
 from ..ops.positions import Positions
-from ..scheduling.plan import Plan, Segment, Traits
-from ..scheduling.views import block_table_of
+from ..scheduling.plan import Plan, Segment, Traits, block_table_of
 from .accelerators import Accelerators
-from .base import Kind, Prefilled, Results
+from .base import Prefilled, Results, RunnerKind
 from .packed import PackedRunner
 
 MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
@@ -36,15 +35,17 @@ MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 class DecoderRunner(PackedRunner):
     """This runner packs the decoder's rows and prompts, and runs the encoder on one source at a time."""
 
-    attention_name = stages.NAME
+    attention_name = encoder_decoder.NAME
 
-    def __init__(self, kind: Kind, host: Host, stats: Stats, accelerators: Accelerators) -> None:
+    def __init__(
+        self, kind: RunnerKind, host: Host, stats: Stats, accelerators: Accelerators
+    ) -> None:
         super().__init__(kind, host, stats, accelerators)
         if self.is_recurrent:
             raise Unsupported("it has both an encoder and recurrent layers")
         if host.rope:
             raise Unsupported("its RoPE depends on the length")
-        stages.register()
+        encoder_decoder.register()
         self._look_at_stacks()
 
     def _look_at_stacks(self) -> None:
@@ -73,10 +74,10 @@ class DecoderRunner(PackedRunner):
 
     def _try(self, positions: Positions, forward: Forward, text: list[int]) -> None:
         positions.tabulate(MIN_POSITIONS)
-        pack = sample_pack(self.accelerators.target.apply, self.windows)
+        pack = dummy_pack(self.accelerators.target.apply, self.windows)
         pack.is_trial, tensor = True, self.host.tensor
-        inputs = {"input_ids": tensor([text[: len(SAMPLE_POSITIONS)]])}
-        forward(pack, inputs, tensor([SAMPLE_POSITIONS]), tensor([0]))
+        inputs = {"input_ids": tensor([text[: len(DUMMY_POSITIONS)]])}
+        forward(pack, inputs, tensor([DUMMY_POSITIONS]), tensor([0]))
 
     def run(self, plan: Plan) -> Results:
         sources = [s._replace(last=s.job.prompt.source_size) for s in plan.prompts if not s.first]
@@ -84,7 +85,7 @@ class DecoderRunner(PackedRunner):
         if sources:
             self._encode(plan, sources)
         rows, done, _ = self._run_pass(
-            plan, plan.decoding + plan.guesses, [s for s in rest if s.first < s.last]
+            plan, plan.decoding + plan.drafts, [s for s in rest if s.first < s.last]
         )
         self.stats.prefill_tokens += sum(segment.last for segment in sources)
         decoded = iter(done)
@@ -148,7 +149,7 @@ class DecoderRunner(PackedRunner):
         return logits[keep.to(logits.device)]
 
     def _start_decoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
-        pack = sample_pack(self.accelerators.target.apply, self.windows)
+        pack = dummy_pack(self.accelerators.target.apply, self.windows)
         truthful = [*patches, (vars(self.length_watch), "lie", 0)]
         self._decoder_pass(pack, ids, torch.arange(ids.shape[1]).to(ids)[None], truthful)
 
@@ -165,7 +166,7 @@ class DecoderRunner(PackedRunner):
             shape = 1, 1, self.encoder.width
             states = torch.zeros(shape, dtype=host.model.dtype, device=ids.device)
             projected = len(host.modules)  # there are no more layers than that
-        cache = stages.stand_in_cache(partial(self.length_watch.answer, 0), projected)
+        cache = encoder_decoder.stand_in_cache(partial(self.length_watch.answer, 0), projected)
         inputs: dict[str, Any] = {"decoder_input_ids": ids, host.cache_argument: cache}
         inputs["encoder_outputs"] = as_output(states)
         if "decoder_position_ids" in host.arguments:
@@ -177,7 +178,7 @@ class DecoderRunner(PackedRunner):
 
     # Either stack
 
-    def _patches(self, pack: Pack, stage: stages.Stage) -> list[Patch]:
+    def _patches(self, pack: Pack, stage: encoder_decoder.Stage) -> list[Patch]:
         faster = self.accelerators.patches if pack.is_live else []
         ours: list[Patch] = [(vars(owner), "pack", pack), (vars(owner), "stage", stage)]
         return [*self.model_patches, *faster, *ours]
@@ -216,7 +217,7 @@ class Seq2SeqRunner(DecoderRunner):
         if compat.encoder_input(self.host.model) != "input_ids":
             raise Unsupported("its encoder does not read text")
         positions = self.encoder_positions
-        if not (self._takes_positions or positions.placer or positions.biasers):
+        if not (self._takes_positions or positions.embedding or positions.bias_layers):
             raise Unsupported("its encoder counts positions from the start of a pass")
         super().check_assumptions(text)
         self.encoder.as_found(partial(self._try, positions, self._read, text))
@@ -254,7 +255,7 @@ class Seq2SeqRunner(DecoderRunner):
         return states[0][keep.to(states.device)]
 
     def _start_encoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
-        pack = sample_pack(self.accelerators.target.apply, self.windows)
+        pack = dummy_pack(self.accelerators.target.apply, self.windows)
         self._encoder_pass(pack, {"input_ids": ids}, patches)
 
     def _encoder_pass(

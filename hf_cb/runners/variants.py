@@ -18,7 +18,7 @@ from ..model.host import Host
 from ..model.patches import Patch, owner, with_patches
 from ..ops import adapters as mixing
 from ..ops.pack import Pack
-from ..ops.taps import HIDDEN_STATE, Taps
+from ..ops.steering import HIDDEN_STATE, Taps
 from ..scheduling.plan import Segment
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Variants:
     def __init__(self, host: Host, mixes_adapters: bool) -> None:
         """Unless it `mixes_adapters`, a pass must have one job, whose adapter is switched on."""
         self.host, self._mixes_adapters = host, mixes_adapters
-        self.spies: list[Patch] = []  # the survey's, which see just the passes that taps would
+        self.observers: list[Patch] = []  # the survey's, which see just the passes that taps would
         self._jobs: set[Job] = set()
         self._built: _Built | None = None  # set in one piece, so Ctrl-C leaves no half of it
 
@@ -68,7 +68,7 @@ class Variants:
             self.expect(jobs)
         needs, patches, modules = self._built or self._build()
         if not patches:
-            return self.spies
+            return self.observers
         pack.patch_key, pack.segments, pack.modules = needs, segments, modules
         for site in sorted(needs.taps.steered):  # their order is part of a recording's key
             pack.inputs[str(site)] = _vectors(site, segments, self.host.device)
@@ -82,9 +82,9 @@ class Variants:
         model, modules = self.host.model, self.host.modules
         variants = {job: variant for job in self._jobs if (variant := _open_variant(job))}
         layers = adapters.outermost_layers(model) if any(map(_adapter_of, variants)) else {}
-        misfit = cache(partial(_misfit, model, list(layers.values())))
+        why_not = cache(partial(_why_not_runnable, model, list(layers.values())))
         for job, variant in variants.items():  # the model may have changed since they came
-            job.error = misfit(variant.adapter, Taps.of([variant]).sites)
+            job.error = why_not(variant.adapter, Taps.of([variant]).sites)
         needs = self._needs_of(self._jobs)
         patches = needs.taps.patches(model)
         if needs.adapters:
@@ -123,7 +123,7 @@ class Variants:
 
     def around(self, segments: Sequence[Segment], forward: Callable[[], T], wanted: int = 1) -> T:
         """Run a pass that has a row for each segment, and logits for the last `wanted` of each row."""
-        if not (self.spies or any(segment.job.options.variant for segment in segments)):
+        if not (self.observers or any(segment.job.options.variant for segment in segments)):
             return forward()
         pack = _RowsPack()
         patches = [*self.load(pack, segments), (vars(owner), "pack", pack)]
@@ -152,7 +152,7 @@ def _adapter_of(job: Job) -> str | None:
     return variant.adapter if (variant := _open_variant(job)) else None
 
 
-def _misfit(
+def _why_not_runnable(
     model: nn.Module, layers: list[Any], adapter: str | None, sites: frozenset[Site]
 ) -> str | None:
     """Say why the model can no longer run a job with this adapter and these taps, if it cannot."""

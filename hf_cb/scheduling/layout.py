@@ -18,7 +18,7 @@ from ..core.job import Job
 from ..core.window import FULL, Window
 from . import sizing
 from .block_table import BlockTable
-from .plan import Allowance, Keeping, Placement, Segment, Traits, Upkeep
+from .plan import Keeping, Placement, PoolUpdate, Segment, StepBudget, Traits
 from .slots import Extent, Move, Strip, clipped
 from .store import Store
 from .tree import Piece
@@ -44,7 +44,7 @@ class Layout:
         self.steps = 1  # for which the last arrangement has room
         self.trimmed = 0  # columns, by the last arrangement
         self._vacated: list[Extent] = []
-        self._guessed: list[tuple[Job, Extent]] = []  # in the last step
+        self._drafted: list[tuple[Job, Extent]] = []  # in the last step
         self._has_strays = False
 
     def allocated_bytes(self) -> int:
@@ -89,12 +89,12 @@ class Layout:
                     Extent(slot + given, piece.end, size - given),
                 )
 
-    def guess(self, placement: Placement, count: int) -> list[Extent]:
+    def draft_spans(self, placement: Placement, count: int) -> list[Extent]:
         """Lend a row the columns behind the front, as far as there are any. Returns its longer spans."""
         assert placement.span
         slot, position, size = placement.span
         count = max(min(count, self.strip.capacity - self.front - 2), 0)
-        self._guessed.append((placement.job, Extent(slot + size, position + size, count)))
+        self._drafted.append((placement.job, Extent(slot + size, position + size, count)))
         return [Extent(slot, position, size + more) for more in range(1, count + 1)]
 
     def fork(
@@ -108,45 +108,45 @@ class Layout:
             moves[pool] = [Move(*pair, 1) for pair in zip(sources, targets, strict=True)]
         return moves
 
-    def shrink(self) -> dict[Window, Upkeep]:
+    def shrink(self) -> dict[Window, PoolUpdate]:
         """While no job is there, give up the strip and every free slot."""
-        self.strip, self.front, self._vacated, self._guessed = Strip(), 0, [], []
+        self.strip, self.front, self._vacated, self._drafted = Strip(), 0, [], []
         moves = {pool: store.repack(0, store.used()) for pool, store in self.stores.items()}
-        return {pool: Upkeep(s.size, True, moves[pool], []) for pool, s in self.stores.items()}
+        return {pool: PoolUpdate(s.size, True, moves[pool], []) for pool, s in self.stores.items()}
 
     def arrange(
         self,
         rows: list[Placement],
         prompts: list[Segment],
-        outlook: list[Placement],
-        allowance: Allowance,
+        upcoming: list[Placement],
+        budget: StepBudget,
         spare: int,
         steps: int,
-    ) -> dict[Window, Upkeep]:
+    ) -> dict[Window, PoolUpdate]:
         """Give each of `rows` a span that ends at the front, and each prompt its slots.
 
-        `outlook` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
+        `upcoming` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
         The spans take the columns of so many `steps`, or of as many as the strip has left.
         """
-        self._settle_guesses(rows)
-        capacity = self._capacity(rows, outlook)
+        self._settle_drafts(rows)
+        capacity = self._capacity(rows, upcoming)
         sources = {
             placement: self._join(placement, capacity)
             for placement in rows
             if placement.row is None
         }
         spills = self._spill(rows, capacity)
-        admitted = len([one for one in outlook if one.pieces or one.has_started])
+        admitted = len([one for one in upcoming if one.pieces or one.has_started])
         spare_tokens = spare // max(self.token_bytes, 1)
         spare_rows = spare_tokens // max(capacity, 1)
-        limits = (min(admitted + extra, allowance.rows) for extra in (spare_rows // 2, spare_rows))
-        is_new = self._reshape(rows, capacity, self._rows(len(rows), outlook, capacity, *limits))
+        limits = (min(admitted + extra, budget.rows) for extra in (spare_rows // 2, spare_rows))
+        is_new = self._reshape(rows, capacity, self._rows(len(rows), upcoming, capacity, *limits))
         ahead = max(spare_tokens - max(self.strip.rows - admitted, 0) * capacity, 0)
         self.steps = self._steps(rows, steps)
         before = self._place(rows, is_new)
         arrivals = [(s.pieces[-1], Extent(-1, s.first, s.last - s.first)) for s in prompts]
 
-        upkeep, cleared, self._vacated = {}, self._vacated if self.dense else [], []
+        updates, cleared, self._vacated = {}, self._vacated if self.dense else [], []
         for pool, store in self.stores.items():
             # A sliding layer takes over only what its window still covers.
             spilled = [
@@ -155,7 +155,7 @@ class Layout:
                 for part in clipped([extent], store.window.first_seen(piece.end), piece.end)
             ]
             spilled += store.take_strays() if self._has_strays else []
-            renewed, moves = self._fit(store, spilled + arrivals, outlook, is_new, ahead)
+            renewed, moves = self._fit(store, spilled + arrivals, upcoming, is_new, ahead)
             for placement in rows if renewed else [*sources, *before]:
                 assert placement.span
                 held = (
@@ -168,28 +168,28 @@ class Layout:
                 parts = clipped(held, store.window.first_seen(newest), newest)
                 moves += [Move(slot, origin + position, size) for slot, position, size in parts]
             size = store.start + store.size
-            upkeep[pool] = Upkeep(size, renewed, moves, [] if renewed else cleared)
+            updates[pool] = PoolUpdate(size, renewed, moves, [] if renewed else cleared)
         self._has_strays = False
-        return upkeep
+        return updates
 
-    def _settle_guesses(self, rows: list[Placement]) -> None:
-        """Right guesses have made the spans end unevenly. The front goes to where fewest keys must move."""
+    def _settle_drafts(self, rows: list[Placement]) -> None:
+        """Right drafts have made the spans end unevenly. The front goes to where fewest keys must move."""
         keys_at: Counter[int] = Counter()
-        for placement in rows if self._guessed else ():
+        for placement in rows if self._drafted else ():
             if (span := placement.span) and placement.row is not None:
                 newest = span.slot + placement.job.cached - span.position
                 keys_at[newest - self.strip.slot(placement.row, 0)] += span.size
         self.front = max(keys_at, key=keys_at.__getitem__, default=self.front)
-        for job, extent in self._guessed:
+        for job, extent in self._drafted:
             self._vacated += clipped([extent], job.cached, extent.position + extent.size)
-        self._guessed = []
+        self._drafted = []
 
-    def _capacity(self, rows: list[Placement], outlook: list[Placement]) -> int:
+    def _capacity(self, rows: list[Placement], upcoming: list[Placement]) -> int:
         capacity = self.strip.capacity
         is_full = self.front >= capacity
         if not is_full and None not in [placement.row for placement in rows]:
             return capacity
-        wanted = sizing.capacity_for(outlook)
+        wanted = sizing.capacity_for(upcoming)
         grows = wanted > (capacity if is_full else capacity * 5 // 4)
         shrinks = wanted < capacity // 2 and capacity > 4 * sizing.MIN_COLUMNS
         return max(wanted if grows or shrinks else capacity, bool(rows))
@@ -240,14 +240,14 @@ class Layout:
         return spills
 
     def _rows(
-        self, count: int, outlook: list[Placement], capacity: int, take: int, keep: int
+        self, count: int, upcoming: list[Placement], capacity: int, take: int, keep: int
     ) -> int:
         """The strip's rows: at most `keep`, and at most `take` if their number has to change."""
         rows = self.strip.rows
         if count > rows:  # growing by steps spares a copy for each request that comes alone
-            return min(max(len(outlook), rows + min(rows, max(rows // 4, 8))), take)
-        if capacity != self.strip.capacity or len(outlook) <= rows // 4 or rows > keep:
-            return min(len(outlook), take)
+            return min(max(len(upcoming), rows + min(rows, max(rows // 4, 8))), take)
+        if capacity != self.strip.capacity or len(upcoming) <= rows // 4 or rows > keep:
+            return min(len(upcoming), take)
         return rows
 
     def _reshape(self, rows: list[Placement], capacity: int, count: int) -> bool:
@@ -293,7 +293,7 @@ class Layout:
         self,
         store: Store,
         arrivals: list[tuple[Piece, Extent]],
-        outlook: list[Placement],
+        upcoming: list[Placement],
         is_new: bool,
         ahead: int,
     ) -> tuple[bool, list[Move]]:
@@ -314,7 +314,9 @@ class Layout:
         )
         moves = []
         if slots is None or store.size > most:
-            size = min(sizing.store_size(needed, outlook, strip, store.window), needed + ahead // 2)
+            size = min(
+                sizing.store_size(needed, upcoming, strip, store.window), needed + ahead // 2
+            )
             if self.keeps:
                 size = max(size, min(2 * usual, needed + ahead // 4))
             is_apt = least <= store.size <= max(most, size)
@@ -351,8 +353,8 @@ class Layout:
                 extents += [(span.slot + start - span.position, start, last - start)]
                 decoding += 1
             bounds += [len(extents)]
-        has_guesses = any(extent.size for _, extent in self._guessed)
-        strip = self.strip if self.dense and decoding and not has_guesses else None
+        has_drafts = any(extent.size for _, extent in self._drafted)
+        strip = self.strip if self.dense and decoding and not has_drafts else None
         counts = [0] + [segment.last - segment.first for segment in segments]
         tables = np.cumsum(counts), np.array(bounds), _table(extents)
         return BlockTable(

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ..core.job import Job
 from ..core.lazy import cached_property
-from ..core.window import Window
+from ..core.source import SourceView, Visibility
+from ..core.window import FULL, Window
 from .block_table import BlockTable
 from .slots import Extent, Move
 from .tree import Piece, Sharing
@@ -55,8 +58,8 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """An allowance is the most that one step may use."""
+class StepBudget:
+    """An budget is the most that one step may use."""
 
     rows: int
     tokens: int = sys.maxsize  # of prompts
@@ -116,8 +119,8 @@ class Segment(NamedTuple):
         return self.last - self.scored.start if self.scored else int(self.ends_a_prompt)
 
 
-class Upkeep(NamedTuple):
-    """Upkeep is what a pool must do before a step. Every move reads before any clears or writes."""
+class PoolUpdate(NamedTuple):
+    """PoolUpdate is what a pool must do before a step. Every move reads before any clears or writes."""
 
     size: int
     is_new: bool  # the moves go to a new buffer of zeros
@@ -133,16 +136,34 @@ class Plan:
     prompts: list[Segment]  # a piece comes after its parent
     starting: dict[Job, Piece]  # jobs that get their first token, from this piece's logits
     joining: dict[Job, object]  # jobs that have a row from now on, and their recurrent state
-    upkeep: dict[Window, Upkeep]
+    updates: dict[Window, PoolUpdate]
     block_table: Callable[
         [list[Segment], Window], BlockTable
     ]  # of a pass, in layers with that window
-    guesses: list[Segment] = field(default_factory=list)  # one token each, after the front
+    drafts: list[Segment] = field(default_factory=list)  # one token each, after the front
     steps: int = 1  # that the rows take, as a burst. With more than one, the plan has only rows
     keeps_logits: bool = True  # whether the logits of its rows may be read after the next pass
     fed: Tensor | None = None  # the rows' newest tokens, if those are still on the device
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """Those that get a token, in the order of the step's logits. Those of `guesses` follow."""
+        """Those that get a token, in the order of the step's logits. Those of `drafts` follow."""
         return [segment.job for segment in self.decoding] + list(self.starting)
+
+
+def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) -> BlockTable:
+    """Each segment is a whole source, for `View.AMONG`, or else has none of it."""
+    if visibility is SourceView.AMONG:
+        return replace(plan.block_table(segments, FULL), is_causal=False)
+    sizes = np.array([segment.job.prompt.source_size for segment in segments])
+    if visibility is SourceView.ACROSS:
+        across = plan.block_table(segments, FULL).between(0 * sizes, sizes, origins=0 * sizes)
+        return replace(across, rectangle=None, dense_strip=None, is_causal=False, stores=False)
+    # A row that has only its source in the store can be read as part of a rectangle.
+    own = [
+        s._replace(pieces=[]) if s.span and s.span.position <= s.job.prompt.source_size else s
+        for s in segments
+    ]
+    firsts = sizes + [visibility.first_seen(s.first - s.job.prompt.source_size) for s in segments]
+    rest = plan.block_table(own, FULL).between(firsts, np.full_like(sizes, sys.maxsize), sizes)
+    return replace(rest, window=visibility)

@@ -1,4 +1,4 @@
-"""The scheduler fills each step: the running rows first, then as much prefill as the allowance has left."""
+"""The scheduler fills each step: the running rows first, then as much prefill as the budget has left."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from operator import attrgetter
 from ..core.job import Job
 from ..core.window import Window
 from . import sizing
-from .kept import Kept
 from .layout import Layout
-from .plan import Allowance, Keeping, Placement, Plan, Prefill, Segment, Traits, Upkeep
-from .search import Search, span_start_after
+from .matching import PrefixMatcher, span_start_after
+from .plan import Keeping, Placement, Plan, PoolUpdate, Prefill, Segment, StepBudget, Traits
+from .retention import KeptPrefixes
 from .slots import Move
 from .tree import Piece, Tree, common_length, in_running_order
 
@@ -34,7 +34,7 @@ class Scheduler:
         self.traits = traits
         self.tree = Tree(traits.sharing, traits.steps_differ)
         self.layout = Layout(traits)
-        self.kept = Kept(self.tree, self.layout)
+        self.kept = KeptPrefixes(self.tree, self.layout)
         self.waiting: OrderedDict[Job, Placement] = OrderedDict()
         self.running: dict[Job, Placement] = {}  # oldest first, with those still being prefilled
         self._filling: list[Piece] = []
@@ -101,7 +101,7 @@ class Scheduler:
         for job, piece in self._insert(list(self.waiting)).items():
             self.waiting[job] = self._place(job, piece)
 
-    def rest(self, memory: int) -> dict[Window, Upkeep]:
+    def rest(self, memory: int) -> dict[Window, PoolUpdate]:
         """After the last job: bring what is kept within its bounds."""
         self.kept.limit(memory)
         return self.layout.shrink() if self.kept.is_bloated(memory) else {}
@@ -144,18 +144,18 @@ class Scheduler:
         count = len(self.kept.pieces) + sum(len(holder.snapshots) for holder in holders)
         return count * self.traits.state_bytes
 
-    def plan(self, allowance: Allowance) -> Plan:
+    def plan(self, budget: StepBudget) -> Plan:
         """Lay out the next step, or burst. Call `advance` once it is launched. If it fails, plan again."""
         self._free_unfilled()
-        if (beams := len(next(iter(self.running or self.waiting)).beams)) > allowance.rows:
-            allowance = replace(allowance, rows=beams)  # a search cannot run in parts
-        self._make_room(allowance)
+        if (beams := len(next(iter(self.running or self.waiting)).beams)) > budget.rows:
+            budget = replace(budget, rows=beams)  # a search cannot run in parts
+        self._make_room(budget)
         self._slide()
-        prompts = self._prefill(allowance)
+        prompts = self._prefill(budget)
         self._filling = [segment.pieces[-1] for segment in prompts]
         self.kept.note_states(prompts, self.traits)
         if self.kept.pieces:
-            self.kept.limit(allowance.memory, self._left_over(allowance, ADMISSION_SHARE))
+            self.kept.limit(budget.memory, self._left_over(budget, ADMISSION_SHARE))
 
         placements = list(self.running.values())
         rows = [placement for placement in placements if placement.has_started]
@@ -173,30 +173,30 @@ class Scheduler:
             starting = {
                 job: last for job, last in starting.items() if starting.keys() >= {*job.beams}
             }
-        spare = 0 if allowance.frugal else max(self._left_over(allowance) - self.kept.nbytes(), 0)
-        steps = 1 if prompts or starting else allowance.steps
-        outlook = self._outlook(allowance)
-        upkeep = self.layout.arrange(rows, prompts, outlook, allowance, spare, steps)
-        if allowance.lockstep and len(rows) + len(starting) < len(self):
+        spare = 0 if budget.frugal else max(self._left_over(budget) - self.kept.nbytes(), 0)
+        steps = 1 if prompts or starting else budget.steps
+        upcoming = self._outlook(budget)
+        updates = self.layout.arrange(rows, prompts, upcoming, budget, spare, steps)
+        if budget.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
         rows.sort(key=attrgetter("row"))
         decoding = [Segment(s.job, s.job.cached, s.job.cached + 1, s.pieces, s.span) for s in rows]
         layout = self.layout
         return Plan(
-            decoding, prompts, starting, joining, upkeep, layout.block_table, steps=layout.steps
+            decoding, prompts, starting, joining, updates, layout.block_table, steps=layout.steps
         )
 
-    def reservation(self, allowance: Allowance) -> dict[Window, int]:
+    def reservation(self, budget: StepBudget) -> dict[Window, int]:
         """Size the pools for all waiting jobs to their ends. It is empty unless that leaves memory to spare."""
         jobs, stores = list(self.waiting.values()), self.layout.stores
         shared = [piece.end - piece.start for piece in self.tree.shared]
-        slots = {pool: sizing.slots_for(jobs, shared, allowance, pool) for pool in stores}
+        slots = {pool: sizing.slots_for(jobs, shared, budget, pool) for pool in stores}
         size = sum(slots[pool] * store.token_bytes for pool, store in stores.items())
-        return slots if size <= ADMISSION_SHARE * allowance.memory else {}
+        return slots if size <= ADMISSION_SHARE * budget.memory else {}
 
-    def must_evict(self, allowance: Allowance) -> bool:
+    def must_evict(self, budget: StepBudget) -> bool:
         """Whether the next plan may make a running job wait, for which it needs all of that job's tokens."""
-        return len(self.running) > allowance.rows or self._is_short(allowance)
+        return len(self.running) > budget.rows or self._is_short(budget)
 
     def spent(self) -> list[Job]:
         """List the rows that will have all of their budget once the device is done."""
@@ -206,21 +206,21 @@ class Scheduler:
             if j.cached >= j.prompt.width + j.options.budget - 1 and j.cached
         ]
 
-    def add_guesses(self, plan: Plan, guesses: dict[Job, list[int]]) -> None:
+    def add_drafts(self, plan: Plan, drafts: dict[Job, list[int]]) -> None:
         """Add a segment to the plan for each guess that the strip has room for."""
-        for job, tokens in guesses.items():
+        for job, tokens in drafts.items():
             placement, job.draft = self.running[job], tokens
-            for at, span in enumerate(self.layout.guess(placement, len(tokens)), job.length):
-                plan.guesses.append(Segment(job, at, at + 1, placement.pieces, span))
+            for at, span in enumerate(self.layout.draft_spans(placement, len(tokens)), job.length):
+                plan.drafts.append(Segment(job, at, at + 1, placement.pieces, span))
 
-    def accept_guess(self, job: Job) -> None:
+    def accept_draft_token(self, job: Job) -> None:
         """Before the next plan: the job's newest token was guessed, so it has its keys already."""
         placement = self.running[job]
         assert placement.span
         placement.span = placement.span._replace(size=placement.span.size + 1)
         job.cached, job.draft = job.cached + 1, job.draft[1:]
 
-    def fork(self, parents: dict[Job, Job]) -> dict[Window, Upkeep]:
+    def fork(self, parents: dict[Job, Job]) -> dict[Window, PoolUpdate]:
         """After a step, and before its tokens: give these beams their parents' keys, where they differ."""
         moves: dict[Window, list[Move]] = {pool: [] for pool in self.layout.stores}
         for job, parent in parents.items():
@@ -232,7 +232,8 @@ class Scheduler:
                     moves[pool] += own
         stores = self.layout.stores.items()
         return {
-            pool: Upkeep(store.start + store.size, False, moves[pool], []) for pool, store in stores
+            pool: PoolUpdate(store.start + store.size, False, moves[pool], [])
+            for pool, store in stores
         }
 
     def advance(self, plan: Plan) -> None:
@@ -245,8 +246,10 @@ class Scheduler:
 
     def _insert(self, jobs: list[Job]) -> dict[Job, Piece]:
         self._free_unfilled()
-        search = Search(self.kept, self.traits, list(self.running.values()))
-        pieces = self.tree.insert(jobs, search.find, self.traits.keeps is not Keeping.NOTHING)
+        matcher = PrefixMatcher(self.kept, self.traits, list(self.running.values()))
+        pieces = self.tree.insert(
+            jobs, matcher.match_prefix, self.traits.keeps is not Keeping.NOTHING
+        )
         self.kept.claim(pieces.values())
         return pieces
 
@@ -274,35 +277,35 @@ class Scheduler:
         if placement.own:
             self.layout.empty(placement.own)
 
-    def _outlook(self, allowance: Allowance) -> list[Placement]:
-        free_rows = max(allowance.rows - len(self.running), 0)
+    def _outlook(self, budget: StepBudget) -> list[Placement]:
+        free_rows = max(budget.rows - len(self.running), 0)
         return [*self.running.values(), *islice(self.waiting.values(), free_rows)]
 
     # Prefill
 
-    def _prefill(self, allowance: Allowance) -> list[Segment]:
+    def _prefill(self, budget: StepBudget) -> list[Segment]:
         segments: list[Segment] = []
         planned: dict[Piece, int] = {}
-        room, scored = allowance.tokens, 0
+        room, scored = budget.tokens, 0
         is_packed = self.traits.prefill is Prefill.PACKED
         has_rows = any(placement.has_started for placement in self.running.values())
-        one_only = allowance.one_prefill_pass and has_rows and not is_packed
+        one_only = budget.one_prefill_pass and has_rows and not is_packed
 
         def has_room() -> bool:
-            return room > 0 and scored < allowance.scored and not (one_only and segments)
+            return room > 0 and scored < budget.scored and not (one_only and segments)
 
         def is_open(piece: Piece) -> bool:
             return planned.get(piece, piece.filled) < piece.end
 
-        for placement in self._to_prefill(allowance, has_room):
+        for placement in self._to_prefill(budget, has_room):
             done = bisect_left(placement.pieces, True, key=is_open)
             for depth, piece in enumerate(placement.pieces[done:], done):
                 if piece not in planned:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
-                    most = max((room if is_packed else allowance.tokens) // price, 1)
+                    most = max((room if is_packed else budget.tokens) // price, 1)
                     last = min(
                         placement.job.prompt.next_cut(
-                            self._cut(placement.job, piece, most, allowance.scored)
+                            self._cut(placement.job, piece, most, budget.scored)
                         ),
                         piece.end,
                     )
@@ -342,19 +345,17 @@ class Scheduler:
         )
         return min(end, first + most)
 
-    def _to_prefill(
-        self, allowance: Allowance, has_room: Callable[[], bool]
-    ) -> Iterator[Placement]:
+    def _to_prefill(self, budget: StepBudget, has_room: Callable[[], bool]) -> Iterator[Placement]:
         """The jobs that are in the middle of their prompts, then new ones while they fit."""
         yield from [placement for placement in self.running.values() if not placement.has_started]
-        if not self.waiting or len(self.running) >= allowance.rows:
+        if not self.waiting or len(self.running) >= budget.rows:
             return
-        capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(allowance)))
+        capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(budget)))
         counted: set[Piece] = set()
         demand = self._demand(capacity, counted) - self._padding()
         while self.waiting:
             placements = [self.waiting[beam] for beam in next(iter(self.waiting)).beams]
-            if len(self.running) + len(placements) > allowance.rows:
+            if len(self.running) + len(placements) > budget.rows:
                 return
             chains = list(map(self._pieces_for, placements))
             # A copy of a prompt that is on its way needs no prefill, and so no room in the step.
@@ -363,8 +364,8 @@ class Scheduler:
             for placement, pieces in zip(placements, chains, strict=True):
                 demand += self._price(placement, pieces, capacity, counted)
             padding = self._padding(*placements[0].job.beams)
-            is_too_much = demand + padding > ADMISSION_SHARE * allowance.memory
-            if is_too_much and self.running and not allowance.lockstep:
+            is_too_much = demand + padding > ADMISSION_SHARE * budget.memory
+            if is_too_much and self.running and not budget.lockstep:
                 return
             for placement, pieces in zip(placements, chains, strict=True):
                 placement.pieces = pieces
@@ -417,37 +418,37 @@ class Scheduler:
             self._price(s, s.pieces, capacity, counted) for s in self.running.values()
         )
 
-    def _left_over(self, allowance: Allowance, share: float = 1) -> int:
+    def _left_over(self, budget: StepBudget, share: float = 1) -> int:
         """What the running jobs leave of that share of the memory, or less if there is plenty."""
-        if self._has_plenty(allowance):
-            return allowance.memory // 2
+        if self._has_plenty(budget):
+            return budget.memory // 2
         capacity = self.layout.strip.capacity
         if self.layout.keeps:  # kept pieces would take the room that a wider strip is about to need
-            capacity = max(capacity, sizing.capacity_for(self._outlook(allowance)))
-        return int(share * allowance.memory) - self._demand(capacity, set())
+            capacity = max(capacity, sizing.capacity_for(self._outlook(budget)))
+        return int(share * budget.memory) - self._demand(capacity, set())
 
-    def _has_plenty(self, allowance: Allowance) -> bool:
+    def _has_plenty(self, budget: StepBudget) -> bool:
         """A quick bound that spares most steps the exact sum."""
         columns = len(self.running) * 2 * sizing.MAX_COLUMNS
         prompts = sum([s.job.length for s in self.running.values() if not s.has_started])
         states = len(self.tree.shared) * self.traits.state_bytes + self.snapshot_bytes()
         most = (columns + prompts) * self.layout.token_bytes + self.layout.allocated_bytes()
         most += states + self._padding() + len(self.running) * self.traits.row_bytes
-        return most < allowance.memory // 2
+        return most < budget.memory // 2
 
-    def _is_short(self, allowance: Allowance) -> bool:
-        if self._has_plenty(allowance):
+    def _is_short(self, budget: StepBudget) -> bool:
+        if self._has_plenty(budget):
             return False
-        return self._demand(self.layout.strip.capacity, set()) > allowance.memory
+        return self._demand(self.layout.strip.capacity, set()) > budget.memory
 
-    def _make_room(self, allowance: Allowance) -> None:
+    def _make_room(self, budget: StepBudget) -> None:
         """Idle pieces go first, then the youngest rows."""
 
-        if self._is_short(allowance):
+        if self._is_short(budget):
             self.drop_idle_pieces()
         oldest = next(iter(self.running), None)
-        while oldest and len(self.running) > len(oldest.beams) and not allowance.lockstep:
-            if len(self.running) <= allowance.rows and not self._is_short(allowance):
+        while oldest and len(self.running) > len(oldest.beams) and not budget.lockstep:
+            if len(self.running) <= budget.rows and not self._is_short(budget):
                 break
             self.evict(next(reversed(self.running)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from heapq import nlargest
 
 from ..core.window import Window
-from .plan import Allowance, Placement
+from .plan import Placement, StepBudget
 from .slots import Strip
 
 MAX_COLUMNS = 512  # of the strip. Budgets up to this are allocated at once; larger ones as they go
@@ -36,14 +36,14 @@ def capacity_for(placements: list[Placement]) -> int:
     return min(max(needs), max(3 * sum(needs) // (2 * len(needs)), MIN_COLUMNS))
 
 
-def store_size(needed: int, outlook: list[Placement], strip: Strip, pool: Window) -> int:
+def store_size(needed: int, upcoming: list[Placement], strip: Strip, pool: Window) -> int:
     """With room for the prompts that will stay: all that are admitted, and some that wait.
 
     Beyond that it grows by a share of the whole pool, all of which a change of size copies.
     """
     admitted = waiting = 0
     sources: set[int] = set()
-    for placement in outlook:
+    for placement in upcoming:
         source = placement.job.prompt.source
         if placement.has_started or (source and source.key in sources):
             continue
@@ -60,7 +60,7 @@ def store_size(needed: int, outlook: list[Placement], strip: Strip, pool: Window
     return needed + to_come + max(needed // 4, min(strip.size // 8, needed))
 
 
-def slots_for(jobs: list[Placement], shared: list[int], limits: Allowance, pool: Window) -> int:
+def slots_for(jobs: list[Placement], shared: list[int], limits: StepBudget, pool: Window) -> int:
     """Estimate the largest size of a pool while these jobs run. `shared` are the sizes of their common pieces."""
     rows, capacity = min(len(jobs), limits.rows), max(capacity_for(jobs), 1)
     strip, own = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
-from .plan import Allowance
+from .plan import StepBudget
 
 MIN_TOKENS = 8  # of a step's prefill
 MAX_PATIENCE = 64
@@ -22,10 +22,10 @@ class Throttle:
         self._patience = 1  # good steps before it eases; doubles whenever that was too soon
         self._calm = 0
 
-    def applied_to(self, allowance: Allowance) -> Allowance:
-        rows = allowance.rows if allowance.lockstep else min(allowance.rows, self.rows)
-        tokens = min(allowance.tokens, self.tokens)
-        return replace(allowance, rows=rows, tokens=tokens, frugal=self.is_frugal)
+    def applied_to(self, budget: StepBudget) -> StepBudget:
+        rows = budget.rows if budget.lockstep else min(budget.rows, self.rows)
+        tokens = min(budget.tokens, self.tokens)
+        return replace(budget, rows=rows, tokens=tokens, frugal=self.is_frugal)
 
     def tighten(self, rows: int, tokens: int) -> bool:
         """After a failed step with so many rows and prompt tokens. False if nothing is left to cut.

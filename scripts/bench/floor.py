@@ -11,8 +11,7 @@ import torch
 
 from hf_cb.backends.cpu.target import CpuTarget
 from hf_cb.backends.switches import ON_BY_DEFAULT
-from hf_cb.ops.linear import Linear
-from hf_cb.ops.plain.products import DTYPES, library_product
+from hf_cb.ops.linear import DTYPES, Linear, library_product
 
 from .worker import synchronize
 

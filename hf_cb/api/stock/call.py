@@ -16,8 +16,8 @@ from ...core.prompt import Prompt
 from ...core.request import FinishReason
 from ...core.stats import Stats
 from ...model import adapters
-from ...model.kept import kept_for
 from ...model.patches import Patch, with_patches
+from ...model.record import record_of
 from ...model.stock import stock_generate
 from ..fallback import also_unkept, warn_of_no_refill
 from ..options import OURS, per_prompt, refusal
@@ -36,7 +36,7 @@ def run_stock(settings: Settings, fallback: Fallback) -> Any:
     stats.live_reason = "stock generate runs this call (see `fallback_reason`)"
     notice = f"{fallback.reason}, so stock generate runs {call.inputs.manner(call.groups)}"
     warn_of_no_refill(settings, stats, also_unkept(notice, settings), fallback.cure)
-    kept_for(settings.model).last_stats = stats
+    record_of(settings.model).last_stats = stats
     result = call.run(stats)
     stats.add_time(time.perf_counter() - settings.started)
     return result

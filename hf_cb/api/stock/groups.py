@@ -17,7 +17,7 @@ from ...model.host import Host
 from ...model.ranks import needs_sync
 from ...model.rope import LengthDependentRope
 from ...probe.choose import choose_runner
-from ...runners.base import Kind
+from ...runners.base import RunnerKind
 from ..fallback import Attempt
 from ..options import refusal
 from ..reasons import peft_routing
@@ -181,7 +181,7 @@ class CallTensors:
             return read_mask("attention_mask", mask, mask.shape)
         return None
 
-    def _slow_runner(self) -> Kind | None:
+    def _slow_runner(self) -> RunnerKind | None:
         """Return the model's runner, if padding would change the answers of its rows."""
         model = self.settings.model
         # A model that is told its positions and has only plain attention is spared the probe.

@@ -8,18 +8,18 @@ import torch
 
 from ...cache.pools import HeadForm, LayerForm
 from ...ops.attention import Attention
-from ...ops.errors import CannotReplay
-from ...ops.plain.call import Call, has_distances, is_regular
-from ...ops.plain.products import DTYPES
+from ...ops.base import CannotReplay
+from ...ops.linear import DTYPES
+from ...ops.plain.attention_call import AttentionCall, has_distances, is_regular
 from ...ops.views import View
-from .block import attend_panels
+from .attention_decode import attend_parts
+from .attention_prefill import attend_panels
+from .attention_tables import AttentionForm, table, tables_of
 from .compiler import processor
-from .decode import attend_parts
 from .kernel import KERNELS, Binding, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, when
 from .maths import LOWEST, exp, stretches
 from .program import Argument, Late, Stage, Team, float_bits, kernel
-from .tables import Heads, table, tables_of
 
 
 class NewStates(NamedTuple):
@@ -38,17 +38,17 @@ class Cached(NamedTuple):
     slots: Argument
 
 
-def heads_of(call: Call) -> Heads | None:
+def heads_of(call: AttentionCall) -> AttentionForm | None:
     """None if the kernels cannot serve it."""
     (_, queries, _, key_dim), (_, count, _, value_dim) = call.query.shape, call.value.shape
     if not call.value.is_cpu or call.value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
         return None
     dims = count, queries // count, key_dim, value_dim
-    return Heads(call.value.dtype, *dims, bool(call.softcap), call.bias is not None)
+    return AttentionForm(call.value.dtype, *dims, bool(call.softcap), call.bias is not None)
 
 
 def attention_stages(
-    heads: Heads,
+    heads: AttentionForm,
     header: Argument,
     cached: Cached,
     new: list[NewStates],
@@ -72,7 +72,7 @@ def attention_stages(
     ]
 
 
-def _write(team: Team, header: Value, *, heads: Heads) -> None:
+def _write(team: Team, header: Value, *, heads: AttentionForm) -> None:
     writes, count = table(header, "writes")
     keys, values, slots, *new = map(team.argument, range(1, 10))
     for unit, _ in team.share(count * heads.shared, turns=4):
@@ -87,7 +87,7 @@ def _write(team: Team, header: Value, *, heads: Heads) -> None:
             Pointer(target.address).store(Pointer(source.address).load(words))
 
 
-def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Heads) -> None:
+def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: AttentionForm) -> None:
     (merges, count), (partials, _) = table(header, "merges"), table(header, "partials")
     dim, queries = heads.value_dim, heads.shared * heads.group
     for unit, _ in team.share(count * queries, turns=1):
@@ -117,12 +117,12 @@ def kernel_for(op: Attention, *views: Any) -> CpuKernel | None:
     if any(view.axis != 2 for view in states) or any(v and v.axis is not None for v in views[3:]):
         return None
     query, key, value, *others = (view and view.example() for view in views)
-    call = Call(query, key, value, op.scale, op.softcap, *others)
+    call = AttentionCall(query, key, value, op.scale, op.softcap, *others)
     heads = heads_of(call) if is_regular(call) else None
-    return heads and AttentionKernel(op, heads, states, sinks, bias)
+    return heads and CpuAttention(op, heads, states, sinks, bias)
 
 
-class AttentionKernel(CpuKernel):
+class CpuAttention(CpuKernel):
     """This kernel writes the keys and values of all tokens, and attends for those that need it."""
 
     skips_results = True
@@ -130,7 +130,7 @@ class AttentionKernel(CpuKernel):
     def __init__(
         self,
         op: Attention,
-        heads: Heads,
+        heads: AttentionForm,
         states: tuple[View, ...],
         sinks: View | None,
         bias: View | None,
@@ -140,14 +140,14 @@ class AttentionKernel(CpuKernel):
         cpu, dims = torch.device("cpu"), (heads.key_dim, heads.value_dim)
         self._form = LayerForm(*(HeadForm(heads.shared, dim, heads.dtype, cpu) for dim in dims))
 
-    def stages(self, site: StageContext) -> list[Stage]:
-        op, address = self.op, site.address
-        header = Late((op.visibility, self.heads, site.tokens.name))
+    def stages(self, context: StageContext) -> list[Stage]:
+        op, address = self.op, context.address
+        header = Late((op.visibility, self.heads, context.tokens.name))
         cached = Cached(*(Late((name, op.layer)) for name in ("keys", "values", "slots")))
         new = [NewStates(address(view), view.step, view.strides[1]) for view in self.states]
         bias = address(self.bias), Late(("distances", self.bias.base)) if self.bias else 0
         scale, softcap = float_bits(op.scale), float_bits(op.softcap or 0)
-        sinks, out = address(self.sinks), address(site.result)
+        sinks, out = address(self.sinks), address(context.result)
         return attention_stages(self.heads, header, cached, new, scale, sinks, out, bias, softcap)
 
     def bind(self, binding: Binding, tokens: Late) -> None:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 
 from ...ops.experts import ExpertProduct
-from ...ops.plain.products import DTYPES
+from ...ops.linear import DTYPES
 from ...ops.views import View
 from .compiler import processor
+from .expert_panels import SIZE_STEP, STRETCH, Ahead, PanelForm, add_products, copy_panel
 from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, integer, loop, minimum, scratch, when, where
-from .panels import SIZE_STEP, STRETCH, Ahead, Layout, add_products, copy_panel
 from .program import Argument, Stage, Team, kernel
 
 BLOCK_WORDS = 3 << 16  # of a block's inputs, which stay in the second-level cache
@@ -28,7 +28,7 @@ RUN_BYTES = 1024  # of a transposed weight's row, which one unit reads; memory i
 MATRIX_UNIT_ROWS = 32  # with more for each expert, Intel's matrix unit outruns vectors
 
 
-class Operands(NamedTuple):
+class ExpertOperands(NamedTuple):
     """The operands are those of `backends.experts.multiply`, as addresses and counts of elements."""
 
     x: Argument
@@ -47,9 +47,9 @@ class Operands(NamedTuple):
     depth: Argument
 
 
-def layout_of(
+def panel_form_of(
     dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Layout | None:
+) -> PanelForm | None:
     """Return None if the kernels cannot read an `[experts, outputs, inputs]` weight of this form."""
     _, width, depth = shape
     if dtype not in DTYPES or width % SIZE_STEP or depth % SIZE_STEP:
@@ -57,7 +57,7 @@ def layout_of(
     if not (all(shape) and depth <= MAX_DEPTH and strides[0] == width * depth):
         return None
     is_transposed = strides[1:] == (1, width)
-    return Layout(dtype, is_transposed) if is_transposed or strides[1:] == (depth, 1) else None
+    return PanelForm(dtype, is_transposed) if is_transposed or strides[1:] == (depth, 1) else None
 
 
 def room_for(choices: int, experts: int) -> int:
@@ -91,25 +91,25 @@ class _Table:
 
 
 class _Given:
-    """This holds a stage's `Operands`, as its kernel sees them."""
+    """This holds a stage's `ExpertOperands`, as its kernel sees them."""
 
-    def __init__(self, team: Team, layout: Layout) -> None:
-        values = map(team.argument, range(len(Operands._fields)))
+    def __init__(self, team: Team, form: PanelForm) -> None:
+        values = map(team.argument, range(len(ExpertOperands._fields)))
         x, self.x_step, self.choice_step, index, self.index_step, *values_left = values
         weight, bias, out, room, self.tokens, self.choices, self.experts, *sizes = values_left
         self.x, self.weight, self.bias, self.out = (
-            Pointer(address, layout.dtype) for address in (x, weight, bias, out)
+            Pointer(address, form.dtype) for address in (x, weight, bias, out)
         )
         self.index, (self.width, self.depth) = Pointer(index, torch.int64), sizes
         self.table = _Table.at(room, self.tokens * self.choices, self.experts)
-        self.words = self.depth // (1 + layout.in_pairs)  # of a row
+        self.words = self.depth // (1 + form.in_pairs)  # of a row
         whole_stretches = (self.words + STRETCH - 1) // STRETCH * STRETCH
         self.most_rows = minimum(BLOCK_WORDS // whole_stretches, MAX_BLOCK_ROWS)
 
 
-def _sort(team: Team, *, layout: Layout) -> None:
+def _sort(team: Team, *, form: PanelForm) -> None:
     """One thread sorts by counting. A choice of an expert that does not exist gives zeros."""
-    given = _Given(team, layout)
+    given = _Given(team, form)
     table, places = given.table, given.table.places
 
     def go_through_choices(puts: bool) -> None:
@@ -144,53 +144,53 @@ def _sort(team: Team, *, layout: Layout) -> None:
         go_through_choices(puts=True)
 
 
-def _multiply(team: Team, *, layout: Layout) -> None:
-    given, outputs, size = _Given(team, layout), layout.outputs, layout.dtype.itemsize
-    span = RUN_BYTES // size if layout.is_transposed else outputs  # of a unit's outputs
+def _multiply(team: Team, *, form: PanelForm) -> None:
+    given, outputs, size = _Given(team, form), form.outputs, form.dtype.itemsize
+    span = RUN_BYTES // size if form.is_transposed else outputs  # of a unit's outputs
     spans = (given.width + span - 1) // span
-    step = (given.width if layout.is_transposed else given.depth) * size  # between a weight's rows
+    step = (given.width if form.is_transposed else given.depth) * size  # between a weight's rows
     x, panel = scratch(BLOCK_WORDS), scratch(STRETCH * outputs)
     sums, gathered = scratch(MAX_BLOCK_ROWS * span), Variable(-1)
 
     def weights_of(unit: Value, word: Value | int = 0, output: Value | int = 0) -> Value:
         start = given.weight + given.table.block(unit // spans).expert * given.width * given.depth
         output = unit % spans * span + output
-        if layout.is_transposed:
+        if form.is_transposed:
             return start.address + word * step + output * size
-        return start.address + output * step + word * layout.word_bytes
+        return start.address + output * step + word * form.word_bytes
 
     def ahead_of(unit: Value, later: Value, word: Value, output: Value) -> Ahead:
         """Fetch as many weights as this panel has: of the next unit, or of the next stretch."""
-        if not layout.is_transposed:
-            return Ahead(weights_of(later), Variable(word * outputs * layout.word_bytes))
+        if not form.is_transposed:
+            return Ahead(weights_of(later), Variable(word * outputs * form.word_bytes))
         is_last = word + STRETCH >= given.words
         start = where(is_last, weights_of(later), weights_of(unit, word + STRETCH))
         return Ahead(start, Variable(output * STRETCH * size), RUN_BYTES, step)
 
     for unit, later in team.share(given.table.count[0] * spans, turns=32):
         block, column = given.table.block(unit // spans), unit % spans * span
-        rows, tiles = block.rows, (block.rows + layout.rows - 1) // layout.rows
+        rows, tiles = block.rows, (block.rows + form.rows - 1) // form.rows
         with when(gathered.differs(unit // spans)):
-            _gather(given, block, x, layout)
+            _gather(given, block, x, form)
             gathered.set(unit // spans)
         for word in loop(0, given.words, STRETCH):
             words = minimum(given.words - word, STRETCH)
             for output in loop(0, minimum(given.width - column, span), outputs):
                 ahead, own = ahead_of(unit, later, word, output), sums + output * rows
-                copy_panel(weights_of(unit, word, output), step, words, panel, ahead, layout)
+                copy_panel(weights_of(unit, word, output), step, words, panel, ahead, form)
                 with when(word.equals(0)):
                     _start_sums(given, block, column + output, own, outputs)
                 size_of_tile = (rows + tiles - 1) // tiles
                 for first in loop(0, rows, size_of_tile):
                     count = minimum(rows - first, size_of_tile)
                     inputs, totals = x + word * rows + first * STRETCH, own + first * outputs
-                    add_products(inputs, count, panel, words, totals, ahead, tiles, layout)
+                    add_products(inputs, count, panel, words, totals, ahead, tiles, form)
                     for row in loop(first, where(word + STRETCH < given.words, 0, first + count)):
                         target = given.out + block.choices[row] * given.width + column + output
                         target.store((own + row * outputs).load(outputs))
 
 
-def _gather(given: _Given, block: _Block, x: Pointer, layout: Layout) -> None:
+def _gather(given: _Given, block: _Block, x: Pointer, form: PanelForm) -> None:
     """Write the block's inputs as words, in the shape `[stretches, rows, STRETCH]`."""
     lanes = processor().lanes
     for row in loop(0, block.rows):
@@ -198,7 +198,7 @@ def _gather(given: _Given, block: _Block, x: Pointer, layout: Layout) -> None:
         own = given.x + token * given.x_step + rank * given.choice_step
         for word in loop(0, given.words, lanes):
             target = x + (word // STRETCH * block.rows + row) * STRETCH + word % STRETCH
-            target.store((layout.words_at(own.address) + word).load(lanes))
+            target.store((form.words_at(own.address) + word).load(lanes))
 
 
 def _start_sums(given: _Given, block: _Block, column: Value, sums: Pointer, outputs: int) -> None:
@@ -213,9 +213,9 @@ def _start_sums(given: _Given, block: _Block, column: Value, sums: Pointer, outp
 def kernel_for(
     op: ExpertProduct, x: View, index: View, weight: View, bias: View | None
 ) -> CpuKernel | None:
-    layout = layout_of(weight.dtype, weight.shape, weight.strides)
+    form = panel_form_of(weight.dtype, weight.shape, weight.strides)
     count, width, depth = weight.shape
-    if not layout or weight.axis is not None or not index.has_dense_rows:
+    if not form or weight.axis is not None or not index.has_dense_rows:
         return None
     if x.axis != 0 or x.dtype is not weight.dtype or x.strides[2] != 1:
         return None
@@ -223,26 +223,28 @@ def kernel_for(
         return None
     if bias and (bias.dtype, bias.shape, bias.strides) != (x.dtype, (count, width), (width, 1)):
         return None
-    return ExpertKernel(layout, x, index, weight, bias)
+    return CpuExperts(form, x, index, weight, bias)
 
 
-class ExpertKernel(CpuKernel):
+class CpuExperts(CpuKernel):
     """This kernel sorts the tokens by expert, and multiplies by the weights where they lie."""
 
     def __init__(
-        self, layout: Layout, x: View, index: View, matrices: View, bias: View | None
+        self, form: PanelForm, x: View, index: View, matrices: View, bias: View | None
     ) -> None:
-        self.layout, self.x, self.index, self.matrices, self.bias = layout, x, index, matrices, bias
+        self.form, self.x, self.index, self.matrices, self.bias = form, x, index, matrices, bias
 
-    def stages(self, site: StageContext) -> list[Stage]:
-        x, index, address = self.x, self.index, site.address
+    def stages(self, context: StageContext) -> list[Stage]:
+        x, index, address = self.x, self.index, context.address
         inputs = address(x), x.step, x.strides[1], address(index), index.step
-        others = address(self.matrices), address(self.bias), address(site.result), SCRATCH
-        operands = Operands(*inputs, *others, site.tokens, index.shape[1], *self.matrices.shape)
-        return [Stage(kernel(body, layout=self.layout), operands) for body in (_sort, _multiply)]
+        others = address(self.matrices), address(self.bias), address(context.result), SCRATCH
+        operands = ExpertOperands(
+            *inputs, *others, context.tokens, index.shape[1], *self.matrices.shape
+        )
+        return [Stage(kernel(body, form=self.form), operands) for body in (_sort, _multiply)]
 
     def pays(self, tokens: int) -> bool:
-        has_unit = self.layout.dtype is torch.bfloat16 and processor().has("amx-bf16")
+        has_unit = self.form.dtype is torch.bfloat16 and processor().has("amx-bf16")
         per_expert = tokens * self.index.shape[1] / self.matrices.shape[0]
         return not (has_unit and per_expert > MATRIX_UNIT_ROWS)
 

@@ -6,9 +6,12 @@ of such a weight holds exactly the same numbers. Any other is rounded, as by aut
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 
+from ...cache.memory import free_bytes
 from .compiler import processor
 from .language import INT32, Pointer, Value, Variable, bfloat16_bits, loop, when
 from .maths import LINE
@@ -77,3 +80,36 @@ def _refresh(
                 numbers, copied = ((side + at).load(lanes) for side in (source, target))
                 with when(bfloat16_bits(numbers).differs(copied.as_type(INT32) >> 16).any()):
                     (target + at).store(numbers)
+
+
+MEMORY_SHARE = 0.8  # of what is free
+
+
+def refreshed(
+    kept: dict[Hashable, torch.Tensor], weights: list[torch.Tensor], must_be_exact: bool
+) -> list[torch.Tensor | None]:
+    """Return each weight's copy, or None if memory is short or a copy would not be exact.
+
+    The weights must be `can_copy`, and the caller must hold them while it uses the copies.
+    """
+    places = [_place(weight) for weight in weights]
+    by_place = dict(zip(places, weights, strict=True))  # tied weights share a copy
+    new = {place: weight for place, weight in by_place.items() if place not in kept}
+    if sum(w.nbytes for w in new.values()) > free_bytes(torch.device("cpu")) * MEMORY_SHARE:
+        return [None] * len(weights)
+    kept |= zip(new, room_for(list(new.values())), strict=True)
+    exact = refresh(list(by_place.values()), [kept[place] for place in by_place])
+    for place, is_exact in zip(by_place, exact, strict=True):
+        if must_be_exact and not is_exact:
+            del kept[place]
+    return [kept.get(place) for place in places]
+
+
+def drop_others(kept: dict[Hashable, torch.Tensor], weights: list[torch.Tensor]) -> None:
+    """Drop the copies of all but these, which the model holds now."""
+    for place in kept.keys() - {_place(w) for w in weights if can_copy(w)}:
+        del kept[place]
+
+
+def _place(weight: torch.Tensor) -> Hashable:
+    return weight.data_ptr(), weight.shape

@@ -47,7 +47,7 @@ class CpuKernel(Kernel, ABC):
     weight: View | None = None
 
     @abstractmethod
-    def stages(self, site: StageContext) -> list[Stage] | None:
+    def stages(self, context: StageContext) -> list[Stage] | None:
         """Return its stages. A tokenwise op's may return None, if the plain form is faster there."""
 
     def pays(self, tokens: int) -> bool:

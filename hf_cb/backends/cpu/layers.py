@@ -12,8 +12,7 @@ from ...model import compat
 from ...model.code import is_users
 from ...model.patches import Patch, replace_forward
 from ...ops.base import Apply
-from ...ops.linear import Linear
-from ...ops.plain.products import DTYPES
+from ...ops.linear import DTYPES, Linear
 
 LinearLayer: TypeAlias = nn.Linear | Conv1D
 _TRUSTED = {nn.Linear: "torch.nn.modules.linear", Conv1D: "transformers.pytorch_utils"}

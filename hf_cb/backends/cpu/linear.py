@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...ops.linear import Linear
-from ...ops.plain.products import DTYPES, Scaling
+from ...ops.linear import DTYPES, Linear, Scaling
 from ...ops.quantised import QuantisedLinear
 from ...ops.views import View
 from . import product, shallow
@@ -18,7 +17,7 @@ def kernel_for(op: Linear, x: View, weight: View, bias: View | None) -> CpuKerne
     if not (_fit(x, weight, bias) and weight.dtype is x.dtype):
         return None
     is_shallow = shallow.serves(weight.shape[1])
-    return ShallowKernel(x, weight, bias) if is_shallow else LinearKernel(x, weight, bias)
+    return CpuShallowLinear(x, weight, bias) if is_shallow else CpuLinear(x, weight, bias)
 
 
 @KERNELS.add(QuantisedLinear, "products")
@@ -32,7 +31,7 @@ def quantised_kernel_for(
 ) -> CpuKernel | None:
     scaling = Scaling(scales.example(), zeros.example() if zeros else None)
     fits = _fit(x, integers, bias) and product.serves_quantised(integers.example(), scaling)
-    return LinearKernel(x, integers, bias, scales, zeros) if fits else None
+    return CpuLinear(x, integers, bias, scales, zeros) if fits else None
 
 
 def _fit(x: View, matrix: View, bias: View | None) -> bool:
@@ -42,7 +41,7 @@ def _fit(x: View, matrix: View, bias: View | None) -> bool:
     return has_right_bias and matrix.is_dense(matrix.shape)
 
 
-class LinearKernel(CpuKernel):
+class CpuLinear(CpuKernel):
     """This kernel multiplies by a weight where it lies. Products of one input lay it out once."""
 
     def __init__(
@@ -59,35 +58,35 @@ class LinearKernel(CpuKernel):
         self.form = product.Form(x.dtype, matrix.dtype, False, scales.dtype if scales else None)
         self.group = "products", self.form.in_pairs
 
-    def stages(self, site: StageContext) -> list[Stage] | None:
-        x, (width, depth), address = self.x, self.matrix.shape, site.address
-        if not (self.scales or product.serves(x.dtype, depth, site.is_few)):
+    def stages(self, context: StageContext) -> list[Stage] | None:
+        x, (width, depth), address = self.x, self.matrix.shape, context.address
+        if not (self.scales or product.serves(x.dtype, depth, context.is_few)):
             return None
-        form, weight = self.form._replace(is_few=site.is_few), address(self.matrix)
-        lay_out = product.lay_out(form, address(x), x.step, site.tokens, depth, SCRATCH)
-        if site.half and site.is_few:
-            form, weight = form._replace(weights=torch.bfloat16), site.half
+        form, weight = self.form._replace(is_few=context.is_few), address(self.matrix)
+        lay_out = product.lay_out(form, address(x), x.step, context.tokens, depth, SCRATCH)
+        if context.half and context.is_few:
+            form, weight = form._replace(weights=torch.bfloat16), context.half
         groups = self.scales.shape[1] if self.scales else 0
         scaling = address(self.scales), address(self.zeros), groups
-        operands = weight, address(self.bias), address(site.result), scaling
-        multiply = product.multiply(form, SCRATCH, site.tokens, (width, depth), *operands)
-        return [lay_out, multiply] if site.is_first else [multiply._replace(waits=False)]
+        operands = weight, address(self.bias), address(context.result), scaling
+        multiply = product.multiply(form, SCRATCH, context.tokens, (width, depth), *operands)
+        return [lay_out, multiply] if context.is_first else [multiply._replace(waits=False)]
 
     def scratch_bytes(self, tokens: int) -> int:
         return product.room_for(tokens, self.matrix.shape[1])
 
 
-class ShallowKernel(CpuKernel):
+class CpuShallowLinear(CpuKernel):
     """This kernel multiplies by a weight with few inputs, and reads both operands where they lie."""
 
     def __init__(self, x: View, matrix: View, bias: View | None) -> None:
         self.x, self.matrix, self.bias = x, matrix, bias
 
-    def stages(self, site: StageContext) -> list[Stage]:
+    def stages(self, context: StageContext) -> list[Stage]:
         x, (width, depth) = self.x, self.matrix.shape
-        operands = map(site.address, (self.matrix, self.bias, site.result))
+        operands = map(context.address, (self.matrix, self.bias, context.result))
         return [
             shallow.multiply(
-                x.dtype, site.address(x), x.step, site.tokens, (width, depth), *operands
+                x.dtype, context.address(x), x.step, context.tokens, (width, depth), *operands
             )
         ]

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...ops.base import Op
-from ...ops.errors import CannotReplay
+from ...ops.base import CannotReplay, Op
 from ...ops.pack import Pack
 from ...ops.recording import Recording
 from ...ops.steps import Count, Lowered, Step

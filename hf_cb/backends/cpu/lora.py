@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ...ops.adapters import MixedLora
-from ...ops.plain.products import DTYPES
+from ...ops.linear import DTYPES
 from ...ops.views import View
 from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, when
@@ -25,7 +25,7 @@ BLOCK = 32  # tokens in a unit of work
 OUTPUTS = 64  # in a unit of the second stage
 
 
-class Operands(NamedTuple):
+class LoraOperands(NamedTuple):
     """These are the addresses and sizes of one mixed product. Steps count elements between tokens."""
 
     x: Argument
@@ -58,7 +58,7 @@ def room_for(tokens: int, most_rank: int) -> int:
     return 4 * tokens * (most_rank + 3)
 
 
-def stages(dtype: torch.dtype, operands: Operands, adapters: list[Adapter]) -> list[Stage]:
+def stages(dtype: torch.dtype, operands: LoraOperands, adapters: list[Adapter]) -> list[Stage]:
     arguments = (*operands, *(number for adapter in adapters for number in adapter))
     return [Stage(kernel(body, dtype=dtype), arguments) for body in (_down, _up)]
 
@@ -68,7 +68,7 @@ class _Given:
 
     def __init__(self, team: Team) -> None:
         self.team = team
-        values = map(team.argument, range(len(Operands._fields)))
+        values = map(team.argument, range(len(LoraOperands._fields)))
         self.x, self.x_step, self.choices, self.choices_step, self.out, self.room, *sizes = values
         self.tokens, self.depth, self.width, self.most_rank, self.adapters = sizes
 
@@ -79,7 +79,7 @@ class _Given:
             for token in loop(first, minimum(first + BLOCK, self.tokens)):
                 choice = Pointer(self.choices, torch.int64)[token * self.choices_step]
                 choice = maximum(minimum(choice, self.adapters - 1), 0)
-                start = choice * len(Adapter._fields) + len(Operands._fields)
+                start = choice * len(Adapter._fields) + len(LoraOperands._fields)
                 adapter = [self.team.argument(start + i) for i in range(len(Adapter._fields))]
                 yield token, unit % parts, adapter
 
@@ -133,10 +133,10 @@ def kernel_for(op: MixedLora, x: View, choices: View, *factors: View | None) -> 
         for view, shape in zip((down, up), shapes, strict=True):
             if view and not (view.axis is None and view.dtype is x.dtype and view.is_dense(shape)):
                 return None
-    return LoraKernel(op, x, choices, pairs)
+    return CpuLora(op, x, choices, pairs)
 
 
-class LoraKernel(CpuKernel):
+class CpuLora(CpuKernel):
     """This kernel looks up each token's adapter, so its work does not grow with their number."""
 
     def __init__(
@@ -145,15 +145,15 @@ class LoraKernel(CpuKernel):
         self.op, self.x, self.choices, self.pairs = op, x, choices, pairs
         self.ranks = [down.shape[0] if down else 0 for down, _ in pairs]
 
-    def stages(self, site: StageContext) -> list[Stage]:
-        x, choices, address = self.x, self.choices, site.address
+    def stages(self, context: StageContext) -> list[Stage]:
+        x, choices, address = self.x, self.choices, context.address
         adapters = [
             Adapter(address(down), address(up), rank, float_bits(scale))
             for (down, up), rank, scale in zip(self.pairs, self.ranks, self.op.scales, strict=True)
         ]
-        operands = Operands(
-            *(address(x), x.step, address(choices), choices.step, address(site.result)),
-            *(SCRATCH, site.tokens, x.shape[1], self.op.width, max(self.ranks), len(adapters)),
+        operands = LoraOperands(
+            *(address(x), x.step, address(choices), choices.step, address(context.result)),
+            *(SCRATCH, context.tokens, x.shape[1], self.op.width, max(self.ranks), len(adapters)),
         )
         return stages(x.dtype, operands, adapters)
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from ...model import compat
-from ...ops.autocast import without_autocast
+from ...model.modes import without_autocast
 from ...ops.pack import Pack
 from ...ops.recording import Node, Operation
 from ...ops.steps import Count, Lowered, Step
 from ...ops.views import Buffer, Constant, View
 from ..base import Forward, Playback, Target
 from ..constants import Constants
-from . import copies, halves, product
+from . import halves, product
 from .kernel import SCRATCH, Binding
 from .linking import Linked, ProgramKey, Slot
 from .program import Program
@@ -52,7 +52,7 @@ class CpuPlayback(Playback):
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
         self._with_addresses: set[ProgramKey] = set()
         self._target, self._kept = target, target.kept.setdefault("copies", {})
-        copies.drop_others(self._kept, held)
+        halves.drop_others(self._kept, held)
         self._use_kept_casts(lowered)
 
     @property
@@ -71,7 +71,7 @@ class CpuPlayback(Playback):
         read = (one for one in lowered.constants if isinstance(one, Constant))
         casts = {cast: self.constants[cast.parts[0]] for one in read for cast in _casts_in(one)}
         casts = {cast: weight for cast, weight in casts.items() if halves.can_copy(weight)}
-        found = copies.refreshed(self._kept, list(casts.values()), False) if casts else []
+        found = halves.refreshed(self._kept, list(casts.values()), False) if casts else []
         for cast, copy in zip(casts, found, strict=True):
             if copy is not None:
                 self.constants[cast] = copy
@@ -80,7 +80,7 @@ class CpuPlayback(Playback):
         """In narrow passes from now on, read half-size copies of the weights that have exact ones."""
         weights = {w: t for w in self.linked.weights if halves.may_halve(t := self.constants[w])}
         found = zip(
-            weights, copies.refreshed(self._kept, list(weights.values()), True), strict=True
+            weights, halves.refreshed(self._kept, list(weights.values()), True), strict=True
         )
         exact = {name: copy for name, copy in found if copy is not None}
         self.memory |= {("half", name): copy for name, copy in exact.items()}  # for our lifetime

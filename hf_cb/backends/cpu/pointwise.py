@@ -69,7 +69,7 @@ class Place(NamedTuple):
     is_local: bool
 
 
-class Pointwise(Numbered):
+class CpuPointwise(Numbered):
     """The kernel for a run of instructions."""
 
     def stage(self, tokens: Late, address: Callable[[Buffer | Constant], Late | None]) -> Stage:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...ops.plain.products import DTYPES, Scaling
+from ...ops.linear import DTYPES, Scaling
 from .compiler import processor
 from .language import (
     Pointer,

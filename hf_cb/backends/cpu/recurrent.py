@@ -1,7 +1,7 @@
 """These kernels do what `backends/recurrent.py` defines, on float32 states, for rows and prompts alike.
 
 The parts of a state do not depend on each other. So a unit of work is one part in one *run* of
-moves: a row's single move, or all moves of prompts, of which one may go on from another.
+transitions: a row's single move, or all transitions of prompts, of which one may go on from another.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...cache.states import Move, StateTable
-from ...ops.errors import CannotReplay
-from ...ops.plain.products import DTYPES
+from ...cache.states import StateTable, Transition
+from ...ops.base import CannotReplay
+from ...ops.linear import DTYPES
 from ...ops.recurrent import Convolution, Scan
 from ...ops.views import View
 from .compiler import processor
@@ -31,8 +31,8 @@ AHEAD = 1024  # floats of a state that are fetched before they are needed
 
 
 def table_for(table: StateTable, order: np.ndarray) -> np.ndarray:
-    """Lay out the counts of rows and moves, the moves, and then each token's place in the buffers."""
-    counts = [table.rows, len(table.moves)]
+    """Lay out the counts of rows and transitions, the transitions, and then each token's place in the buffers."""
+    counts = [table.rows, len(table.transitions)]
     return np.concatenate([counts, table.numbers.ravel(), order.argsort()]).astype(np.int64)
 
 
@@ -44,19 +44,22 @@ class _Token(NamedTuple):
 
 def _work(team: Team, table: Value, parts: int) -> Iterator[tuple[Value, Iterator[_Token]]]:
     """Go through this thread's units, each with its part and a loop over its tokens. Prompts come first."""
-    numbers, size = Pointer(table, torch.int64), len(Move._fields)
-    rows, moves = numbers[0], numbers[1]
-    places = numbers + 2 + moves * size
+    numbers, size = Pointer(table, torch.int64), len(Transition._fields)
+    rows, transitions = numbers[0], numbers[1]
+    places = numbers + 2 + transitions * size
 
     def tokens(start: Value, stop: Value) -> Iterator[_Token]:
-        for move in loop(start, stop):
-            first, last, source, target = (numbers[2 + move * size + i] for i in range(size))
+        for transition in loop(start, stop):
+            first, last, source, target = (numbers[2 + transition * size + i] for i in range(size))
             for token in loop(first, last):
                 yield _Token(places[token], where(token.equals(first), source, target), target)
 
     for unit, _ in team.share((rows + 1) * parts, turns=64):
         run, is_prompts = unit // parts, unit < parts
-        yield unit % parts, tokens(where(is_prompts, rows, run - 1), where(is_prompts, moves, run))
+        yield (
+            unit % parts,
+            tokens(where(is_prompts, rows, run - 1), where(is_prompts, transitions, run)),
+        )
 
 
 class ConvolutionForm(NamedTuple):
@@ -228,7 +231,7 @@ def convolution_kernel_for(
     width, channels = taps.shape
     form = ConvolutionForm(x.dtype, channels, width, bias is not None)
     stage = partial(convolution_stage, form)
-    return RecurrentKernel(op.layer, (width - 1, channels), stage, (x, x.step, taps, bias))
+    return CpuRecurrent(op.layer, (width - 1, channels), stage, (x, x.step, taps, bias))
 
 
 @KERNELS.add(Scan)
@@ -248,12 +251,12 @@ def scan_kernel_for(
     if not (op.is_regular(query, key, value, decay, strength, rates) and form.is_served):
         return None
     stage = partial(scan_stage, form)
-    return RecurrentKernel(
+    return CpuRecurrent(
         op.layer, (heads, values, keys), stage, (query, key, value, decay, strength, rates)
     )
 
 
-class RecurrentKernel(CpuKernel):
+class CpuRecurrent(CpuKernel):
     """This kernel takes each segment of a pass from one slot of the pool to another."""
 
     def __init__(
@@ -266,12 +269,14 @@ class RecurrentKernel(CpuKernel):
         """`stage` takes the table, the states, these `arguments` and the result."""
         self.layer, self.shape, self.stage, self.arguments = layer, shape, stage, arguments
 
-    def stages(self, site: StageContext) -> list[Stage]:
+    def stages(self, context: StageContext) -> list[Stage]:
         own: list[Argument] = [
-            one if isinstance(one, int) else site.address(one) for one in self.arguments
+            one if isinstance(one, int) else context.address(one) for one in self.arguments
         ]
         return [
-            self.stage(Late(TABLE), Late(("states", self.layer)), *own, site.address(site.result))
+            self.stage(
+                Late(TABLE), Late(("states", self.layer)), *own, context.address(context.result)
+            )
         ]
 
     def bind(self, binding: Binding, tokens: Late) -> None:

@@ -14,12 +14,11 @@ from ...model.checksum import Checksum
 from ...ops import quantised
 from ...ops.base import Op, noise
 from ...ops.instructions import Instruction
-from ...ops.plain.products import DTYPES
+from ...ops.linear import DTYPES
 from ...ops.steps import Lowered
 from ...ops.views import Buffer, Constant, View
-from ..base import Launch, Playback, Target
-from ..checks import is_close, passes_once
-from ..payoff import WorkEstimate
+from ..base import Launch, Playback, Target, WorkEstimate
+from ..self_check import is_close, passes_once
 from ..switches import VARIABLE
 from .layers import FastLinears
 
@@ -94,9 +93,9 @@ class CpuTarget(Target):
         return super().key, processor()
 
     def fuse(self, instructions: list[Instruction], outputs: list[Buffer | Constant]) -> Any:
-        from .pointwise import Pointwise
+        from .pointwise import CpuPointwise
 
-        return Pointwise(instructions)
+        return CpuPointwise(instructions)
 
     def link(self, lowered: Lowered, held: list[Tensor], tables: int = 0) -> Playback:
         from .playback import CpuPlayback

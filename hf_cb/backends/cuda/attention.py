@@ -11,8 +11,8 @@ import torch
 
 from ...cache.pools import HeadForm, LayerForm
 from ...ops.attention import Attention
-from ...ops.errors import CannotReplay
-from ...ops.plain.call import Call, has_distances, is_regular
+from ...ops.base import CannotReplay
+from ...ops.plain.attention_call import AttentionCall, has_distances, is_regular
 from ...ops.views import View
 from . import attention_kernels as kernels
 from .attention_tables import Work, work_of
@@ -25,7 +25,7 @@ MAX_SUMS = 64 * 256  # that a program holds in its registers
 NO_TOKEN = (-1, 0, -1, 0, 0, 0)  # it is not stored, and sees nothing
 
 
-class Tiles(NamedTuple):
+class AttentionTiles(NamedTuple):
     """How a program takes an item. Its lanes are each member's query heads of one key head."""
 
     lanes: int
@@ -33,7 +33,11 @@ class Tiles(NamedTuple):
     stages: int
 
 
-TILES = {"own": Tiles(16, 64, 2), "shared": Tiles(64, 64, 3), "prompt": Tiles(64, 64, 3)}
+TILES = {
+    "own": AttentionTiles(16, 64, 2),
+    "shared": AttentionTiles(64, 64, 3),
+    "prompt": AttentionTiles(64, 64, 3),
+}
 
 
 class Heads(NamedTuple):
@@ -47,7 +51,7 @@ class Heads(NamedTuple):
 
 
 @cache
-def tiles_for(heads: Heads, gpu: Gpu) -> dict[str, Tiles] | None:
+def tiles_for(heads: Heads, gpu: Gpu) -> dict[str, AttentionTiles] | None:
     """Cut the tiles to the device's shared memory: stages first, then depth. None if they cannot fit."""
     keys, values = (power_of_two(dim, 16) for dim in (heads.key_dim, heads.value_dim))
     least, found = power_of_two(heads.group, 16), {}
@@ -65,7 +69,7 @@ def tiles_for(heads: Heads, gpu: Gpu) -> dict[str, Tiles] | None:
                 lanes //= 2
             else:
                 return None
-        found[kind] = Tiles(lanes, columns, stages)
+        found[kind] = AttentionTiles(lanes, columns, stages)
     return found
 
 
@@ -77,7 +81,7 @@ def kernel_for(op: Attention, *views: Any) -> CudaKernel | None:
     query, key, value, *rest = (view and view.example() for view in views)
     if any(view and view.axis is not None for view in others):
         return None
-    if not is_regular(Call(query, key, value, op.scale, op.softcap, *rest)):
+    if not is_regular(AttentionCall(query, key, value, op.scale, op.softcap, *rest)):
         return None
     shared, dims = key.shape[1], (key.shape[3], value.shape[3])
     heads = Heads(value.dtype, shared, query.shape[1] // shared, *dims)

@@ -13,7 +13,7 @@ import torch
 
 from ...model.compat import TorchDispatchMode, reads_data, tensors_in
 from ...model.patches import undoing
-from ...ops.errors import CannotReplay
+from ...ops.base import CannotReplay
 
 WAITS = "it waits for the device in the middle of a pass"
 _capturing = (

@@ -51,7 +51,7 @@ class CannotFuse(Exception):
     """The run has to be split."""
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """A kernel that takes `inputs`, the outputs, the numbers, `tables`, and the count of tokens."""
 
     text: str
@@ -63,7 +63,7 @@ class Source(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def source_of(body: Body, sizes: tuple[int, ...], outputs: tuple[int, ...]) -> Source | None:
+def source_of(body: Body, sizes: tuple[int, ...], outputs: tuple[int, ...]) -> KernelSource | None:
     """Write the kernel, or return None. `sizes` has each buffer's elements for a token, and 0 for a constant."""
     try:
         return _Writer(body, sizes).write(outputs)
@@ -82,7 +82,7 @@ class _Writer:
         self._names: dict[object, str] = {}  # of the expressions and values of one branch
         self._tile = ""
 
-    def write(self, outputs: tuple[int, ...]) -> Source:
+    def write(self, outputs: tuple[int, ...]) -> KernelSource:
         tilings: dict[tuple[int, int], list[int]] = {}
         for base in outputs:
             tilings.setdefault((self.sizes[base], self._tile_width(base)), []).append(base)
@@ -105,7 +105,7 @@ class _Writer:
             "wait(OVERLAP)",
         ]
         text, warps = "\n    ".join(head + self.lines) + "\n", 8 if widest > 2048 else 4
-        return Source(text, tuple(self.inputs), tuple(self.tables), tokens, tiles, warps)
+        return KernelSource(text, tuple(self.inputs), tuple(self.tables), tokens, tiles, warps)
 
     def _write_branch(self, first: int, size: int, width: int, outputs: list[int]) -> int:
         """Write the programs from the `first` on, which compute outputs of one size. Returns their count."""

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.kept import file_under
 from ...model.patches import within
-from ...ops.errors import CannotReplay
+from ...model.record import lru_put
+from ...ops.base import CannotReplay
 from ...ops.pack import Pack
 from ...ops.views import View
-from .. import checks
+from .. import self_check
 from ..base import Forward, Playback, PlaybackFailed
 from . import capture
 from .kernel import CudaKernel, DeviceTables, HostTables, Sizes
@@ -172,7 +172,7 @@ class GraphPlayback(Playback):
         key = sizes, self._variety, *host.shapes()
         graph = graphs.by_sizes.get(key) or Graph(host, first)
         if sizes.is_padded:
-            file_under(graphs.by_sizes, key, graph, MAX_GRAPHS)
+            lru_put(graphs.by_sizes, key, graph, MAX_GRAPHS)
         for name, tensor in pack.inputs.items():
             if name not in graph.inputs:
                 graph.inputs[name] = lasting(tensor, 1, sizes.tokens, *tensor.shape[2:]).zero_()
@@ -213,7 +213,7 @@ class GraphPlayback(Playback):
         graph.uses += len(pack.positions)
         is_due = graph.uses > USES_BEFORE_CAPTURE and not (pack.is_trial or graphs.why_no_capture)
         if self.captures and graphs.capturer and is_due:
-            if not checks.passes("graphs", partial(self._capture, pack, forward)):
+            if not self_check.passes("graphs", partial(self._capture, pack, forward)):
                 raise PlaybackFailed("its graph failed the check against a live pass")
             self._load(pack)
 
@@ -242,9 +242,9 @@ class GraphPlayback(Playback):
         logits.zero_()
         self._load(pack)
         replay()
-        if not checks.is_close(logits, launched):
+        if not self_check.is_close(logits, launched):
             return False
-        if expected is not None and not checks.logits_agree(logits, expected, self._rounding):
+        if expected is not None and not self_check.logits_agree(logits, expected, self._rounding):
             return False
         graph.replay = replay
         return True

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ...cache.memory import upload
-from ...ops.errors import CannotReplay
+from ...ops.base import CannotReplay
 from ...ops.pack import Pack
 from ...ops.steps import Kernel
 from ...ops.views import View

@@ -20,7 +20,7 @@ import triton.language as tl
 from ...cache.memory import is_out_of_memory
 from ...model.patches import with_patches
 from ..base import PlaybackFailed
-from ..checks import warn_of_loss
+from ..self_check import warn_of_loss
 from .gpu import Gpu
 
 MAX_COMPILERS = 8  # threads

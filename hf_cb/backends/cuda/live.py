@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ...cache.memory import upload
-from ...ops.autocast import without_cached_casts
-from ...ops.base import Op
-from ...ops.errors import CannotReplay
+from ...model.modes import without_cached_casts
+from ...ops.base import CannotReplay, Op
 from ...ops.pack import Pack
 from ...ops.views import View
 from ..base import Forward, Launch, PlaybackFailed, Target, views_of

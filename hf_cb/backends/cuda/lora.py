@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...ops.low_rank import LowRank
+from ...ops.linear import LowRank
 from ...ops.views import View
 from .kernel import HALVES, KERNELS, CudaKernel, DeviceTables
 from .launches import launch, let_next_start, overlap, parts, pick, power_of_two, wait

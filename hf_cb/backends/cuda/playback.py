@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.autocast import without_autocast
+from ...model.modes import without_autocast
 from ...ops.pack import Pack
 from ...ops.recording import Gather, Node, Operation
 from ...ops.steps import Lowered, Step

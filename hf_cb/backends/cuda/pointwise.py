@@ -16,7 +16,7 @@ from ...cache.memory import upload
 from ...ops.instructions import Instruction, Numbered
 from ...ops.views import Buffer, Constant
 from . import launches
-from .fuse import Source, source_of
+from .fuse import KernelSource, source_of
 from .gpu import Gpu
 from .launches import launch, overlap, parts
 
@@ -33,7 +33,7 @@ def kernel_for(instructions: list[Instruction], outputs: list[Any]) -> Pointwise
 class Pointwise:
     """The kernel for a run of instructions. All layers of a model share a few sources."""
 
-    def __init__(self, source: Source, run: Numbered, outputs: list[Buffer]) -> None:
+    def __init__(self, source: KernelSource, run: Numbered, outputs: list[Buffer]) -> None:
         self.source, self.numbers, self.outputs = source, run.numbers, outputs
         self.inputs = [run.bases[index] for index in source.inputs]
         self._tables: list[torch.Tensor] | None = None

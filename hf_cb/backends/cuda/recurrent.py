@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ...cache.states import StateTable
-from ...ops.errors import CannotReplay
+from ...ops.base import CannotReplay
 from ...ops.recurrent import Convolution, Scan
 from .kernel import HALVES, KERNELS, CudaKernel, DeviceTables, HostTables, address_of
 from .launches import launch, let_next_start, overlap, parts, pointer_at, power_of_two, wait

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...cache.memory import upload
-from ...model.kept import file_under
+from ...model.record import lru_put
 from ...ops.sampling import BLOCK, Sampling, top_of
-from .. import checks
+from .. import self_check
 from . import capture
 from . import sampling_kernels as kernels
 from .graphs import USES_BEFORE_CAPTURE, lasting, on_device, take_turn
@@ -151,7 +151,7 @@ class CudaSampler:
         kept.uses[key] += 1
         if kept.uses[key] > 4 * USES_BEFORE_CAPTURE:
             self.lines[: self.rows, Column.ADVANCES].zero_()
-            if not checks.passes("graphs", partial(self._capture, key, logits)):
+            if not self_check.passes("graphs", partial(self._capture, key, logits)):
                 kept.capturer = None
             self.lines[: self.rows, Column.ADVANCES].fill_(1)
 
@@ -162,5 +162,5 @@ class CudaSampler:
         self.ids.fill_(-1)
         replay()
         if is_right := self.ids.equal(launched):
-            file_under(self.kept.replays, key, replay, MAX_GRAPHS)
+            lru_put(self.kept.replays, key, replay, MAX_GRAPHS)
         return is_right

@@ -14,9 +14,8 @@ from ...ops.instructions import Instruction
 from ...ops.sampling import BurstSampler, Sampling
 from ...ops.steps import Lowered
 from ...ops.views import Buffer, Constant, View
-from ..base import Launch, Playback, Target
-from ..checks import warn_of_loss
-from ..payoff import WorkEstimate
+from ..base import Launch, Playback, Target, WorkEstimate
+from ..self_check import warn_of_loss
 from ..switches import VARIABLE
 from .gpu import MIN_CAPABILITY, gpu_of
 

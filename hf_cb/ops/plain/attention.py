@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from ...cache.memory import upload
 from ...scheduling.block_table import BlockTable
-from .call import Call
+from .attention_call import AttentionCall
 from .lean import lean_rows
 from .tiles import MAX_SCORES, Shape, Tiling, key_sets_of, mask_of, some_rows, split_common, tiling
 
@@ -34,7 +34,7 @@ class Partial(NamedTuple):
 
 
 def attend(
-    call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+    call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
 ) -> torch.Tensor:
     """Write the call's keys and values into a layer's `[heads, slots, dim]`, and attend.
 
@@ -58,7 +58,9 @@ def attend(
     return output.to(values.dtype).contiguous()
 
 
-def write(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable) -> None:
+def write(
+    call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+) -> None:
     slots = block_table.built(
         ("writes", keys.device), lambda: upload(block_table.writes, keys.device)
     )
@@ -67,7 +69,7 @@ def write(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: Blo
 
 
 def attend_by_mask(
-    call: Call,
+    call: AttentionCall,
     keys: torch.Tensor,
     values: torch.Tensor,
     block_table: BlockTable,
@@ -111,7 +113,7 @@ def strip_columns(buffer: torch.Tensor, block_table: BlockTable) -> torch.Tensor
 
 class _Layer:
     def __init__(
-        self, call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+        self, call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> None:
         self.call, self.keys, self.values, self.block_table = call, keys, values, block_table
         heads, _, dim = keys.shape

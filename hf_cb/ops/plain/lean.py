@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from ...cache.memory import upload
 from ...scheduling.block_table import BlockTable
-from .call import Call, is_regular
+from .attention_call import AttentionCall, is_regular
 
 MAX_GATHERED = 1 << 20  # elements of keys; for more, it pays to sort the rows by their lengths
 
 
-def lean_rows(call: Call, keys: torch.Tensor, table: BlockTable) -> LeanRows | None:
+def lean_rows(call: AttentionCall, keys: torch.Tensor, table: BlockTable) -> LeanRows | None:
     """Return None if the pass needs the general form."""
     if not (table.decoding == table.tokens == call.key.shape[2] and is_regular(call)):
         return None
@@ -25,7 +25,7 @@ def lean_rows(call: Call, keys: torch.Tensor, table: BlockTable) -> LeanRows | N
 class LeanRows:
     """The views and the mask of one step, for all layers of one form. Each row's keys end in the last column."""
 
-    def __init__(self, call: Call, keys: torch.Tensor, table: BlockTable) -> None:
+    def __init__(self, call: AttentionCall, keys: torch.Tensor, table: BlockTable) -> None:
         sizes, device = table.sizes[:, None], keys.device
         self.rows, self.heads, self.width = table.decoding, len(keys), int(sizes.max())
         back = np.arange(1 - self.width, 1)
@@ -45,7 +45,7 @@ class LeanRows:
         self.group, self.result = count // self.heads, (1, self.rows, count, -1)
         self.queries = self.rows, self.heads, self.group, dim
 
-    def attend(self, call: Call, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    def attend(self, call: AttentionCall, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Do what `attention.attend` does."""
         if self.writes is not None:
             keys.index_copy_(1, self.writes, call.key[0])

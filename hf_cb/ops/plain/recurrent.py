@@ -27,7 +27,7 @@ def convolve(
         windows = torch.cat([states[sources], x[: table.rows, None].to(states.dtype)], dim=1)
         states.index_copy_(0, targets, windows[:, 1:])
         results.append((windows * taps).sum(1))
-    for first, last, source, target in table.moves[table.rows :]:
+    for first, last, source, target in table.transitions[table.rows :]:
         inputs, count = torch.cat([states[source], x[first:last].to(states.dtype)]), last - first
         states[target] = inputs[count:]
         results.append(inputs[:count] * taps[0])
@@ -73,7 +73,7 @@ def scan(inputs: ScanInputs, states: Tensor, table: StateTable, own: DeltaRule |
         state = states[sources]
         results.append(_step(inputs.cut(0, table.rows), state))
         states.index_copy_(0, targets, state)
-    for first, last, source, target in table.moves[table.rows :]:
+    for first, last, source, target in table.transitions[table.rows :]:
         state = states[source].clone()
         if last - first == 1:
             results.append(_step(inputs.cut(first, last), state[None]))

@@ -24,7 +24,7 @@ class ModelRecord:
 
     verdicts: dict[Hashable, Any] = field(default_factory=dict)  # of the probes
     recordings: dict[Hashable, Any] = field(default_factory=dict)  # of passes, to replay
-    surveys: dict[Hashable, Any] = field(default_factory=dict)  # of what can be steered
+    site_maps: dict[Hashable, Any] = field(default_factory=dict)  # of what can be steered
     copies: dict[Hashable, Any] = field(default_factory=dict)  # of weights, in bfloat16
     store: Any = None  # the keys and values that `keep_cache` has kept
     # Tokens for each patch of an image, by its geometry. A wrong one is noticed, and measured anew.
@@ -40,11 +40,11 @@ class ModelRecord:
 by_model: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDictionary()
 
 
-def kept_for(model: nn.Module) -> ModelRecord:
+def record_of(model: nn.Module) -> ModelRecord:
     return by_model.setdefault(model, ModelRecord())
 
 
-def file_under(entries: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:
+def lru_put(entries: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:
     """Add an entry, and drop the oldest ones beyond the `most` that may be kept."""
     entries.pop(key, None)
     entries[key] = value

@@ -13,7 +13,7 @@ import torch
 
 from ..cache import Pools
 from ..cache.memory import is_out_of_memory
-from ..cache.states import Move, StateTable
+from ..cache.states import StateTable, Transition
 from ..core.source import SourceView, Visibility
 from ..core.window import FULL, Window
 from ..ops.base import Op, run_plainly
@@ -97,7 +97,7 @@ def op_agrees(op: Op, like: Sequence[Any], launch: Callable[..., torch.Tensor]) 
     with torch.autocast(like[0].device.type, enabled=False):
         filled = Pools() if op.is_tokenwise else _filled_pools(op, like)
         for tokens in (FEW_TOKENS, _TOKEN_BOUNDS[-1]) if op.is_tokenwise else _TOKEN_BOUNDS[-1:]:
-            given = op.arranged(*op.sample(tokens, *like))
+            given = op.arranged(*op.dummy_arguments(tokens, *like))
             ours, plain = _mixed_pack(filled), _mixed_pack(filled)
             results = launch(ours, *given), op.run(plain, *given)
             pairs += [results] * op.has_result
@@ -112,9 +112,9 @@ def _filled_pools(op: Op, like: Sequence[Any]) -> Pools:
     bounds, extents = np.array([0, SLOTS]), np.array([[0, 0, SLOTS]])
     table = BlockTable(FULL, FULL, 0, bounds, np.arange(2), extents, None)
     pack, size = Pack(lambda _: table, pools, run_plainly, []), pools.states.size
-    pack.state_table = StateTable([Move(i, i + 1, i, i + 1) for i in range(size - 1)], rows=0)
+    pack.state_table = StateTable([Transition(i, i + 1, i, i + 1) for i in range(size - 1)], rows=0)
     tokens = SLOTS if op.result_axis else size - 1
-    op.run(pack, *op.arranged(*op.sample(tokens, *like)))
+    op.run(pack, *op.arranged(*op.dummy_arguments(tokens, *like)))
     return pools
 
 
@@ -123,8 +123,8 @@ def _mixed_pack(filled: Pools) -> Pack:
     pools.layers, pools.states = copy.deepcopy(filled.layers), copy.copy(filled.states)
     pools.states.layers = copy.deepcopy(filled.states.layers)
     pack = Pack(_mixed_block_table, pools, run_plainly, [])
-    moves = map(Move, _TOKEN_BOUNDS, _TOKEN_BOUNDS[1:], [1, 2, 2, 0, 2], range(3, 8))
-    pack.state_table = StateTable(list(moves), rows=3)
+    transitions = map(Transition, _TOKEN_BOUNDS, _TOKEN_BOUNDS[1:], [1, 2, 2, 0, 2], range(3, 8))
+    pack.state_table = StateTable(list(transitions), rows=3)
     return pack
 
 

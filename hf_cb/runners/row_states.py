@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from ..cache.states import Move, State, StatePool, StateTable
+from ..cache.states import State, StatePool, StateTable, Transition
 from ..core.job import Job
 from ..scheduling.plan import Plan, Segment
 from ..scheduling.tree import Piece
@@ -44,17 +44,17 @@ class RowStates:
 
     def table(self, pool: StatePool, segments: list[Segment], plan: Plan) -> StateTable:
         """Give each segment a new slot. So there is a state to go back to, whichever guess is wrong."""
-        moves, start = [], 0
+        transitions, start = [], 0
         prompts = sum(segment.span is None for segment in segments)
         for segment, target in zip(segments, pool.take(len(segments)), strict=True):
             source, end = self._before(segment), start + segment.last - segment.first
-            moves.append(Move(start, end, source.slot if source else 0, target.slot))
+            transitions.append(Transition(start, end, source.slot if source else 0, target.slot))
             if segment.span:
                 self._rows[segment.job][segment.last + plan.steps - 1] = target
             else:
                 self._reached[segment.pieces[-1]] = target
             start = end
-        return StateTable(moves, 0 if plan.guesses else len(segments) - prompts)
+        return StateTable(transitions, 0 if plan.drafts else len(segments) - prompts)
 
     def _before(self, segment: Segment) -> State | None:
         job, first, _, pieces, span = segment

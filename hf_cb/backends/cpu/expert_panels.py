@@ -22,8 +22,8 @@ UNROLL = 4  # words in one turn of the inner loop
 COPY_SHARE = 4  # one in so many of the coming weights is fetched while a panel is copied
 
 
-class Layout(NamedTuple):
-    """A layout is all that these loops are compiled for."""
+class PanelForm(NamedTuple):
+    """A form is all that these loops are compiled for."""
 
     dtype: torch.dtype
     is_transposed: bool  # the weight is `[inputs, outputs]`
@@ -78,20 +78,20 @@ class Ahead:
 
 
 def copy_panel(
-    weight: Value, step: Value, words: Value, panel: Pointer, ahead: Ahead, layout: Layout
+    weight: Value, step: Value, words: Value, panel: Pointer, ahead: Ahead, form: PanelForm
 ) -> None:
     """Write `[words, outputs]`, from a weight whose rows are `step` bytes apart."""
-    lanes, outputs = processor().lanes, layout.outputs
-    if layout.is_transposed:
+    lanes, outputs = processor().lanes, form.outputs
+    if form.is_transposed:
         for word in loop(0, words):
-            (panel + word * outputs).store(layout.words_at(weight + word * step).load(outputs))
-            ahead.fetch(outputs * layout.word_bytes // COPY_SHARE)
+            (panel + word * outputs).store(form.words_at(weight + word * step).load(outputs))
+            ahead.fetch(outputs * form.word_bytes // COPY_SHARE)
         return
     # Two bfloat16 go through the shuffles together, and are parted afterwards.
-    together = 4 // layout.word_bytes
+    together = 4 // form.word_bytes
     for output in loop(0, outputs, lanes):
         for word in loop(0, words, lanes * together):
-            first = weight + output * step + word * layout.word_bytes
+            first = weight + output * step + word * form.word_bytes
             square = [Pointer(first + i * step).load(lanes) for i in range(lanes)]
             for i, column in enumerate(_transposed(square)):
                 for j, part in enumerate(_parted(column) if together == 2 else [column]):
@@ -124,16 +124,16 @@ def add_products(
     sums: Pointer,
     ahead: Ahead,
     tiles: Value,
-    layout: Layout,
+    form: PanelForm,
 ) -> None:
-    """Add `x @ panel` to `sums`, for one of so many `tiles` of at most `layout.rows` rows.
+    """Add `x @ panel` to `sums`, for one of so many `tiles` of at most `form.rows` rows.
 
     `x` is `[rows, STRETCH]`, and `sums` is `[rows, outputs]`.
     """
-    lanes, outputs = processor().lanes, layout.outputs
-    multiply_add = dot_pairs if layout.in_pairs else fma
-    coming = UNROLL * outputs * layout.word_bytes * (COPY_SHARE - 1) // COPY_SHARE
-    for count in range(1, layout.rows + 1):
+    lanes, outputs = processor().lanes, form.outputs
+    multiply_add = dot_pairs if form.in_pairs else fma
+    coming = UNROLL * outputs * form.word_bytes * (COPY_SHARE - 1) // COPY_SHARE
+    for count in range(1, form.rows + 1):
         with when(rows.equals(count)):
             places = [sums + i * lanes for i in range(2 * count)]
             totals = [Variable(place.load(lanes)) for place in places]

@@ -9,7 +9,7 @@ import torch
 from ...scheduling.block_table import BlockTable
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """A call holds the arguments for the attention of one layer in one pass."""
 
     query: torch.Tensor  # [1, heads, tokens, dim], as the model hands them over
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     bias: torch.Tensor | None = None
 
 
-def is_regular(call: Call) -> bool:
+def is_regular(call: AttentionCall) -> bool:
     """Whether the call's tensors agree in their sizes, dtype and device, with none to broadcast."""
     query, key, value, _, _, sinks, bias = call
     if not query.ndim == value.ndim == 4:
@@ -49,7 +49,9 @@ def is_regular(call: Call) -> bool:
     )
 
 
-def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable) -> bool:
+def fits(
+    call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
+) -> bool:
     """Whether a kernel, which checks no bounds, would stay within all of these.
 
     A back end leaves any other call to PyTorch's operations, which broadcast or raise.
@@ -72,6 +74,6 @@ def fits(call: Call, keys: torch.Tensor, values: torch.Tensor, block_table: Bloc
 
 
 def has_distances(bias: torch.Tensor, block_table: BlockTable) -> bool:
-    """Whether a `Call.bias` has a term for any two positions of the pass."""
+    """Whether a `AttentionCall.bias` has a term for any two positions of the pass."""
     length = block_table.built("length", lambda: int(block_table.extents[:, 1:].sum(1).max()))
     return bias.shape[1] >= 2 * length - 1

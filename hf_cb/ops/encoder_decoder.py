@@ -18,9 +18,9 @@ from ..core.source import SourceView
 from ..core.window import Window
 from ..model.patches import owner
 from . import interface
-from .errors import Unsupported
+from .base import Unsupported
 from .pack import current_pack
-from .plain.call import Call
+from .plain.attention_call import AttentionCall
 from .positions import Bias
 
 NAME = "hf_cb_stages"
@@ -67,7 +67,7 @@ def _attention(
             pack.calls += 1
         else:
             key = key.to(value.dtype)
-            call = Call(key, key, value, 1.0)
+            call = AttentionCall(key, key, value, 1.0)
             pack.attend_in(pack.calls - 1, call, SourceView.AMONG, only_stores=True)
         return query.new_zeros((1, 1, query.shape[1], value.shape[3])), None
 

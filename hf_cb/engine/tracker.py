@@ -1,4 +1,4 @@
-"""The ledger knows each open job, and how much of it the caller has been told."""
+"""The tracker knows each open job, and how much of it the caller has been told."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from ..core.job import Job
 from ..decoding.stopping import mark_finished
 
 
-class Ledger:
-    """A ledger holds every job whose end is not yet reported.
+class JobTracker:
+    """A tracker holds every job whose end is not yet reported.
 
     Each method is safe to repeat after a fault.
     """

@@ -19,13 +19,13 @@ from ..runners.cohorts import sourced_inputs
 from .proof import Fault, TokenAxes
 
 
-def made_up_ids(host: Host, count: int) -> list[int]:
+def dummy_ids(host: Host, count: int) -> list[int]:
     """Pick ordinary tokens: vocabularies keep their special ones at the ends."""
     size = host.text_config.vocab_size
     return [size // 4 + 7919 * i % max(size // 2, 1) for i in range(1, count + 1)]
 
 
-def made_up_source(host: Host, number: int) -> Source | None:
+def dummy_source(host: Host, number: int) -> Source | None:
     """Make a text for the encoder, or else what an encoder would make of some audio."""
     if not host.model.config.is_encoder_decoder:
         return None
@@ -41,13 +41,13 @@ def made_up_source(host: Host, number: int) -> Source | None:
 
 def stock_inputs(host: Host, number: int, prompt: list[int]) -> dict[str, Any]:
     """Make the inputs of stock's steps for the probe's prompt of that number."""
-    if not (source := made_up_source(host, number)):
+    if not (source := dummy_source(host, number)):
         return {"input_ids": host.tensor([prompt])}
     source.encoded = source.encoded or Encoder(host).run(source.inputs, [])
     return sourced_inputs(host, source, prompt)
 
 
-def made_up_batch(host: Host, rows: int, width: int) -> dict[str, Any]:
+def dummy_batch(host: Host, rows: int, width: int) -> dict[str, Any]:
     """Make the inputs for a plain pass of the model, with no padding."""
     ids = host.tensor([[host.vocabulary // 4] * width] * rows)
     if not host.model.config.is_encoder_decoder:
@@ -72,7 +72,7 @@ class BatchTrace(Trace):
 
     def __init__(self, host: Host) -> None:
         self.host, self.primes = host, token_counts(host, 2)
-        self._inputs = made_up_batch(host, *self.primes)
+        self._inputs = dummy_batch(host, *self.primes)
         super().__init__(host.identity.tensors, compat.tensors_in(self._inputs), host.device)
         self.error: Exception | None = None  # on which the pass has ended
 

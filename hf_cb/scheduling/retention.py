@@ -20,7 +20,7 @@ STRIDE = 32
 SNAPSHOT_BYTES_PER_TOKEN = 1 << 16
 
 
-class Kept:
+class KeptPrefixes:
     """This class holds the pieces that no job uses any more. Each is filled, and so are its ancestors."""
 
     def __init__(self, tree: Tree, layout: Layout) -> None:

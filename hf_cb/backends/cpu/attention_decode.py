@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from itertools import product
 
+from .attention_tables import MAX_PART, AttentionForm, bias_of, table
 from .compiler import processor
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, scratch
 from .maths import LINE, LOWEST, capped, exp, fold, four_sums
 from .program import Team, as_float
-from .tables import MAX_PART, Heads, bias_of, table
 
 _STRIDE = MAX_PART + 32  # between the scores of two heads
 
@@ -32,7 +32,7 @@ def attend_parts(
     distances: Value,
     softcap: Value,
     *,
-    heads: Heads,
+    heads: AttentionForm,
 ) -> None:
     (parts, count), (partials, _) = table(header, "parts"), table(header, "partials")
     scaled, scores = scratch(heads.group * heads.key_dim), scratch(heads.group * _STRIDE)
@@ -85,7 +85,12 @@ def _fetch(ahead: Variable, size: int) -> None:
 
 
 def _score(
-    query: Pointer, keys: Pointer, count: Value, scores: Pointer, later: Pointer, heads: Heads
+    query: Pointer,
+    keys: Pointer,
+    count: Value,
+    scores: Pointer,
+    later: Pointer,
+    heads: AttentionForm,
 ) -> None:
     dim, width, ahead = heads.key_dim, _width(heads.key_dim), Variable(later.address)
     batches = _in_runs(range(heads.group), processor().sums // 4)
@@ -122,7 +127,12 @@ def _exponentiate(scores: Pointer, count: Value, totals: Pointer, softcap: Value
 
 
 def _mix(
-    weights: Pointer, values: Pointer, count: Value, out: Pointer, later: Pointer, heads: Heads
+    weights: Pointer,
+    values: Pointer,
+    count: Value,
+    out: Pointer,
+    later: Pointer,
+    heads: AttentionForm,
 ) -> None:
     dim, width, ahead = heads.value_dim, _width(heads.value_dim), Variable(later.address)
     batches = _in_runs(range(heads.group), processor().sums // 4)

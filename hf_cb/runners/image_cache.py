@@ -44,7 +44,7 @@ class OutputForm(NamedTuple):
         return output
 
 
-class Gallery:
+class ImageCache:
     """The features of the pictures that one runner has yet to prefill."""
 
     def __init__(self, host: Host, accelerators: Accelerators) -> None:

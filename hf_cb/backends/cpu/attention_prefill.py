@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from .attention_tables import AttentionForm, bias_of, panel_lanes, table
 from .compiler import processor
 from .language import (
     Pointer,
@@ -28,7 +29,6 @@ from .language import (
 )
 from .maths import LOWEST, capped, exp, stretches, transpose
 from .program import Team, as_float
-from .tables import Heads, bias_of, panel_lanes, table
 
 TILE_ROWS = 6
 KEYS_AT_ONCE = 10 * TILE_ROWS  # their scores stay in the first-level cache
@@ -57,7 +57,7 @@ def attend_panels(
     distances: Value,
     softcap: Value,
     *,
-    heads: Heads,
+    heads: AttentionForm,
 ) -> None:
     panels, count = table(header, "panels")
     key_sets, extents, partials = (table(header, n)[0] for n in ("key_sets", "extents", "partials"))

@@ -20,7 +20,7 @@ MIN_PART, MAX_PART = 8, 256  # keys of one row in a unit
 MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a panel, goes as a block
 
 
-class Heads(NamedTuple):
+class AttentionForm(NamedTuple):
     """This is all that a layer's attention kernels are compiled for."""
 
     dtype: torch.dtype
@@ -71,7 +71,9 @@ def bias_of(header: Value, bias: Value, distances: Value, head: Value, place: Va
     return Pointer(bias) + (head * distances + distances // 2 - positions[place])
 
 
-def tables_of(block_table: BlockTable, heads: Heads, tokens: np.ndarray, asking: int) -> Tables:
+def tables_of(
+    block_table: BlockTable, heads: AttentionForm, tokens: np.ndarray, asking: int
+) -> Tables:
     """`tokens` are those at each place, rows first. The first so many attend; all are stored."""
     units = -(-2 * torch.get_num_threads() // heads.shared)  # to aim for, with each head
     groups = block_table.common_starts(-(-panel_lanes() // heads.group), MIN_KEYS_APART)

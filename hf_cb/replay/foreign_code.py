@@ -21,7 +21,9 @@ from ..model.code import LIBRARIES, is_users, package_of
 _RECORDABLE = ("torch", "transformers", "transformers_modules", "kernels", "peft")
 
 
-def obstacle_in(modules: list[nn.Module], is_opaque: Callable[[nn.Module], bool]) -> str | None:
+def why_not_recordable(
+    modules: list[nn.Module], is_opaque: Callable[[nn.Module], bool]
+) -> str | None:
     """Name a library's hook, wrapper or layer that a replay would skip.
 
     A layer that `is_opaque` runs its own code in a replay too.

@@ -18,8 +18,7 @@ from ..core.variant import Edit, Site, Variant
 from ..model import compat
 from ..model.patches import Patch, owner, replace_forward, with_patches
 from ..scheduling.plan import Segment
-from .base import Op
-from .errors import CannotReplay
+from .base import CannotReplay, Op
 from .pack import Pack, current_pack
 
 HIDDEN_STATE = "hidden state "  # with a number, it names an entry of `Pack.outputs`

@@ -18,31 +18,33 @@ from ..core.prompt import Prompt
 from ..core.stats import Stats
 from ..core.variant import Site
 from ..model.host import Host
-from ..model.kept import file_under, kept_for
-from ..ops.taps import around_call, first_tensor
-from ..runners.base import Kind
+from ..model.record import lru_put, record_of
+from ..ops.steering import around_call, first_tensor
+from ..runners.base import RunnerKind
 from .choose import drive
-from .made_up import made_up_ids, made_up_source, token_counts
+from .dummy import dummy_ids, dummy_source, token_counts
 
-MAX_KEPT = 4  # surveys of a model
+MAX_KEPT = 4  # site_maps of a model
 
 
-class Survey(NamedTuple):
+class SiteMap(NamedTuple):
     """How a model's modules run under one kind of runner."""
 
     sites: dict[str, Site | None]  # of those that run in a pass over text; None if it is no site
     has_hidden_states: bool  # they were asked for, and each is `[rows, tokens, width]`
 
 
-def survey_of(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
+def site_map_of(host: Host, kind: RunnerKind, asks_for_hidden_states: bool) -> SiteMap:
     """Find the model's sites, or recall them. Call it while the model is borrowed."""
-    known, topic = kept_for(host.model).surveys, (kind.key, asks_for_hidden_states)
-    found: Survey | None = known.get((topic, host.identity.key))
+    known, topic = record_of(host.model).site_maps, (kind.key, asks_for_hidden_states)
+    found: SiteMap | None = known.get((topic, host.identity.key))
     if found is None:
-        found = host.trial(partial(_survey, host, kind, asks_for_hidden_states), has_hooks=False)
+        found = host.trial(
+            partial(_find_sites, host, kind, asks_for_hidden_states), has_hooks=False
+        )
         recording = host.identity.key.recording
         host.refreshed_identity().note_recording(recording)  # transformers may have added hooks
-        file_under(known, (topic, host.identity.key), found, MAX_KEPT)
+        lru_put(known, (topic, host.identity.key), found, MAX_KEPT)
     return found
 
 
@@ -73,12 +75,12 @@ def _shape_of(tensor: object) -> torch.Size | None:
     return tensor.shape if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() else None
 
 
-def _survey(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
+def _find_sites(host: Host, kind: RunnerKind, asks_for_hidden_states: bool) -> SiteMap:
     tokens = token_counts(host, 3)[-1]
-    *prompt, answer = made_up_ids(host, tokens + 1)
-    job = Job(0, Prompt("", tuple(prompt), source=made_up_source(host, 0)), JobOptions(2))
+    *prompt, answer = dummy_ids(host, tokens + 1)
+    job = Job(0, Prompt("", tuple(prompt), source=dummy_source(host, 0)), JobOptions(2))
     runner, watch = kind.start(host, Stats()), _Watch(asks_for_hidden_states)
-    runner.variants.spies = [
+    runner.variants.observers = [
         around_call(module, partial(watch.module, name) if name else watch.model)
         for name, module in host.model.named_modules()
     ]
@@ -103,4 +105,4 @@ def _survey(host: Host, kind: Kind, asks_for_hidden_states: bool) -> Survey:
         elif is_in_head and shape == (1, 1, width):
             sites[name] = Site(name, 1, width, True)
     are_plain = (one is not None and one[:-1] == (1, tokens) for one in watch.hidden_states)
-    return Survey(sites, bool(watch.hidden_states) and all(are_plain))
+    return SiteMap(sites, bool(watch.hidden_states) and all(are_plain))

@@ -7,8 +7,8 @@ from operator import itemgetter
 
 from ..core.job import Job
 from ..core.lazy import cached_property
-from .kept import Kept
 from .plan import Placement, Traits
+from .retention import KeptPrefixes
 from .tree import MIN_TOKENS_SAVED, Piece, Sharing, Tokens, common_length
 
 
@@ -17,15 +17,15 @@ def span_start_after(shared: Piece, traits: Traits) -> int:
     return shared.end if shared.end >= traits.min_tokens_in_place else 0
 
 
-class Search:
+class PrefixMatcher:
     """A search serves the jobs that arrive together."""
 
-    def __init__(self, kept: Kept, traits: Traits, running: list[Placement]) -> None:
+    def __init__(self, kept: KeptPrefixes, traits: Traits, running: list[Placement]) -> None:
         self.kept, self.tree, self.layout = kept, kept.tree, kept.layout
         self.traits, self.running = traits, running
         self.takes_parts = traits.sharing is Sharing.PREFIXES
 
-    def find(self, job: Job) -> Piece:
+    def match_prefix(self, job: Job) -> Piece:
         """The piece that the job goes on from. It is made if need be."""
         piece, position, common = self._in_tree(job)
         placement, in_row = self._in_rows(job.prompt.keys)
