@@ -49,6 +49,14 @@ async def let_others_run():
         await asyncio.sleep(0)
 
 
+async def all_are_read(generator):
+    """Wait until the requests that have been made lie in the worker's inbox."""
+    await let_others_run()
+    is_done = threading.Event()
+    generator._channel._readings.put(lambda _: is_done.set())
+    assert await asyncio.to_thread(is_done.wait, PATIENCE)
+
+
 def requests():
     return [Request(p, max_new_tokens=b) for p, b in zip(PROMPTS, BUDGETS, strict=True)]
 
@@ -82,10 +90,40 @@ async def test_a_late_request_joins_the_running_one_and_the_loop_is_free_meanwhi
         first = start(generator, PROMPTS[0], logits_processor=[gate])
         await gate.reached.wait()
         late = start(generator, PROMPTS[1])
-        await let_others_run()
+        await all_are_read(generator)
         gate.opened.set()
         assert [(await first).tokens, (await late).tokens] == alone(model, PROMPTS[:2], 5)
         assert (generator.stats.peak_batch_size, generator.stats.decode_steps) == (2, 7)
+
+
+@on_a_loop
+async def test_a_request_that_is_slow_to_read_stalls_no_row(model):
+    gate, is_read = Gate(at=2), threading.Event()
+
+    def slowly():
+        gate.opened.set()
+        assert is_read.wait(PATIENCE)
+        yield from PROMPTS[1]
+
+    async with AsyncBatchGenerator(model, max_new_tokens=5) as generator:
+        first = start(generator, PROMPTS[0], logits_processor=[gate])
+        await gate.reached.wait()
+        late = start(generator, slowly())
+        await first
+        is_read.set()
+        assert [(await first).tokens, (await late).tokens] == alone(model, PROMPTS[:2], 5)
+
+
+@on_a_loop
+async def test_nothing_is_read_during_a_pause():
+    model = zoo.tiny_model("llama")
+    (tokens,) = alone(model, PROMPTS[:1], 5)
+    async with AsyncBatchGenerator(model, max_new_tokens=5) as generator:
+        async with generator.paused():
+            waiting = start(generator, PROMPTS[0])
+            await asyncio.sleep(0.05)
+            model.generation_config.eos_token_id = tokens[0]
+        assert (await waiting).tokens == tokens[:1]
 
 
 def test_the_loop_runs_nothing_but_the_messages():
@@ -136,7 +174,7 @@ async def test_giving_up_frees_the_row_and_the_id(model, how):
                 break
         await let_others_run()
         again = start(generator, PROMPTS[1], id="one")
-        await let_others_run()
+        await all_are_read(generator)
         gate.opened.set()
         assert [(await again).tokens] == alone(model, PROMPTS[1:2], 4)
         assert gate.calls == 3 and generator.stats.generated_tokens == 3 + 4
@@ -209,6 +247,8 @@ async def test_leaving_the_block_ends_the_worker_and_answers_those_who_wait(mode
     leaving = asyncio.create_task(block())
     await gate.reached.wait()
     await let_others_run()
+    while generator._channel._inbox.empty():  # the order to end goes through the reader
+        await asyncio.sleep(0.001)
     if is_cancelled:
         leaving.cancel()
         await let_others_run()

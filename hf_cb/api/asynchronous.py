@@ -1,23 +1,22 @@
 """The request interface under asyncio.
 
-The event loop only passes messages. The model runs in the thread of `worker.py`.
+The event loop only passes messages. Requests are read, and the model runs, in the threads of `worker.py`.
 """
 
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager, suppress
-from contextvars import copy_context
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..core.request import Completion, Request, Update
 from ..core.stats import Stats
-from .worker import Inbox, Mail, Outcome, Pause, Ticket, Worker, modes_of_this_thread
+from .worker import Inbox, Mail, Outcome, Pause, Ticket, Worker, start_thread
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -101,8 +100,8 @@ class AsyncBatchGenerator:
         if channel.pauser is asyncio.current_task():
             raise RuntimeError("a request cannot end inside `paused()`; await it after that block")
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
-        ticket, has_ended = Ticket(request, is_streamed, outcomes.put_nowait), False
-        channel.post(ticket)
+        ticket, has_ended = Ticket(is_streamed, outcomes.put_nowait), False
+        channel.post(ticket, request)
         try:
             while not has_ended:
                 outcome = await outcomes.get()
@@ -111,9 +110,8 @@ class AsyncBatchGenerator:
                     raise outcome
                 yield outcome
         finally:
-            if not has_ended and channel.is_open:
-                ticket.is_abandoned = True
-                channel.post(ticket)
+            if not has_ended:
+                channel.abandon([ticket])
 
 
 class _Channel:
@@ -126,19 +124,22 @@ class _Channel:
         self.started: asyncio.Queue[BaseException | None] = asyncio.Queue()
         self.has_ended = asyncio.Event()
         self._inbox = Inbox()
-        self._unsent: list[Ticket] = []
+        self._unread: dict[Ticket, Request] = {}
+        self._readings: SimpleQueue[Callable[[Worker], object] | None] = SimpleQueue()
         self._pauses: set[Pause] = set()
         self.pauser: asyncio.Task[Any] | None = None  # the task that is inside `paused()`
-        work = partial(copy_context().run, self._work, make_worker, modes_of_this_thread())
-        # A daemon, or a block that is never left would keep the process alive.
-        self._thread = threading.Thread(target=work, name="hf-cb", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(partial(self._work, make_worker))
 
-    def post(self, ticket: Ticket) -> None:
-        """Send a ticket. Those of one turn of the loop go together, so a `gather` arrives as one batch."""
-        if not self._unsent:
+    def post(self, ticket: Ticket, request: Request) -> None:
+        """Send a request. Those of one turn of the loop go together, so a `gather` arrives as one batch."""
+        if not self._unread:
             self.loop.call_soon(self._flush)
-        self._unsent.append(ticket)
+        self._unread[ticket] = request
+
+    def abandon(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.is_abandoned = True
+        self._inbox.put(tickets)
 
     def pause(self, on_begin: Callable[[], None]) -> Pause:
         pause = Pause(partial(self._on_loop, on_begin))
@@ -156,7 +157,7 @@ class _Channel:
         """Stop the worker. Even if cancelled, return only when the model is the user's again."""
         self.is_open = False
         self._flush()
-        self._inbox.put(None)
+        self._readings.put(None)
         for pause in list(self._pauses):  # the worker must not wait for a block that outlasts it
             pause.is_over.set()
         cancelled = None
@@ -170,20 +171,31 @@ class _Channel:
             raise cancelled
 
     def _flush(self) -> None:
-        tickets, self._unsent = self._unsent, []
-        if tickets:
-            self._inbox.put(tickets)
+        requests, self._unread = self._unread, {}
 
-    def _work(
-        self, make_worker: Callable[[], Worker], modes: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
+        def read(worker: Worker) -> None:
+            for ticket, request in requests.items():
+                worker.read(ticket, request)
+            self._inbox.put(list(requests))
+
+        self._readings.put(read)
+
+    def _read(self, worker: Worker) -> None:
+        """Do the front end's work until the block is left, and then end the worker."""
+        while reading := self._readings.get():
+            reading(worker)
+            del reading  # it holds the requests, with their images
+        self._inbox.put(None)
+
+    def _work(self, make_worker: Callable[[], Worker]) -> None:
         """Make the worker, and serve until the block is left. This is all that the thread does."""
         try:
-            with modes():
-                self.worker = make_worker()
-                self.worker.prepare()
-                self._on_loop(self.started.put_nowait, None)
-                self.worker.serve(self._inbox, partial(self._on_loop, _deliver))
+            self.worker = make_worker()
+            self.worker.prepare()
+            reader = start_thread(partial(self._read, self.worker))
+            self._on_loop(self.started.put_nowait, None)
+            self.worker.serve(self._inbox, partial(self._on_loop, _deliver))
+            reader.join()
         except BaseException as error:  # of the start; `serve` hands its own to those who wait
             self._on_loop(self.started.put_nowait, error)
         finally:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sized
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -181,7 +182,7 @@ class ContinuousBatchGenerator:
     def reset(self) -> None:
         """Drop all requests and their cache. See also `release`."""
         self._monitor.rest()
-        self._started: tuple[Run, _Numbering] | None = None
+        self._started: tuple[Run, Numbering] | None = None
         self._requests: dict[Job, PreparedRequest] = {}
         self._by_id: dict[Hashable, Job] = {}
         self._delivered = []
@@ -201,7 +202,7 @@ class ContinuousBatchGenerator:
         last = self._requests[job].update(bool(tokens))
         return [*[Update(job.id, token, None, last.text and "") for token in tokens[:-1]], last]
 
-    def _start(self) -> tuple[Run, _Numbering]:
+    def _start(self) -> tuple[Run, Numbering]:
         if self._started is None:
             settings = self._frontend.settings
             with without_stock():
@@ -214,19 +215,22 @@ class ContinuousBatchGenerator:
                         "give each Request its own"
                     )
                 run = Run(settings, self._monitor)
-            self._started, self._stats = (run, _Numbering()), run.engine.stats
+            self._started, self._stats = (run, Numbering()), run.engine.stats
         return self._started
 
     def _accept(self, request: Request, strict: bool) -> Job:
         """Read, admit and queue a request. Unless `strict`, a bad one is queued as failed."""
         self._acknowledge()
+        id = self._start()[1].id_of(request, self._by_id)
+        return self._queue(id, partial(self._frontend.read, request, id), strict)
+
+    def _queue(self, id: Hashable, read: Callable[[], PreparedRequest], strict: bool) -> Job:
         run, numbering = self._start()
-        id = numbering.id_of(request, self._by_id)
         try:
             if id in self._by_id:
                 raise ValueError(f"request {id!r} is still running; ids must differ")
             with without_stock():
-                prepared = self._frontend.read(request, id)
+                prepared = read()
                 self._admit(run, prepared)
             prepared.set_noise(numbering.arrivals)
             self._by_id[id] = prepared.job
@@ -264,7 +268,7 @@ class ContinuousBatchGenerator:
             del self._by_id[job.id]
 
 
-class _Numbering:
+class Numbering:
     """The ids of requests that bring none: their place in the order of arrival, or the next free number."""
 
     def __init__(self) -> None:

@@ -1,32 +1,37 @@
-"""The thread behind `AsyncBatchGenerator`. It alone touches the model and the tokenizer."""
+"""The work of the two threads behind `AsyncBatchGenerator`: one reads requests, and one runs the model."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from contextlib import ExitStack
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ..core.job import Job
 from ..core.request import Request, Update
 from ..engine import Pace
-from .generator import ContinuousBatchGenerator
+from .generator import ContinuousBatchGenerator, Numbering
+from .prepared import PreparedRequest
 
 Outcome = Update | BaseException
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Ticket:
     """One coroutine's wait for one request. It is sent again when it is abandoned."""
 
-    request: Request
     is_streamed: bool
     tell: Callable[[Outcome], None]  # only for the event loop to call
+    id: Hashable = None
+    prepared: Future[PreparedRequest] = field(default_factory=Future)  # done before it is sent
     is_abandoned: bool = False
     job: Job | None = None
 
@@ -55,7 +60,23 @@ class Worker(ContinuousBatchGenerator):
             raise ValueError("with `synced_gpus` or a sharded model, use ContinuousBatchGenerator")
         if run.settings.progress_bar:
             raise ValueError("`progress_bar` needs a `run`; use ContinuousBatchGenerator")
-        self._tickets = {}
+        self._tickets, self._numbering = {}, Numbering()
+        self._reading = threading.Lock()  # a pause holds it, since the configs may change
+
+    def read(self, ticket: Ticket, request: Request) -> None:
+        """Number a request and read it into its ticket, on another thread than the model's."""
+        ticket.id = self._numbering.id_of(request, self._by_id)
+        self._numbering.count(ticket.id)
+        self.fulfil(ticket.prepared, lambda: self._frontend.read(request, ticket.id))
+
+    def fulfil(self, future: Future[T], read: Callable[[], T]) -> None:
+        """Give a future the outcome of some work of the front end, which waits for any pause to end."""
+        with self._reading:
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(read())
+            except BaseException as error:
+                future.set_exception(error)
 
     def serve(self, inbox: Inbox, send: Callable[[Mail], None]) -> None:
         is_open = True
@@ -75,9 +96,10 @@ class Worker(ContinuousBatchGenerator):
         return self._started[0].settle() if self._started else []
 
     def _wait(self, pauses: list[Pause]) -> None:
-        for pause in pauses:
-            pause.begin()
-            pause.is_over.wait()
+        with self._reading:
+            for pause in pauses:
+                pause.begin()
+                pause.is_over.wait()
         if self._started:
             self._started[0].expect_changes(reads_all_weights=True)
 
@@ -90,7 +112,8 @@ class Worker(ContinuousBatchGenerator):
         for ticket in tickets:
             if not ticket.is_abandoned:
                 try:
-                    ticket.job = self._accept(ticket.request, strict=False)
+                    self._acknowledge()
+                    ticket.job = self._queue(ticket.id, ticket.prepared.result, strict=False)
                     self._tickets[ticket.job] = ticket
                 except BaseException as error:
                     mail.append((ticket, error))
@@ -123,23 +146,26 @@ class Worker(ContinuousBatchGenerator):
         return mail
 
 
-def modes_of_this_thread() -> Callable[[], ExitStack]:
-    """Return a function that enters this thread's torch modes in another, since a new one has none."""
+def start_thread(work: Callable[[], object]) -> threading.Thread:
+    """Start a thread in this one's torch modes and context variables, since a new one has none."""
     in_inference_mode, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
     casts = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
     keeps_casts = torch.is_autocast_cache_enabled()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-    def enter() -> ExitStack:
-        stack = ExitStack()
-        stack.enter_context(torch.inference_mode(in_inference_mode))
-        stack.enter_context(torch.set_grad_enabled(has_grad))
-        for kind, dtype in casts.items():
-            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=keeps_casts))
-        if stream is not None:
-            torch.cuda.set_device(stream.device)
-            torch.cuda.set_stream(stream)
-        return stack
+    def run() -> None:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(in_inference_mode))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=keeps_casts))
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+            work()
 
-    return enter
+    # A daemon, or a block that is never left would keep the process alive.
+    thread = threading.Thread(target=copy_context().run, args=[run], name="hf-cb", daemon=True)
+    thread.start()
+    return thread
