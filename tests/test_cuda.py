@@ -247,6 +247,24 @@ def test_a_quantised_layer_is_in_the_graph():
     assert captured(model)
 
 
+@pytest.mark.slow
+def test_qlora_is_in_the_graph_and_follows_training(tmp_path, monkeypatch):
+    quantising = pytest.importorskip("quantising")
+    model, options = (
+        quantising.qlora(tmp_path, torch.float32),
+        {"max_new_tokens": 5, "output_logits": True},
+    )
+    for _ in range(2):
+        ours = continuous(model, PROMPTS[3:4], **options)
+        assert captured(model)
+        with monkeypatch.context() as patch:
+            patch.setenv("HF_CB_ACCELERATORS", "off")
+            plain = continuous(model, PROMPTS[3:4], **options)
+        torch.testing.assert_close(ours.logits, plain.logits, atol=1e-3, rtol=1e-3)
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.data.mul_(-1.5)
+
+
 def test_steering_captures_and_an_adapter_for_each_row(monkeypatch):
     torch.manual_seed(0)
     model = get_peft_model(

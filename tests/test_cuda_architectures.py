@@ -2,7 +2,9 @@
 
 import architectures
 import pytest
+import sources
 import torch
+import vision
 import zoo
 from helpers import assert_as_alone, completions, continuous, make_prompts, tensor
 from targets import recordings
@@ -19,8 +21,17 @@ PROMPTS, BUDGETS = (
 
 
 def pytest_generate_tests(metafunc):
-    some = ["gpt_oss", "qwen3_next"] if "equals" in metafunc.function.__name__ else ["mixtral"]
-    metafunc.parametrize("kind", PACKED if metafunc.config.getoption("everything") else some)
+    if "kind" in metafunc.fixturenames:
+        some = ["gpt_oss", "qwen3_next"] if "equals" in metafunc.function.__name__ else ["mixtral"]
+        metafunc.parametrize("kind", PACKED if metafunc.config.getoption("everything") else some)
+
+
+def packed(section):
+    return [
+        kind
+        for kind, runner in architectures.published_runners(section).items()
+        if runner == "packed"
+    ]
 
 
 def is_recorded(model):
@@ -67,3 +78,21 @@ def test_float16_is_as_near_to_float32_as_stock_is(kind, monkeypatch):
     # The median, since rounding may give either of them another expert for a token.
     assert torch.cat(ours).median() < 3 * torch.cat(stock).median()
     assert_is_replayed_as_on_a_cpu(half, output.stats, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", packed("Encoder-decoder and speech models"))
+def test_encoder_decoders(name):
+    model = sources.tiny_model(name)
+    stats = sources.assert_as_alone(model, sources.rows_for(model)[1:3], [4, 2]).stats
+    assert is_recorded(model) and stats.replayed_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [one for one in packed("Vision-language models") if one != "llama4"]
+)
+def test_the_steps_after_an_image(name):
+    model = sources.tiny_model(name)
+    stats = vision.assert_rows_as_alone(model, sources.rows_for(model)[:2], [4, 2]).stats
+    assert is_recorded(model) and stats.replayed_steps
