@@ -135,7 +135,9 @@ def test_calls_of_many_sizes_share_a_few_graphs_and_their_logits():
 def launches_of_a_step(name, layers, rows, options, **settings):
     model, (start,) = model_like(name, layers, **settings), make_prompts(70)
     prompts = [start + own for own in make_prompts(*[2] * rows)]
-    continuous(model, prompts, max_new_tokens=9, max_batch_size=64, drafts=False, **options)
+    options = {"max_new_tokens": 9, "max_batch_size": 64, "drafts": False} | options
+    with torch.autocast("cpu", torch.bfloat16, enabled=options.pop("autocast", False)):
+        continuous(model, prompts, **options)
     assert not newest_graphs(model).why_no_capture
     (graph, *_) = (one for one in captured(model) if not one.tables.sizes.has_prompts)
     assert not graph.replay.__self__.waits
@@ -151,6 +153,7 @@ def launches_of_a_step(name, layers, rows, options, **settings):
         ("Qwen2.5-1.5B", 64, {}, None, 12),
         ("Qwen2.5-1.5B", 16, {}, "all-linear", 20),
         ("Qwen2.5-1.5B", 4, {"adapter_names": ["default", "__base__"] * 2}, "all-linear", 21),
+        ("Qwen2.5-1.5B", 2, {"autocast": True}, "all-linear", 20),
         ("Qwen3-0.6B", 4, {"num_beams": 4}, None, 12),
         ("Qwen3-30B-A3B", 8, {}, None, 19),
         ("Qwen3.5-0.8B", 4, {}, None, 30),

@@ -13,7 +13,7 @@ from ..model import compat
 from ..ops.adapters import MixedLora
 from ..ops.linear import Linear, LowRank
 from ..ops.recording import Gather, Node, Operation
-from ..ops.views import Constant, View
+from ..ops.views import Constant, View, replaced
 
 aten = torch.ops.aten
 MAX_RANK = 256  # beyond that, plain products are faster
@@ -22,8 +22,36 @@ Operations = list[Operation | Node]
 
 def rewritten(operations: Operations, target: Target) -> Operations:
     """Replace some operations by others with the same results. Lowering drops what nothing reads any more."""
-    operations = [_rewritten(operation, target) for operation in operations]
+    operations = [_rewritten(operation, target) for operation in _with_shared_casts(operations)]
     return _LoraFinder(operations).rewritten() if target.serves(LowRank) else operations
+
+
+def _with_shared_casts(operations: Operations) -> Operations:
+    """Under autocast each layer casts its input anew, perhaps there and back. Let all read the first such buffer."""
+    writes = Counter(view.base for one in operations for view in one.results)
+    origins: dict[Any, Any] = {}  # of the buffers that a cast has only widened
+    casts: dict[tuple[Any, torch.dtype], Any] = {}
+    same: dict[Any, Any] = {}
+
+    def shared(view: View) -> View:
+        return replace(view, base=same[view.base]) if view.base in same else view
+
+    result = []
+    for operation in operations:
+        operation = operation._replace(arguments=tuple(replaced(operation.arguments, View, shared)))
+        result.append(operation)
+        if getattr(operation, "function", None) is compat.CAST:
+            source, made = views = operation.inputs[0], operation.results[0]
+            if all(
+                v.is_token_major and v.dtype.is_floating_point and writes[v.base] == 1
+                for v in views
+            ):
+                origin = origins.get(source.base, source.base)
+                casts[origin, origin.dtype] = origin
+                same[made.base] = casts.setdefault((origin, made.dtype), made.base)
+                if made.dtype.itemsize > origin.dtype.itemsize:
+                    origins[made.base] = origin
+    return result
 
 
 def _rewritten(operation: Operation | Node, target: Target) -> Operation | Node:
