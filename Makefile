@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 OUT ?= build/gpu
 GPU_TESTS ?= cuda cuda_kernels attention sharing sampling
+BURST_TESTS := architectures encoders vision faults memory any_change scenarios turns async
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test oldest test-oldest test-all test-install lint models openvino gpu
@@ -27,10 +28,11 @@ oldest: $(OLDEST)/.done
 test-oldest: oldest
 	$(OLDEST)/bin/python $(PYTEST) -m core $$(grep -l pytest.mark.core tests/*.py)
 
-# Every test, case and architecture; then again with the accelerators forced on.
+# Every test, case and architecture; then again with the accelerators forced on, and with bursts.
 test-all: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) --everything
 	HF_CB_ACCELERATORS=always $(BIN)/python $(PYTEST) --everything -m "not both_paths"
+	HF_CB_ACCELERATORS=bursts $(BIN)/python $(PYTEST) --everything $(BURST_TESTS:%=tests/test_%.py)
 
 # A wheel and a git install, each in a fresh environment.
 test-install:

@@ -79,8 +79,13 @@ def _no_cache_outlives_its_test():
 
 
 @pytest.fixture(params=["off", "always"])
-def either_path(request, monkeypatch):
-    monkeypatch.setenv("HF_CB_ACCELERATORS", request.param)
+def either_path(request, monkeypatch, _accelerators_as_the_run_asks):
+    """In a run with bursts, both paths have them."""
+    with_bursts = {"off": "bursts,no-numba,no-products", "always": "always,bursts"}
+    is_asked = os.environ["HF_CB_ACCELERATORS"] == "bursts"
+    monkeypatch.setenv(
+        "HF_CB_ACCELERATORS", with_bursts[request.param] if is_asked else request.param
+    )
     return request.param
 
 

@@ -1,11 +1,12 @@
 """What a GPU would pay for on the portable back end: operations launched, and reads back to the host."""
 
+import traceback
 from functools import cache
 
 import pytest
 import torch
 import zoo
-from helpers import continuous, make_prompts, pad
+from helpers import PACKAGE, continuous, make_prompts, pad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -148,3 +149,12 @@ def test_no_tensor_is_made_on_the_default_device(kind, either_path):
     with torch.device("meta"):
         output = model.generate(**batch, **settings)
     assert output.equal(model.generate(**batch, **settings))
+
+
+def test_few_of_our_frames_lie_between_generate_and_forward(model, watch):
+    passes, depths = watch(model), []
+    passes.before = lambda _: depths.append(
+        sum(frame.filename.startswith(PACKAGE) for frame in traceback.extract_stack())
+    )
+    continuous(model, PROMPTS, max_new_tokens=3)
+    assert 0 < max(depths) <= 20

@@ -196,8 +196,11 @@ class Engine:
             work.rest()  # the last job may have been cancelled
         if not work.is_idle or self._tracker.arrivals:
             self._admit(pace)
-            if work.status == expected:
-                # Borrow it again, since a change may have given the model new layers.
+            if work.status != expected:
+                return
+            if self.host.is_undisturbed:
+                self._run_until_news(pace)
+            else:  # borrow it again, since a change may have given the model new layers
                 self.host.borrow(partial(self._run_until_news, pace))
 
     def _admit(self, pace: Pace) -> None:
