@@ -192,7 +192,9 @@ def test_running_out_while_the_cache_is_allocated(model, at, monkeypatch):
 
     monkeypatch.setattr(pools, "zeros", failing)
     output = continuous(model, prompts, max_new_tokens=30, max_batch_size=4)
-    assert completions(output) == expected and output.stats.out_of_memory_count == 1
+    is_once = "bursts" in output.stats.accelerators  # for the keys and values of four layers
+    assert completions(output) == expected
+    assert output.stats.out_of_memory_count == (at <= 8 or not is_once)
 
 
 def test_running_out_while_beams_copy_their_keys(model, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -190,6 +191,7 @@ class Scheduler:
         """Size the pools for all waiting jobs to their ends. It is empty unless that leaves memory to spare."""
         jobs, stores = list(self.waiting.values()), self.layout.stores
         shared = [piece.end - piece.start for piece in self.tree.shared]
+        budget = replace(budget, tokens=min(budget.tokens, len(jobs) * self._longest_chunk))
         slots = {pool: sizing.slots_for(jobs, shared, budget, pool) for pool in stores}
         size = sum(slots[pool] * store.token_bytes for pool, store in stores.items())
         return slots if size <= ADMISSION_SHARE * budget.memory else {}
@@ -321,14 +323,18 @@ class Scheduler:
                     break
         return segments
 
+    @property
+    def _longest_chunk(self) -> int:
+        """If all layers slide, a longer segment would itself be most of the cache."""
+        windows = [pool.size or sys.maxsize for pool in self.layout.stores]
+        return max(*windows, MIN_SLIDING_CHUNK) if windows else sys.maxsize
+
     def _cut(self, job: Job, piece: Piece, most: int, scored: int) -> int:
         """Where the next segment of a piece ends."""
         first = piece.filled
         if self.traits.prefill is Prefill.WHOLE:
             return job.prompt.width if first < job.prompt.width else first + 1
-        windows = [pool.size or 0 for pool in self.layout.stores]
-        if windows and all(windows):  # the segment itself would be most of such a model's cache
-            most = min(most, max(*windows, MIN_SLIDING_CHUNK))
+        most = min(most, self._longest_chunk)
         if job.options.scored:
             most = min(most, max(job.options.scored.start - first, 0) + scored)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
