@@ -19,6 +19,7 @@ import torch
 from ..core.lazy import cached_property
 from .memory import upload
 
+MIN_SHRUNK = 32  # slots; a few rows with drafts need nearly as many
 LINE = 16  # floats in a line of the processor's cache
 
 
@@ -67,6 +68,10 @@ class StatePool:
         states = [State(heapq.heappop(self._free), self._freed) for _ in range(count)]
         self._held.update(states)
         return states
+
+    def is_bloated(self, jobs: int) -> bool:
+        """Whether three quarters of it are more than so many jobs could use."""
+        return self.size > max(4 * (len(self._held) + 2 * jobs), MIN_SHRUNK)
 
     def shrink(self) -> None:
         """Give back the memory of all free slots."""

@@ -254,6 +254,8 @@ class Workspace:
             self._add_drafts(plan)
         plan.keeps_logits = not all(map(are_numbers, {job.options.rules for job in plan.jobs}))
         self.runner.follow(plan)
+        if (states := self.runner.pools.states).is_bloated(len(self.scheduler)):
+            states.shrink()
         return plan
 
     @property
