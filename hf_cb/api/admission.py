@@ -176,7 +176,7 @@ class _Admission:
         """Check that our passes give a plain pass's logits."""
         engine = self.run.engine
         if not engine.choice.kind.refills:
-            if not self.steers_or_captures or engine.host.rope:
+            if (self.run.is_call and not self.steers_or_captures) or engine.host.rope:
                 raise Fallback(engine.choice.why_not_faster or "the call is small")
             for job in self.jobs:
                 force_by_steps(job)

@@ -23,6 +23,8 @@ OF_REQUESTS = (
     "tool_choice",
     "parallel_tool_calls",
     BUDGET,
+    "skip_special_tokens",
+    "cache_salt",
     *constraints.OPTIONS,
     *penalties.OPTIONS,
 )
@@ -47,6 +49,12 @@ class AnswerOptions:
         self.penalties = penalties.read_penalties(options, vocabulary)
         budget = options.get(BUDGET)
         self.budget = None if budget is None else whole_number(f"`{BUDGET}`", budget, 0)
+        self.skips_special = options.get("skip_special_tokens", True)
+        if self.skips_special not in (True, False):
+            raise ValueError("`skip_special_tokens` must be True or False")
+        self.salt = options.get("cache_salt")
+        if not isinstance(self.salt, str | None):
+            raise ValueError(f"`cache_salt` must be a string, not {self.salt!r:.40}")
 
     def format_of(
         self, prompt: Encoded, ids: tuple[int, ...], processor: Any, eos: frozenset[int]
@@ -68,6 +76,8 @@ class AnswerOptions:
             return None
         encoder = prompt.chat_encoder if is_a_chat else chat_encoder(processor)
         chat = format_of(encoder, self.chat)
+        if not self.skips_special:
+            chat = chat._replace(control=chat.control.with_special())
         if has_budget and not chat.thought:
             why = (
                 f"{name_of(encoder)} has no markers for a thought; name them in a response template"

@@ -39,7 +39,7 @@ from ..model.limits import context_length, output_vocabulary
 from .answers import OF_REQUESTS, AnswerOptions
 from .options import is_list, whole_number
 from .own_generate import split_call
-from .prepared import PreparedRequest
+from .prepared import PreparedRequest, Progress
 from .settings import Settings
 from .variant_maker import VariantOptions
 from .variants import OF_A_PROMPT
@@ -160,6 +160,8 @@ class Frontend:
         detokenizer = (
             _detokenizer_of(settings.tokenizer) if "tokenizer" in options else derived.detokenizer
         )
+        if detokenizer and not answer.skips_special:
+            detokenizer = detokenizer.with_special
         return PreparedRequest(
             Job(id, prompt, job_options),
             settings,
@@ -167,6 +169,7 @@ class Frontend:
             seed,
             TextStream(detokenizer) if detokenizer else None,
             format,
+            answer.salt,
         )
 
     def encode(self, prompt: Any, chat: ChatOptions, processor: Any) -> Encoded:
@@ -187,7 +190,7 @@ class Frontend:
             raise ValueError(f"the prompt has {size:,} tokens, and the model's context {limit:,}")
         return positions and positions - (1 if config.is_encoder_decoder else size)
 
-    def finish_reason(self, done: Completion, budget: int) -> str:
+    def finish_reason(self, done: Completion | Progress, budget: int) -> str | None:
         """Return why an answer ended. An EOS that was forced at the budget counts as "length"."""
         is_forced = self.model.generation_config.forced_eos_token_id is not None
         if is_forced and done.finish_reason == "eos" and len(done.tokens) == budget:

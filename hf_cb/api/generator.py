@@ -247,6 +247,8 @@ class ContinuousBatchGenerator:
 
     def _admit(self, run: Run, prepared: PreparedRequest) -> None:
         admit(run, [prepared.job], prepared.settings, [prepared.variant])
+        if prepared.salt is not None:
+            prepared.job.prompt = prepared.job.prompt.in_branch(ascii(prepared.salt).encode())
 
     def _acknowledge(self) -> None:
         """Tell the engine that the last `step` was delivered. Only a later call proves that it returned."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from ..core.chat import JsonObject
 from ..core.job import Job
-from ..core.request import Completion, Score, Update
+from ..core.request import Completion, FinishReason, Score, Update
 from ..decoding import noise_key
 from ..decoding.formats import AnswerFormat
 from ..decoding.messages import message_of
@@ -15,6 +17,22 @@ from .seeds import fresh_seed
 from .settings import Settings
 from .variant_maker import VariantOptions
 from .variants import activations_of
+
+
+class Progress(NamedTuple):
+    """An answer so far. Its other lists may run ahead of its `tokens`."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    tops: list[tuple[list[int], list[float]]]  # the likeliest tokens, and their log-probabilities
+    message: JsonObject | None
+    finish_reason: FinishReason | None
+    weight_versions: list[int] | None = None
+
+    @classmethod
+    def of(cls, done: Completion) -> Progress:
+        tops = list(zip(done.top_tokens or (), done.top_logprobs or (), strict=True))
+        return cls(done.tokens, done.logprobs or [], tops, done.message, done.finish_reason)
 
 
 @dataclass(eq=False)
@@ -27,6 +45,7 @@ class PreparedRequest:
     seed: int | None = None  # its own
     text_stream: TextStream | None = None
     format: AnswerFormat | None = None  # for an `AnswerReader`
+    salt: str | None = None  # it shares keys only with requests that have the same
 
     def set_noise(self, arrival: int) -> None:
         """Decide its samples. That may draw from torch's generator, so do it in order of arrival."""

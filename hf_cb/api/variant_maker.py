@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import hashlib
 import re
 import sys
 from collections.abc import Mapping
@@ -97,6 +96,9 @@ class VariantMaker:
             adapter, vectors, edits, captures, captured, options.output_hidden_states
         )
         job.prompt = job.prompt.with_keys(_keys_under(job.options.variant, job))
+        if adapter or vectors:
+            added = digest({site.name: vector for site, vector in vectors.items()})
+            job.prompt = job.prompt.in_branch(repr(adapter).encode() + added)
 
     def why_no_mixing(self, job: Job) -> str | None:
         """Say why this job's adapter needs passes of its own, if it does."""
@@ -181,10 +183,7 @@ class VariantMaker:
 
 
 def _keys_under(variant: Variant, job: Job) -> tuple[int, ...]:
-    """Make the keys under which the job shares only what is the same for it, and what it need not see.
-
-    Another first key gives the job another branch of the radix tree.
-    """
+    """Cut the job's keys to those of the tokens that it need not see."""
     if variant.edits or variant.keeps_hidden_states:  # a function may do anything
         return ()
     keys = job.prompt.keys
@@ -194,8 +193,4 @@ def _keys_under(variant: Variant, job: Job) -> tuple[int, ...]:
         while end and job.prompt.next_cut(end) != end:
             end -= 1
         keys = keys[:end]
-    if not (keys and (variant.adapter or variant.vectors)):
-        return keys
-    vectors = digest({site.name: vector for site, vector in variant.vectors.items()})
-    content = hashlib.sha256(repr((keys[0], variant.adapter)).encode() + vectors)
-    return ~int.from_bytes(content.digest(), "big"), *keys[1:]
+    return keys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -67,6 +68,13 @@ class Prompt:
         other = copy.copy(self)
         other.keys = keys
         return other
+
+    def in_branch(self, name: bytes) -> Prompt:
+        """Make a copy that shares only with prompts in the same branch of the radix tree."""
+        if not self.keys:
+            return self
+        first = hashlib.sha256(repr(self.keys[0]).encode() + b" " + name).digest()
+        return self.with_keys((~int.from_bytes(first, "big"), *self.keys[1:]))
 
     def next_cut(self, position: int) -> int:
         """Return the first position from this one on at which it may be cut."""

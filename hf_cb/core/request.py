@@ -22,6 +22,12 @@ class Encoded:
     is_plain_text: bool = False
 
     @property
+    def nbytes(self) -> int:
+        """The size of its tensors, such as an image's pixels."""
+        values = self.inputs.values() if isinstance(self.inputs, Mapping) else ()
+        return sum(getattr(value, "nbytes", 0) for value in values)
+
+    @property
     def ids(self) -> list[int]:
         """The token ids, if there is no padding."""
         ids = self.inputs["input_ids"] if isinstance(self.inputs, Mapping) else self.inputs
@@ -90,6 +96,7 @@ class Score:
     top_tokens: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
     activations: dict[str, torch.Tensor] | None = field(default=None, compare=False)
+    ranks: list[int] | None = field(default=None, compare=False)  # with `top_logprobs`; 1 is best
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import BinaryIO
@@ -155,6 +155,4 @@ class _RequestStream:
 
 
 def _bytes_of(request: Request) -> int:
-    inputs = getattr(request.prompt_ids, "inputs", None)
-    values = inputs.values() if isinstance(inputs, Mapping) else ()
-    return sum(getattr(value, "nbytes", 0) for value in values)
+    return getattr(request.prompt_ids, "nbytes", 0)

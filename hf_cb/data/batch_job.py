@@ -15,8 +15,8 @@ from ..core.chat import JsonObject
 from ..core.checks import require, utf8_size
 from ..core.request import Completion, Score
 from ..inputs.image_files import ImageFolder, image_digest
-from ..openai.bodies import BODIES, Body, is_ids, read_body
-from ..openai.errors import RequestError
+from ..openai.bodies import BODIES, Body, is_ids
+from ..openai.errors import RequestError, unsupported
 from ..openai.messages import images_of, text_of
 from .file_job import LineStatus, PendingLine, Task, cost_of, in_users_words
 from .index import scratch_database
@@ -99,7 +99,7 @@ class BatchJob:
         body = BODIES[task.content["url"]].model_validate(task.content["body"])
         seed = [self._seed, int(task.keys[0], 16)]
         exchange = Exchange(body, task.content["prompts"], model.frontend, seed, self._budget)
-        finish, top = partial(self._line, task, exchange), body.alternatives or 0
+        finish, top = partial(self._line, task, exchange), exchange.top_logprobs
         return [PendingLine(exchange.requests, finish, lambda _: exchange.pairs, top)]
 
     def failure(self, task: Task, key: str, error: ValueError) -> JsonObject:
@@ -141,7 +141,9 @@ class BatchJob:
         return task, "custom_id" in request or "body" in request
 
     def _body(self, url: str, given: JsonObject) -> Body:
-        body = read_body(url, given)
+        body = BODIES[url].read(given)
+        if body.stream:
+            raise unsupported("stream")
         if body.constraints:
             require("llguidance", "json", "`response_format` or `structured_outputs`")
         if body.model not in (None, self.settings["model"]):
@@ -151,11 +153,15 @@ class BatchJob:
     def _line(
         self, task: Task, exchange: Exchange, ended: list[Completion], scores: list[Score]
     ) -> JsonObject:
+        from ..api.prepared import Progress
+
         if failed := next((done for done in ended if done.error), None):
             error = ValueError(in_users_words(failed.error, failed.id))
             return self.failure(task, task.keys[0], error)
         name = task.repeated["id"].removeprefix(_ID)
-        body = exchange.response(name, self.settings["model"], ended, scores)
+        body = exchange.response(scores, name, self.settings["model"]).whole(
+            [*map(Progress.of, ended)]
+        )
         response = {"status_code": 200, "request_id": name, "body": body}
         return task.repeated | {"response": response, "error": None}
 

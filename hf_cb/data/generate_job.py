@@ -251,7 +251,7 @@ class GenerateJob:
         line["finish_reason"] = frontend.finish_reason(done, budget)
         if done.error:
             return line | {"error": _by_line(task, in_users_words(done.error, done.id))}
-        if is_more_than_text(done):
+        if is_more_than_text(done.message or {}):
             line["parsed_message"] = done.message
         if scores:
             line["label_probabilities"] = probabilities(self._flags.choices or [], scores)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import re
 from collections.abc import Iterable
 
@@ -26,6 +27,12 @@ class ControlTokens:
         self.pattern = _any_of(self.ids)
         special = (name for name, id in self.ids.items() if not self.detokenizer.decode([id]))
         self._hidden = _any_of(special)
+
+    def with_special(self) -> ControlTokens:
+        """Return a copy under which an answer shows those special tokens that the template lacks."""
+        other = copy.copy(self)
+        other.detokenizer = self.detokenizer.with_special
+        return other
 
     def shown(self, text: str) -> str:
         """Return text from a `Speller` as users see it: without its special tokens and its marks."""

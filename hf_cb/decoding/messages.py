@@ -86,7 +86,7 @@ class AnswerReader:
         while self.held:
             if thought and self.phase == "thought":
                 text, closing, rest = self.held.partition(thought.closing)
-                end = len(text) if closing else _start_of(thought.closing, text)
+                end = len(text) if closing else start_of(thought.closing, text)
                 self._add([(REASONING[0], text[:end])])
                 self.held = rest if closing else text[end:]
                 if not closing:
@@ -149,7 +149,7 @@ class _Text:
         self.text += more
 
 
-def _start_of(marker: str, text: str) -> int:
+def start_of(marker: str, text: str) -> int:
     """Return the place from which the text's end may be the start of a marker."""
     at = text.find(marker[0], max(len(text) - len(marker), 0))
     while at >= 0 and not marker.startswith(text[at:]):

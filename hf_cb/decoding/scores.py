@@ -31,7 +31,9 @@ class Scorer:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         tokens = upload(torch.tensor(self.tokens[rows], device="cpu"), logits.device)[:, None]
         is_greedy = logprobs.argmax(-1, keepdim=True) == tokens
-        table = torch.cat([logprobs.gather(1, tokens), is_greedy, top_of(logprobs, self.top)], 1)
+        own = logprobs.gather(1, tokens)
+        likelier = (logprobs > own).sum(1, keepdim=True) if self.top else own
+        table = torch.cat([own, is_greedy, likelier, top_of(logprobs, self.top)], 1)
         if self._table is None:
             self._table = table.new_zeros(len(self.tokens), table.shape[1])
         self._table[rows] = table
@@ -40,8 +42,11 @@ class Scorer:
         assert self._table is not None
         rows = self._table.tolist()
         logprobs, is_greedy = [row[0] for row in rows], [bool(row[1]) for row in rows]
-        tops = unzipped([read_top(row[2:]) for row in rows]) if self.top else (None, None)
-        return Score(list(self.tokens), logprobs, is_greedy, *tops)
+        if not self.top:
+            return Score(list(self.tokens), logprobs, is_greedy)
+        tops = unzipped([read_top(row[3:]) for row in rows])
+        ranks = [1 + int(row[2]) for row in rows]
+        return Score(list(self.tokens), logprobs, is_greedy, *tops, ranks=ranks)
 
 
 def scoring_job(id: Hashable, name: str, scorer: Scorer) -> Job:

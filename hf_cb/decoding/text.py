@@ -26,23 +26,29 @@ WINDOW = 32  # tokens
 class Detokenizer:
     """What the answers of one tokenizer have in common."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special: bool = True) -> None:
+        self.tokenizer, self._skips_special = tokenizer, skips_special
         self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._settles: dict[int, bool] = {}
 
     def decode(self, tokens: list[int], skips_special: bool = True) -> str:
         if self.backend is None:  # a model may have more ids, which only the Rust back end skips
             tokens = [token for token in tokens if token < self._size]
+        skips_special &= self._skips_special
         return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special))
+
+    @cached_property
+    def with_special(self) -> Detokenizer:
+        """Its twin, whose texts have the special tokens too."""
+        return Detokenizer(self.tokenizer, skips_special=False)
 
     def piece(self, token: int) -> bytes:
         """Return the bytes that spell the token, which may be part of a character."""
         return _as_bytes(self._spelling.texts.get(token, b""))
 
     def shown(self, token: int) -> bytes:
-        """Return the bytes that the token adds to a text. A special token adds none."""
-        return _as_bytes(self._spelling.shown(token))
+        """Return the bytes that the token adds to a text. One that is skipped adds none."""
+        return _as_bytes(self._spelling.shown(token)) if self._skips_special else self.piece(token)
 
     def settles(self, token: int) -> bool:
         """Tell whether the text up to this token is final.
@@ -68,7 +74,7 @@ class Detokenizer:
         is_tidied = self.tokenizer.clean_up_tokenization_spaces and " ," not in text
         if is_tidied or text != self.backend.decode(ids, skip_special_tokens=True):
             return Windowed()
-        return Streamed(DecodeStream(skip_special_tokens=True))
+        return Streamed(DecodeStream(skip_special_tokens=self._skips_special))
 
     @cached_property
     def _size(self) -> int:

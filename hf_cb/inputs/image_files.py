@@ -43,8 +43,8 @@ def image_folder(start: Path, root: Path | None) -> ImageFolder:
     return ImageFolder(start, root)
 
 
-def image_source(value: object, folder: ImageFolder) -> str:
-    """Turn a path, a URL, bytes or a dataset's image into a data URL or a path without links."""
+def image_source(value: object, folder: ImageFolder | None) -> str:
+    """Turn a path, a URL, bytes or a dataset's image into a data URL, or a path within the `folder`."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
@@ -53,6 +53,8 @@ def image_source(value: object, folder: ImageFolder) -> str:
         raise ValueError(f"an image must be a path or a data URL, not {value!r:.40}")
     if value.startswith("data:"):
         return value
+    if folder is None:
+        raise ValueError("an image must be a `data:` URL; no file or address is opened")
     if value.startswith(("file:///", "file://localhost/")):
         value = url2pathname(urlsplit(value).path)
     if _ADDRESS.match(value := value.strip()):
@@ -74,6 +76,12 @@ def image_digest(source: str) -> str:
     """Return a digest of the image's bytes. It checks the header, and skips the slow decoding."""
     with _opened(source) as (content, _):
         return hashlib.sha256(content).hexdigest()[:16]
+
+
+def image_size(source: str) -> tuple[int, int]:
+    """Return the width and the height, from the header alone."""
+    with _opened(source) as (_, image):
+        return image.size
 
 
 def load_image(source: str) -> Image:

@@ -9,7 +9,7 @@ from ..core.chat import ChatOptions
 from ..model import compat
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of templates
-_OURS = ("messages", "tools", "add_generation_prompt")
+_OURS = ("messages", "tools", "add_generation_prompt", "chat_template")
 _QUESTION = [{"role": "user", "content": "?"}]
 
 

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's two kinds of request, as pydantic models.
+"""The bodies of OpenAI's two kinds of request, and of vLLM's for token ids, as pydantic models.
 
 Every field is honoured, ignored because it cannot change the answer, or refused. So a field that
 is not declared here is refused. A field's `description`, if it has one, ends the sentence
@@ -7,8 +7,9 @@ is not declared here is refused. A field's `description`, if it has one, ends th
 
 from __future__ import annotations
 
+import json
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -26,11 +27,14 @@ from ..core.chat import ChatOptions, JsonObject
 from ..core.checks import utf8_size
 from ..inputs.image_files import ImageFolder
 from .errors import RequestError, plain_error, unsupported
-from .messages import CheckedChat, read_chat
+from .messages import CheckedChat, check_size, read_chat
 
 MAX_CHOICES, MAX_TOP, MAX_STOPS, MAX_COUNT = 2048, 20, 64, 10**9
+MAX_STOP_SIZE, MAX_STOP_IDS = 10_000, 1024  # each is searched for after every token
 SentPrompt = CheckedChat | list[int]  # a text is held as a chat of one message
-_STOP_RULE = f"be a text or a list of up to {MAX_STOPS}, none empty"
+_STOP_RULE = (
+    f"be a text or a list of up to {MAX_STOPS}, none empty, of {MAX_STOP_SIZE:,} bytes in all"
+)
 _OF_A_MESSAGE = "role content name tool_calls tool_call_id reasoning reasoning_content".split()
 _PROMPT_RULE = "be a text, a list of token ids, or a list of either"
 
@@ -52,6 +56,7 @@ def _only(*allowed: object, when: str = "") -> AfterValidator:
 
 
 _Integer = Annotated[int | None, BeforeValidator(_as_integer)]
+_Fields = TypeVar("_Fields", bound="Fields")
 _Ignored = Annotated[Any, Field(exclude=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
@@ -97,13 +102,44 @@ class _AllowedTools(BaseModel):
     allowed_tools: _Allowed
 
 
-class Body(BaseModel):
-    """The fields that both kinds of request share. Null counts as absent."""
+class _StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: _Ignored = None
+
+
+class Fields(BaseModel):
+    """The base of every body. Null counts as absent."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    is_chat: ClassVar[bool]
 
     model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: JsonObject) -> JsonObject:
+        return {name: value for name, value in given.items() if value is not None}
+
+    @classmethod
+    def read(cls: type[_Fields], given: JsonObject) -> _Fields:
+        """Validate a body. Raises a `RequestError` that names the first field at fault."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise plain_error(error, cls, given) from None
+
+
+class Body(Fields):
+    """The fields that all requests for an answer share."""
+
+    kind: ClassVar[Literal["chat", "text", "tokens"]]
+
+    stream: bool = False
+    stream_options: _StreamOptions | None = Field(
+        None, description="have only `include_usage` and `continuous_usage_stats`"
+    )
     n: Annotated[int, BeforeValidator(_as_integer)] = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: _Integer = Field(None, ge=0, le=MAX_COUNT)
     seed: _Integer = None
@@ -129,6 +165,17 @@ class Body(BaseModel):
     structured_outputs: _StructuredOutputs | None = Field(
         None, description="have one of `json`, `json_object`, `choice` and `regex`"
     )
+    ignore_eos: bool = False
+    stop_token_ids: list[int] = Field(
+        [], max_length=MAX_STOP_IDS, description=f"be a list of up to {MAX_STOP_IDS:,} token ids"
+    )
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: _Integer = Field(None, ge=0, le=MAX_TOP)
+    cache_salt: str | None = Field(
+        None, min_length=1, max_length=1024, description="be a text of 1 to 1,024 characters"
+    )
 
     # These cannot change the answer.
     user: _Ignored = None
@@ -142,17 +189,12 @@ class Body(BaseModel):
     prompt_cache_retention: _Ignored = None
 
     # These are not implemented, but clients often send the values that turn them off.
-    stream: Annotated[_Ignored, _only(False)] = None
+    priority: Annotated[_Ignored, _only(0)] = None
     functions: Annotated[_Ignored, _only([])] = None
     function_call: Annotated[_Ignored, _only("none", "auto")] = None
     modalities: Annotated[_Ignored, _only(["text"])] = None
     verbosity: Annotated[_Ignored, _only("medium")] = None
     suffix: Annotated[_Ignored, _only("")] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: JsonObject) -> JsonObject:
-        return {name: value for name, value in given.items() if value is not None}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -162,9 +204,8 @@ class Body(BaseModel):
     @field_validator("stop")
     @classmethod
     def _check_stops(cls, stop: list[str]) -> list[str]:
-        if not all(stop):
+        if not all(stop) or utf8_size("".join(stop), "`stop`") > MAX_STOP_SIZE:
             raise ValueError(f"`stop` must {_STOP_RULE}")
-        utf8_size("".join(stop), "`stop`")
         return stop
 
     @property
@@ -172,10 +213,23 @@ class Body(BaseModel):
         """The most new tokens that a choice may have, if the request says."""
         return self.max_tokens
 
+    @property
+    def scored_by(self) -> str | None:
+        """The field that asks for the log-probabilities of the prompt, if any."""
+        if self.prompt_logprobs is not None:
+            return "prompt_logprobs"
+        return "echo" if self.echoes and self.alternatives is not None else None
+
+    @property
+    def echoes(self) -> bool:
+        return getattr(self, "echo", False)
+
     @model_validator(mode="after")
     def _check_limits(self) -> Body:
-        if self.max_tokens == 0 and not getattr(self, "echo", False):
+        if self.max_tokens == 0 and not self.echoes:
             raise RequestError(f"`max_tokens` must be from 1 to {MAX_COUNT:,}, not 0", "max_tokens")
+        if self.stream_options and not self.stream:
+            raise RequestError("`stream_options` needs `stream` to be true", "stream_options")
         if len(self._constraints()) > 1 or (self.structured_outputs and not self._constraints()):
             message = "give one constraint, in either `structured_outputs` or `response_format`"
             raise RequestError(message, "structured_outputs")
@@ -205,7 +259,7 @@ class Body(BaseModel):
         """How many of the likeliest tokens to list at each step. None for no log-probabilities."""
 
     @abstractmethod
-    def read_prompts(self, folder: ImageFolder) -> list[SentPrompt]:
+    def read_prompts(self, folder: ImageFolder | None) -> list[SentPrompt]:
         """Check the prompts and return them, with each image's path resolved from `folder`.
 
         A dump of the body leaves the prompts out, so that a task holds them only in this form.
@@ -215,7 +269,7 @@ class Body(BaseModel):
 class ChatBody(Body):
     """The body of a request to `/v1/chat/completions`."""
 
-    is_chat = True
+    kind = "chat"
 
     messages: list[Any] | None = Field(None, exclude=True)
     max_completion_tokens: _Integer = Field(None, ge=1, le=MAX_COUNT)
@@ -250,6 +304,7 @@ class ChatBody(Body):
             tool.get("type") != "function" or "function" not in tool for tool in self.tools or ()
         ):
             raise unsupported("tools", ' unless each has the `type` "function", and a `function`')
+        check_size(json.dumps([self.tools, self.chat_template_kwargs], ensure_ascii=False))
         return self
 
     @property
@@ -264,7 +319,7 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def read_prompts(self, folder: ImageFolder) -> list[SentPrompt]:
+    def read_prompts(self, folder: ImageFolder | None) -> list[SentPrompt]:
         if self.messages is None:
             raise RequestError("`messages` is missing", "messages")
         chat = _chat(self.messages, folder, "messages")
@@ -276,7 +331,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     """The body of a request to `/v1/completions`."""
 
-    is_chat = False
+    kind: ClassVar[Literal["text", "tokens"]] = "text"
 
     prompt: str | list[Any] | None = Field(None, exclude=True)
     logprobs: _Integer = Field(None, ge=0, le=MAX_TOP)
@@ -298,19 +353,41 @@ class CompletionBody(Body):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def read_prompts(self, folder: ImageFolder) -> list[SentPrompt]:
+    def read_prompts(self, folder: ImageFolder | None) -> list[SentPrompt]:
         given: Any = self.prompt
         given = [given] if isinstance(given, str) or is_ids(given) else given
+        if len(given or ()) > MAX_CHOICES:
+            raise RequestError(f"`prompt` may hold at most {MAX_CHOICES:,} prompts", "prompt")
         if not given or not all(isinstance(one, str) or is_ids(one) for one in given):
             raise RequestError(f"`prompt` must {_PROMPT_RULE}", "prompt")
-        if len(given) > MAX_CHOICES:
-            raise RequestError(f"`prompt` may hold at most {MAX_CHOICES:,} prompts", "prompt")
         if self.n > (most := MAX_CHOICES // len(given)):
             raise RequestError(f"`n` must be from 1 to {most:,}, not {self.n}", "n")
         return [
             one if is_ids(one) else _chat([{"role": "user", "content": one}], folder, "prompt")
             for one in given
         ]
+
+
+class TokensBody(CompletionBody):
+    """The body of a request to vLLM's `/inference/v1/generate`, with its `sampling_params` merged in."""
+
+    kind = "tokens"
+
+    token_ids: list[Any] = Field(description="be a list of token ids")
+    request_id: str | None = Field(None, max_length=1024)
+    return_tokens_as_token_ids: Annotated[bool, _only(True)] = True
+    prompt: Annotated[_Ignored, _only()] = None
+    echo: Annotated[bool, _only(False)] = False
+
+    # There is no text in its response, and no routes of experts.
+    detokenize: _Ignored = None
+    output_kind: _Ignored = None
+    routed_experts_prompt_start: _Ignored = None
+
+    def read_prompts(self, folder: ImageFolder | None) -> list[SentPrompt]:
+        if not is_ids(self.token_ids):
+            raise RequestError("`token_ids` must be a list of token ids", "token_ids")
+        return [self.token_ids]
 
 
 BODIES: dict[str, type[Body]] = {
@@ -320,18 +397,10 @@ BODIES: dict[str, type[Body]] = {
 
 
 def is_ids(prompt: object) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and all(type(one) is int for one in prompt)
+    return isinstance(prompt, list) and bool(prompt) and set(map(type, prompt)) == {int}
 
 
-def read_body(url: str, given: JsonObject) -> Body:
-    """Validate a request's body. Raises a `RequestError` that names the first field at fault."""
-    try:
-        return BODIES[url].model_validate(given)
-    except ValidationError as error:
-        raise plain_error(error, BODIES[url], given) from None
-
-
-def _chat(messages: list[Any], folder: ImageFolder, field: str) -> CheckedChat:
+def _chat(messages: list[Any], folder: ImageFolder | None, field: str) -> CheckedChat:
     try:
         return read_chat(messages, folder)
     except ValueError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.chat import JsonObject
 from ..core.request import Completion, Score
 
 
@@ -22,7 +23,6 @@ def alternatives(done: Completion | Score) -> list[list[tuple[int, float]]]:
     return [list(zip(*step, strict=True)) for step in zip(tokens, logprobs, strict=True)]
 
 
-def is_more_than_text(done: Completion) -> bool:
-    """Return whether the answer has reasoning or tool calls."""
-    message = done.message or {}
+def is_more_than_text(message: JsonObject) -> bool:
+    """Return whether a message has reasoning or tool calls."""
     return any(value for name, value in message.items() if name not in ("role", "content"))

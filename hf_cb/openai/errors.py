@@ -27,7 +27,9 @@ def plain_error(error: ValidationError, kind: type[BaseModel], given: JsonObject
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
         return cause
-    name = str(fault["loc"][0] if fault["loc"] else fault["input"])
+    if not fault["loc"]:
+        return RequestError(str(cause or fault["msg"]))
+    name = str(fault["loc"][0])
     if (field := kind.model_fields.get(name)) is None:
         return unsupported(name)
     if cause:

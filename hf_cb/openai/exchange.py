@@ -7,18 +7,18 @@ from typing import Any
 from transformers import MinPLogitsWarper
 
 from ..api.frontend import Frontend
-from ..core.chat import JsonObject
-from ..core.request import Completion, Encoded, Request, Score
+from ..core.request import Encoded, Request, Score
 from ..decoding import noise_key
 from ..decoding.stop_strings import AnswerStop
 from ..inputs.templates import NotInTemplate
 from ..model.limits import output_vocabulary
 from .bodies import Body, ChatBody, SentPrompt, is_ids
+from .choices import AskedPrompt
 from .completions import sampling
 from .decoder import AnswerDecoder
 from .errors import RequestError, unsupported
 from .messages import encode
-from .responses import ChoiceBuilder
+from .responses import Response
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
 _TEXT_BUDGET = 16  # OpenAI's default for a text completion; a chat may fill the model's context
@@ -42,52 +42,33 @@ class Exchange:
         seed: list[int],
         budget: int | None,
     ) -> None:
-        self._body, self._builders = body, list[ChoiceBuilder]()
+        self._frontend, self._prompts = frontend, list[AskedPrompt]()
         self.requests: list[Request] = []
         seed, options = seed if body.seed is None else [body.seed], _options(body, frontend)
         for sent in prompts:
             prompt, room = _encode(sent, body, frontend)
+            if body.scored_by and (frontend.model.config.is_encoder_decoder or prompt.nbytes):
+                raise unsupported(
+                    body.scored_by, ": no prompt with an image or an encoder is scored"
+                )
             decoder, limit = AnswerDecoder(prompt.ids, body, frontend), _budget(body, budget, room)
-            self._builders.append(ChoiceBuilder(sent, decoder, limit, body, frontend))
-            stops = body.stop and _stop_strings(body.stop, decoder)
+            self._prompts.append(AskedPrompt(sent, decoder, limit, body))
+            stops = body.stop and _stop_strings(body, decoder)
             own: dict[str, Any] = options | {"max_new_tokens": limit, "stop_strings": stops}
             for _ in range(body.n):
                 self.requests.append(
                     Request(prompt, seed=noise_key(*seed, len(self.requests)), **own)
                 )
-        self.pairs = [builder.pair for builder in self._builders if builder.pair]
-        if self.pairs and frontend.model.config.is_encoder_decoder:
-            raise unsupported("echo", " together with `logprobs`, on a model with an encoder")
+        self.pairs = [prompt.pair for prompt in self._prompts if prompt.pair]
+        self.top_logprobs = body.alternatives or 0 if body.echoes else 0  # of the pairs
+        if body.prompt_logprobs is not None:  # a score has ranks only beside alternatives
+            self.top_logprobs = max(self.top_logprobs, body.prompt_logprobs, 1)
 
-    def response(
-        self, name: str, model: str, ended: list[Completion], scores: list[Score]
-    ) -> JsonObject:
-        """Make the response's body from the results of the `requests` and the `pairs`, in their order.
-
-        It holds no time and nothing random, so that a run can be repeated byte for byte.
-        """
-        body, builders = self._body, self._builders
-        for builder, score in zip((one for one in builders if one.pair), scores, strict=True):
-            builder.score = score
-        if body.budget == 0:
-            ended = [Completion(done.id, [], [], "length") for done in ended]
-        used = sum(len(builder.decoder.prompt) for builder in builders)
-        made = sum(len(done.tokens) for done in ended)
-        return {
-            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{name}",
-            "object": "chat.completion" if body.is_chat else "text_completion",
-            "created": 0,
-            "model": model,
-            "choices": [
-                {"index": index} | builders[index // body.n].choice(done, f"{name}_{index}")
-                for index, done in enumerate(ended)
-            ],
-            "usage": {
-                "prompt_tokens": used,
-                "completion_tokens": made,
-                "total_tokens": used + made,
-            },
-        }
+    def response(self, scores: list[Score], name: str, model: str, created: int = 0) -> Response:
+        """Begin the response, from the scores of the `pairs`. Its choices are the `requests`, in order."""
+        for prompt, score in zip((one for one in self._prompts if one.pair), scores, strict=True):
+            prompt.score = score
+        return Response(self._prompts, self._frontend, name, model, created)
 
 
 def _encode(sent: Any, body: Body, frontend: Frontend) -> tuple[Encoded, int | None]:
@@ -100,14 +81,14 @@ def _encode(sent: Any, body: Body, frontend: Frontend) -> tuple[Encoded, int | N
     try:
         return prompt, frontend.room_after(prompt, least=1)
     except ValueError as error:
-        field = "messages" if body.is_chat else "prompt"
+        field = {"chat": "messages", "text": "prompt", "tokens": "token_ids"}[body.kind]
         raise RequestError(str(error), field, "context_length_exceeded") from None
 
 
 def _budget(body: Body, default: int | None, room: int | None) -> int:
     if body.budget == 0:  # only the prompt is echoed, and this token is dropped
         return 1
-    budget = body.budget or default or (None if body.is_chat else _TEXT_BUDGET)
+    budget = body.budget or default or (_TEXT_BUDGET if body.kind == "text" else None)
     return min(budget or room, room) if room else budget or _CHAT_BUDGET
 
 
@@ -117,8 +98,9 @@ def _options(body: Body, frontend: Frontend) -> dict[str, Any]:
     One that is None is left to the model's generation config, so a 0 must stay a 0.
     """
     size = output_vocabulary(frontend.model)
-    if any(int(token) >= size for token in body.logit_bias):
-        raise RequestError(f"`logit_bias` has an id past this model's {size:,}", "logit_bias")
+    for name in ("logit_bias", "stop_token_ids"):
+        if not all(0 <= int(token) < size for token in getattr(body, name)):
+            raise RequestError(f"`{name}` has an id past this model's {size:,}", name)
     is_sampled = body.temperature >= _GREEDY_BELOW and body.top_p > 0
     options = sampling(body.temperature if is_sampled else 0, body.top_p) | body.constraints
     penalties = {"presence_penalty", "frequency_penalty", "logit_bias"}
@@ -130,7 +112,13 @@ def _options(body: Body, frontend: Frontend) -> dict[str, Any]:
         options |= {"top_k": max(body.top_k or 0, 0), "min_p": body.min_p}
         if warper := _early_min_p(body, frontend):
             options |= {"logits_processor": [warper], "min_p": 0.0}
+    if body.ignore_eos or body.stop_token_ids:
+        own = () if body.ignore_eos else frontend.settings.eos
+        # Without a pad token, stock takes the first EOS for one. No request is padded.
+        options |= {"eos_token_id": sorted({*own, *body.stop_token_ids}), "pad_token_id": 0}
     return options | {
+        "skip_special_tokens": body.skip_special_tokens,
+        "cache_salt": body.cache_salt,
         "min_new_tokens": body.min_tokens,
         "thinking_token_budget": body.thinking_token_budget,
         "repetition_penalty": body.repetition_penalty,
@@ -150,10 +138,10 @@ def _early_min_p(body: Body, frontend: Frontend) -> object | None:
     return MinPLogitsWarper(min_p**body.temperature) if min_p else None
 
 
-def _stop_strings(stop: list[str], decoder: AnswerDecoder) -> list[object]:
+def _stop_strings(body: Body, decoder: AnswerDecoder) -> list[object]:
     """Return stop strings that count only where the choice's text has them, as OpenAI's do."""
 
     def has_stop(tokens: list[int]) -> bool:
         return decoder.stop_at(tokens) is not None
 
-    return [AnswerStop(one, has_stop) for one in stop]
+    return [AnswerStop(one, has_stop, not body.skip_special_tokens) for one in body.stop or ()]

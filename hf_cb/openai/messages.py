@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 
 CheckedChat = list[JsonObject]
 MAX_PROMPT = 1_500_000  # bytes of UTF-8: some 350,000 tokens
+MAX_PARTS = 20_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ()) -> CheckedChat:
+def read_chat(
+    messages: object, folder: ImageFolder | None, images: Sequence[str] = ()
+) -> CheckedChat:
     """Check `messages`, and return them in this module's form.
 
     `images` fill the image parts that name no image. If there are no such parts, they go before the
@@ -32,6 +35,9 @@ def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ())
     """
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"a chat must be a list of messages, not {messages!r:.40}")
+    contents = (one.get("content") for one in messages if isinstance(one, dict))
+    if len(messages) > MAX_PARTS or sum(len(c) for c in contents if type(c) is list) > MAX_PARTS:
+        raise ValueError(f"a chat may have at most {MAX_PARTS:,} messages, and as many parts")
     chat = [_message(one, f"message {i}", folder) for i, one in enumerate(messages)]
     slots = [part for part in _parts(chat, "image") if part["source"] is None]
     if images and not slots:
@@ -42,7 +48,7 @@ def read_chat(messages: object, folder: ImageFolder, images: Sequence[str] = ())
     for slot, source in zip(slots, images, strict=True):
         slot["source"] = source
     others = [one[key] for one in chat for key in one.keys() - {"role", "content"}]
-    _check_size(text_of(chat) + "".join(json.dumps(one, ensure_ascii=False) for one in others))
+    check_size(text_of(chat) + "".join(json.dumps(one, ensure_ascii=False) for one in others))
     return chat
 
 
@@ -93,7 +99,7 @@ def _with_images(message: JsonObject, images: Iterator[object]) -> JsonObject:
     return message | {"content": parts}
 
 
-def _check_size(prompt: str) -> None:
+def check_size(prompt: str) -> None:
     if (size := utf8_size(prompt, "the prompt")) > MAX_PROMPT:
         raise ValueError(f"the prompt takes {size:,} bytes; the limit is {MAX_PROMPT:,}")
 
@@ -110,7 +116,7 @@ def _parts(chat: CheckedChat, kind: str) -> list[JsonObject]:
     return [part for message in chat for part in message["content"] if part["type"] == kind]
 
 
-def _message(given: object, name: str, folder: ImageFolder) -> JsonObject:
+def _message(given: object, name: str, folder: ImageFolder | None) -> JsonObject:
     if not isinstance(given, dict) or "role" not in given:
         raise ValueError(f"{name} must be an object with `role` and `content`, not {given!r:.60}")
     if given["role"] not in ROLES:  # many templates would leave it out without a word
@@ -127,7 +133,7 @@ def _message(given: object, name: str, folder: ImageFolder) -> JsonObject:
     return message | {"role": role, "content": parts}
 
 
-def _part(given: object, name: str, folder: ImageFolder) -> JsonObject:
+def _part(given: object, name: str, folder: ImageFolder | None) -> JsonObject:
     part = {"type": "text", "text": given} if isinstance(given, str) else given
     if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
