@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from functools import partial
 
-from ..cache.memory import reuse_freed_pages
+from ..cache.memory import is_out_of_memory, reuse_freed_pages
 from ..core.job import Job
 from ..core.stats import Stats
 from ..decoding import Sampler
@@ -83,7 +83,7 @@ class Engine:
 
     @property
     def free_bytes(self) -> int:
-        """The memory that there was for the cache when the run began."""
+        """The memory that there was for the cache when the run began, or after its last pause."""
         return self._work.free_bytes
 
     # Before the first step
@@ -190,6 +190,17 @@ class Engine:
         self._recovery.end()
         return list(self._tracker.news)
 
+    def free_kept(self) -> None:
+        """After `settle`: leave the memory of kept turns to the user's code, such as a backward pass."""
+        self._recovery.begin()
+        try:
+            self.host.borrow(self._work.free_kept)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._recovery.rebuild()
+        self._recovery.end()
+
     def _step(self, expected: Status, pace: Pace) -> None:
         work = self._work
         if work.is_idle:
@@ -211,6 +222,8 @@ class Engine:
             changes.check_quickly()
             if is_thorough:
                 changes.check_thoroughly()
+        if self._reads_all_weights:  # after a pause, an optimiser may have taken memory
+            work.measure_memory()
         if is_thorough:
             self._reads_all_weights = False
             work.prefix_cache.note_origin()

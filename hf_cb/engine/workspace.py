@@ -27,7 +27,7 @@ from ..scheduling.plan import Keeping, Plan, StepBudget, Traits
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.throttle import Throttle
 from .burst import STEPS, STREAMED_STEPS, Burst, Version
-from .prefix_cache import PrefixCache
+from .prefix_cache import PrefixCache, discard
 
 # More rows than this gain nothing: by then matrix products run at their peak rate.
 MIN_SCORED = 256
@@ -88,10 +88,16 @@ class Workspace:
         self.phase, self.planned = Phase.MOVING, cast(Plan | None, None)  # of the latest turn
         self._need_host: set[Job] = set()  # these jobs allow no burst
         self.adopt(choice)
-        shares = choice.shares or {str(host.device): 1.0}
+        self.measure_memory()
+
+    def measure_memory(self) -> None:
+        """Find what the cache may grow into, with what it has already."""
+        shares = self.choice.shares or {str(self.host.device): 1.0}
         # The cache can grow until one device is full.
         room = min(free_bytes(torch.device(device)) / share for device, share in shares.items())
-        self.free_bytes = int(room) + self.prefix_cache.kept_bytes()
+        self.free_bytes = (
+            int(room) + self.prefix_cache.kept_bytes() + self.scheduler.layout.allocated_bytes()
+        )
 
     @property
     def max_rows(self) -> int:
@@ -145,6 +151,14 @@ class Workspace:
                     raise
         self.drop_cache()
         self._drafter, self._need_host = Drafter(), set()
+
+    def free_kept(self) -> None:
+        """With no burst in flight: free the memory of finished turns. Running rows keep their keys."""
+        if self.prefix_cache.is_on:
+            discard(self.host.model)
+        if self.scheduler.kept.pieces:
+            self.scheduler.kept.clear()
+            self.runner.pools.follow(self.scheduler.layout.shrink_stores())
 
     def queue(self, jobs: list[Job]) -> None:
         """Hand new jobs to the scheduler. Their work may switch the accelerators on."""

@@ -114,6 +114,14 @@ class Layout:
         moves = {pool: store.repack(0, store.used()) for pool, store in self.stores.items()}
         return {pool: PoolUpdate(s.size, True, moves[pool], []) for pool, s in self.stores.items()}
 
+    def shrink_stores(self) -> dict[Window, PoolUpdate]:
+        """Between two steps, give up the stores' free slots. The strip stays as it is."""
+        updates = {}
+        for pool, store in self.stores.items():
+            moves = [Move(0, 0, self.strip.size), *store.repack(self.strip.size, store.used())]
+            updates[pool] = PoolUpdate(store.start + store.size, True, moves, [])
+        return updates
+
     def arrange(
         self,
         rows: list[Placement],
