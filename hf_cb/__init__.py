@@ -19,6 +19,7 @@ __all__ = [
     "last_stats",
     "register",
     "release",
+    "serve",
     "unregister",
 ]
 
@@ -39,5 +40,6 @@ if not _is_starting_the_command():
     from .core.request import Completion, Request, Score, Update
     from .core.stats import Stats
     from .integrations.registry import register, unregister
+    from .server import serve
 
     register()

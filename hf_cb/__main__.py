@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from . import __version__
-from .commands import batch, generate, warm_up
+from .commands import batch, generate, serve, warm_up
 
-COMMANDS = {"generate": generate, "batch": batch, "warm-up": warm_up}
+COMMANDS = {"generate": generate, "batch": batch, "serve": serve, "warm-up": warm_up}
 
 
 def main(argv: list[str] | None = None) -> str | int | None:

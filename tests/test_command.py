@@ -4,17 +4,21 @@ import ast
 import configparser
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
+from types import SimpleNamespace
 
+import openai
 import pytest
 from helpers import PACKAGE, REAL_MODEL
 from jobs import batch, command, generate, instructions, read, request, user, write
 from programs import ROOT
 from texts import save_chat_model
 
+from hf_cb.commands import serve
 from hf_cb.core import checks
 
 # As pip writes it.
@@ -31,7 +35,7 @@ def run(*arguments, folder):
 @pytest.mark.parametrize("start", ["hf-cb", "-m hf_cb", "-u -mhf_cb"])
 def test_help_and_a_bad_row_need_no_torch(tmp_path, start):
     (tmp_path / "hf-cb").write_text(SCRIPT)
-    for name in ("", "generate", "batch", "warm-up"):
+    for name in ("", "generate", "batch", "serve", "warm-up"):
         process, imported = run(*f"{start} {name} --help".split(), folder=tmp_path)
         assert process.returncode == 0 and process.stdout.startswith(f"usage: hf-cb {name}")
         assert "hf_cb" in imported and not imported & {"torch", "transformers", "numpy"}
@@ -114,3 +118,30 @@ def test_the_manuals_commands(page, tmp_path, monkeypatch):
         assert command(*line, "--model", model, "--max-new-tokens", 4) is None
         assert not any(row.get("error") for row in read(Path(line[line.index("--output") + 1])))
     assert lines
+
+
+def test_serve_reports_its_address_its_key_and_its_load_until_it_is_stopped(
+    tmp_path, capsys, monkeypatch
+):
+    model, printed = save_chat_model(tmp_path), []
+
+    def between_reports(_):
+        printed.extend(capsys.readouterr().out.splitlines())
+        if len(printed) > 2:
+            raise KeyboardInterrupt
+        client = openai.OpenAI(base_url=printed[0].split()[-1], api_key=printed[1].split()[-1])
+        done = client.chat.completions.create(model=model, messages=user("Hi"), temperature=0)
+        assert done.usage.completion_tokens == 20
+
+    monkeypatch.setattr(serve, "time", SimpleNamespace(sleep=between_reports))
+    assert command("serve", "--model", model, "--port", 0, "--max-new-tokens", 20) is None
+    assert printed[0].startswith(f"serving {model} at http://127.0.0.1:")
+    assert re.fullmatch(r"[01] choices open, 2 tokens/s", printed[2])
+
+
+def test_serve_checks_its_flags_before_it_loads_the_model(monkeypatch):
+    monkeypatch.setattr(socket, "create_server", None)
+    flags = "serve", "--model", "missing"
+    assert "must listen on loopback" in command(*flags, "--host", "0.0.0.0", "--no-api-key")
+    monkeypatch.setattr(checks, "find_spec", lambda name: None)
+    assert "pip install 'hf-cb[serve]'" in command(*flags)

@@ -55,7 +55,11 @@ def data_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS)
 def test_snippets_on_a_tiny_model(page, saved_model, tmp_path, data_files):
-    if page in ("requests", "chats"):  # they need a chat template, and a tokenizer that spells JSON
+    if page in (
+        "requests",
+        "chats",
+        "server",
+    ):  # they need a chat template, and a tokenizer that spells JSON
         saved_model = save_chat_model(tmp_path / "model")
     names = {}
     for block in snippets(f"docs/{page}.md", "python"):

@@ -14,8 +14,11 @@ from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
-from texts import byte_level, text_model
+from lm_eval.utils import RemoteTokenizer
+from serving import serving
+from texts import byte_level, save_chat_model, text_model
 
 from hf_cb import lm_eval
 from hf_cb.lm_eval import ContinuousLM
@@ -118,6 +121,31 @@ def test_likelihood_tasks_give_the_stock_models_results(
     assert stats.runner == "packed" and stats.fallback_reason is None
     if task == "choices" and not options:  # each of the 32 contexts is longer than 40
         assert stats.prefill_tokens < 32 * 40 / 3
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_local_completions_on_our_server_gives_the_stock_models_results(
+    task, evaluate, tmp_path, monkeypatch
+):
+    stock = HFLM(
+        folder := save_chat_model(tmp_path / "model"), device="cpu", batch_size=1, max_length=200
+    )
+    with serving(stock.model, stock.tokenizer) as server:
+        monkeypatch.setenv("OPENAI_API_KEY", server.api_key)
+        # It takes two off its `max_length`, so these are the same windows.
+        options = {"model": "tiny", "tokenizer": folder, "max_length": 202, "add_bos_token": True}
+        remote = LocalCompletionsAPI(
+            f"{server.url}/completions", "huggingface", batch_size=4, **options
+        )
+        results, answers = evaluate(remote, task)
+        tokenizer = RemoteTokenizer(f"{server.url}/completions", auth_token=server.api_key)
+        assert (tokenizer.eos_token_id, tokenizer.decode(tokenizer.encode("é"))) == (2, "é")
+    expected = evaluate(stock, task)
+    assert results[task] == pytest.approx(expected[0][task])
+    if task == "local":
+        assert answers == expected[1]
+    else:
+        assert_close(answers, expected[1])
 
 
 def test_greedy_answers_truncation_and_the_harnesss_cache(saved_model, tmp_path):

@@ -250,3 +250,16 @@ def test_reset_and_new_weights(either_path):
     generator.submit(Request(PROMPTS[0]))
     unfinished.close()
     assert [[update.token for update in drain(generator)]] == alone(model, PROMPTS[:1], 4)
+
+
+def test_special_tokens_in_the_text_and_salts(model, tokenizer):
+    generator = ContinuousBatchGenerator(model, tokenizer, max_new_tokens=2, logit_bias={1: 100})
+    (prompt,) = make_prompts(40)
+    asked = [Request(prompt, skip_special_tokens=False, cache_salt=salt) for salt in "aab"]
+    assert [done.text for done in generator.run([*asked, Request(prompt)], ordered=True)] == [
+        "<bos><bos>"
+    ] * 3 + [""]
+    assert generator.stats.prefill_tokens == 3 * 40
+    for bad in ({"cache_salt": 1}, {"skip_special_tokens": "no"}):
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            generator.submit(Request(prompt, **bad))

@@ -6,20 +6,24 @@ The event loop only passes messages. Requests are read, and the model runs, in t
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from ..core.request import Completion, Request, Update
 from ..core.stats import Stats
+from .frontend import Frontend
 from .worker import Inbox, Mail, Outcome, Pause, Ticket, Worker, start_thread
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+T = TypeVar("T")
 
 
 class AsyncBatchGenerator:
@@ -35,7 +39,17 @@ class AsyncBatchGenerator:
         **default_options: Any,
     ) -> None:
         self._make_worker = partial(Worker, model, tokenizer, **default_options)
-        self._channel: _Channel | None = None
+        self._channel: Channel | None = None
+
+    @property
+    def channel(self) -> Channel:
+        """The open block's messages. Only the server uses them directly."""
+        channel = self._channel
+        if channel is None or not channel.is_open or channel.loop is not asyncio.get_running_loop():
+            raise RuntimeError(
+                "use this generator inside its `async with` block, and on that block's event loop"
+            )
+        return channel
 
     @property
     def stats(self) -> Stats:
@@ -46,7 +60,7 @@ class AsyncBatchGenerator:
     async def __aenter__(self) -> AsyncBatchGenerator:
         if self._channel and not self._channel.has_ended.is_set():
             raise RuntimeError("this generator is in an `async with` block already")
-        self._channel = channel = _Channel(self._make_worker)
+        self._channel = channel = Channel(self._make_worker)
         try:
             if error := await channel.started.get():
                 raise error
@@ -74,29 +88,21 @@ class AsyncBatchGenerator:
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """Hold all requests between two steps, so that the block can change the model. None is dropped."""
-        channel = self._open_channel()
+        channel = self.channel
         if channel.pauser is asyncio.current_task():  # it has the model already
             yield
             return
         has_begun = asyncio.Event()
-        pause = channel.pause(has_begun.set)
-        try:
+        with channel.pausing(partial(channel.on_loop, has_begun.set)):
             await has_begun.wait()
             channel.pauser = asyncio.current_task()
-            yield
-        finally:
-            channel.resume(pause)
-
-    def _open_channel(self) -> _Channel:
-        channel = self._channel
-        if channel is None or not channel.is_open or channel.loop is not asyncio.get_running_loop():
-            raise RuntimeError(
-                "use this generator inside its `async with` block, and on that block's event loop"
-            )
-        return channel
+            try:
+                yield
+            finally:
+                channel.pauser = None
 
     async def _updates(self, request: Request, is_streamed: bool) -> AsyncGenerator[Update, None]:
-        channel = self._open_channel()
+        channel = self.channel
         if channel.pauser is asyncio.current_task():
             raise RuntimeError("a request cannot end inside `paused()`; await it after that block")
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
@@ -106,15 +112,16 @@ class AsyncBatchGenerator:
             while not has_ended:
                 outcome = await outcomes.get()
                 has_ended = not isinstance(outcome, Update) or outcome.completion is not None
-                if not isinstance(outcome, Update):
+                if isinstance(outcome, BaseException):
                     raise outcome
+                assert isinstance(outcome, Update)
                 yield outcome
         finally:
             if not has_ended:
                 channel.abandon([ticket])
 
 
-class _Channel:
+class Channel:
     """The messages between an event loop and a worker, for one `async with` block."""
 
     def __init__(self, make_worker: Callable[[], Worker]) -> None:
@@ -136,22 +143,32 @@ class _Channel:
             self.loop.call_soon(self._flush)
         self._unread[ticket] = request
 
+    def read(self, read: Callable[[Frontend], T]) -> Awaitable[T]:
+        """Run a function on the reader's thread."""
+        future: Future[T] = Future()
+        self._readings.put(lambda worker: worker.fulfil(future, read))
+        return asyncio.wrap_future(future)
+
+    def send(self, tickets: list[Ticket]) -> None:
+        """Hand the worker tickets whose requests have been read."""
+        self._inbox.put(tickets)
+
     def abandon(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
             ticket.is_abandoned = True
-        self._inbox.put(tickets)
+        self.send(tickets)
 
-    def pause(self, on_begin: Callable[[], None]) -> Pause:
-        pause = Pause(partial(self._on_loop, on_begin))
+    @contextmanager
+    def pausing(self, on_begin: Callable[[], None]) -> Iterator[None]:
+        """Ask for a pause, from any thread. The worker calls `on_begin`, and then waits for the block's end."""
+        pause = Pause(on_begin)
         self._pauses.add(pause)
-        self._inbox.put(pause)
-        return pause
-
-    def resume(self, pause: Pause) -> None:
-        if self.pauser is asyncio.current_task():
-            self.pauser = None
-        self._pauses.discard(pause)
-        pause.is_over.set()
+        try:
+            self._inbox.put(pause)
+            yield
+        finally:
+            self._pauses.discard(pause)
+            pause.is_over.set()
 
     async def close(self) -> None:
         """Stop the worker. Even if cancelled, return only when the model is the user's again."""
@@ -176,7 +193,7 @@ class _Channel:
         def read(worker: Worker) -> None:
             for ticket, request in requests.items():
                 worker.read(ticket, request)
-            self._inbox.put(list(requests))
+            self.send(list(requests))
 
         self._readings.put(read)
 
@@ -193,17 +210,17 @@ class _Channel:
             self.worker = make_worker()
             self.worker.prepare()
             reader = start_thread(partial(self._read, self.worker))
-            self._on_loop(self.started.put_nowait, None)
-            self.worker.serve(self._inbox, partial(self._on_loop, _deliver))
+            self.on_loop(self.started.put_nowait, None)
+            self.worker.serve(self._inbox, partial(self.on_loop, _deliver))
             reader.join()
         except BaseException as error:  # of the start; `serve` hands its own to those who wait
-            self._on_loop(self.started.put_nowait, error)
+            self.on_loop(self.started.put_nowait, error)
         finally:
             if self.worker:
                 self.worker.reset()
-            self._on_loop(self.has_ended.set)
+            self.on_loop(self.has_ended.set)
 
-    def _on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+    def on_loop(self, function: Callable[..., object], *arguments: object) -> None:
         with suppress(RuntimeError):  # the loop is closed, so nobody waits
             self.loop.call_soon_threadsafe(function, *arguments)
 

@@ -197,11 +197,15 @@ class Frontend:
             return "length"
         return done.finish_reason
 
-    def read_pair(self, pair: Any, id: Hashable, top_logprobs: int) -> PreparedRequest:
-        """Make a job that scores a continuation after its context. It may share a batch with any other."""
+    def read_pair(self, pair: Any, id: Hashable, top_logprobs: int, **own: Any) -> PreparedRequest:
+        """Make a job that scores a continuation after its context. It may share a batch with any other.
+
+        Its `own` options are those for adapters, steering and captures.
+        """
         name, settings = f"pair {id!r}", (self._derived or self._current()).settings
         scorer = Scorer(*read_pair(pair, self.tokenizer, self.model, name), top_logprobs)
-        return PreparedRequest(scoring_job(id, name, scorer), settings)
+        variant = VariantOptions(**{key: settings.variants[key] for key in OF_A_PROMPT} | own)
+        return PreparedRequest(scoring_job(id, name, scorer), settings, variant)
 
     def failed(self, id: Hashable, error: Exception) -> PreparedRequest:
         """Make a job that has ended already, by which a bad request gets its completion."""

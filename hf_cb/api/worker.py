@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ..core.job import Job
-from ..core.request import Request, Update
+from ..core.request import FinishReason, Request, Score, Update
 from ..engine import Pace
+from .frontend import Frontend
 from .generator import ContinuousBatchGenerator, Numbering
 from .prepared import PreparedRequest
 
-Outcome = Update | BaseException
 T = TypeVar("T")
+
+
+class Report(NamedTuple):
+    """How far a job has come. Any thread may read so many of its tokens, with their details."""
+
+    tokens: int
+    finish_reason: FinishReason | None
+    error: str | None
+    score: Score | None  # of a pair
+
+
+Outcome = Update | Report | BaseException
 
 
 @dataclass(eq=False)
@@ -32,6 +44,9 @@ class Ticket:
     tell: Callable[[Outcome], None]  # only for the event loop to call
     id: Hashable = None
     prepared: Future[PreparedRequest] = field(default_factory=Future)  # done before it is sent
+    wants_reports: bool = (
+        False  # in place of updates, whose text would cost the model's thread time
+    )
     is_abandoned: bool = False
     job: Job | None = None
 
@@ -67,14 +82,14 @@ class Worker(ContinuousBatchGenerator):
         """Number a request and read it into its ticket, on another thread than the model's."""
         ticket.id = self._numbering.id_of(request, self._by_id)
         self._numbering.count(ticket.id)
-        self.fulfil(ticket.prepared, lambda: self._frontend.read(request, ticket.id))
+        self.fulfil(ticket.prepared, lambda frontend: frontend.read(request, ticket.id))
 
-    def fulfil(self, future: Future[T], read: Callable[[], T]) -> None:
+    def fulfil(self, future: Future[T], read: Callable[[Frontend], T]) -> None:
         """Give a future the outcome of some work of the front end, which waits for any pause to end."""
         with self._reading:
             try:
                 if future.set_running_or_notify_cancel():
-                    future.set_result(read())
+                    future.set_result(read(self._frontend))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -93,7 +108,11 @@ class Worker(ContinuousBatchGenerator):
 
     def _settle(self) -> list[Job]:
         self._acknowledge()
-        return self._started[0].settle() if self._started else []
+        if not self._started:
+            return []
+        jobs = self._started[0].settle()
+        self._started[0].engine.free_kept()
+        return jobs
 
     def _wait(self, pauses: list[Pause]) -> None:
         with self._reading:
@@ -133,10 +152,8 @@ class Worker(ContinuousBatchGenerator):
         try:
             self._delivered = action()
             for job in self._delivered:
-                if (ticket := self._tickets[job]).is_streamed:
-                    mail += [(ticket, update) for update in self._updates(job)]
-                elif job.finish_reason:
-                    mail.append((ticket, self._updates(job)[-1]))
+                if (ticket := self._tickets[job]).is_streamed or job.finish_reason:
+                    mail += [(ticket, outcome) for outcome in self._outcomes(job, ticket)]
                 if job.finish_reason:
                     del self._tickets[job]
         except BaseException as error:  # the model's or the engine's, so no one request is to blame
@@ -144,6 +161,13 @@ class Worker(ContinuousBatchGenerator):
             self._tickets = {}
             self.reset()
         return mail
+
+    def _outcomes(self, job: Job, ticket: Ticket) -> Sequence[Outcome]:
+        if not ticket.wants_reports:
+            return self._updates(job)[0 if ticket.is_streamed else -1 :]
+        is_scored = job.options.rules.scorer and job.finish_reason == "length"
+        score = self._requests[job].score() if is_scored else None
+        return [Report(len(job.tokens), job.finish_reason, job.error, score)]
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:

@@ -6,7 +6,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..core.lazy import cached_property
@@ -65,12 +65,12 @@ class JobModel:
         with self._loading(), torch.device("meta"):
             skeleton = self._auto_class(with_images=True).from_config(config, **self._trust)
         skeleton.generation_config = self._generation_config
-        return Frontend(skeleton, self._processor, **self._defaults)
+        return Frontend(skeleton, self.processor, **self._defaults)
 
     def generator(self) -> ContinuousBatchGenerator:
         from ..api.stock.search import SearchingGenerator
 
-        return SearchingGenerator(self.weights(), self._processor, **self._defaults)
+        return SearchingGenerator(self.weights(), self.processor, **self._defaults)
 
     def weights(self) -> Model:
         """Load the model, and then its adapter as PEFT does. transformers would drop DoRA's norms."""
@@ -95,7 +95,7 @@ class JobModel:
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 # In a folder that holds a whole model too, transformers has loaded a "default".
                 model = PeftModel.from_pretrained(
-                    model, self.name, "job", torch_device="cpu", revision=self.revision
+                    model, self.name, "adapter", torch_device="cpu", revision=self.revision
                 )
             return model.to(self.device)
 
@@ -174,7 +174,7 @@ class JobModel:
             return self._with_templates(AutoTokenizer.from_pretrained(name, **self._options(name)))
 
     @cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
         """The processor if the job needs it, for images or for its template, and else the tokenizer."""
         from transformers import AutoProcessor
 
@@ -192,14 +192,12 @@ class JobModel:
 
     def _with_templates(self, encoder: Any) -> Any:
         """Set the user's templates. Without a response template, TRL's serves if it knows the chat's."""
+        from ..inputs.templates import add_known_response_template
+
         tokenizer = getattr(encoder, "tokenizer", encoder)
         for name, template in self.templates.items():
             setattr(encoder if name == "chat_template" else tokenizer, name, template)
-        if encoder.chat_template and not tokenizer.response_template:
-            with suppress(ImportError, ValueError):
-                from trl.chat_template_utils import add_response_schema
-
-                add_response_schema(encoder)
+        add_known_response_template(encoder)
         return encoder
 
     @contextmanager

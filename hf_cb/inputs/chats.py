@@ -7,6 +7,7 @@ two. Given the other, they raise, pass over the text, or print the list as Pytho
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from .templates import template_arguments
 
 Message = Mapping[str, Any]
 _Render = Callable[..., str]
+_NUMBER = re.compile(r"(?=(70913\d{7}))")  # that stands for a text
 TEXT_ONLY = "requests take only text and images; use generate() for other inputs"
 
 
@@ -80,7 +82,7 @@ def _in_fitting_form(chat: Sequence[Message], render: _Render) -> list[Message]:
             continue
         if any(_is_printed(message, text) for message in trial):
             has_printed_a_list = True
-        elif (shown := sum(number in text for number in numbers)) == len(numbers):
+        elif (shown := len(set(_NUMBER.findall(text)).intersection(numbers))) == len(numbers):
             return form
         elif shown > most:  # some templates leave out a system message or earlier thoughts
             best, most = form, shown

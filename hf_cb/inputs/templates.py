@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..core.chat import ChatOptions
@@ -29,6 +30,15 @@ def template_of(encoder: Any, options: ChatOptions) -> str | None:
     if isinstance(own, Mapping):
         return own.get("tool_use" if options.tools and "tool_use" in own else "default")
     return own or None
+
+
+def add_known_response_template(encoder: Any) -> None:
+    """Give a tokenizer or a processor that has none TRL's response template, if TRL knows its chat's."""
+    if encoder.chat_template and not getattr(encoder, "tokenizer", encoder).response_template:
+        with suppress(ImportError, ValueError):
+            from trl.chat_template_utils import add_response_schema
+
+            add_response_schema(encoder)
 
 
 def name_of(encoder: Any) -> str:

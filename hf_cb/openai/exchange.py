@@ -23,6 +23,7 @@ from .responses import Response
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
 _TEXT_BUDGET = 16  # OpenAI's default for a text completion; a chat may fill the model's context
 _CHAT_BUDGET = 2048  # if the model's config names no context length
+_TOKEN_BYTES, _LOGPROB_BYTES = 32, 256  # as Python holds them
 
 
 class Exchange:
@@ -44,15 +45,18 @@ class Exchange:
     ) -> None:
         self._frontend, self._prompts = frontend, list[AskedPrompt]()
         self.requests: list[Request] = []
+        self._tensor_bytes = 0
         seed, options = seed if body.seed is None else [body.seed], _options(body, frontend)
         for sent in prompts:
-            prompt, room = _encode(sent, body, frontend)
+            prompt = encode_prompt(sent, body, frontend)
+            room = _room_after(prompt, body, frontend)
             if body.scored_by and (frontend.model.config.is_encoder_decoder or prompt.nbytes):
                 raise unsupported(
                     body.scored_by, ": no prompt with an image or an encoder is scored"
                 )
             decoder, limit = AnswerDecoder(prompt.ids, body, frontend), _budget(body, budget, room)
             self._prompts.append(AskedPrompt(sent, decoder, limit, body))
+            self._tensor_bytes += prompt.nbytes
             stops = body.stop and _stop_strings(body, decoder)
             own: dict[str, Any] = options | {"max_new_tokens": limit, "stop_strings": stops}
             for _ in range(body.n):
@@ -64,6 +68,12 @@ class Exchange:
         if body.prompt_logprobs is not None:  # a score has ranks only beside alternatives
             self.top_logprobs = max(self.top_logprobs, body.prompt_logprobs, 1)
 
+    def footprint(self) -> int:
+        """Estimate the bytes that its prompts take until the response is sent, with their scores."""
+        each = _TOKEN_BYTES + _LOGPROB_BYTES * (1 + self.top_logprobs) * bool(self.pairs)
+        tokens = sum(len(prompt.decoder.prompt) * prompt.body.n for prompt in self._prompts)
+        return each * tokens + self._tensor_bytes
+
     def response(self, scores: list[Score], name: str, model: str, created: int = 0) -> Response:
         """Begin the response, from the scores of the `pairs`. Its choices are the `requests`, in order."""
         for prompt, score in zip((one for one in self._prompts if one.pair), scores, strict=True):
@@ -71,15 +81,19 @@ class Exchange:
         return Response(self._prompts, self._frontend, name, model, created)
 
 
-def _encode(sent: Any, body: Body, frontend: Frontend) -> tuple[Encoded, int | None]:
-    """Tokenise a prompt, and return it with the positions that it leaves, of which there must be one."""
+def encode_prompt(sent: Any, body: Body, frontend: Frontend) -> Encoded:
+    """Tokenise one of `body.read_prompts`."""
     chat = body.chat if isinstance(body, ChatBody) else None
     try:
-        prompt = Encoded(sent) if is_ids(sent) else encode(sent, chat, frontend)
+        return Encoded(sent) if is_ids(sent) else encode(sent, chat, frontend)
     except NotInTemplate as error:
         raise unsupported(error.option, f": {error.why}") from None
+
+
+def _room_after(prompt: Encoded, body: Body, frontend: Frontend) -> int | None:
+    """Return the positions that a prompt leaves, of which there must be one."""
     try:
-        return prompt, frontend.room_after(prompt, least=1)
+        return frontend.room_after(prompt, least=1)
     except ValueError as error:
         field = {"chat": "messages", "text": "prompt", "tokens": "token_ids"}[body.kind]
         raise RequestError(str(error), field, "context_length_exceeded") from None
