@@ -22,6 +22,7 @@ from bench.judge import agreement, useful_tokens
 from bench.models import eos_tokens, load_config, load_model, load_tokenizer
 from bench.processes import PEERS, measure
 from bench.scaling import scaling, scaling_table
+from bench.serving import serving, serving_table
 from bench.setups import QUANTISED
 from bench.timing import in_calls
 
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     result = report.header(arguments.device) | {"settings": settings, "contenders": {}}
     if arguments.scaling:
         return result | {"scaling": scaling(work, arguments, vocabulary, eos, tokenizer)}
+    if arguments.server:
+        return result | {"server": serving(work, arguments, vocabulary, eos, tokenizer)}
 
     rows: dict[str, Rows] = {}
     replied = sum(len(reply) for replies in work.replies for reply in replies)
@@ -125,7 +128,10 @@ def main() -> str | None:
         result = report.read(arguments.show) if arguments.show else run(arguments)
     except (ValueError, OSError) as error:
         return f"error: {error}"
-    print(scaling_table(result["scaling"]) if "scaling" in result else report.table(result))
+    if "server" in result:
+        print(serving_table(result["server"]))
+    else:
+        print(scaling_table(result["scaling"]) if "scaling" in result else report.table(result))
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")

@@ -14,9 +14,10 @@ from accelerate.state import AcceleratorState
 from bench import contenders, judge, report, workloads
 from bench.models import load_model
 from helpers import alone, make_prompts
+from jobs import checkpoint, write
 from matplotlib.figure import Figure
 from programs import ROOT, run_here
-from texts import save_chat_model
+from texts import EOS, byte_level, new_text_model, save_chat_model
 from transformers import T5Config, T5ForConditionalGeneration
 
 BENCHMARK = "scripts/benchmark.py"
@@ -314,3 +315,21 @@ def test_agents_call_their_tools_in_one_batch(tmp_path, capsys):
     for one in reports:
         assert all(word in one["result"] for word in one["call"]["arguments"].values())
         assert one["call"]["name"] in ("price", "stock") and one["answer"]
+
+
+def test_the_served_agent_calls_its_tool_and_its_turns_are_kept(tmp_path, capsys):
+    model = new_text_model()
+    model.config.max_position_embeddings = 1000
+    folder = checkpoint(tmp_path, model, byte_level(), eos_token_id=EOS)
+    arguments = "--model", folder, "--max-new-tokens", 4
+    assert run_here("examples/served_agent.py", *arguments) is None
+    *lines, summary = capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["result"].endswith("euros.") for line in lines] == [True] * 3
+    assert int(summary.split()[0]) > 600
+
+
+def test_the_benchmark_of_the_server(tmp_path, capsys):
+    arguments = "--model", save_chat_model(tmp_path), "--count", 3, "--budgets", 4, "--server"
+    arguments += "--prompts", write(tmp_path / "in.jsonl", [{"instruction": one} for one in "abc"])
+    assert run_here("scripts/benchmark.py", *arguments) is None
+    assert "3 of 3 rows have generate's tokens" in capsys.readouterr().out

@@ -83,6 +83,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--floor", action="store_true", help="also measure the least time that the hardware allows")
     add("--scaling", action="store_true", help="instead: 10x the prompts (uniform), or budget 4096")
+    add(
+        "--server",
+        action="store_true",
+        help="instead: the chat workload over HTTP, beside generate",
+    )
     add("--json", type=Path, help="write the result here")
     add("--show", type=Path, metavar="JSON", help="print a stored result, and run nothing")
     add("--require-exact-token-match", action="store_true", help="fail unless hf-cb equals `alone`")
@@ -138,6 +143,10 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
         ),
         "--early-stopping is for the beams workload": given.early_stopping and name != "beams",
         "--rounds needs the contender hf-cb": given.rounds > 1 and "hf-cb" not in contenders,
+        "--server runs the chat workload, with no other engine or check": (
+            given.server
+            and (name != "chat" or has_peers or given.setups or given.scaling or given.callback)
+        ),
         "--scaling times hf-cb alone, and takes no other engine": given.scaling and has_peers,
         f"--scaling and --floor are not defined for {name}": (
             (given.scaling or given.floor) and name in SCENARIOS
