@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed code as a wheel and from git, each into a fresh environment, and runs the README's
-# snippet and commands.
+# snippet and commands. Then the wheel gets the `serve` extra, and the README's server must answer.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -8,7 +8,8 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone -q "$root" source
 awk '/^```python/ {inside = 1; next} /^```/ && inside {exit} inside' source/README.md > snippet.py
-grep -E '^(echo|hf-cb) ' source/README.md > commands.sh
+grep -E '^(echo|hf-cb) ' source/README.md | grep -v '^hf-cb serve' > commands.sh
+serve=$(grep -E '^hf-cb serve' source/README.md | sed 's/ *#.*//')
 for kind in wheel git; do
     "${PYTHON:-python3}" -m venv "$kind"
     "$kind/bin/pip" install -q "${TORCH:-torch}"
@@ -31,3 +32,20 @@ Completion.model_validate(json.load(open(sys.argv[1]))["response"]["body"], stri
 END
     echo "$kind: ok"
 done
+
+wheel/bin/pip install -q "$(echo dist/*.whl)[serve]"
+wheel/bin/$serve --port 0 > server.txt &
+server=$!
+trap 'kill "$server" 2> /dev/null || true; rm -rf "$work"' EXIT
+until grep -q "API key" server.txt; do kill -0 "$server"; sleep 1; done
+wheel/bin/python - <<'END'
+import openai
+first, second = (line.split() for line in open("server.txt").readlines()[:2])
+client = openai.OpenAI(base_url=first[-1], api_key=second[-1])
+chat = [{"role": "user", "content": "What is the capital of France?"}]
+done = client.chat.completions.create(model=first[1], messages=chat, temperature=0, max_tokens=16)
+assert "Paris" in done.choices[0].message.content
+END
+kill "$server"
+wait "$server"
+echo "serve: ok"
