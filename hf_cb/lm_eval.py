@@ -152,10 +152,8 @@ class ContinuousLM(HFLM):
         with Attempt() as attempt:
             return self._together(prompts, budgets, stop, options)
         reason, cure = attempt.fallback.reason, attempt.fallback.cure
-        _warn(
-            f"runs one prompt at a time, since {reason}"
-            + f". To run them together, {cure}" * bool(cure)
-        )
+        advice = f". To run them together, {cure}" if cure else ""
+        _warn(f"runs one prompt at a time, since {reason}{advice}")
         answers = []
         for prompt, budget in zip(prompts, budgets, strict=True):
             own = options | {"attention_mask": torch.ones_like(prompt[None])}
@@ -174,10 +172,8 @@ class ContinuousLM(HFLM):
         if settings.has_beams:
             raise Fallback("the harness stops a search of several beams in a way of its own")
         own = settings.config.stop_strings or ()
-        strings = [
-            *([own] if isinstance(own, str) else own),
-            *map(self._as_stop, filter(None, stop)),
-        ]
+        strings = [own] if isinstance(own, str) else list(own)
+        strings += map(self._as_stop, filter(None, stop))
         # In stock, a checkpoint's own budget outranks `max_length`. An empty stop is met at once.
         budgets = [1 if "" in stop else settings.config.max_new_tokens or one for one in budgets]
         requests = [

@@ -22,11 +22,8 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
             "hf_cb.trl.rollout_func generates with the trained model itself; set use_vllm=False"
         )
     config = copy.deepcopy(trainer.generation_config)
-    config.strategy, config.output_logprobs, config.return_dict_in_generate = (
-        "continuous",
-        True,
-        True,
-    )
+    config.strategy = "continuous"
+    config.output_logprobs = config.return_dict_in_generate = True
     prompt_ids, inputs = _model_inputs(prompts, trainer)
     width = inputs["input_ids"].shape[1]
 

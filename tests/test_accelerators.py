@@ -11,7 +11,7 @@ from helpers import alone, assert_as_alone, continuous, make_prompts
 
 import hf_cb
 from hf_cb.backends import self_check
-from hf_cb.backends.cpu import attention, openmp, product
+from hf_cb.backends.cpu import attention, linear, openmp
 from hf_cb.backends.cpu.target import CpuTarget
 
 PROMPTS = make_prompts(12, 3, 7)
@@ -31,8 +31,12 @@ def test_a_wrong_or_missing_kernel_gives_way(fault, monkeypatch):
     if fault == "attention":
         monkeypatch.setattr(attention, "float_bits", lambda number: 0)
     elif fault == "product":
-        right = product.lay_out  # every token then gets the first one's input
-        monkeypatch.setattr(product, "lay_out", lambda form, x, _, *rest: right(form, x, 0, *rest))
+        right = linear.Stage
+
+        def wrong(kernel, given, *rest):  # every token gets the first one's input
+            return right(kernel, (given[0], 0, *given[2:]) if len(given) == 5 else given, *rest)
+
+        monkeypatch.setattr(linear, "Stage", wrong)
     else:  # a PyTorch that was built without OpenMP
         monkeypatch.setattr(openmp, "_library", object)
     with pytest.warns(UserWarning, match="the accelerator .* is off"):

@@ -21,7 +21,7 @@ from transformers.models.lfm2 import modeling_lfm2
 
 import hf_cb
 from hf_cb.backends.cpu import recurrent as cpu_recurrent
-from hf_cb.backends.cpu.program import Program
+from hf_cb.backends.cpu.program import Program, Stage, kernel
 from hf_cb.cache.states import StatePool, StateTable, Transition
 from hf_cb.model.compat import TorchDispatchMode
 from hf_cb.model.record import record_of
@@ -276,7 +276,9 @@ def test_scans_against_their_definition(seed):
         heads, shared, values, keys, decays, strength is not None, rates is not None
     )
     addresses = (0 if one is None else one.data_ptr() for one in tensors)
-    Program([cpu_recurrent.scan_stage(form, numbers.ctypes.data, *addresses)]).run({})
+    Program([Stage(kernel(cpu_recurrent._scan, form=form), (numbers.ctypes.data, *addresses))]).run(
+        {}
+    )
     for pair in (result, plain), (out[order.argsort()], ours):
         torch.testing.assert_close(pair, (torch.stack(expected), true), atol=1e-4, rtol=1e-4)
 

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from processors import PROCESSORS
 from targets import multiply, multiply_quantised
 
-from hf_cb.backends.cpu import attention, compiler, halves, maths, product
-from hf_cb.backends.cpu.attention_tables import AttentionForm, tables_of
+from hf_cb.backends.cpu import compiler, halves, maths, product
+from hf_cb.backends.cpu.attention_decode import attend_parts
+from hf_cb.backends.cpu.attention_prefill import attend_panels
+from hf_cb.backends.cpu.attention_tables import AttentionForm, AttentionOperands, tables_of
 from hf_cb.backends.cpu.language import Pointer, loop
 from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 from hf_cb.core.window import FULL
@@ -97,9 +99,8 @@ def results_by_thread(stage, result):
 def test_each_of_many_threads_has_a_part_of_a_small_product(rows):
     form = product.Form(torch.float32, torch.float32, rows <= product.FEW_ROWS)
     x, weight, out = torch.ones(rows + 4, 576), torch.ones(576, 576), torch.empty(rows, 576)
-    stage = product.multiply(
-        form, x.data_ptr(), rows, (576, 576), weight.data_ptr(), 0, out.data_ptr()
-    )
+    arguments = x.data_ptr(), rows, 576, 576, weight.data_ptr(), 0, out.data_ptr(), 0, 0, 0
+    stage = Stage(kernel(product.multiply, form=form), arguments)
     counts = results_by_thread(stage, out)
     assert min(counts) > 0 and max(counts) <= out.numel() // THREADS
 
@@ -115,10 +116,12 @@ def test_each_of_many_threads_has_a_part_of_attention(rows, shared, own, monkeyp
     )
     heads, slots = AttentionForm(torch.float32, 3, 3, 64, 64, False), shared + rows * own
     tables, ones = tables_of(block_table, heads, np.arange(rows), rows), torch.ones(9, slots, 64)
-    header, cached = tables.header(), attention.Cached(ones.data_ptr(), ones.data_ptr(), slots)
-    new = [attention.NewStates(ones.data_ptr(), 576, 64)] * 3
-    stages = attention.attention_stages(heads, header.ctypes.data, cached, new, float_bits(1), 0, 0)
-    assert min(results_by_thread(stages[1 if shared else 2], torch.from_numpy(tables.partials))) > 0
+    header, at, body = tables.header(), ones.data_ptr(), attend_panels if shared else attend_parts
+    operands = AttentionOperands(
+        header.ctypes.data, at, at, slots, at, 576, 64, float_bits(1), 0, 0, 0
+    )
+    stage = Stage(kernel(body, heads=heads), operands)
+    assert min(results_by_thread(stage, torch.from_numpy(tables.partials))) > 0
 
 
 @pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: str(processor.lanes))

@@ -17,7 +17,7 @@ from hf_cb.cache import Pools
 from hf_cb.core.window import FULL, Window
 from hf_cb.ops.base import CannotReplay, run_plainly
 from hf_cb.ops.pack import Pack
-from hf_cb.ops.plain.attention_call import AttentionCall, fits
+from hf_cb.ops.plain.attention_call import AttentionCall, is_regular
 from hf_cb.replay.recorder import Recorder
 from hf_cb.scheduling.block_table import BlockTable
 
@@ -246,12 +246,9 @@ def test_a_live_kernel_leaves_an_odd_call_to_pytorch(backend, odd, programs):
     assert not programs
 
 
-def test_a_live_kernel_takes_one_dtype_and_a_contiguous_cache():
-    call, keys, values, block_table = live_arguments()
-    assert fits(call, keys, values, block_table)
-    assert not fits(call._replace(query=call.query.bfloat16()), keys, values, block_table)
-    assert not fits(call, keys.bfloat16(), values, block_table)
-    assert not fits(call, keys, values.mT.contiguous().mT, block_table)
+def test_a_kernel_takes_one_dtype():
+    call, *_ = live_arguments()
+    assert is_regular(call) and not is_regular(call._replace(query=call.query.bfloat16()))
 
 
 def test_more_key_heads_between_two_steps_give_right_tokens_or_a_clear_error(either_path):

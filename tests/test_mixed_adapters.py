@@ -397,20 +397,22 @@ def test_each_row_has_its_adapter_under_any_method(method, either_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_kernel_against_its_definition(dtype):
-    from hf_cb.backends.cpu.program import Program, float_bits
+    from hf_cb.backends.cpu.program import Program, Stage, float_bits, kernel
 
     torch.manual_seed(0)
     tokens, depth, width, ranks = 70, 48, 132, [0, 1, 8, 13, 34]
     x, choices = torch.randn(tokens, depth).to(dtype), torch.randint(len(ranks), (tokens,))
     factors = [(torch.randn(r, depth).to(dtype), torch.randn(width, r).to(dtype)) for r in ranks]
     out = torch.full((tokens + 1, width), 7, dtype=dtype)
-    room = torch.full((lora.room_for(tokens, 34) + 64,), 7, dtype=torch.uint8)
+    room = torch.full((4 * tokens * (34 + 3) + 64,), 7, dtype=torch.uint8)
     addresses = x.data_ptr(), depth, choices.data_ptr(), 1, out.data_ptr(), room.data_ptr()
     operands = lora.LoraOperands(*addresses, tokens, depth, width, 34, len(ranks))
     adapters = [
         lora.Adapter(a.data_ptr(), b.data_ptr(), len(a), float_bits(0.5)) for a, b in factors
     ]
-    Program(lora.stages(dtype, operands, adapters)).run({})
+    arguments = (*operands, *(number for adapter in adapters for number in adapter))
+    stages = [Stage(kernel(body, dtype=dtype), arguments) for body in (lora._down, lora._up)]
+    Program(stages).run({})
     pairs = (factors[choice] for choice in choices)
     expected = [
         up.float() @ (down.float() @ row.float()) / 2

@@ -1,1 +1,1 @@
-"""The back ends hold the kernels: portable ones in plain PyTorch, and their faster twins."""
+"""The targets, one for each kind of device, with their kernels."""

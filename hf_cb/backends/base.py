@@ -47,8 +47,28 @@ class Registry(dict[type[Op], tuple[Callable[..., Kernel | None], str | None]]):
         return register
 
 
+@dataclass
+class WorkEstimate:
+    """The most that the jobs of one run may need, by which a target decides whether it will earn back its start.
+
+    It depends on the run and the model alone. Kernels round differently, so a choice by the clock, by
+    earlier calls or by what is on disk would change tokens in half precision.
+    """
+
+    weights: int  # of the model
+    passes: float = 0.0  # of decoding
+    tokens: int = 0  # of prompts and answers
+    rows: int = 0  # at once
+
+    def add(self, jobs: list[Job], rows: int) -> None:
+        budgets = [job.options.budget for job in jobs]
+        self.passes += max(sum(budgets) / rows, *budgets)
+        self.tokens += sum(budgets) + sum(job.prompt.width for job in jobs)
+        self.rows = min(self.rows + len(jobs), rows)
+
+
 class PlaybackFailed(CannotReplay):
-    """A playback has failed a check, so the next slower one takes its place for good."""
+    """The error of a playback that has failed a check, so that the next slower one takes its place for good."""
 
 
 class Playback(ABC):
@@ -96,11 +116,9 @@ class Target:
         work: WorkEstimate | None = None,
         kept: dict[Hashable, Any] | None = None,
     ) -> None:
-        """What it puts in `kept` outlasts the run, and must not refer to the model."""
+        """Make the target of one run. What it puts in `kept` outlasts the run, and must not refer to the model."""
         self.device, self.work, self.kept = device, work, {} if kept is None else kept
-        self.may_copy = (
-            True  # the weights, for speed alone; not if each step would have to check the copies
-        )
+        self.may_copy = True  # the weights, for speed; not if each step had to check the copies
         self.names: tuple[str, ...] = ()  # of the switches that it has started
         self.patches: list[Patch] = []  # for the model's layers in a live pass
         self._makers: dict[type[Op], tuple[Callable[..., Kernel | None], str]] = {}
@@ -108,7 +126,7 @@ class Target:
 
     @classmethod
     def repays(cls, work: WorkEstimate) -> bool:
-        """Whether so much work earns back the time that it takes to start."""
+        """Tell whether so much work earns back the time that it takes to start."""
         return False
 
     def start(self, switches: frozenset[str]) -> None:
@@ -124,7 +142,7 @@ class Target:
     # Ops
 
     def serves(self, op: type[Op]) -> bool:
-        """Whether it has a kernel for some forms of this op."""
+        """Tell whether it has a kernel for some forms of this op."""
         return op in self._makers
 
     def kernel(self, op: Op, views: Sequence[View | None]) -> Kernel | None:
@@ -168,7 +186,7 @@ class Target:
         return self.link_node(op, kernel, views, op.blank(*tensors), tokens) if kernel else None
 
     def takes(self, device: torch.device) -> bool:
-        """Whether its kernels run on this device too."""
+        """Tell whether its kernels run on this device too."""
         return device == self.device
 
     def _topic(self, op: Op, views: Sequence[View | None]) -> Hashable:
@@ -199,7 +217,7 @@ class Target:
 
     @property
     def why_no_replay(self) -> str | None:
-        """Say why it replays no pass, whatever the model is, if that is so."""
+        """The reason why it replays no pass, whatever the model is, if that is so."""
         return f"{VARIABLE} is set to off"
 
     def fuse(self, instructions: list[Instruction], outputs: list[Buffer | Constant]) -> Any:
@@ -222,6 +240,7 @@ class Target:
     checksum_kernel: checksum.Kernel | None = None
 
     def can_sample(self, logits: Tensor) -> bool:
+        """Tell whether it has a `sampler` for such logits."""
         return False
 
     def sampler(self, sampling: Sampling, steps: int, logits: Tensor) -> BurstSampler:
@@ -243,19 +262,3 @@ class Target:
 def views_of(op: Op, tensors: Sequence[Tensor | None]) -> list[View | None]:
     axes = dict(enumerate(op.axes))
     return [None if t is None else view_of(t, axes.get(i), i) for i, t in enumerate(tensors)]
-
-
-@dataclass
-class WorkEstimate:
-    """The most that the jobs of one run may need."""
-
-    weights: int  # of the model
-    passes: float = 0.0  # of decoding
-    tokens: int = 0  # of prompts and answers
-    rows: int = 0  # at once
-
-    def add(self, jobs: list[Job], rows: int) -> None:
-        budgets = [job.options.budget for job in jobs]
-        self.passes += max(sum(budgets) / rows, *budgets)
-        self.tokens += sum(budgets) + sum(job.prompt.width for job in jobs)
-        self.rows = min(self.rows + len(jobs), rows)

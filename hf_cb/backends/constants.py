@@ -24,7 +24,7 @@ class Constants:
     """
 
     def __init__(self, lowered: Lowered, held: list[torch.Tensor]) -> None:
-        """`held` are the model's tensors, as the recorder had them."""
+        """Bind the recording to the model's tensors, which are `held` in the recorder's order."""
         if len(held) != len(lowered.recording.held):
             raise CannotReplay(CHANGED)
         self.lowered, self.held = lowered, list(held)
@@ -91,13 +91,10 @@ class Constants:
 
     def _largest_source(self, constant: Any) -> int:
         if constant not in self._sources:
-            is_held = isinstance(constant.source, int)
-            sizes = (
-                [self.held[constant.source].numel()]
-                if is_held
-                else map(self._largest_source, constant.parts)
-            )
-            self._sources[constant] = max(sizes, default=0)
+            if isinstance(constant.source, int):
+                self._sources[constant] = self.held[constant.source].numel()
+            else:
+                self._sources[constant] = max(map(self._largest_source, constant.parts), default=0)
         return self._sources[constant]
 
     def replace_first(self, tensors: list[torch.Tensor]) -> bool:

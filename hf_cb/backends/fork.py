@@ -1,4 +1,4 @@
-"""This module lets the child of a `fork` compute, whatever the parent's other threads were doing.
+"""The preparation for a `fork`, so that its child can compute whatever the parent's other threads were doing.
 
 Those threads do not exist in the child, which would wait for ever for them or for their locks.
 """
@@ -23,7 +23,7 @@ compiling = threading.RLock()  # a `fork` waits for it, since LLVM cannot be lef
 
 @cache
 def torch_library() -> ctypes.CDLL | None:
-    """A look-up in it goes on into what it depends on, such as OpenMP."""
+    """Open PyTorch's library for the CPU. A look-up in it goes on into what it depends on, such as OpenMP."""
     for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(str(path))
@@ -32,7 +32,7 @@ def torch_library() -> ctypes.CDLL | None:
 
 @cache
 def guard() -> None:
-    """From now on, prepare for every `fork` of this process. A second call does nothing."""
+    """Prepare for every later `fork` of this process. A second call does nothing."""
     if not hasattr(os, "register_at_fork"):
         return
     os.register_at_fork(before=_finish_imports)  # the first to be registered runs last
@@ -45,7 +45,7 @@ def guard() -> None:
 
 
 def _finish_imports() -> None:
-    """Some of our modules are imported on first use. Importing one waits for a thread that is at it.
+    """Wait for any thread that is importing one of our modules, as some are on first use.
 
     A thread that has begun with the CPU kernels is about to import the rest of them.
     """

@@ -26,16 +26,8 @@ TOLERANCE = {True: 1e-3, False: 0.25}
 FEW_TOKENS, SLOTS = 5, 240
 # A row alone, two rows behind one piece, a new prompt, and one that goes on from that piece.
 _PIECE = (100, 0, 140)
-_EXTENTS = [
-    (0, 0, 40),
-    _PIECE,
-    (40, 140, 1),
-    _PIECE,
-    (41, 140, 9),
-    (50, 0, 25),
-    _PIECE,
-    (75, 140, 20),
-]
+_ROWS = [(0, 0, 40), _PIECE, (40, 140, 1), _PIECE, (41, 140, 9)]
+_EXTENTS = [*_ROWS, (50, 0, 25), _PIECE, (75, 140, 20)]
 _TOKEN_BOUNDS, _EXTENT_BOUNDS = [0, 1, 2, 3, 28, 48], [0, 1, 3, 5, 6, 8]
 
 _verdicts: dict[Hashable, bool] = {}
@@ -44,7 +36,7 @@ _verdicts: dict[Hashable, bool] = {}
 def is_close(
     actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None
 ) -> bool:
-    """Whether they agree within the rounding of a dtype, relative to the largest value in each row."""
+    """Tell whether two tensors agree within the rounding of a dtype, relative to the largest value in each row."""
     if actual.shape != expected.shape:
         return False
     tolerance = 1e-4 if (dtype or expected.dtype).itemsize >= 4 else 4e-2
@@ -53,7 +45,7 @@ def is_close(
 
 
 def logits_agree(logits: torch.Tensor, expected: torch.Tensor, rounding: int) -> bool:
-    """Whether two passes agree, whose smallest floats have `rounding` bytes.
+    """Tell whether two passes agree, whose smallest floats have `rounding` bytes.
 
     Where the expected one is not finite, or bans a token by a huge number, ours need only do the same.
     """

@@ -1,4 +1,4 @@
-"""The cache holds the tensors of keys and values."""
+"""The tensors of keys, values and recurrent state."""
 
 from .pools import Pools
 from .trimmable import TrimmableLayer, TrimmableStaticCache

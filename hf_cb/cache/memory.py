@@ -1,4 +1,4 @@
-"""These functions measure free memory, tune the allocator, and send numbers to a device."""
+"""Free memory, allocation, and copies between the host and a device."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LAZY_FROM = 1 << 20
+LINE = 64  # bytes of a line in the processor's cache
 # On these devices a copy from or to pinned memory does not wait, and PyTorch lends that memory again
 # only once the copy is done. Others, such as Apple's MPS, may read a temporary after it is gone.
 COPIES_BEHIND = {"cuda"}
 
 
 def free_bytes(device: torch.device) -> int:
-    """What we could still allocate. Devices that do not say are taken to share the host's memory."""
+    """Measure what we could still allocate. Devices that do not say are taken to share the host's memory."""
     backend = getattr(torch, device.type, None)
     if backend is not None and hasattr(backend, "mem_get_info"):
         cached = backend.memory_reserved(device) - backend.memory_allocated(device)
@@ -35,7 +36,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    """Like `like.new_zeros`, but on the CPU a page takes no memory until it is written."""
+    """Do what `like.new_zeros` does, but so that on the CPU a page takes no memory until it is written."""
     size = math.prod(shape) * like.dtype.itemsize
     if not like.is_cpu or size < _LAZY_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return like.new_zeros(shape)
@@ -47,6 +48,15 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
         # A huge page would take in the unused columns around it.
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Do what `torch.empty` does. On the CPU, NumPy asks for huge pages, which are quicker to get and to read."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + LINE, np.uint8)
+    return torch.from_numpy(room[-room.ctypes.data % LINE :][:size]).view(dtype).view(shape)
 
 
 def upload(values: np.ndarray | torch.Tensor, to: torch.device | torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Pools are the tensors behind the strip and the store. They follow the scheduler's plans."""
+"""The tensors behind the strip and the store, which follow the scheduler's plans."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .states import StatePool
 
 
 class HeadForm(NamedTuple):
-    """This describes a layer's keys, or its values, whatever their number."""
+    """The form of a layer's keys, or of its values, whatever their number."""
 
     heads: int
     dim: int
@@ -30,14 +30,14 @@ class HeadForm(NamedTuple):
 
 
 class LayerForm(NamedTuple):
-    """This describes a layer's keys and values, so that a change of the model cannot write past them."""
+    """The form of a layer's keys and values, checked so that a change of the model cannot write past them."""
 
     keys: HeadForm
     values: HeadForm
 
     @classmethod
     def of(cls, key: torch.Tensor, value: torch.Tensor) -> LayerForm:
-        """For new ones, which are `[1, heads, tokens, dim]`."""
+        """Read the form of new keys and values, which are `[1, heads, tokens, dim]`."""
         return _form_of(key.shape, value.shape, key.dtype, value.dtype, value.device)
 
 
@@ -55,7 +55,7 @@ def _form_of(
 
 @dataclass(eq=False, slots=True)
 class Layer:
-    """A layer holds one attention layer's keys and values, as a tensor of slots each."""
+    """One attention layer's keys and values, as a tensor of slots each."""
 
     window: Window
     pool: Window
@@ -65,7 +65,7 @@ class Layer:
 
 
 class Pools:
-    """The pools hold all layers of one run.
+    """The cache of one run.
 
     Layers with the same window form a pool, and use the same slots.
     """
@@ -81,7 +81,7 @@ class Pools:
         return keys + self.states.nbytes()
 
     def token_bytes(self) -> dict[Window, int]:
-        """What a token costs in the layers with each window."""
+        """Count what a token costs in the layers with each window."""
         found: dict[Window, int] = {}
         for layer in self.layers.values():
             size = layer.keys[:, 0].nbytes + layer.values[:, 0].nbytes
@@ -91,7 +91,7 @@ class Pools:
     def layer(
         self, index: int, block_table: BlockTable, key: torch.Tensor, value: torch.Tensor
     ) -> Layer:
-        """The layer that takes these new keys and values. See `layer_of`.
+        """Return the layer that takes these new keys and values. See `layer_of`.
 
         The keys may need a cast: under autocast, their dtype depends on what came before attention.
         """
@@ -101,7 +101,7 @@ class Pools:
         return self.layer_of(index, block_table, form)
 
     def layer_of(self, index: int, block_table: BlockTable, form: LayerForm) -> Layer:
-        """The layer of this index, which is allocated on first use: only a pass can tell its form.
+        """Return the layer of this index, which is allocated on first use: only a pass can tell its form.
 
         Raises a `ValueError` if it holds keys of another form, or has them in another pool.
         """
@@ -112,15 +112,14 @@ class Pools:
                 zeros((heads, size, dim), torch.empty(0, dtype=dtype, device=device))
                 for heads, dim, dtype, device in form
             )
-            layer = self.layers[index] = Layer(
-                block_table.window, block_table.pool, keys, values, form
-            )
+            layer = Layer(block_table.window, block_table.pool, keys, values, form)
+            self.layers[index] = layer
         elif layer.form != form or layer.pool != block_table.pool:
             raise ValueError(_describe_mismatch(index, layer, form))
         return layer
 
     def follow(self, updates: dict[Window, PoolUpdate]) -> int:
-        """A few operations for each layer, however many spans move. Returns the bytes moved."""
+        """Resize, move and clear, in a few operations for each layer. Return the bytes moved."""
         moved = 0
         for pool, work in updates.items():
             self.sizes[pool] = work.size
@@ -177,7 +176,6 @@ def _follow(work: PoolUpdate, layers: list[Layer], is_reserved: bool) -> int:
     for layer in layers:  # one tensor at a time, so that a new size needs room for only one more
         layer.keys = updated(layer.keys)
         layer.values = updated(layer.values)
-        moved += (
-            len(slots[0]) * (layer.keys.nbytes + layer.values.nbytes) // max(layer.keys.shape[1], 1)
-        )
+        slot_bytes = (layer.keys.nbytes + layer.values.nbytes) // max(layer.keys.shape[1], 1)
+        moved += len(slots[0]) * slot_bytes
     return moved

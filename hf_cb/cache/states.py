@@ -1,4 +1,4 @@
-"""This module pools the recurrent state of hybrid models, in slots that are written once.
+"""The recurrent state of hybrid models, in a pool of slots that are written once.
 
 A pass reads each row's state from one slot, and writes the next to another. So a step that fails has
 spoilt nothing, and rows that go on from one prompt all read the same slot. Nothing is ever copied
@@ -8,7 +8,6 @@ but for a pool that changes its size.
 from __future__ import annotations
 
 import heapq
-import math
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,14 +16,13 @@ import numpy as np
 import torch
 
 from ..core.lazy import cached_property
-from .memory import upload
+from .memory import empty, upload
 
 MIN_SHRUNK = 32  # slots; a few rows with drafts need nearly as many
-LINE = 16  # floats in a line of the processor's cache
 
 
 class State:
-    """A state is one row's, in all layers, at one position. Its slot is free once nobody holds it."""
+    """A handle on one row's state, in all layers, at one position. Its slot is free once nobody holds it."""
 
     def __init__(self, slot: int, freed: list[int]) -> None:
         self.slot, self._freed = slot, freed
@@ -34,7 +32,7 @@ class State:
 
 
 class StatePool:
-    """The pool has a `[slots, ...]` tensor for each recurrent op. Slot 0 stays zero, for new prompts."""
+    """A `[slots, ...]` tensor for each recurrent op. Slot 0 stays zero, for new prompts."""
 
     def __init__(self) -> None:
         self.layers: dict[int, torch.Tensor] = {}
@@ -61,7 +59,7 @@ class StatePool:
             self.expected = 0  # it may be more than there is memory for
             for index, layer in self.layers.items():
                 if len(layer) < size:
-                    larger = _empty((size, *layer.shape[1:]), layer.dtype, layer.device)
+                    larger = empty((size, *layer.shape[1:]), layer.dtype, layer.device)
                     larger[: self.size] = layer[: self.size]
                     self.layers[index] = larger
             self._free, self.size = [*self._free, *range(self.size, size)], size
@@ -87,7 +85,7 @@ class StatePool:
     ) -> torch.Tensor:
         """Return an op's tensor, which is allocated on first use. Raises if a slot has another form."""
         if index not in self.layers:
-            layer = _empty((self.size, *shape), dtype, device)
+            layer = empty((self.size, *shape), dtype, device)
             layer[0] = 0
             self.layers[index] = layer
         layer = self.layers[index]
@@ -99,16 +97,8 @@ class StatePool:
         return layer
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """NumPy asks for huge pages, which are quicker to get and to read."""
-    if device.type != "cpu" or dtype is not torch.float32:
-        return torch.empty(shape, dtype=dtype, device=device)
-    room = np.empty(math.prod(shape) + LINE, np.float32)
-    return torch.from_numpy(room[-room.ctypes.data // 4 % LINE :][: math.prod(shape)]).view(shape)
-
-
 class Transition(NamedTuple):
-    """A move takes one segment of a pass from the state in one slot to that in another."""
+    """One segment of a pass, which goes from the state in the slot `source` to that in `target`."""
 
     first: int  # among the tokens of the pass
     last: int
@@ -117,10 +107,10 @@ class Transition(NamedTuple):
 
 
 class StateTable:
-    """A state table lists the transitions of one pass. A prompt's source may be an earlier move's target."""
+    """The transitions of one pass. A prompt's source may be the target of an earlier one."""
 
     def __init__(self, transitions: Sequence[Transition], rows: int) -> None:
-        """The first `rows` transitions have one token each, and do not depend on each other."""
+        """Take the first `rows` transitions to have one token each, and not to depend on each other."""
         self.transitions, self.rows = transitions, rows
         self._slots: dict[torch.device, tuple[torch.Tensor, ...]] = {}
 

@@ -1,4 +1,4 @@
-"""This module offers the strip as a transformers `Cache`, for use in stock `generate`."""
+"""The strip as a transformers `Cache`, for use in stock `generate`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .memory import zeros
 
 
 class TrimmableLayer(CacheLayerMixin):
-    """This holds the keys and values of one layer. Its first `length` columns are in use."""
+    """The keys and values of one layer, of which the first `length` columns are in use."""
 
     is_croppable = True
 
@@ -53,7 +53,7 @@ class TrimmableLayer(CacheLayerMixin):
         self._views = [b[slots].unflatten(0, (-1, heads, strip.capacity)) for b in self._buffers]
 
     def _hold(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """These and nothing else, in new buffers."""
+        """Put these keys and values, and nothing else, into new buffers."""
         self.lazy_initialization(keys, values)
         self.length = 0
         self.update(keys, values)
@@ -88,6 +88,7 @@ class TrimmableLayer(CacheLayerMixin):
         return self.max_cache_len
 
     def trim_left(self, columns: int) -> int:
+        """Drop the first columns, and return the bytes that had to move."""
         if not self._views:
             return 0
         if shifted := self._strip.at(self._strip.offset + columns):
@@ -102,7 +103,7 @@ class TrimmableLayer(CacheLayerMixin):
         self._buffers, self._views, self.length = [], [], 0
 
     def crop(self, tokens_to_remove: int) -> None:
-        """A positive number is the length to keep, as older transformers passes it."""
+        """Drop the last `-tokens_to_remove`. A positive number is the length to keep, as older transformers has it."""
         keep = tokens_to_remove if tokens_to_remove > 0 else self.length + tokens_to_remove
         self.length = max(min(keep, self.length), 0)
 
@@ -123,7 +124,7 @@ class TrimmableLayer(CacheLayerMixin):
 
 
 class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
-    """This holds a layer that has both attention and recurrent state."""
+    """A layer that has both attention and recurrent state."""
 
     is_compileable = False
     is_croppable = False
@@ -136,9 +137,8 @@ class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         # As in stock's hybrid layers, keys and values come by position and recurrent states by name.
-        (TrimmableLayer if args else LinearAttentionLayer).lazy_initialization(
-            self, *args, **kwargs
-        )
+        base = TrimmableLayer if args else LinearAttentionLayer
+        base.lazy_initialization(self, *args, **kwargs)
 
     def reset(self) -> None:
         TrimmableLayer.reset(self)
@@ -155,37 +155,30 @@ class TrimmableHybridLayer(TrimmableLayer, LinearAttentionLayer):
     batch_select_indices = reorder_cache
 
 
-def _trimmable_twin(layer: Any, max_cache_len: int) -> Any:
-    """Our layer for one of stock's. Subclasses hold state that we know nothing of, so the type must match exactly."""
-    kind, window = type(layer), getattr(layer, "sliding_window", None)
-    if kind in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
-        return TrimmableLayer(max_cache_len, window)
-    if kind in (
-        cache_utils.LinearAttentionAndFullAttentionLayer,
-        cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    ):
-        return TrimmableHybridLayer(max_cache_len, window, layer.number_of_states)
-    if kind in (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):
-        return layer  # it has no columns
-    raise ValueError(
-        f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache"
-    )
-
-
 class TrimmableStaticCache(Cache):
-    """This cache allocates `max_cache_len` columns once, and can drop its oldest columns without moving the rest."""
+    """A cache that allocates `max_cache_len` columns once, and drops its oldest without moving the rest."""
 
     def __init__(self, config: PreTrainedConfig, max_cache_len: int) -> None:
         if operator.index(max_cache_len) < 1:
             raise ValueError(f"max_cache_len must be at least 1, not {max_cache_len}")
-        super().__init__(
-            layers=[
-                self._twin_of(layer, max_cache_len) for layer in DynamicCache(config=config).layers
-            ]
-        )
+        layers = DynamicCache(config=config).layers
+        super().__init__(layers=[self._twin_of(layer, max_cache_len) for layer in layers])
 
     def _twin_of(self, layer: Any, max_cache_len: int) -> Any:
-        return _trimmable_twin(layer, max_cache_len)
+        """Make our layer for one of stock's. Its type must match exactly, since a subclass may hold more state."""
+        kind, window = type(layer), getattr(layer, "sliding_window", None)
+        if kind in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+            return TrimmableLayer(max_cache_len, window)
+        if kind in (
+            cache_utils.LinearAttentionAndFullAttentionLayer,
+            cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+        ):
+            return TrimmableHybridLayer(max_cache_len, window, layer.number_of_states)
+        if kind in (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):
+            return layer  # it has no columns
+        raise ValueError(
+            f"TrimmableStaticCache cannot hold a {kind.__name__}; use the model's default cache"
+        )
 
     def trim_left(self, columns: int) -> int:
         """Drop the first `columns` columns of every row, and return the bytes that had to move (usually none).

@@ -1,1 +1,1 @@
-"""The core holds plain records, which every other layer shares."""
+"""Plain records that every other layer shares."""

@@ -1,4 +1,4 @@
-"""These records hold a beam search, whose beams are jobs that run side by side."""
+"""The state of a beam search, whose beams are jobs that run side by side."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class BeamOptions(NamedTuple):
-    """These are stock's options of the same names."""
+    """Stock's options of the same names."""
 
     num_beams: int
     length_penalty: float
@@ -21,7 +21,7 @@ class BeamOptions(NamedTuple):
 
 
 class Hypothesis(NamedTuple):
-    """A hypothesis is one token, on top of those of its parent."""
+    """A sequence in a beam search, as its last token and a link to the sequence before that."""
 
     score: float
     parent: Hypothesis | None = None
@@ -42,7 +42,7 @@ class Hypothesis(NamedTuple):
 
 @dataclass(eq=False)
 class BeamSearch:
-    """A search belongs to one job, its `leader`, and the caller hears only of that.
+    """The beam search of one job, its `leader`, which is the only one that the caller hears of.
 
     It reports nothing before its end. So after a fault, or if memory runs short, it just starts again.
     """
@@ -55,6 +55,7 @@ class BeamSearch:
     logits: list[Tensor] = field(default_factory=list)
 
     def restart(self) -> None:
+        """Forget all progress, so that the search begins again from its prompt."""
         self.running, self.finished, self.scores, self.logits = [], [], [], []
         for job in self.jobs:
             job.tokens, job.finish_reason, job.error = [], None, None

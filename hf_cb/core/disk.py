@@ -1,4 +1,4 @@
-"""The disk cache keeps kernels and verdicts from one process to the next.
+"""The cache folder, which keeps kernels and the probe's verdicts from one process to the next.
 
 All of it can be made again, so nothing here fails.
 """
@@ -16,13 +16,13 @@ _DIGEST = 32  # bytes, before the content
 
 
 def folder() -> Path:
-    """The folder that `HF_CB_CACHE_DIR` names, or else `hf_cb` in the user's cache."""
+    """Return the folder that `HF_CB_CACHE_DIR` names, or else `hf_cb` in the user's cache."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(os.environ.get(VARIABLE) or Path(home, "hf_cb")))
 
 
 def load(key: str) -> bytes | None:
-    """None if nothing is kept under this key, or if the file is damaged."""
+    """Read what is kept under a key. Return None if there is nothing, or if the file is damaged."""
     try:
         kept = _path(key).read_bytes()
     except OSError:
@@ -31,14 +31,15 @@ def load(key: str) -> bytes | None:
 
 
 def save(key: str, content: bytes) -> None:
-    draft = folder() / f"{uuid.uuid4().hex}.tmp"
+    """Keep content under a key, atomically. A folder that cannot be written is no error."""
+    partial = folder() / f"{uuid.uuid4().hex}.tmp"
     with contextlib.suppress(OSError):
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_digest(key, content) + content)
-            draft.replace(_path(key))
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(_digest(key, content) + content)
+            partial.replace(_path(key))
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
 
 
 def _digest(key: str, content: bytes) -> bytes:

@@ -57,7 +57,7 @@ class Job:
     details: Details = field(default_factory=Details)
     # The positions that have keys, or will once the device is done. It is 0 until the job is prefilled.
     cached: int = 0
-    draft: Sequence[int] = ()  # guessed tokens after `tokens`, which a pass is checking
+    draft: Sequence[int] = ()  # proposed tokens after `tokens`, which a pass is verifying
     finish_reason: FinishReason | None = None
     error: str | None = None  # if a pass sets it, the job fails in place of its next token
     search: BeamSearch | None = None  # of which it is a beam
@@ -114,10 +114,12 @@ class Job:
         return answers[callback][1]
 
     def fail(self, error: str) -> None:
+        """End the job with an error."""
         self.error, self.finish_reason = error, "error"
 
 
 def by_rules(jobs: list[Job]) -> dict[Rules, list[Job]]:
+    """Group the jobs that can be sampled as one batch."""
     groups: dict[Rules, list[Job]] = {job.options.rules: [] for job in jobs}
     for job in jobs:
         groups[job.options.rules] += [job]

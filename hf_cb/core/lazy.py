@@ -1,4 +1,4 @@
-"""This module backports Python 3.12's `functools.cached_property`.
+"""A backport of Python 3.12's `functools.cached_property`.
 
 Before that it has one lock for all instances. If one thread holds that while another calls `fork`,
 the child waits for it for ever.

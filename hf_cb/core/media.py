@@ -1,4 +1,4 @@
-"""These records hold the images of one prompt, and say where they lie in it."""
+"""The images of one prompt, and where their tokens lie in it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Picture:
-    """A picture is the least that the vision tower can take: an image, or one tile of it."""
+    """The smallest input of the vision tower: an image, or one tile of it."""
 
     inputs: dict[str, Tensor]  # as a processor lays them out, for this picture alone
     digest: bytes  # of their content
@@ -25,7 +25,7 @@ class Picture:
 
 @dataclass(eq=False)
 class Media:
-    """This is the attachment of a prompt that has images. Without `places`, only stock's steps can run it."""
+    """The pictures of a prompt. Without `places`, only stock's steps can run it."""
 
     pictures: list[Picture]
     by_token: dict[str, Tensor]  # other inputs, `[1, tokens, ...]`
@@ -39,7 +39,7 @@ class Media:
         return next((block for block in self.blocks if block.start < position < block.stop), None)
 
     def shown(self, first: int, last: int) -> Iterator[tuple[Picture, slice]]:
-        """The pictures at these positions, and which of their tokens."""
+        """Yield each picture that has tokens at these positions, with the slice of its tokens there."""
         start, stop = bisect_left(self.places, first), bisect_left(self.places, last)
         for picture in self.pictures if start < stop else ():
             if start < picture.tokens and stop > 0:

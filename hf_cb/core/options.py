@@ -19,7 +19,7 @@ Scorer = Callable[[Any, int, "torch.Tensor"], None]  # takes logits, with the fi
 
 
 class Penalties(NamedTuple):
-    """These are one job's penalties and `logit_bias`, as OpenAI defines them."""
+    """One job's penalties and `logit_bias`, as OpenAI defines them."""
 
     presence: float
     frequency: float
@@ -28,7 +28,7 @@ class Penalties(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """Rules hold the processors and the stop conditions of some jobs.
+    """The logits processors and the stop conditions of some jobs.
 
     Jobs with the same object are sampled as one batch.
     """

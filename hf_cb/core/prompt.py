@@ -81,7 +81,3 @@ class Prompt:
         block = self.media and self.media.block_at(position)
         # An encoder takes a source whole, and the decoder's first token need not wait.
         return block.stop if block else max(position, self.source_size + 1)
-
-    def positions(self, first: int, last: int, axis: int = -1) -> Sequence[int]:
-        """Return these positions, of the prompt or its answer, as the model counts them."""
-        return self.media.positions(first, last, axis) if self.media else range(first, last)

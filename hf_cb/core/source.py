@@ -1,4 +1,4 @@
-"""These records describe what the encoder of an encoder-decoder model reads."""
+"""What the encoder of an encoder-decoder model reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """A source is the attachment of a prompt that goes to an encoder: one row, without padding.
+    """The encoder's input for one prompt, without padding.
 
     To the scheduler it is the start of a prompt. So its cross-attention keys are a piece like any
     other: shared, counted, kept and evicted alike. They lie in the slots of those positions.
@@ -29,7 +29,7 @@ class Source:
 
 
 class SourceView(Enum):
-    """This says how a layer attends to a source, as a window does for earlier tokens."""
+    """The ways in which a layer attends to a source. A `Window` says that for earlier tokens."""
 
     AMONG = 1  # its positions see one another
     ACROSS = 2  # the decoder's tokens see it

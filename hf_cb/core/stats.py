@@ -1,4 +1,4 @@
-"""This module defines the figures that a run reports."""
+"""The figures that a run reports."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Stats:
-    """These are the figures of one run. docs/reference.md defines each field."""
+    """The figures of one run. docs/reference.md defines each field."""
 
     peak_cache_length: int = 0
     cache_capacity: int = 0

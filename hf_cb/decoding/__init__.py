@@ -1,4 +1,4 @@
-"""Decoding turns logits into tokens, with each request's own settings, and decides when a row ends."""
+"""The way from logits to tokens, with each request's own settings, and to the end of a row."""
 
 from .noise import noise_key
 from .sampler import NOT_FINITE, Sampler

@@ -1,4 +1,4 @@
-"""This module takes the steps of a beam search as stock does, for each prompt as if it were alone.
+"""The steps of a beam search as stock takes them, for each prompt as if it were alone.
 
 The device ranks the continuations of all searches at once. The few that are left go to the host.
 """
@@ -42,7 +42,7 @@ def begin_search(job: Job) -> None:
 
 
 class Ranking(NamedTuple):
-    """A ranking holds the best continuations of one search, and what it keeps of this step."""
+    """The best continuations of one search, and what it keeps of this step."""
 
     numbers: list[float]  # see `rank`
     scores: torch.Tensor | None
@@ -83,7 +83,7 @@ def _top(totals: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _running(search: BeamSearch) -> list[Hypothesis]:
-    """At first all beams are alike, so only one of them counts."""
+    """List the running hypotheses. At first all beams are alike, so only one of them counts."""
     return search.running or [Hypothesis(LAST if beam else 0.0) for beam in range(len(search.jobs))]
 
 
@@ -136,10 +136,8 @@ def _candidates(
 def _reason(job: Job, token: int, max_positions: int | None) -> FinishReason | None:
     if token in job.options.rules.eos:
         return "eos"
-    if any(
-        stopper([replace(job, tokens=[*job.tokens, token])])
-        for stopper in job.options.rules.stoppers
-    ):
+    longer = [replace(job, tokens=[*job.tokens, token])] if job.options.rules.stoppers else []
+    if any(stopper(longer) for stopper in job.options.rules.stoppers):
         return "stop"
     is_at_limit = max_positions is not None and job.decoder_length >= max_positions
     return "length" if len(job.tokens) + 1 == job.options.budget or is_at_limit else None
@@ -150,7 +148,7 @@ def _best(hypotheses: list[Hypothesis], size: int) -> list[Hypothesis]:
 
 
 def _rounded(score: float) -> float:
-    """Stock's scores are float32."""
+    """Round a score to float32, as stock has it."""
     return float(np.float32(score))
 
 

@@ -1,7 +1,7 @@
-"""This module drafts a row's next tokens, from what followed the same tokens before.
+"""Drafts of a row's next tokens, from what followed the same tokens before: prompt lookup decoding.
 
-It looks in the row's prompt and answer, and in the other answers to that prompt. A guess is right
-just if it equals the token that we draw at its place, so guessing changes no answer.
+The lookup covers the row's prompt and answer, and the other answers to that prompt. A drafted token
+is accepted just if it equals the one that we draw at its place, so drafts change no answer.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..core.job import Job
 
 ROOM = 9  # tokens of a pass that waits for the weights. A larger one is bound by arithmetic
-MAX_ROWS = 3  # that guess. More would leave each too little room to gain
+MAX_ROWS = 3  # that draft. More would leave each too little room to gain
 TOKEN_COST = 0.12  # the time that one more token adds to such a pass, as a share of that for one
 SIZES = (8, 4, 2, 1)  # of the runs of tokens that are looked up, longest first
 MAX_SAMPLES = 64  # of one prompt, that are searched together
@@ -23,20 +23,20 @@ FADING = 0.95  # of a row's record, with each match
 
 
 class _Texts:
-    """This indexes the texts of one prompt's samples. A look-up takes the same time however long they are."""
+    """An n-gram index of the texts of one prompt's samples. A look-up takes the same time however long they are."""
 
     def __init__(self) -> None:
         self.jobs: dict[Job, list[int]] = {}  # each one's text, as far as it is indexed
-        self._after: dict[
-            tuple[int, ...], tuple[list[int], int]
-        ] = {}  # the latest place behind a run
+        # The latest place behind each run of tokens, in its text.
+        self._after: dict[tuple[int, ...], tuple[list[int], int]] = {}
 
     def catch_up(self) -> None:
         for number, (job, text) in enumerate(self.jobs.items()):
-            prompt = len(job.prompt.ids) + (len(job.prompt.source.ids) if job.prompt.source else 0)
+            source = job.prompt.source.ids if job.prompt.source else ()
+            prompt = len(source) + len(job.prompt.ids)
             start = len(text) or (prompt if number else 0)
             if not text:
-                text += [*(job.prompt.source.ids if job.prompt.source else ()), *job.prompt.ids]
+                text += [*source, *job.prompt.ids]
             text += job.tokens[len(text) - prompt :]
             for at in range(start, len(text)):
                 for size in (size for size in SIZES if size <= at):
@@ -58,12 +58,12 @@ class _Texts:
 
 @dataclass
 class _Record:
-    """A record says how often a row's matches were right, and how often `CHANCES` expected it."""
+    """How often a row's matches were right, and how often `CHANCES` expected it."""
 
     texts: _Texts
     right: float = 0.0
     expected: float = 0.0
-    latest: tuple[int, int, float] | None = None  # a place in the answer, its guess and the chance
+    latest: tuple[int, int, float] | None = None  # a place in the answer, its token and the chance
 
     def chance(self, length: int) -> float:
         usual = CHANCES[min(length, len(CHANCES)) - 1]
@@ -79,7 +79,7 @@ class _Record:
 
 
 class Drafter:
-    """A drafter decides which rows of a step guess, and what. It goes by counts, and never by a timing."""
+    """The choice of the rows of a step that draft, and of their drafts. It goes by counts, never by a timing."""
 
     def __init__(self) -> None:
         self._records: dict[Job, _Record] = {}
@@ -132,5 +132,5 @@ class Drafter:
 
 
 def _may_draft(job: Job) -> bool:
-    """A function that steers must see each token once, and none that is wrong."""
+    """Tell whether a job may draft. A function that steers must see each token once, and none that is wrong."""
     return job.options.rules.may_draft and not (job.options.variant and job.options.variant.edits)

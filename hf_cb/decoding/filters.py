@@ -1,4 +1,4 @@
-"""These are top-k and top-p, for the cases in which stock's own would cost a batch for each row, or a long sort."""
+"""Top-k and top-p, for the cases in which stock's own would cost a batch for each row, or a long sort."""
 
 from __future__ import annotations
 

@@ -25,9 +25,8 @@ class Lockstep:
     def process(
         self, processor: LogitsProcessor, jobs: list[Job], scores: torch.Tensor
     ) -> torch.Tensor:
-        processed: torch.Tensor = processor(
-            self.ids.to(scores.device), self._spread(jobs, scores, 0)
-        )
+        ids = self.ids.to(scores.device)
+        processed: torch.Tensor = processor(ids, self._spread(jobs, scores, 0))
         return processed[_rows(jobs)]
 
     def stopped(self, criteria: StoppingCriteriaList, jobs: list[Job]) -> list[Job]:
@@ -35,9 +34,8 @@ class Lockstep:
         tokens = self.ids.new_tensor([job.tokens[-1] for job in jobs])
         self.ids = torch.cat([self.ids, self._spread(jobs, tokens, self.pad)[:, None]], dim=1)
         if jobs[0].details.scores:
-            self.scores += (
-                self._spread(jobs, torch.stack([job.details.scores[-1] for job in jobs]), 0),
-            )
+            newest = torch.stack([job.details.scores[-1] for job in jobs])
+            self.scores += (self._spread(jobs, newest, 0),)
         return list(compress(jobs, criteria(self.ids, self.scores or None)[_rows(jobs)].tolist()))
 
     def _spread(self, jobs: list[Job], values: torch.Tensor, filler: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""This module samples tokens with noise that depends only on a request's key and on how many tokens it has.
+"""Sampling with noise that depends only on a request's key and on how many tokens it has.
 
 Gumbel-max picks a block of the vocabulary, then a token in it. That takes a few hundred random numbers a token and,
 unlike inverse-CDF sampling, only a near-tie lets rounding in the logits change the result.
@@ -33,12 +33,12 @@ def noise_starts(keys: ArrayLike, steps: ArrayLike) -> np.ndarray:
 
 
 def _shifted(bits: torch.Tensor, count: int) -> torch.Tensor:
-    """To the right, with zeros coming in."""
+    """Shift to the right, with zeros coming in."""
     return (bits >> count).bitwise_and_((1 << 64 - count) - 1)
 
 
 def _mix(state: torch.Tensor) -> torch.Tensor:
-    """SplitMix64's output function, in place."""
+    """Apply SplitMix64's output function, in place."""
     state.bitwise_xor_(_shifted(state, 30)).mul_(_FIRST)
     state.bitwise_xor_(_shifted(state, 27)).mul_(_SECOND)
     return state.bitwise_xor_(_shifted(state, 31))
@@ -58,7 +58,7 @@ def draw(
     steps: ArrayLike,
     log_sums: Callable[[torch.Tensor], torch.Tensor] = lambda blocks: blocks.logsumexp(-1),
 ) -> torch.Tensor:
-    """One token for each row, from the softmax of `scores`; -1 where that is no distribution."""
+    """Draw a token for each row from the softmax of `scores`, or -1 where that is no distribution."""
     rows, vocabulary = scores.shape
     if vocabulary % BLOCK:
         scores = F.pad(scores, (0, -vocabulary % BLOCK), value=-torch.inf)

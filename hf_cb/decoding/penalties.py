@@ -1,4 +1,4 @@
-"""This module applies OpenAI's penalties and `logit_bias`, which stock `generate` does not have."""
+"""OpenAI's penalties and `logit_bias`, which stock `generate` does not have."""
 
 from __future__ import annotations
 
@@ -52,9 +52,8 @@ def penalise_jobs(rows: RowBatch, scores: torch.Tensor) -> torch.Tensor:
     """Serve all rows of a batch as one stage, each by its own penalties."""
 
     def tables() -> _Tables:
-        return _tables(
-            [job.options.penalties for job in rows if job.options.penalties], scores.device
-        )
+        own = [job.options.penalties for job in rows if job.options.penalties]
+        return _tables(own, scores.device)
 
     return _apply(scores, partial(rows.answers, scores.device), *rows.once("penalties", tables))
 

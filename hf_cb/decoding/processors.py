@@ -1,4 +1,4 @@
-"""This module runs stock's logits processors, in stock's order, on rows of different lengths and histories.
+"""Stock's logits processors, in stock's order, on rows of different lengths and histories.
 
 Each is shown *stand-in* ids that make it treat a row as it would that row alone, and that many rows
 have in common, so it still runs on a batch. Only `filters.py` has twins of ours.
@@ -119,12 +119,12 @@ LEAST_TOP_P = 1e-4  # below it, rounding could ban the best token too
 
 
 def jobs_own(batch: int, ids: torch.Tensor) -> list[int]:
-    """This stands for the `prefix_allowed_tokens_fn` that each job brings."""
+    """Stand for the `prefix_allowed_tokens_fn` that each job brings."""
     raise AssertionError("its stage asks the jobs")
 
 
 class Callbacks(NamedTuple):
-    """Callbacks are the user's own logits processors, stopping criteria and prefix function."""
+    """The user's own logits processors, stopping criteria and prefix function."""
 
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
@@ -135,7 +135,7 @@ class Callbacks(NamedTuple):
         return type(processor) in FROM_BEGIN and processor.begin_index == self.begin
 
     def with_state(self) -> list[str]:
-        """The names of the options whose callbacks may keep state by row."""
+        """Name the options whose callbacks may keep state by row."""
         given = {
             "logits_processor": any(
                 type(processor) not in SCORES_ONLY and not self.reads_only_answers(processor)
@@ -160,7 +160,7 @@ class Stages(list[Stage]):
 
 
 class Processors:
-    """This class has stock build the logits processors, and turns each into a stage that serves a batch of jobs."""
+    """The logits processors that stock builds for a config, each turned into a stage that serves a batch of jobs."""
 
     def __init__(
         self,
@@ -185,10 +185,8 @@ class Processors:
         stages.eos = sorted(compat.eos_tokens(self.config))
         others = [one for one in template if one is not penalise_jobs]
         if all(self._is_stocks(one, AS_NUMBERS) for one in others):
-            options = (AS_NUMBERS[type(one)] for one in others)
-            numbers = {
-                name: getattr(one, at) for one, (name, at) in zip(others, options, strict=True)
-            }
+            options = ((one, *AS_NUMBERS[type(one)]) for one in others)
+            numbers = {name: getattr(one, attribute) for one, name, attribute in options}
             is_in_order = list(numbers) == [name for name in NUMBERS if name in numbers]
             stages.numbers = numbers if is_in_order else None
         return stages
@@ -197,16 +195,14 @@ class Processors:
         kind = type(processor)
         if processor is penalise_jobs or kind in SCORES_ONLY:
             return False
+        on_device = [*LENGTH_ONLY, stock.RepetitionPenaltyLogitsProcessor]
+        is_served = self._is_stocks(processor, on_device)
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
-            return not (
-                self._is_stocks(processor, [kind]) or self.callbacks.reads_only_answers(processor)
-            )
-        return not self._is_stocks(
-            processor, [*LENGTH_ONLY, stock.RepetitionPenaltyLogitsProcessor]
-        )
+            return not (is_served or self.callbacks.reads_only_answers(processor))
+        return not is_served
 
     def _is_stocks(self, processor: object, kinds: Container[type]) -> bool:
-        """Whether stock has built it from an option, and it is of one of these kinds."""
+        """Tell whether stock has built it from an option, and it is of one of these kinds."""
         is_users = any(processor is given for given in self.callbacks.processors)
         return type(processor) in kinds and not is_users
 
@@ -236,6 +232,7 @@ class Processors:
         config.max_length = len(prompt) + budget
         if config.min_new_tokens is not None:
             config.min_length = 0
+        negatives = None if negative is None else torch.tensor([negative], device=self.device)
         return compat.logits_processors(
             self.model,
             config,
@@ -244,9 +241,7 @@ class Processors:
             encoder_input_ids=torch.tensor([prompt], dtype=torch.long, device=self.device),
             prefix_allowed_tokens_fn=self.callbacks.allowed_tokens,
             logits_processor=self.callbacks.processors,
-            negative_prompt_ids=None
-            if negative is None
-            else torch.tensor([negative], device=self.device),
+            negative_prompt_ids=negatives,
         )
 
     def _stage(self, index: int, processor: stock.LogitsProcessor) -> Stage:
@@ -264,9 +259,8 @@ class Processors:
         if self._is_stocks(processor, [stock.TopKLogitsWarper]):
             return partial(_top_k, processor)
         before = self._template[index - 1] if index else None
-        if self._is_stocks(processor, [stock.TopPLogitsWarper]) and self._is_stocks(
-            before, [stock.TopKLogitsWarper]
-        ):
+        follows_top_k = self._is_stocks(before, [stock.TopKLogitsWarper])
+        if follows_top_k and self._is_stocks(processor, [stock.TopPLogitsWarper]):
             return partial(_top_p_after, before, processor)
         if kind in TAKE_COLUMNS and not is_users:
             return partial(_with_row_option, processor)
@@ -286,25 +280,19 @@ class Processors:
         if kind is stock.SuppressTokensAtBeginLogitsProcessor:
             processor.follows_forced_bos = self.config.forced_bos_token_id is not None
         if kind in LENGTH_ONLY:
-            return lambda rows, scores: _on_length(
-                processor, *LENGTH_ONLY[kind](processor, rows), scores
-            )
+            return partial(_when_due, processor)
         if kind in TAIL_ONLY:
-            tail = TAIL_ONLY[kind](processor)
-            return lambda jobs, scores: _on_ids(
-                processor, [job.history(tail) for job in jobs], scores
-            )
+            return partial(_on_tails, processor, TAIL_ONLY[kind](processor))
         self.keep_state = True
         return partial(self._one_each, index)
 
     def _one_each(self, index: int, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-        """For processors that hold a row's state, and for those that we have never seen."""
+        """Give each job a processor of its own, as those need that hold a row's state, or that we do not know."""
         for row, job in enumerate(jobs):
             own, history = scores[row : row + 1], job.history()
             if index not in job.processors.own:
-                processor = self.from_stock(
-                    list(job.prompt.ids), job.options.budget, job.prompt.negative_ids
-                )[index]
+                ids, negative = list(job.prompt.ids), job.prompt.negative_ids
+                processor = self.from_stock(ids, job.options.budget, negative)[index]
                 for length in range(len(job.prompt.ids), len(history)):  # catches up after a fault
                     _on_ids(processor, [history[:length]], own.clone())
                 job.processors.own[index] = processor
@@ -320,6 +308,16 @@ def _on_scores(
 
 def _on_histories(processor: Processor, rows: RowBatch, scores: torch.Tensor) -> torch.Tensor:
     return _on_table(processor, rows.history(scores.device), rows.highest_id, scores)
+
+
+def _when_due(processor: Processor, rows: RowBatch, scores: torch.Tensor) -> torch.Tensor:
+    return _on_length(processor, *LENGTH_ONLY[type(processor)](processor, rows), scores)
+
+
+def _on_tails(
+    processor: Processor, size: int, rows: RowBatch, scores: torch.Tensor
+) -> torch.Tensor:
+    return _on_ids(processor, [job.history(size) for job in rows], scores)
 
 
 def _on_answers(
@@ -349,10 +347,7 @@ def _top_k(processor: stock.LogitsProcessor, jobs: RowBatch, scores: torch.Tenso
 
 
 def _top_p_after(
-    top_k: stock.LogitsProcessor,
-    top_p: stock.LogitsProcessor,
-    jobs: RowBatch,
-    scores: torch.Tensor,
+    top_k: stock.LogitsProcessor, top_p: stock.LogitsProcessor, jobs: RowBatch, scores: torch.Tensor
 ) -> torch.Tensor:
     counts, shares = jobs.values("top_k", top_k.top_k), jobs.values("top_p", top_p.top_p)
     if not counts.min() or counts.max() > filters.MAX_TOP_K or shares.min() < LEAST_TOP_P:
@@ -371,7 +366,7 @@ def _on_padded(
 def _on_table(
     processor: Processor, ids: torch.Tensor, most: int, scores: torch.Tensor
 ) -> torch.Tensor:
-    """Each `GAP` becomes a token that is neither in the scores nor in a prompt, whose ids go up to `most`."""
+    """Run a processor on padded ids, which go up to `most`. Each `GAP` becomes an id beyond those and the scores."""
     vocabulary = scores.shape[1]
     pad = max(vocabulary, most + 1)
     wider = F.pad(scores, (0, pad + 1 - vocabulary))
@@ -379,7 +374,7 @@ def _on_table(
 
 
 def _encoder_ids(job: Job) -> tuple[int, ...]:
-    """Where there is no encoder, stock takes the prompt for its input."""
+    """Return what stock takes for the encoder's input, which is the prompt where there is no encoder."""
     return job.prompt.source.ids if job.prompt.source else job.prompt.ids
 
 
@@ -396,7 +391,7 @@ def _favour_the_prompt(
 def _ban_the_prompts_ngrams(
     processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor
 ) -> torch.Tensor:
-    """The plain ban does the same, if it is shown the prompt, a gap, and the last few tokens."""
+    """Ban them by the plain processor, which does so if it is shown the prompt, a gap, and the last few tokens."""
     size = processor.ngram_size
     tails = [job.history(size - 1) if size > 1 else () for job in jobs]
     histories = [[*_encoder_ids(job), GAP, *tail] for job, tail in zip(jobs, tails, strict=True)]
@@ -404,10 +399,9 @@ def _ban_the_prompts_ngrams(
 
 
 def _decay(processor: stock.LogitsProcessor, jobs: list[Job], scores: torch.Tensor) -> torch.Tensor:
-    """It raises its factor to the steps since its start. So show it one step, and a factor a row."""
-    steps = np.array(
-        [[TEMPLATE_WIDTH + len(job.tokens) - processor.regulation_start] for job in jobs]
-    )
+    """Apply the length penalty. It raises its factor to the steps so far, so show it one step, and a factor a row."""
+    steps = np.array([[len(job.tokens)] for job in jobs]) + TEMPLATE_WIDTH
+    steps = steps - processor.regulation_start
     if steps.max() <= 0:
         return scores
     twin = copy.copy(processor)
@@ -438,9 +432,8 @@ def _on_length(
 
 def _on_ids(processor: Processor, histories: list[list[int]], scores: torch.Tensor) -> torch.Tensor:
     def apply(_: int, rows: list[int], own: torch.Tensor) -> torch.Tensor:
-        return processor(
-            upload(np.array([histories[row] for row in rows], np.int64), own.device), own
-        )
+        ids = np.array([histories[row] for row in rows], np.int64)
+        return processor(upload(ids, own.device), own)
 
     return _by_value(apply, list(map(len, histories)), scores)
 

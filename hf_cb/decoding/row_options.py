@@ -1,4 +1,4 @@
-"""Row options are the numbers, such as the temperature, in which the rows of one batch may differ."""
+"""Row options: the numbers, such as the temperature, in which the rows of one batch may differ."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class RowOption(NamedTuple):
-    """This says which values of an option a job can carry. Others switch it off, or are for stock to refuse."""
+    """The values of an option that a job can carry. Others switch it off, or are for stock to refuse."""
 
     kind: type
     takes: Callable[[Any], bool]

@@ -24,7 +24,7 @@ class RowBatch(list[Job]):
     """
 
     def __init__(self, jobs: Iterable[Job], unread: torch.Tensor | None = None) -> None:
-        """`unread` are `[rows, steps]` tokens that follow the jobs' own, or `GAP`, on the device."""
+        """Batch the jobs. `unread` are `[rows, steps]` tokens that follow their own, or `GAP`, on the device."""
         super().__init__(jobs)
         self.drawn = [] if unread is None else [unread]
         self._built: dict[Hashable, Any] = {}
@@ -45,13 +45,12 @@ class RowBatch(list[Job]):
         """The tokens that each row has drawn so far."""
         if not self.drawn:
             return np.array([len(job.tokens) for job in self])
-        return np.array(
-            [j.cached + 1 - j.prompt.width if j.cached else len(j.tokens) for j in self]
-        )
+        counts = [j.cached + 1 - j.prompt.width if j.cached else len(j.tokens) for j in self]
+        return np.array(counts)
 
     @cached_property
     def widths(self) -> np.ndarray:
-        """Of the prompts, without their sources."""
+        """The widths of the prompts, without their sources."""
         return np.array([job.prompt.width - job.prompt.source_size for job in self])
 
     @cached_property
@@ -88,7 +87,7 @@ class RowBatch(list[Job]):
 
     @cached_property
     def highest_id(self) -> int:
-        """Of the tokens that the host knows. A prompt may have some that the model cannot draw."""
+        """The highest of the tokens that the host knows. A prompt may have some that the model cannot draw."""
         return int(self._history.max(initial=0))
 
     def history(self, device: torch.device) -> torch.Tensor:

@@ -31,7 +31,7 @@ CHECKED_ROWS, CHECKED_STEPS = 8, 3
 
 
 def needs_host(rules: Rules) -> bool:
-    """Whether the host must see each token of such a row before the next is drawn."""
+    """Tell whether the host must see each token of such a row before the next is drawn."""
     if rules.beams or rules.in_lockstep or rules.scorer:
         return True
     if not all(isinstance(getattr(one, "__self__", None), Spelling) for one in rules.stoppers):
@@ -58,7 +58,7 @@ class Sampler:
     def __init__(
         self, jobs: list[Job], steps: int, target: Target, before: Sampler | None = None
     ) -> None:
-        """`before` is the burst before this one, if the host has yet to read it."""
+        """Get ready for so many `steps`. `before` is the burst before this one, if the host has yet to read it."""
         self.jobs, self.steps, self._target, self._before = jobs, steps, target, before
         self._groups: list[_Group] = []
         self._kernel: BurstSampler | None = None
@@ -223,7 +223,7 @@ def _rankings(group: _Group, table: np.ndarray) -> dict[Job, Ranking]:
 def _give_tokens(
     group: _Group, table: np.ndarray, jobs: set[Job], version: int, max_positions: int | None
 ) -> None:
-    """A job's tokens are recorded last, so that a step which is cut off leaves them whole."""
+    """Add a burst's tokens to the jobs. They come last, so that a step which is cut off leaves each job whole."""
     rules, rows, tokens = group.rules, group.rows, table[..., 0].T.astype(np.int64)
     sizes, have_failed = _sizes(rules, rows, tokens, max_positions)
     logprobs = table[..., 1].T.tolist() if rules.keeps_logprobs else ()
@@ -250,7 +250,7 @@ def _give_tokens(
 
 
 def _tops(table: np.ndarray, count: int) -> list[tuple[list[int], list[float]]]:
-    """A kernel's table has as many as any of its rows wants."""
+    """Read the `count` likeliest tokens of each step. A kernel's table has as many as any of its rows wants."""
     return [(tokens[:count], values[:count]) for tokens, values in map(read_top, table.tolist())]
 
 

@@ -1,4 +1,4 @@
-"""This module finds stop strings where stock finds them, without its table of the vocabulary for each string."""
+"""Stop strings, found where stock finds them, but without its table of the vocabulary for each string."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..model import compat
 
 
 class AnswerStop(str):
-    """This stop string counts only in the text of the answer, as OpenAI's do.
+    """A stop string that counts only in the text of the answer, as OpenAI's do.
 
     Stock's also match in special tokens, and may begin in the prompt. Where the tokens seem to
     spell this one, `confirm` is given the answer's tokens, and has the last word. With
@@ -34,7 +34,7 @@ class AnswerStop(str):
 
 
 class Spelling:
-    """A spelling holds the text of each token, as bytes if a token can hold part of a character."""
+    """The text of each token, as bytes if a token can hold part of a character."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -51,11 +51,11 @@ class Spelling:
         return frozenset(token for token in added if not decode([token]))
 
     def shown(self, token: int) -> Any:
-        """What the token adds to a text."""
+        """Return what the token adds to a text."""
         return self.empty if token in self.hidden else self.texts.get(token, self.empty)
 
     def spell(self, given: Any) -> tuple[str | bytes, ...]:
-        """The option `stop_strings`, checked, and in the form that `stopped` reads."""
+        """Check the option `stop_strings`, and bring it into the form that `stopped` reads."""
         strings = (given,) if isinstance(given, str) else tuple(given)
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(
@@ -75,7 +75,7 @@ class Spelling:
     def has_ended(
         self, prompt: Sequence[int], tokens: list[int], strings: tuple[str | bytes, ...]
     ) -> bool:
-        """Whether one of the strings, from `spell`, ends within the newest token."""
+        """Tell whether one of the strings, from `spell`, ends within the newest token."""
         return any(
             self._ends_in_answer(tokens, one)
             if isinstance(one, AnswerStop)
@@ -112,5 +112,5 @@ def spelling_of(tokenizer: PreTrainedTokenizerBase) -> Spelling:
 
 @lru_cache(maxsize=4)
 def _spelling(tokenizer: PreTrainedTokenizerBase, size: int) -> Spelling:
-    """The size is in the key since tokens can be added."""
+    """Make a spelling once. The size is in the key since tokens can be added."""
     return Spelling(tokenizer)

@@ -1,4 +1,4 @@
-"""This module decides when a row ends: at EOS, by one of its stoppers, at its budget, or by the clock."""
+"""The end of a row: at EOS, by one of its stoppers, at its budget, or by the clock."""
 
 from __future__ import annotations
 

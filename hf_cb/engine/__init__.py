@@ -1,4 +1,4 @@
-"""The engine runs jobs to their end. Start at `loop.py`.
+"""The engine, which runs jobs to their end. Start at `loop.py`.
 
 - `tracker.py` holds the jobs, which are the only truth.
 - `workspace.py` holds all that can be rebuilt from them: the runner, the schedule and the cache.

@@ -31,7 +31,7 @@ class ChangeTracker:
         recovery: Recovery,
         settle: Callable[[], object],
     ) -> None:
-        """`settle` commits the burst that is in flight."""
+        """Start from the model as it is now. `settle` commits the burst that is in flight."""
         self.monitor, self._tracker, self._work = monitor, tracker, workspace
         self._recovery, self._settle = recovery, settle
         self.keeps_runner = False  # the runner is right for any model, so the probe is not asked
@@ -43,9 +43,8 @@ class ChangeTracker:
         """Check a sample. Behind a burst in flight, the result comes back with the next one's tokens."""
         work = self._work
         check = self.monitor.check_sample(work.host)
-        self.version = Version(
-            self.version.expected, partial(self.monitor.version_at, check, work.host)
-        )
+        found = partial(self.monitor.version_at, check, work.host)
+        self.version = Version(self.version.expected, found)
         self.conclude()
 
     def conclude(self) -> None:
@@ -66,7 +65,7 @@ class ChangeTracker:
             self._adapt()
 
     def may_reuse(self, jobs: list[Job]) -> bool:
-        """Whether these jobs, which have just been queued, would rely on anything made earlier."""
+        """Tell whether these jobs, which have just been queued, would rely on anything made earlier."""
         work = self._work
         if work.runner.has_copies or work.host.identity.has_users_code:
             return True
@@ -76,7 +75,7 @@ class ChangeTracker:
         return not is_sure or any(map(work.scheduler.reused, jobs))
 
     def after_step(self) -> None:
-        """A pass may set attributes, as an offloaded model's does. With a proof, we know it does not."""
+        """Accept the attributes that a pass has set, as an offloaded model's does. With a proof, it sets none."""
         work = self._work
         if not work.choice.is_proven:
             work.host.borrow(lambda: self.monitor.accept(work.host))
@@ -103,9 +102,8 @@ class ChangeTracker:
             work.note_choice(choice)
             work.scheduler.outdate()
         else:
-            if any(
-                job.prompt.media for job in self._tracker.reported
-            ):  # they are laid out for `old`
+            # Pictures are laid out for the old runner.
+            if any(job.prompt.media for job in self._tracker.reported):
                 choice = stock_steps(host, choice.why_not_faster or "its runner has changed")
             work.adopt(choice)
             self._recovery.rebuild()

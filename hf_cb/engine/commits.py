@@ -16,7 +16,7 @@ _tokens = attrgetter("tokens")
 
 
 class Committer:
-    """Changes the jobs, the tracker and the schedule together, and frees what has ended."""
+    """The last part of a step, which changes the jobs, their tracker and the schedule together."""
 
     def __init__(self, tracker: JobTracker, workspace: Workspace) -> None:
         self._tracker, self._work = tracker, workspace
@@ -65,7 +65,7 @@ class Committer:
     def _advance_searches(
         self, searches: list[BeamSearch], rankings: dict[Job, Ranking], version: int
     ) -> bool:
-        """Returns whether one has ended."""
+        """Give each search its next beams, with their parents' keys. Return whether one has ended."""
         work, forks, has_news = self._work, dict[BeamSearch, dict[Job, Job]](), False
         for search in searches:
             job, ranking = search.leader, rankings.get(search.leader)

@@ -1,4 +1,4 @@
-"""The engine's loop takes each step in four parts: schedule, run, sample and commit."""
+"""The engine's loop, which takes each step in four parts: schedule, run, sample and commit."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ UNCHANGED = Version.known(0)
 
 
 class Engine:
-    """An engine runs jobs on one model.
+    """The loop that runs jobs on one model.
 
     `submit` them, call `step` until it returns none, and `acknowledge` each step.
 
@@ -101,7 +101,7 @@ class Engine:
         self._work.accelerators.switch_off(SMALL_CALL)
 
     def image_cache_for(self, jobs: list[Job]) -> ImageCache:
-        """The image_cache that will encode the pictures of these jobs, for the model as it is now."""
+        """Return the cache that will encode the pictures of these jobs, for the model as it is now."""
         self._check_quickly()
         if jobs:  # measuring their pictures takes the vision tower
             self._work.accelerators.expect(jobs, self.max_rows)
@@ -125,7 +125,7 @@ class Engine:
         return len(self._tracker.reported)
 
     def jobs(self) -> list[Job]:
-        """Those whose end has not been acknowledged."""
+        """List the jobs whose end has not been acknowledged."""
         return list(self._tracker.reported)
 
     def submit(self, job: Job) -> None:
@@ -152,7 +152,7 @@ class Engine:
         return is_open
 
     def new_tokens(self, job: Job) -> list[int]:
-        """Return those that have not been acknowledged."""
+        """Return the job's tokens that have not been acknowledged."""
         return job.tokens[self._tracker.reported[job] :] if self._tracker.has_new_token(job) else []
 
     def acknowledge(self, jobs: list[Job]) -> None:
@@ -282,9 +282,8 @@ class Engine:
             return self._committer.settle()
 
         plan = work.plan(budget)  # 1. schedule
-        sampler = Sampler(
-            plan.jobs, plan.steps, work.accelerators.target, before and before.sampler
-        )
+        target = work.accelerators.target
+        sampler = Sampler(plan.jobs, plan.steps, target, before and before.sampler)
         work.phase = Phase.RUNNING
         logits = work.hold_drafts(plan, hand_out(plan, work.runner.run(plan)))  # 2. run
         reasons = [work.live_reason]

@@ -1,4 +1,4 @@
-"""The prefix cache hands the store from one run of a model to the next, and lets nothing stale be reused."""
+"""The hand-over of the store from one run of a model to the next, which lets nothing stale be reused."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..scheduling.tree import Sharing
 
 
 class Origin(NamedTuple):
-    """An origin is all that keys and values depend on besides their tokens."""
+    """All that keys and values depend on besides their tokens."""
 
     key: Key
     is_of_inference_mode: bool  # only the mode that made a tensor may write to it
@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
 
 class KeptStore(NamedTuple):
-    """This is what a run has left for the next.
+    """What a run has left for the next.
 
     It has no job and no runner, and so does not keep the model alive.
     """
@@ -41,6 +41,7 @@ class KeptStore(NamedTuple):
 
 
 def discard(model: Model) -> None:
+    """Free what earlier runs have kept for this model."""
     kept = record_of(model)
     store, kept.store = kept.store, None
     if store:
@@ -48,7 +49,7 @@ def discard(model: Model) -> None:
 
 
 class PrefixCache:
-    """A prefix cache serves `keep_cache` for one engine. Call it while the model is borrowed.
+    """One engine's access to what `keep_cache` keeps. Call it while the model is borrowed.
 
     A run takes its model's store while it has jobs, so no two ever write to one.
     """
@@ -60,12 +61,12 @@ class PrefixCache:
         self._origin: Origin | None = None
 
     def kept_bytes(self) -> int:
-        """Memory that is not free, but that this run can have."""
+        """Count the memory that is not free, but that this run can have."""
         store = record_of(self.host.model).store if self.is_on else None
         return store.scheduler.layout.stored_bytes() if store else 0
 
     def note_origin(self) -> None:
-        """What is computed from now on comes from the model as its identity has it."""
+        """Note that what is computed from now on comes from the model as its identity has it."""
         identity, self._origin = self.host.identity, None
         if self.is_on and identity.content:
             self._origin = Origin(identity.key, torch.is_inference_mode_enabled(), identity.content)
@@ -74,7 +75,7 @@ class PrefixCache:
         self._origin = None
 
     def take(self) -> KeptStore | None:
-        """What earlier runs have kept, if it has the same origin."""
+        """Take what earlier runs have kept, if it has the same origin, and else discard it."""
         if not self.is_on:
             return None
         kept = record_of(self.host.model)
@@ -86,6 +87,7 @@ class PrefixCache:
         return None
 
     def put(self, scheduler: Scheduler, pools: Pools) -> None:
+        """Leave a store for the next run, unless the model has changed since its origin was noted."""
         if self._origin:
             discard(self.host.model)
             record_of(self.host.model).store = KeptStore(scheduler, pools, self._origin)

@@ -1,4 +1,4 @@
-"""Recovery makes a step all or nothing, whether it ends in an exception, a Ctrl-C or a lack of memory.
+"""Recovery, which makes a step all or nothing, whether it ends in an exception, a Ctrl-C or a lack of memory.
 
 The jobs, and how much of each has been reported, are the only truth. If a fault leaves the schedule
 or the cache half changed, both are rebuilt from the jobs.
@@ -19,7 +19,7 @@ from .workspace import Phase, Workspace
 
 
 class Recovery:
-    """Recovery puts an engine back in order. Every change to the engine lies between `begin` and `end`."""
+    """The repair of an engine after a fault. Every change to the engine lies between `begin` and `end`."""
 
     def __init__(self, tracker: JobTracker, workspace: Workspace) -> None:
         self._tracker, self._work = tracker, workspace
@@ -45,7 +45,7 @@ class Recovery:
                 work.scheduler.redo(job)
 
     def can_retry(self, error: BaseException) -> bool:
-        """Whether a turn that failed may be tried again with less. If not, the error is the caller's."""
+        """Tell whether a turn that failed may be tried again with less. If not, the error is the caller's."""
         work = self._work
         work.draft_logits = {}
         for job in work.planned.jobs if work.planned else ():

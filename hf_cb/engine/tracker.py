@@ -1,4 +1,4 @@
-"""The tracker knows each open job, and how much of it the caller has been told."""
+"""The open jobs, and how much of each the caller has been told."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..decoding.stopping import mark_finished
 
 
 class JobTracker:
-    """A tracker holds every job whose end is not yet reported.
+    """Every job whose end is not yet reported.
 
     Each method is safe to repeat after a fault.
     """
@@ -24,7 +24,7 @@ class JobTracker:
         (self.news if job.finish_reason else self.arrivals)[job] = None
 
     def has_new_token(self, job: Job) -> bool:
-        """A beam search has none before its end, and then all at once."""
+        """Tell whether the caller lacks one of its tokens. A beam search has none before its end."""
         return len(job.tokens) > self.reported[job] and not job.search
 
     def acknowledge(self, jobs: list[Job]) -> None:

@@ -1,4 +1,4 @@
-"""The workspace holds the runner, the schedule and the cache, which all follow from the jobs."""
+"""The runner, the schedule and the cache, which all follow from the jobs."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ from ..scheduling.throttle import Throttle
 from .burst import STEPS, STREAMED_STEPS, Burst, Version
 from .prefix_cache import PrefixCache, discard
 
-# More rows than this gain nothing: by then matrix products run at their peak rate.
-MIN_SCORED = 256
+MIN_SCORED = 256  # positions that a pass may score, however little memory is free
 SCORES_SHARE = 0.08  # of the free memory. A pass may hold twice as much
 BYTES_PER_LOGIT = 12  # itself, its float32 copy and its log-probability
+# More rows than this gain nothing: by then matrix products run at their peak rate.
 MAX_ROWS = {"cpu": 64, "other": 512}
 MEMORY_SHARE = 0.8  # of what is free, for the cache; the rest is for the passes themselves
 
@@ -55,7 +55,7 @@ class Phase(enum.Enum):
 
 
 class Limits(NamedTuple):
-    """Limits are what the user has asked of a run."""
+    """What the user has asked of a run."""
 
     max_rows: int | None = None
     chunk_size: int | None = None  # the prompt tokens of one step
@@ -63,14 +63,14 @@ class Limits(NamedTuple):
 
 
 class Status(NamedTuple):
-    """A status says why a run does less than it could. The caller decides whether to warn or to raise."""
+    """Why a run does less than it could. The caller decides whether to warn or to raise."""
 
     why_no_refill: str | None
     why_not_kept: str | None  # under `keep_cache`
 
 
 class Workspace:
-    """A workspace holds what one engine computes with. Any of it can be dropped, and made again."""
+    """What one engine computes with. Any of it can be dropped, and made again."""
 
     def __init__(self, host: Host, limits: Limits, choice: Choice, stats: Stats) -> None:
         self.host, self.limits, self.stats = host, limits, stats
@@ -133,13 +133,13 @@ class Workspace:
         self.scheduler = Scheduler(self._traits())
 
     def resume(self) -> None:
-        """While no job is there: go on from what earlier runs have kept, if it still holds."""
+        """Go on from what earlier runs have kept, if it still holds. Call it while no job is there."""
         if kept := self.prefix_cache.take():
             self.scheduler = kept.scheduler
             self.runner.drop_cache(kept.pools)
 
     def rest(self) -> None:
-        """After the last job: hand what is kept to whichever run of this model comes next."""
+        """Hand what is kept to whichever run of this model comes next. Call it after the last job."""
         if self.scheduler.kept.pieces:
             try:
                 self.runner.forget_rows()
@@ -170,16 +170,14 @@ class Workspace:
         self.scheduler.add(jobs)
         bound = {rules for rules in {job.options.rules for job in jobs} if needs_host(rules)}
         self._need_host.update(job for job in jobs if job.options.rules in bound or _is_edited(job))
-        is_known = self.host.is_undisturbed and not (
-            self.prefix_cache.is_on or self.scheduler.running
-        )
+        is_fresh = not (self.prefix_cache.is_on or self.scheduler.running)
+        is_known = is_fresh and self.host.is_undisturbed  # no other jobs will come
         if is_known and self.accelerators.has_bursts and not self.stats.out_of_memory_count:
             self.runner.pools.reserved = self.scheduler.reservation(self.step_budget(Pace.BATCH))
         if size := self.choice.costs.state_bytes:  # a row needs two slots, and slot 0 is taken
             rows = min(len(self.scheduler), self.max_rows, self._memory // (4 * size))
-            self.runner.pools.states.expected = 1 + max(
-                2 * rows, rows + ROOM * any(job.options.rules.may_draft for job in jobs)
-            )
+            drafted = ROOM * any(job.options.rules.may_draft for job in jobs)
+            self.runner.pools.states.expected = 1 + rows + max(rows, drafted)
 
     def _note_target(self) -> None:
         self.stats.accelerators = self.accelerators.names
@@ -204,7 +202,7 @@ class Workspace:
             self._note_target()
 
     def step_budget(self, pace: Pace) -> StepBudget:
-        """The most that the next step may use."""
+        """Work out the most that the next step may use."""
         tokens = self.limits.chunk_size or self.accelerators.target.tokens_per_step
         budget = StepBudget(
             self.max_rows,
@@ -226,7 +224,7 @@ class Workspace:
         return STEPS if pace is Pace.BATCH else STREAMED_STEPS
 
     def _host_is_needed(self) -> bool:
-        """Whether the host must see each token of some running row before the next is drawn."""
+        """Tell whether the host must see each token of some running row before the next is drawn."""
         running = self.scheduler.running
         may_draft = len(running) <= MAX_DRAFTING and any(j.options.rules.may_draft for j in running)
         return may_draft or not self._need_host.isdisjoint(running)
@@ -243,13 +241,14 @@ class Workspace:
         return any(job.options.callbacks or _is_edited(job) for job in self._need_host)
 
     def can_plan_ahead(self, budget: StepBudget) -> bool:
-        """Whether there is a next burst that needs none of the tokens in flight."""
+        """Tell whether there is a next burst that needs none of the tokens in flight."""
         scheduler = self.scheduler
         if budget.steps == 1 or not scheduler:
             return False
         return not (scheduler.spent() or scheduler.must_evict(budget))
 
     def may_stay_in_flight(self, budget: StepBudget) -> bool:
+        """Tell whether the burst in flight may be read after the next is launched."""
         burst = self.in_flight
         is_of_use = burst and any(not job.finish_reason for job in burst.sampler.jobs)
         return bool(is_of_use) and budget.steps > 1 and not self._host_is_needed()
@@ -279,7 +278,7 @@ class Workspace:
         return MIN_SCORED if self.host.device.type == "cpu" else max(room, MIN_SCORED)
 
     def _add_drafts(self, plan: Plan) -> None:
-        """Let the rows of a narrow pass guess their next tokens."""
+        """Let the rows of a narrow pass draft their next tokens."""
         is_narrow = not (plan.prompts or plan.starting or self.throttle.is_frugal)
         if is_narrow and self.runner.verifies_drafts:
             drafts = self._drafter.propose(plan.jobs, self.host.vocabulary, self.host.max_positions)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..core.variant import BASE
 from . import compat
-from .code import is_users, package_of
+from .code import is_users, linear_is_patched, package_of
 from .patches import Patch
 
 # The LoRA layers that compute `base_layer(x) + lora_B(lora_A(x)) * scaling`.
@@ -98,9 +98,8 @@ def outermost_layers(model: nn.Module) -> dict[str, Any]:
         if is_layer(module):
             found.setdefault(module, name)
         else:
-            pending += reversed(
-                [(f"{name}.{n}".lstrip("."), one) for n, one in module.named_children()]
-            )
+            children = module.named_children()
+            pending += reversed([(f"{name}.{n}".lstrip("."), one) for n, one in children])
     return {name: layer for layer, name in found.items()}
 
 
@@ -147,19 +146,12 @@ def factors_of(layer: Any, names: Iterable[str | None]) -> list[Factors | None] 
     """
     if type(layer).__name__ not in _LINEAR or layer.lora_variant or layer.merged:
         return None
-    active = (
-        []
-        if layer.disable_adapters
-        else [*filter(layer.lora_A.__contains__, layer.active_adapters)]
-    )
+    enabled = () if layer.disable_adapters else layer.active_adapters
+    active = [name for name in enabled if name in layer.lora_A]
     parts = [*layer.lora_A.values(), *layer.lora_B.values()]
     if len(active) > 1 or not all(map(_is_bare_matrix, parts)):
         return None
-    if (
-        is_users(nn.Linear.forward)
-        or is_users(nn.functional.linear)
-        or any(compat.hook_tables(None))
-    ):
+    if linear_is_patched() or any(compat.hook_tables(None)):
         return None
     if any(map(any, map(compat.hook_tables, layer.lora_dropout.values()))):
         return None

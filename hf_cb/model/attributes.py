@@ -46,13 +46,14 @@ _UNREAD |= {*compat.OF_TRAINING, *compat.OF_KERNELS, compat.HOOKS_INSTALLED}
 _UNREAD |= {"__getstate__", "rope_deltas"}  # we set these while the model is borrowed
 _UNREAD |= {"generate"}  # it is no part of a pass
 # Objects of these place, shard or log, and change no result. Their state changes in every pass.
-_BOOKKEEPERS: tuple[str, ...] = (
+# The last holds how a checkpoint's weights were renamed.
+_BOOKKEEPERS = (
     "accelerate.",
     "deepspeed.",
     "torch.distributed.",
     "torch.utils.hooks",
+    "transformers.core_model_loading",
 )
-_BOOKKEEPERS += ("transformers.core_model_loading",)  # how a checkpoint's weights were renamed
 _NOT_OF_A_PASS = (GenerationConfig, logging.Logger, logging.LoggerAdapter)
 # Every model calls into these, so a function that the user has put there is part of the model.
 _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)
@@ -60,9 +61,8 @@ _SHARED = (torch, torch.Tensor, nn.functional, masking_utils)
 _IMPORTED = LIBRARIES | sys.stdlib_module_names - {"unittest"} | {"tqdm", "packaging", "PIL"}
 _OUTSIDE_A_PASS = ("generate", "__init__", "__setstate__")  # torch.compile wraps the last two
 _ABSENT = object()
-_unpatched: dict[
-    object, dict[str, Any]
-] = {}  # each of `_SHARED`, when it last had nothing patched in
+# Each of `_SHARED`, as it was when it last had nothing patched in.
+_unpatched: dict[object, dict[str, Any]] = {}
 
 
 class ByIdentity:
@@ -94,7 +94,7 @@ class Attributes:
     """One reading of a model. It holds on to the model, but its `facts` and `numbers` do not."""
 
     def __init__(self, model: nn.Module, attention: str | None, is_watched: bool) -> None:
-        """With `is_watched`, or with code of the user's, it keeps copies for `is_unchanged` and `restore`.
+        """Read the model. If it `is_watched` or has code of the user's, keep copies for `is_unchanged` and `restore`.
 
         Those are so many objects that making them in each call would set off full garbage collections.
         """
@@ -247,19 +247,16 @@ class Attributes:
                     self._read_module(value)
             else:
                 self._read(value)
-                if (
-                    isinstance(value, torch.Tensor) and value.numel() == 1
-                ):  # `==` goes by its number
+                # `==` would take another tensor with the same number for this one.
+                if isinstance(value, torch.Tensor) and value.numel() == 1:
                     self._variables.append((table, key, value))
 
     def _read_tensor(self, tensor: torch.Tensor) -> None:
         self.tensors.append(tensor)
         strides = tensor.layout is torch.strided and tensor.stride()
         self.facts += tensor.dtype, tensor.device, tuple(tensor.shape), strides
-        kind = type(tensor)
-        if kind not in (torch.Tensor, nn.Parameter) and kind is not compat.tensor_class(
-            tensor.device
-        ):
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+        if not (is_plain or type(tensor) is compat.tensor_class(tensor.device)):
             self._read_object(tensor)  # it is quantised or sharded
 
     def _read_module(self, module: nn.Module) -> None:
@@ -299,9 +296,8 @@ class Attributes:
             self._read(original)  # our passes skip the compiler
             return
         if package_of(function) in LIBRARIES:
-            self._read(
-                tuple(part for cell in cells for part in _settings_in(_value_of(cell, None)))
-            )
+            held = (_value_of(cell, None) for cell in cells)
+            self._read(tuple(part for value in held for part in _settings_in(value)))
             return
         self.is_complete = False
         if package_of(function) in sys.stdlib_module_names:

@@ -134,6 +134,7 @@ def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def digest(tensors: dict[str, torch.Tensor]) -> bytes:
+    """Hash named tensors, such as a picture or a source, so that equal ones can share their keys."""
     content = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         content.update(repr((name, tensor.dtype, tensor.shape)).encode())

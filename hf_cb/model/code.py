@@ -29,6 +29,11 @@ def is_users(code: object) -> bool:
     return any(package_of(layer) not in LIBRARIES for layer in layers)
 
 
+def linear_is_patched() -> bool:
+    """Tell whether the user has replaced the code that every `nn.Linear` runs."""
+    return is_users(nn.Linear.forward) or is_users(nn.functional.linear)
+
+
 def package_of(thing: object) -> str:
     """Name the package that holds its code. A wrapper's `__module__` would name that of what it wraps."""
     if isinstance(thing, FunctionType):

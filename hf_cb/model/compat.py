@@ -14,7 +14,7 @@ import jinja2.meta
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from transformers import (
     GenerationConfig,
     GenerationMixin,
@@ -26,15 +26,14 @@ from transformers import (
 )
 from transformers.utils import ModelOutput, chat_template_utils
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves"]
 
 Model: TypeAlias = PreTrainedModel  # one that can generate
 ModelInputs = dict[str, Any]
 T = TypeVar("T")
 
-ATTENTION_FIELD = (
-    "_attn_implementation_internal"  # of a config; setting it skips the property's checks
-)
+# Of a config. Setting it skips the property's checks.
+ATTENTION_FIELD = "_attn_implementation_internal"
 PREPARE_CACHE = "_prepare_cache_for_generation"  # a method of GenerationMixin
 # Methods of WhisperGenerationMixin.
 PREPARE_PROMPTS, NEEDS_RETRY = "_prepare_decoder_input_ids", "_need_fallback"
@@ -45,9 +44,8 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # set by the first pass t
 # may have one. transformers notes on the model for which mode they were attached.
 KERNEL_REPO, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
 OF_KERNELS = ("_kernels_mode", "_use_kernels")
-LEFT_BY_A_PASS = {
-    "MatmulLtState": "idx"
-}  # by class: bitsandbytes' outlier columns of its last input
+# By class: bitsandbytes' outlier columns of its last input.
+LEFT_BY_A_PASS = {"MatmulLtState": "idx"}
 # The ends of the names under which a class remembers something about itself.
 CLASS_CACHES = ("_cached_value", "_abc_impl")
 # Of an attention layer that adds a bias by distance: whether it has one, and its method for that.
@@ -383,9 +381,9 @@ def leaves_of(kind: type[T], nest: object) -> list[T]:
     """Find the things of this kind in nested lists, tuples and dicts."""
     if isinstance(nest, kind):
         return [nest]
-    parts = (
-        nest.values() if isinstance(nest, dict) else nest if isinstance(nest, tuple | list) else ()
-    )
+    if isinstance(nest, dict):
+        nest = list(nest.values())
+    parts = nest if isinstance(nest, tuple | list) else ()
     return [leaf for part in parts for leaf in leaves_of(kind, part)]
 
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Encoder:
-    """The encoder on its own, with its width, its vocabulary and its longest input."""
+    """The encoder on its own, with its width and its longest input."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -33,12 +33,6 @@ class Encoder:
         """The hidden size of its output."""
         config = getattr(self.module, "config", self.host.model.config)
         return int(getattr(config, "hidden_size", None) or config.get_text_config().hidden_size)
-
-    @cached_property
-    def vocabulary(self) -> int:
-        """The number of token ids that it knows, if it reads text."""
-        table = getattr(self.module, "embed_tokens", None) or self.host.model.get_input_embeddings()
-        return int(getattr(table, "num_embeddings", None) or self.host.vocabulary)
 
     @cached_property
     def max_positions(self) -> int | None:

@@ -24,6 +24,7 @@ from .compat import Model
 from .hooks import with_stand_ins
 from .hub_kernels import without_hub_kernels
 from .identity import Identity
+from .limits import input_vocabulary
 from .modes import in_eval_mode
 from .patches import ABSENT, Patch, owner, patch_stack, undoing
 from .ranks import Ranks
@@ -54,15 +55,15 @@ def lock_of(model: Model) -> threading.RLock:
 def cache_argument(model: Model) -> str:
     """Name the argument by which the model's `forward` takes a cache. It is empty if there is none."""
     arguments = inspect.signature(type(model).forward).parameters
-    return next(
-        (name for name in ("cache", "past_key_values", "cache_params") if name in arguments), ""
-    )
+    names = "cache", "past_key_values", "cache_params"
+    return next((name for name in names if name in arguments), "")
 
 
 class Host:
     """What one run knows of the user's model, and its one way to call it."""
 
     def __init__(self, model: Model, synced: bool = False) -> None:
+        """Read the model's layers. With `synced`, each pass waits for the other processes that share the model."""
         self.model = model
         self.is_undisturbed = True  # no code of the user's runs between passes, so nothing changes
         self.is_borrowed = False
@@ -78,9 +79,8 @@ class Host:
         self.text_config = model.config.get_text_config(decoder=True)
         self.device = _input_device(model)
         self.arguments = set(inspect.signature(type(model).forward).parameters)
-        self.arguments |= {"position_ids"} & set(
-            inspect.signature(model.get_decoder().forward).parameters
-        )
+        if "position_ids" in inspect.signature(model.get_decoder().forward).parameters:
+            self.arguments.add("position_ids")
         self.cache_argument = cache_argument(model)
         # A model with several axes of positions leaves those of its last batch there.
         self._no_deltas: list[Patch] = [
@@ -122,11 +122,7 @@ class Host:
     @cached_property
     def vocabulary(self) -> int:
         """The number of token ids that the decoder takes."""
-        if self.model.config.is_encoder_decoder:
-            words = getattr(self.model.get_decoder(), "embed_tokens", None)
-        else:
-            words = self.model.get_input_embeddings()
-        return int(getattr(words, "num_embeddings", None) or self.text_config.vocab_size)
+        return input_vocabulary(self.model)
 
     @cached_property
     def weights(self) -> int:
@@ -276,11 +272,8 @@ def _input_device(model: Model) -> torch.device:
     for module in (model, model.get_input_embeddings()):
         if device := compat.execution_device(module):
             return device
-    return (
-        torch.device("cpu")
-        if model.device.type == "meta" and hasattr(model, "hf_device_map")
-        else model.device
-    )
+    is_offloaded = model.device.type == "meta" and hasattr(model, "hf_device_map")
+    return torch.device("cpu") if is_offloaded else model.device
 
 
 def _eagerly(forward: Callable[[], T]) -> T:

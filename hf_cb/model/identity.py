@@ -1,7 +1,7 @@
 """The one answer to "has the model changed?".
 
 It comes at three depths: the model's code and attributes (`key`), where its tensors lie (`places`),
-and what they hold (`content`). Whatever we keep of a model is filed under these, in `kept.py`.
+and what they hold (`content`). Whatever we keep of a model is filed under these, in `record.py`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Identity:
     """
 
     def __init__(self, model: Model, device: torch.device, is_watched: bool = False) -> None:
-        """Unless it `is_watched`, `is_current` may be false though nothing has changed."""
+        """Read the model. Unless it `is_watched`, `is_current` may be false though nothing has changed."""
         self._model, self._device, self._modes = model, device, _modes(device)
         attention = compat.attention_name(model.config.get_text_config(decoder=True))
         self._attributes = attributes = Attributes(model, attention, is_watched)
@@ -90,10 +90,6 @@ class Identity:
 
     def restore_attributes(self) -> None:
         self._attributes.restore()
-
-    @property
-    def addresses(self) -> tuple[int, ...]:
-        return tuple(map(torch.Tensor.data_ptr, self._readable))
 
     @cached_property
     def can_read_content(self) -> bool:

@@ -1,4 +1,4 @@
-"""The modes that a pass runs in: autocast, and eval mode for a model that trains."""
+"""The modes that a pass runs in: autocast on or off, and eval mode for a model that trains."""
 
 from __future__ import annotations
 
@@ -75,6 +75,7 @@ def _state_in_training(module: nn.Module) -> dict[str, Any]:
 
 
 def without_autocast(device: torch.device, action: Callable[[], T]) -> T:
+    """Run an action with autocast off, as a recording needs: it holds the casts as operations of their own."""
     if not torch.is_autocast_enabled(device.type):
         return action()
     return without(partial(torch.set_autocast_enabled, device.type), True, action)

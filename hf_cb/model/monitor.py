@@ -18,9 +18,7 @@ from .identity import Identity, Key
 class _Reading(NamedTuple):
     key: Key
     places: list[object]
-    values: dict[
-        int, Download
-    ]  # of the parts of the sample that have been read since the last change
+    values: dict[int, Download]  # of the sample's parts that have been read since the last change
 
     def has_layout_of(self, identity: Identity) -> bool:
         return identity.has_attributes_of(self.key) and identity.places == self.places
@@ -38,7 +36,7 @@ class Monitor:
     """The watch over one model for as long as a generator lasts. Ask it while the model is borrowed."""
 
     def __init__(self, is_wide: bool = False) -> None:
-        """With `is_wide`, checks take turns to read a value from every row and every column."""
+        """Start with no change seen. With `is_wide`, checks take turns to read every row and every column."""
         self.count = 0  # of the changes that it has seen
         self.epoch = 0  # it also moves on where a change cannot be ruled out
         self._is_wide, self._turn = is_wide, 0

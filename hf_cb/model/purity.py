@@ -39,18 +39,8 @@ _INSTRUCTIONS = tuple(
     TO_BOOL BUILD_ LIST_ DICT_MERGE UNPACK_ CALL PRECALL KW_NAMES PUSH_NULL RETURN_VALUE RETURN_CONST
     JUMP POP_ NOT_TAKEN GET_ITER FOR_ITER END_FOR COPY SWAP ROT_ DUP_ RESUME NOP EXTENDED_ARG""".split()
 )
-_VALUES = (
-    NoneType,
-    EllipsisType,
-    bool,
-    int,
-    float,
-    str,
-    slice,
-    np.number,
-    torch.dtype,
-    torch.device,
-)
+_NUMBERS = (bool, int, float, np.number)
+_VALUES = (*_NUMBERS, NoneType, EllipsisType, str, slice, torch.dtype, torch.device)
 _NAMESPACES = (torch, torch.linalg, nn, nn.functional, math)
 _BUILTINS = (isinstance, abs, tuple, list, torch.Tensor)
 _OF_OUTPUTS = frozenset(["logits", "last_hidden_state"])  # the fields of what a model returns
@@ -94,9 +84,8 @@ def _summary(code: CodeType) -> _Summary:
         for step in steps
     )
     is_allowed = all(step.opname.startswith(_INSTRUCTIONS) for step in steps)
-    return _Summary(
-        is_allowed and set(names_in(code)) <= attributes | variables, attributes, variables, writes
-    )
+    is_allowed &= set(names_in(code)) <= attributes | variables
+    return _Summary(is_allowed, attributes, variables, writes)
 
 
 @cache

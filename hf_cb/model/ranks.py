@@ -17,11 +17,9 @@ def needs_sync(model: Model, synced_gpus: bool | None) -> bool:
     """Tell whether processes must keep in step, by stock's reading of `synced_gpus`."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
-    return (
-        bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))
-        if synced_gpus is None
-        else synced_gpus
-    )
+    if synced_gpus is not None:
+        return synced_gpus
+    return bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))
 
 
 class Ranks:

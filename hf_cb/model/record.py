@@ -41,6 +41,7 @@ by_model: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDic
 
 
 def record_of(model: nn.Module) -> ModelRecord:
+    """Return the model's record, which lasts as long as the model."""
     return by_model.setdefault(model, ModelRecord())
 
 

@@ -49,9 +49,8 @@ def _depends_on_length(module: torch.nn.Module) -> bool:
     kinds = str(vars(module).get("rope_type", ""))
     if "dynamic" in kinds or "longrope" in kinds:
         return True
-    return kinds not in ("", "default") and "long_mscale" in str(
-        getattr(module.config, "rope_parameters", "")
-    )
+    is_scaled = kinds not in ("", "default")
+    return is_scaled and "long_mscale" in str(getattr(module.config, "rope_parameters", ""))
 
 
 def _length_at_which_cache_is_dropped(model: Model) -> int | None:
@@ -93,16 +92,12 @@ def _embed(
     parts = []
     for horizon, tokens in groups.items():
         # One more position, at the horizon, sets the frequencies; its own result is dropped.
-        positions = torch.cat(
-            [flat[..., tokens], torch.full_like(flat[..., :1], horizon - 1)], dim=-1
-        )
+        at_horizon = torch.full_like(flat[..., :1], horizon - 1)
+        positions = torch.cat([flat[..., tokens], at_horizon], dim=-1)
         result = _fresh(module, x, positions, *args, **kwargs)
-        parts.append(
-            [table[0, :-1] for table in (result if isinstance(result, tuple) else (result,))]
-        )
-    order = torch.tensor(
-        [token for tokens in groups.values() for token in tokens], device="cpu"
-    ).argsort()
+        parts.append([table[0, :-1] for table in compat.tensors_in(result)])
+    grouped = [token for tokens in groups.values() for token in tokens]
+    order = torch.tensor(grouped, device="cpu").argsort()
     tables = [
         torch.cat(pieces)[order].unflatten(0, position_ids.shape[-2:])
         for pieces in zip(*parts, strict=True)

@@ -1,1 +1,1 @@
-"""Ops are the functions of a model that we take over, such as attention and linear products."""
+"""The functions of a model that we take over, such as attention and linear products."""

@@ -1,4 +1,4 @@
-"""Attention is the op that keeps the rows of a pass apart. `interface.py` patches it in."""
+"""Attention, the op that keeps the rows of a pass apart. `interface.py` patches it in."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ DUMMY_DISTANCES = 801  # of a made-up bias; more than any made-up pass needs
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """This op stores a layer's new keys and values, and lets each token attend to its own row.
+    """The storing of a layer's new keys and values, and each token's attention to its own row.
 
-    Its arguments are a `AttentionCall`'s query, key, value, sinks and bias. Its state is the pack's pools.
+    Its arguments are an `AttentionCall`'s query, key, value, sinks and bias. Its state is the pack's pools.
     """
 
     layer: int

@@ -92,12 +92,12 @@ def noise(*shape: int, seed: int = 0) -> torch.Tensor:
 
 
 class Unsupported(ValueError):
-    """The model does something that this runner cannot reproduce."""
+    """The error of a runner that cannot reproduce something that the model does."""
 
 
 class WindowOnlyInCache(Unsupported):
-    """No mask has the window: the cache forgets, so how a prompt is cut up changes the result."""
+    """A sliding window that no mask has: the cache forgets, so how a prompt is cut up changes the result."""
 
 
 class CannotReplay(Exception):
-    """A pass depends on something that a recording would miss. The message says what, to the user."""
+    """The error of a pass that depends on something that a recording would miss. Its message is for the user."""

@@ -16,6 +16,7 @@ from transformers.masking_utils import bidirectional_mask_function
 
 from ..core.source import SourceView
 from ..core.window import Window
+from ..model.compat import tensors_in
 from ..model.patches import owner
 from . import interface
 from .base import Unsupported
@@ -72,7 +73,7 @@ def _attention(
         return query.new_zeros((1, 1, query.shape[1], value.shape[3])), None
 
     is_across = stage == "decoder" and attention_mask is None
-    if is_across:  # the back end needs only their shape
+    if is_across:  # the op needs only their shape
         assert pack.latest
         key, value = pack.latest.key, pack.latest.value
     table = position_bias.table if isinstance(position_bias, Bias) else None
@@ -80,9 +81,7 @@ def _attention(
     if table is not None:
         is_barred = is_across or call.softcap is not None
     else:  # where T5 has no bias, it passes zeros
-        is_barred = (
-            pack.is_trial and isinstance(position_bias, torch.Tensor) and bool(position_bias.any())
-        )
+        is_barred = pack.is_trial and any(one.any() for one in tensors_in(position_bias))
     if is_barred:
         raise Unsupported("its attention takes `position_bias`")
     if attention_mask:

@@ -56,13 +56,10 @@ def config_patches(modules: list[nn.Module]) -> list[Patch]:
     if not (layers and experts.can_take_over(layers)):
         return []
     experts.REGISTRY.register(NAME, _in_pack)
+    names = {id(one.config): (one.config, experts.implementation_of(one)) for one in layers}
     return [
-        (
-            vars(layer.config),
-            compat.EXPERTS_FIELD,
-            ReplacedName(experts.implementation_of(layer), NAME),
-        )
-        for layer in {id(layer.config): layer for layer in layers}.values()
+        (vars(config), compat.EXPERTS_FIELD, ReplacedName(name, NAME))
+        for config, name in names.values()
     ]
 
 

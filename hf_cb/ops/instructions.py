@@ -111,9 +111,8 @@ def _reduction(
 def _concatenation(result: View, parts: list[View], axis: int = 0) -> list[Instruction]:
     copies, offset = [], result.offset
     for part in parts:
-        copies.append(
-            Instruction("clone", replace(result, shape=part.shape, offset=offset), (part,))
-        )
+        target = replace(result, shape=part.shape, offset=offset)
+        copies.append(Instruction("clone", target, (part,)))
         offset += part.shape[axis] * result.strides[axis]
     return copies
 
@@ -121,9 +120,6 @@ def _concatenation(result: View, parts: list[View], axis: int = 0) -> list[Instr
 def _broadcast(argument: Any, result: View) -> View | float:
     if not isinstance(argument, View):
         return float(argument)
-    own = [
-        stride * (size > 1) for size, stride in zip(argument.shape, argument.strides, strict=True)
-    ]
-    return replace(
-        argument, shape=result.shape, strides=(*[0] * (len(result.shape) - len(own)), *own)
-    )
+    own = [step * (size > 1) for size, step in zip(argument.shape, argument.strides, strict=True)]
+    missing = [0] * (len(result.shape) - len(own))
+    return replace(argument, shape=result.shape, strides=(*missing, *own))

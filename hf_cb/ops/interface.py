@@ -102,8 +102,8 @@ class PastLength:
         self.positions = positions
 
     def __add__(self, other: object) -> torch.Tensor:
-        if not isinstance(other, torch.Tensor) or other.tolist() != list(
-            range(len(self.positions))
+        if not (
+            isinstance(other, torch.Tensor) and other.tolist() == [*range(len(self.positions))]
         ):
             raise Unsupported("it takes positions from the length of the cache, which rows share")
         return self.positions.to(other)

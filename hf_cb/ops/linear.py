@@ -1,4 +1,4 @@
-"""The product of each token with a weight, which a recording shows as one of PyTorch's operations."""
+"""The ops of linear layers and of LoRA, which lowering finds among PyTorch's operations in a recording."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.nn.functional import linear
 
 from ..model import compat
@@ -20,7 +19,7 @@ DUMMY_OUTPUTS = 70  # of a weight, on which a kernel is checked
 
 @dataclass(frozen=True)
 class Linear(Op):
-    """This op computes `x @ weight.T + bias`. Its arguments have one dtype, and dense rows."""
+    """The product `x @ weight.T + bias`. Its arguments have one dtype, and dense rows."""
 
     is_tokenwise = True
 
@@ -38,7 +37,7 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class LowRank(Op):
-    """`x @ down.T @ up.T * scale`, in the dtype of the factors.
+    """LoRA's term `x @ down.T @ up.T * scale`, in the dtype of the factors.
 
     Its arguments are `x`, `choices`, `down`, `up` and `owners`. With `[tokens, 1]` choices, the factors
     hold several adapters side by side, and a token uses only the ranks whose owner it has chosen.
@@ -52,9 +51,8 @@ class LowRank(Op):
     def run(self, pack: Any, *tensors: Any) -> torch.Tensor:
         x, choices, down, up, owners = tensors
         small = linear(x.to(down.dtype), down)
-        return (
-            linear(small if choices is None else small.where(choices == owners, 0), up) * self.scale
-        )
+        own = small if choices is None else small.where(choices == owners, 0)
+        return linear(own, up) * self.scale
 
     def blank(self, *tensors: Any) -> torch.Tensor:
         return tensors[3].new_zeros((len(tensors[0]), len(tensors[3])))
@@ -64,7 +62,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 
 class Scaling(NamedTuple):
-    """A scaling turns the integers of a quantised weight into numbers, by `(integer - zero) * scale`.
+    """The way from the integers of a quantised weight to its numbers: `(integer - zero) * scale`.
 
     Both tensors are `[outputs, groups]`, and each row of integers is cut into that many equal groups.
     """
@@ -82,10 +80,10 @@ class Scaling(NamedTuple):
 def library_product(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """oneDNN's, with the operands swapped: it then lays out the small one anew, not the large one."""
+    """Multiply with oneDNN, if it can. With the operands swapped, it lays out the small one anew, not the weight."""
     has_it = torch.backends.mkldnn.is_available() and x.numel() > x.shape[-1]
     if not (has_it and (x.dtype is torch.float32 or compat.onednn_has_bfloat16())):
-        return nn.functional.linear(x, weight, bias)
+        return linear(x, weight, bias)
     swapped = compat.onednn_product(x.reshape(-1, x.shape[-1]), None)(weight)
     result = swapped.T.contiguous().view(*x.shape[:-1], -1)
     return result if bias is None else result.add_(bias)

@@ -79,12 +79,8 @@ def _convolve(
     activation: str | None = None,
     **_: Any,
 ) -> Tensor:
-    if (
-        conv.dilation != (1,)
-        or conv.weight.shape[1] != 1
-        or conv.kernel_size[0] < 2
-        or len(hidden) != 1
-    ):
+    is_depthwise = conv.dilation == (1,) and conv.weight.shape[1] == 1
+    if not is_depthwise or conv.kernel_size[0] < 2 or len(hidden) != 1:
         raise Unsupported("its convolution is not a plain one over each channel")
     pack, bias = current_pack(), None if conv.bias is None else _wide(conv.bias)
     op, taps = Convolution(pack.next_state()), _wide(conv.weight[:, 0].T)

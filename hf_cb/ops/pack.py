@@ -1,4 +1,4 @@
-"""A pack is one forward pass of the packed runner, as the model's layers meet it."""
+"""The pack: one forward pass of the packed runner, as the model's layers meet it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ DUMMY_ROOM = 5  # slots for each
 
 
 class Pattern(NamedTuple):
-    """A pattern is a mask that the model asks for."""
+    """A mask that the model asks for."""
 
     function: Callable[..., torch.Tensor]  # of a row, a head, a query and a key
     device: torch.device | None
@@ -45,7 +45,7 @@ class _Memo(dict[Any, BlockTable]):
 
 
 class Pack:
-    """A pack leads the ops of one pass to the rows' state, and carries further tensors in and out.
+    """The way from the ops of one pass to the rows' state, and of further tensors into and out of the pass.
 
     Patches within the pass reach it through `current_pack()`. They work alike whether the pass runs
     live or is replayed, if they keep to this:
@@ -148,7 +148,7 @@ class Pack:
         return self.kernels(op, self, *tensors)
 
     def mask(self, pattern: Pattern, read: Callable[[], Window]) -> Window | Pattern:
-        """Masks are the same in every pass, so only the first needs to `read` them."""
+        """Return the window of the next mask that the model asks for. Only the first pass needs to `read` it."""
         if self.masks == len(self.windows):
             self.windows.append(read())
         self.masks += 1
@@ -176,6 +176,7 @@ class Pack:
 
 
 def current_pack() -> Pack:
+    """Return the pack of the pass that this thread is running."""
     pack = owner.pack
     if not isinstance(pack, Pack):
         raise RuntimeError(

@@ -19,7 +19,7 @@ class PicturePack(Pack):
     """A pack that attends as for text, and then again for each segment whose mask differs from that."""
 
     def __init__(self, pack: Pack, segments: list[Segment], layers: list[Window]) -> None:
-        """`layers` has the window of each: a mask for pictures does not tell it."""
+        """Take over a pack. `layers` has the window of each layer, which a mask for pictures does not tell."""
         vars(self).update(vars(pack))
         self.layers = layers
         ends = accumulate(segment.last - segment.first for segment in segments)
@@ -77,5 +77,4 @@ class ListeningPack(Pack):
     def attend(self, call: AttentionCall, window: Window | Pattern) -> torch.Tensor:
         assert isinstance(window, Window)
         self.layers.append(window)
-        self.calls += 1
-        return call.value.new_zeros(1, 1, call.query.shape[1], call.value.shape[3])
+        return super().attend(call, window)

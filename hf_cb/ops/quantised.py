@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..model import compat
-from ..model.code import is_users, package_of
+from ..model.code import is_users, linear_is_patched, package_of
 from ..model.modes import autocast_dtype, under_autocast
 from ..model.patches import Patch, replace_forward
 from .base import Apply, CannotReplay, Op
@@ -27,7 +27,7 @@ _LIBRARIES = ("torchao", "bitsandbytes")
 
 @dataclass(frozen=True)
 class QuantisedLinear(Linear):
-    """`x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
+    """The product `x @ weight.T + bias`, from `x`, the integers, the bias and their `Scaling`."""
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         x, integers, bias, *scaling = tensors
@@ -48,9 +48,8 @@ class OpaqueLayer(Op):
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         layer = pack.modules[self.index]
-        return under_autocast(
-            tensors[0].device, self.autocast, partial(type(layer).forward, layer, *tensors)
-        )
+        forward = partial(type(layer).forward, layer, *tensors)
+        return under_autocast(tensors[0].device, self.autocast, forward)
 
     def blank(self, *tensors: Any) -> torch.Tensor:
         return super().blank(self.run(current_pack(), *tensors))
@@ -61,9 +60,8 @@ def is_quantised_layer(module: nn.Module) -> bool:
     if compat.children_of(module) or "forward" in vars(module):
         return False
     parts = (type(module), *map(type, module.parameters(recurse=False)))
-    return any(package_of(part) in _LIBRARIES for part in parts) and not is_users(
-        type(module).forward
-    )
+    is_quantised = any(package_of(part) in _LIBRARIES for part in parts)
+    return is_quantised and not is_users(type(module).forward)
 
 
 def live_patches(modules: list[nn.Module], apply: Apply) -> list[Patch]:
@@ -98,9 +96,7 @@ def _weight_only(layer: nn.Module) -> _Weight | None:
     if type(layer) is not nn.Linear:
         return None
     weight: Any = layer.weight
-    if package_of(type(weight)) != "torchao":
-        return None
-    if is_users(nn.Linear.forward) or is_users(nn.functional.linear):
+    if package_of(type(weight)) != "torchao" or linear_is_patched():
         return None
     name, parts = type(weight).__name__, vars(weight)
     if _quantises_input(weight) or parts.get("act_pre_scale") is not None:

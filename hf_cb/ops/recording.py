@@ -1,4 +1,4 @@
-"""This module defines a recording: the operations of a pass, as what they do to a single token."""
+"""A recording: the operations of a pass, as what they do to a single token."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .views import Constant, View, replaced
 
 
 class Operation(NamedTuple):
-    """An operation is a call of one of PyTorch's functions that acts on each token alone."""
+    """A call of one of PyTorch's functions that acts on each token alone."""
 
     function: Any
     arguments: tuple[Any, ...]  # with views for tensors
@@ -30,7 +30,7 @@ class Operation(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A node is a call of one of our ops, into which the recording does not look."""
+    """A call of one of our ops, into which the recording does not look."""
 
     op: Op
     arguments: tuple[View | None, ...]
@@ -43,7 +43,7 @@ class Node(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """A recording leads from a pass's per-token inputs to its logits and its further outputs."""
+    """The way from a pass's per-token inputs to its logits and its further outputs."""
 
     ids: View
     positions: View

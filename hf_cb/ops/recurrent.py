@@ -1,4 +1,4 @@
-"""These ops keep the rows of a pass apart in recurrent layers. `mixers.py` patches them in.
+"""The ops that keep the rows of a pass apart in recurrent layers. `mixers.py` patches them in.
 
 Their state lies in the pack's pool of states. `plain/recurrent.py` defines what they compute.
 """
@@ -20,15 +20,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """This op convolves each channel with its own last inputs. It takes `x`, the taps and the bias."""
+    """The convolution of each channel with its own last inputs. It takes `x`, the taps and the bias."""
 
     layer: int  # among the recurrent ops of a pass
 
     def run(self, pack: Pack, *tensors: Any) -> torch.Tensor:
         x, taps, bias = tensors
-        states = pack.pools.states.layer(
-            self.layer, (len(taps) - 1, x.shape[1]), taps.dtype, x.device
-        )
+        shape = len(taps) - 1, x.shape[1]
+        states = pack.pools.states.layer(self.layer, shape, taps.dtype, x.device)
         return recurrent.convolve(x, taps, bias, states, pack.state_table)
 
     def arranged(self, *tensors: Any) -> tuple[Any, ...]:
@@ -37,7 +36,7 @@ class Convolution(Op):
 
     @staticmethod
     def is_regular(x: View, taps: View, bias: View | None) -> bool:
-        """Whether the arguments have the forms that kernels take for granted."""
+        """Tell whether the arguments have the forms that kernels take for granted."""
         channels = taps.shape[1:]
         has_constants = _is_constant(taps, taps.shape) and _is_constant(bias, channels)
         return x.has_dense_rows and x.shape[1:] == channels and has_constants
@@ -45,7 +44,7 @@ class Convolution(Op):
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """This op runs a linear recurrence: one of Mamba's scans, or a delta rule. It takes `ScanInputs`."""
+    """A linear recurrence: one of Mamba's scans, or a delta rule. It takes `ScanInputs`."""
 
     layer: int
     own: recurrent.DeltaRule | None = None
@@ -66,7 +65,7 @@ class Scan(Op):
         return tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
     def dummy_arguments(self, tokens: int, *tensors: Any) -> tuple[Any, ...]:
-        """Keep the state bounded: keys are short, it decays, and strengths lie between 0 and 1."""
+        """Make up arguments that keep the state bounded: short keys, a decay, and strengths from 0 to 1."""
         query, key, value, decay, strength, rates = super().dummy_arguments(tokens, *tensors)
         decay = decay.abs() * (-0.1 if rates is None else 0.1)  # rates are negative
         strength = None if strength is None else strength.sigmoid()
@@ -74,7 +73,7 @@ class Scan(Op):
 
     @staticmethod
     def is_regular(*views: Any) -> bool:
-        """Whether the arguments have the forms that kernels take for granted: dense, and in float32."""
+        """Tell whether the arguments have the forms that kernels take for granted: dense, and in float32."""
         _, key, value, decay, _, rates = views
         (_, heads, values), (_, shared, keys), decays = value.shape, key.shape, decay.shape[2:]
         shapes = key.shape, key.shape, value.shape, (1, heads, *decays), (1, heads)

@@ -1,4 +1,4 @@
-"""Taps, which steer or capture a module's output, with other settings for each token of a pass."""
+"""Steering and capture: taps on the outputs of modules, with other settings for each token of a pass."""
 
 from __future__ import annotations
 
@@ -105,10 +105,8 @@ def _tap(taps: Taps, sites: list[Site], call: Callable[..., Any], *args: Any, **
 def _tapped(output: Any, site: Site, taps: Taps, pack: Pack) -> Any:
     key, tensor = first_tensor(output)
     by_token = tensor.movedim(site.axis, 1) if tensor is not None and site.axis > 1 else tensor
-    if by_token is None or site.width not in (
-        by_token.shape[1:].numel(),
-        by_token.shape[2:].numel(),
-    ):
+    widths = () if by_token is None else (by_token.shape[1:].numel(), by_token.shape[2:].numel())
+    if by_token is None or site.width not in widths:
         _fail_users_of(site, pack)
         return output
     hidden = unchanged = by_token.reshape(1, -1, site.width)

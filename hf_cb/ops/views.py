@@ -1,4 +1,4 @@
-"""These records stand for tensors in a recording.
+"""The records that stand for tensors in a recording.
 
 Kernels get bare addresses and can check nothing, so the records hold all that they rely on.
 """
@@ -16,7 +16,7 @@ from ..model import compat
 
 
 class TensorForm(NamedTuple):
-    """A form is all of a tensor but its values and its address."""
+    """All of a tensor but its values and its address."""
 
     kind: type
     dtype: torch.dtype
@@ -25,7 +25,7 @@ class TensorForm(NamedTuple):
     strides: tuple[int, ...] | None  # None if it has none, as a sparse tensor
 
     def fits(self, tensor: torch.Tensor, free_axis: int | None = None) -> bool:
-        """Whether the tensor has this form, or else differs only in the length of `free_axis`.
+        """Tell whether the tensor has this form, or else differs only in the length of `free_axis`.
 
         In that case it must be contiguous.
         """
@@ -44,7 +44,7 @@ def form_of(tensor: torch.Tensor) -> TensorForm:
 
 @dataclass(eq=False)
 class Buffer:
-    """A buffer holds so many elements for each token of a pass."""
+    """Memory with so many elements for each token of a pass."""
 
     dtype: torch.dtype
     size: int
@@ -56,7 +56,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Constant:
-    """A constant is the same for all tokens: the model's tensor of that index, or made from others."""
+    """A tensor that is the same for all tokens: the model's of that index, or one made from others."""
 
     source: int | Callable[..., Any]
     arguments: tuple[Any, ...] = ()
@@ -72,7 +72,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class View:
-    """A view is a whole constant, or the part of a buffer that belongs to one token.
+    """A whole constant, or the part of a buffer that belongs to one token.
 
     The `axis` of tokens has only that token's `rows` here, mostly one. Strides count within one token's elements.
     """
@@ -106,13 +106,13 @@ class View:
         return is_matrix and 1 in (self.shape[1], self.strides[1])
 
     def is_dense(self, shape: tuple[int, ...]) -> bool:
-        """Whether it has this shape, and its elements lie side by side in order."""
+        """Tell whether it has this shape, and its elements lie side by side in order."""
         strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         pairs = zip(shape, self.strides, strides, strict=False)
         return self.shape == shape and all(size == 1 or own == dense for size, own, dense in pairs)
 
     def is_whole(self, shape: tuple[int, ...]) -> bool:
-        """Whether it is dense in this shape, and all of its buffer."""
+        """Tell whether it is dense in this shape, and all of its buffer."""
         return self.axis is not None and self.step == math.prod(shape) and self.is_dense(shape)
 
     @property
@@ -144,8 +144,10 @@ def view_of(tensor: torch.Tensor, axis: int | None, index: int) -> View:
 
 def replaced(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """Replace the things of one kind in the arguments of an operation. It is much quicker than a pytree."""
-    if type(nest) is kind:
+    if isinstance(nest, kind):
         return replace(nest)
     if type(nest) is dict:
         return {name: replaced(one, kind, replace) for name, one in nest.items()}
-    return [replaced(one, kind, replace) for one in nest] if type(nest) in (list, tuple) else nest
+    if type(nest) in (list, tuple):
+        return type(nest)([replaced(one, kind, replace) for one in nest])
+    return nest

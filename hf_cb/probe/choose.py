@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ..backends.switches import read_switches
+from ..cache import Pools
 from ..cache.memory import is_out_of_memory, return_freed_pages
 from ..core.fallback import Fallback
 from ..core.job import Job
@@ -167,25 +168,20 @@ def _fault_in_packing(host: Host) -> Fault:
 
 def _try_runners(host: Host) -> Choice:
     texts = _texts(host)
-    has_encoder, trace = (
-        host.model.config.is_encoder_decoder,
-        lru_cache(lambda: BatchTrace(host).take()),
-    )
+    has_encoder = host.model.config.is_encoder_decoder
+    trace = lru_cache(lambda: BatchTrace(host).take())
     try:
         expected, cache = _despite_one_shortage(partial(_reference, host, texts))
     except Exception as error:
         if not has_encoder or is_out_of_memory(error):
             raise
-        return Choice(
-            kinds.STOCK_STEPS, f"it needs more than the probe can make up ({error!r:.80})"
-        )
+        why = f"it needs more than the probe can make up ({error!r:.80})"
+        return Choice(kinds.STOCK_STEPS, why)
     if has_encoder and trace().counts_tokens:  # the probe has too few to fill an expert
-        return Choice(
-            kinds.APART, "it counts the tokens of a pass, as experts of limited capacity do"
-        )
+        why = "it counts the tokens of a pass, as experts of limited capacity do"
+        return Choice(kinds.APART, why)
     cache = getattr(cache, "self_attention_cache", cache)
-    layers = getattr(cache, "layers", ())
-    states, tolerance = _states(cache), _tolerance(host, expected, cache)
+    tolerance = _tolerance(host, expected, cache)
 
     def agrees(logits: torch.Tensor) -> bool:
         """Allow for layers that round more coarsely than the logits show, as quantised ones do."""
@@ -201,37 +197,41 @@ def _try_runners(host: Host) -> Choice:
             continue
         outcome = _try(kind, host, texts, agrees)
         if isinstance(outcome, Runner):
-            token_bytes = outcome.pools.token_bytes()
-            break
+            return Choice(kind, reason, *_costs(kind, outcome.pools, cache, expected.shape[1]))
         problem = outcome
         if kind.refills:
             reason = str(problem)
-    else:
-        kind, token_bytes = kinds.STOCK_STEPS if has_encoder else kinds.STATEFUL, {}
+    kind = kinds.STOCK_STEPS if has_encoder else kinds.STATEFUL
+    return Choice(kind, reason, *_costs(kind, Pools(), cache, expected.shape[1]))
+
+
+def _costs(
+    kind: RunnerKind, pools: Pools, cache: object, vocabulary: int
+) -> tuple[Traits, dict[str, float]]:
+    """Measure a runner's memory, from its `pools` and stock's `cache`, with each device's share of it."""
+    layers, states, token_bytes = getattr(cache, "layers", ()), _states(cache), pools.token_bytes()
     length = sum(SHAPES[-1]) - 1
     sizes = [state.nbytes for state in states if state.ndim == 4 and state.shape[2] == length]
     keys = sum(sizes)
     recurrent = sum(state.nbytes for state in states) - keys
     if not kind.refills and keys:
         token_bytes = {FULL: keys // length}
-    sampling = 6 * 4 * expected.shape[1]  # a few float32 copies of the logits
+    sampling = 6 * 4 * vocabulary  # a few float32 copies of the logits
     costs = Traits(token_bytes, row_bytes=2 * recurrent + sampling, state_bytes=recurrent)
     if kind.runner is PaddedRunner:  # one layer's keys and values, and the model's copy of them
         indexed = compat.tensors_in([vars(layer).get(INDEXED[0]) for layer in layers])
         copied = 4 * max(sizes, default=0) + 2 * sum(tensor.nbytes for tensor in indexed)
         costs = replace(costs, padding_bytes=copied // length)
+    scanned = compat.tensors_in([vars(layer).get(TENSORS[1]) for layer in layers])
     if kind.runner is PackedRunner:  # our ops have one formula for prompts and for decoding
-        own = cast(Runner, outcome).pools.states.slot_bytes
+        own = pools.states.slot_bytes
         costs = replace(costs, row_bytes=2 * own + sampling, state_bytes=own)
-    elif any(
-        tensor.numel() for tensor in compat.tensors_in([vars(x).get(TENSORS[1]) for x in layers])
-    ):
+    elif any(tensor.numel() for tensor in scanned):
         costs = replace(costs, steps_differ=True)
     held: Counter[str] = Counter()
     for state in states:
         held[str(state.device)] += state.nbytes
-    shares = {device: size / held.total() for device, size in held.items() if size}
-    return Choice(kind, reason, costs, shares)
+    return costs, {device: size / held.total() for device, size in held.items() if size}
 
 
 def _try(
@@ -341,14 +341,10 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def is_reduced_precision(host: Host, seen: list[torch.Tensor]) -> bool:
-    tensor_cores = (
-        host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    return (
-        tensor_cores
-        or any(t.is_floating_point() and t.dtype.itemsize < 4 for t in seen)
-        or host.model.dtype.itemsize < 4
-    )
+    """Tell whether a pass rounds to less than float32, by the model and some tensors that it has made."""
+    has_tf32 = host.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    dtypes = (host.model.dtype, *(tensor.dtype for tensor in seen if tensor.is_floating_point()))
+    return has_tf32 or any(dtype.itemsize < 4 for dtype in dtypes)
 
 
 def _fails(action: Callable[[], object]) -> bool:

@@ -13,6 +13,7 @@ from ..core.source import Source
 from ..model import compat
 from ..model.encoder import Encoder, as_output
 from ..model.host import Host
+from ..model.limits import input_vocabulary
 from ..ops.base import noise
 from ..replay.trace import Trace, free_primes
 from ..runners.cohorts import sourced_inputs
@@ -33,7 +34,7 @@ def dummy_source(host: Host, number: int) -> Source | None:
     if compat.encoder_input(host.model) != "input_ids":
         states = noise(1, size, Encoder(host).width, seed=number).to(host.device, host.model.dtype)
         return Source({}, size, key, encoded=as_output(states))
-    words = Encoder(host).vocabulary
+    words = input_vocabulary(host.model, of_encoder=True)
     ids = [words // 4 + 104_729 * (i + 10 * number) % max(words // 2, 1) for i in range(size)]
     inputs = {"input_ids": host.tensor([ids]), "attention_mask": host.tensor([[1] * size])}
     return Source(inputs, size, key, tuple(ids))
@@ -103,13 +104,8 @@ class BatchTrace(Trace):
     @property
     def precision(self) -> str:
         """How coarse the narrowest numbers are into which it turns the tokens' floats."""
-        sizes = {
-            value.dtype.itemsize
-            for event in self.events
-            if any(
-                one.dtype.is_floating_point and one.storage.follows_tokens for one in event.inputs
-            )
-            for value in event.results
-            if value.dtype is not torch.bool
-        }
+        sizes: set[int] = set()
+        for event in self.events:
+            if any(v.dtype.is_floating_point and v.storage.follows_tokens for v in event.inputs):
+                sizes |= {v.dtype.itemsize for v in event.results if v.dtype is not torch.bool}
         return "8 bits" if 1 in sizes else "reduced" if 2 in sizes else "full"

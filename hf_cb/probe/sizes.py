@@ -29,7 +29,7 @@ class SizeGuard:
     """The check of each call that the user's code makes into torch."""
 
     def __init__(self, axes: TokenAxes, note_use: Callable[[], None]) -> None:
-        """`note_use` is called whenever some code could tell our pass from one of another size."""
+        """Guard these axes, and call `note_use` whenever some code could tell our pass from one of another size."""
         self.axes, self.note_use = axes, note_use
 
     def call(self, name: str, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -62,10 +62,8 @@ class SizeGuard:
             span = tensor.ndim - sum(spans) + 1 if part is ... else span
             is_slice = isinstance(part, slice)
             takes_all = part is ... or (is_slice and part in (slice(None), slice(0, None)))
-            is_among_tokens = self.axes.runs_over_tokens(
-                math.prod(tensor.shape[axis : axis + span])
-            )
-            if is_among_tokens and not (takes_all or is_mask):
+            size = math.prod(tensor.shape[axis : axis + span])
+            if self.axes.runs_over_tokens(size) and not (takes_all or is_mask):
                 return True
             axis += span
         return False

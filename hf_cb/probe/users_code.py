@@ -49,13 +49,11 @@ def examine(host: Host) -> Fallback | None:
     if hook := identity.impure_hook:
         return Fallback(f"{hook.described(model)} {IMPURE}", needs_batch=True)
     if identity.hooks and model.config.is_encoder_decoder:
-        return Fallback(
-            f"it has an encoder, and {identity.hooks[0].described(model)}", needs_batch=True
-        )
+        first = identity.hooks[0].described(model)
+        return Fallback(f"it has an encoder, and {first}", needs_batch=True)
     if identity.has_iterator and not identity.is_complete:
-        return Fallback(
-            "its own code holds an iterator, which our passes would use up", needs_batch=True
-        )
+        reason = "its own code holds an iterator, which our passes would use up"
+        return Fallback(reason, needs_batch=True)
     if function := identity.writing_function:
         cure = "take that out, or use `capture`"
         return Fallback(f"its `{function}` prints, logs or saves something", cure, needs_batch=True)

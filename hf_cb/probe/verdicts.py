@@ -61,11 +61,8 @@ class _Verdict(NamedTuple):
 def repays_probe(host: Host, job: Job) -> bool:
     """Tell whether to probe for a call of one row, which has nothing to gain but the accelerators."""
     switches = read_switches()
-    if (
-        "always" in switches.on
-        or job.prompt.width > MAX_UNPROBED_WIDTH
-        or host.weights < MIN_WEIGHTS
-    ):
+    is_cheap = host.weights < MIN_WEIGHTS
+    if "always" in switches.on or is_cheap or job.prompt.width > MAX_UNPROBED_WIDTH:
         return True
     if not (kind := target_for(host.device, switches)):
         return job.options.rules.may_draft

@@ -1,1 +1,1 @@
-"""Replay records a model's pass once, and then runs it without the model's Python."""
+"""The recording of a model's pass, and its replay without the model's Python."""

@@ -1,4 +1,4 @@
-"""A library's code in a model that has to run in every pass, and so rules out replay.
+"""The search for a library's code that has to run in every pass, and so rules out replay.
 
 A recording holds only torch's operations. A hook that moves or gathers weights does more, and a
 layer of another library may launch kernels of its own.

@@ -16,6 +16,7 @@ from .rewrites import rewritten
 
 
 def lower(recording: Recording, target: Target) -> Lowered:
+    """Group a recording's operations into steps, each with the target's kernel for it, if there is one."""
     steps: list[Step] = []
     read = {view.base for view in (recording.logits, *recording.outputs.values())}  # by later steps
     for step, run in reversed(_steps(recording, target).items()):
@@ -30,9 +31,8 @@ def _fused(
     run: list[Operation], count: Count, read: set[Buffer | Constant], target: Target
 ) -> list[Step]:
     """Make steps of a run of small operations, last first. It is halved until the target has a kernel for each part."""
-    step = Step(
-        count, [v for one in run for v in one.inputs], [v for one in run for v in one.results]
-    )
+    inputs = [view for one in run for view in one.inputs]
+    step = Step(count, inputs, [view for one in run for view in one.results])
     instructions = [each for one in run for each in instructions_for(one, target.dtypes) or ()]
     outputs = [base for base in dict.fromkeys(view.base for view in step.results) if base in read]
     if fused := target.fuse(instructions, outputs):
@@ -77,9 +77,8 @@ def _needed(
 def _steps(recording: Recording, target: Target) -> dict[Step, list[Operation]]:
     """Group the operations. A step that is a run of small ones comes with those."""
     steps: dict[Step, list[Operation]] = {}
-    groups: dict[
-        tuple[tuple[View, ...], Count, Hashable], Step
-    ] = {}  # that later nodes may still join
+    # The steps that later nodes may still join.
+    groups: dict[tuple[tuple[View, ...], Count, Hashable], Step] = {}
     for operation, found, count in _needed(recording, target):
         inputs, step, last = operation.inputs, Step(count), next(reversed(steps), None)
         changed = {view.base for view in operation.results}

@@ -15,7 +15,7 @@ from ..cache.memory import is_out_of_memory
 from ..model import compat
 from ..ops.base import CannotReplay, Op
 from ..ops.recording import Gather, Node, Operation, Recording
-from ..ops.views import Buffer, Constant, View
+from ..ops.views import Buffer, Constant, View, replaced
 from .trace import Event, PackedTrace, Storage, TensorRef
 
 aten = torch.ops.aten
@@ -40,9 +40,8 @@ class Recorder(PackedTrace):
             raise CannotReplay(f"it fails on made-up tokens ({error!r:.80})") from error
         outputs = {name: self.value_of(tensor) for name, tensor in self.pack.outputs.items()}
         if self.subclasses:
-            raise CannotReplay(
-                f"it computes with a tensor of the class `{self.subclasses[0].__name__}`"
-            )
+            name = self.subclasses[0].__name__
+            raise CannotReplay(f"it computes with a tensor of the class `{name}`")
         if any(self.unseen_launches([logits, *outputs.values()])):
             raise CannotReplay("it launches a kernel that is no operation of torch's")
 
@@ -105,9 +104,8 @@ class _Reader:
             raise CannotReplay("a pass writes to a tensor that all tokens share")
         elif event.name in _FILLS and (counts := {trace.tokens, trace.wanted} & {*made[0].shape}):
             view = self.new(made[0], max(counts))
-            self.operations.append(
-                Operation(aten.fill_.Scalar, (view, _FILLS[event.name]), {}, [view])
-            )
+            arguments = view, _FILLS[event.name]
+            self.operations.append(Operation(aten.fill_.Scalar, arguments, {}, [view]))
         elif trace.spreads_constant(event):
             source, view = self.view(event.inputs[0]), self.new(made[0], trace.tokens)
             self.operations.append(Operation(aten.copy_.default, (view, source), {}, [view]))
@@ -122,13 +120,12 @@ class _Reader:
         if len(counts) != 1 or any(view.rows > 1 for view in arguments if view):
             raise CannotReplay(UNEVEN)
         results = [self.new(event.results[0], tokens := counts.pop())]
-        self.operations.append(
-            Node(event.function, arguments, results, tokens == self.trace.tokens)
-        )
+        has_all_tokens = tokens == self.trace.tokens
+        self.operations.append(Node(event.function, arguments, results, has_all_tokens))
 
     def _add_constants(self, event: Event) -> None:
         given = event.arguments, event.keywords
-        arguments, keywords = compat.tree_map_only(TensorRef, self._constant, given)
+        arguments, keywords = replaced(given, TensorRef, self._constant)
         for part, value in enumerate(event.results):
             constant = Constant(event.function, arguments, keywords, part, value.form)
             self.constants.setdefault(value, constant)
@@ -138,7 +135,7 @@ class _Reader:
         tokens, *other_counts = set(map(self.tokens_of, event.inputs)) - {0}
         if function is aten.cat.default:  # a RoPE that turns whole heads leaves an empty rest
             given = ([part for part in event.arguments[0] if part.size], *event.arguments[1:]), {}
-        arguments, keywords = compat.tree_map_only(TensorRef, self.view, given)
+        arguments, keywords = replaced(given, TensorRef, self.view)
         results = [self.view(v) if event.written else self.new(v, tokens) for v in event.results]
         operation = Operation(function, arguments, keywords, results)
         rows, *other_rows = {v.rows for v in (*operation.inputs, *results) if v.axis is not None}
@@ -172,11 +169,8 @@ class _Reader:
         if value.form.device != self.trace.device and (shape or allocation):
             raise CannotReplay("it computes on more than one device")
         if not allocation:
-            if any(
-                size % count == 0
-                for size in shape
-                for count in (self.trace.tokens, self.trace.wanted)
-            ):
+            counts = self.trace.tokens, self.trace.wanted
+            if any(size % count == 0 for size in shape for count in counts):
                 raise CannotReplay(UNEVEN)  # it depends on the size of the pass
             return View(self._constant(value), value.dtype, value.shape, value.strides)
         buffer, tokens, step = allocation

@@ -38,16 +38,15 @@ class Recorded:
     """What a model's record keeps of one kind of pass."""
 
     lowered: Lowered | str  # or why it has no recording
-    graphs: dict[Hashable, Any] | None = field(
-        default_factory=dict
-    )  # of its live pass, if it may have any
+    # The graphs of its live pass, if it may have any.
+    graphs: dict[Hashable, Any] | None = field(default_factory=dict)
 
 
 class Replayer:
     """The playbacks of one stack of the model, in one run."""
 
     def __init__(self, host: Host, target: Target, name: str = "") -> None:
-        """`name` tells a model's stacks apart."""
+        """Serve the stack of this `name`, which tells an encoder from a decoder."""
         self.host, self.target, self.name = host, target, name
         self.tables: list[torch.Tensor] = []  # which the pass reads, and which may be replaced
         self.live_reason: str | None = None  # why the latest pass was not replayed
@@ -154,10 +153,8 @@ class Replayer:
         """Record, lower and check a pass."""
         host, target = self.host, self.target
         live, replayed = (dummy_pack(target.apply, pack.windows, pack) for _ in "12")
-        replayed.is_trial, steps = (
-            True,
-            TRIAL_STEPS * (target.has_bursts and self.name != "encoder"),
-        )
+        replayed.is_trial = True
+        steps = TRIAL_STEPS if target.has_bursts and self.name != "encoder" else 0
 
         def run_live(one: Pack) -> torch.Tensor:
             return forward(one, *one.tensors(host.device))
@@ -165,9 +162,8 @@ class Replayer:
         expected = trial.results_of(run_live, live, host, steps)
         recorder = Recorder(self.tables + identity.tensors, pack, host.device)
         given = recorder.pack, {"input_ids": recorder.ids}, recorder.positions, recorder.keep
-        patches = quantised.recording_patches(
-            host.modules, target.serves(quantised.QuantisedLinear)
-        )
+        has_products = target.serves(quantised.QuantisedLinear)
+        patches = quantised.recording_patches(host.modules, has_products)
         recording = recorder.record(partial(with_patches, patches, partial(forward, *given)))
         lowered = lower(recording, target)
 

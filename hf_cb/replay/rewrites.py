@@ -111,9 +111,8 @@ class _LoraFinder:
         if not (is_low and self.is_final.get(x.base) and self.is_final[result.base]):
             return None
         arguments = self._before_cast(x), None, down, up, None
-        return Node(
-            LowRank(float(scale)), arguments, [replace(second.results[0], base=result.base)]
-        )
+        results = [replace(second.results[0], base=result.base)]
+        return Node(LowRank(float(scale)), arguments, results)
 
     def _product_behind(self, view: Any) -> Any:
         """Return the product without a bias whose whole result this is, if there is one."""
@@ -126,26 +125,18 @@ class _LoraFinder:
             return None
         x, choices, *factors = node.arguments
         chosen = [choice for choice, down in enumerate(factors[::2]) if down]
-        downs, ups = ([factors[2 * choice + side] for choice in chosen] for side in (0, 1))
+        downs = [factors[2 * choice] for choice in chosen]
         if (rank := sum(down.shape[0] for down in downs)) > MAX_RANK:
             return None
-        owners = [
-            choice for choice, down in zip(chosen, downs, strict=True) for _ in range(down.shape[0])
-        ]
-        scaled = [
-            Constant(torch.mul, (up.base, op.scales[c])) for c, up in zip(chosen, ups, strict=True)
-        ]
+        owners = [c for c in chosen for _ in range(factors[2 * c].shape[0])]
+        scaled = [Constant(torch.mul, (factors[2 * c + 1].base, op.scales[c])) for c in chosen]
+        stacked, depth = Constant(torch.cat, ([down.base for down in downs],)), x.shape[1]
         joined = (
-            (
-                Constant(torch.cat, ([down.base for down in downs],)),
-                x.dtype,
-                (rank, x.shape[1]),
-                (x.shape[1], 1),
-            ),
-            (Constant(torch.cat, (scaled, 1)), x.dtype, (op.width, rank), (rank, 1)),
-            (Constant(torch.tensor, (owners,)), torch.long, (rank,), (1,)),
+            View(stacked, x.dtype, (rank, depth), (depth, 1)),
+            View(Constant(torch.cat, (scaled, 1)), x.dtype, (op.width, rank), (rank, 1)),
+            View(Constant(torch.tensor, (owners,)), torch.long, (rank,), (1,)),
         )
-        arguments = self._before_cast(x), choices, *(View(*one) for one in joined)
+        arguments = self._before_cast(x), choices, *joined
         return Node(LowRank(1.0), arguments, node.results)
 
     def _before_cast(self, x: View) -> View:

@@ -25,7 +25,7 @@ from ..model import compat
 from ..model.patches import with_patches, within
 from ..ops.base import Op
 from ..ops.pack import Pack, Pattern
-from ..ops.views import TensorForm, form_of
+from ..ops.views import TensorForm, form_of, replaced
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -62,11 +62,8 @@ class TensorRef:
     foreign: Tensor | None = None  # itself, if it is neither the model's nor an operation's
 
     def __post_init__(self) -> None:
-        self.dtype, self.shape, self.strides = (
-            self.form.dtype,
-            self.form.shape,
-            self.form.strides or (),
-        )
+        self.dtype, self.shape = self.form.dtype, self.form.shape
+        self.strides = self.form.strides or ()
         self.size = math.prod(self.shape)
 
 
@@ -96,7 +93,7 @@ class Trace:
     """The events of one pass over made-up tokens. Products of the tokens are skipped, and give zeros."""
 
     def __init__(self, held: list[Tensor], inputs: Iterable[Tensor], device: torch.device) -> None:
-        """`held` are the model's tensors, and `inputs` those that stand for the tokens."""
+        """Start a trace. `held` are the model's tensors, and `inputs` those that stand for the tokens."""
         self.device = device
         self.events: list[Event] = []
         self.subclasses: list[type] = []  # of tensors, which turn an operation into others
@@ -148,11 +145,8 @@ class Trace:
 
     def add(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operation, and note it."""
-        inputs: list[TensorRef] = []
-        arguments, keywords = (
-            self._with_values(tuple(args), inputs),
-            self._with_values(kwargs, inputs),
-        )
+        arguments, keywords = replaced((tuple(args), kwargs), Tensor, self.value_of)
+        inputs = compat.leaves_of(TensorRef, (arguments, keywords))
         is_op = isinstance(function, Op)
         places = () if is_op else compat.writes_to(function)
         changed = (arguments[at] if type(at) is int else keywords[at] for at in places)
@@ -172,16 +166,6 @@ class Trace:
             event = event._replace(is_read=True)
         self.events.append(event)
         return result
-
-    def _with_values(self, nest: Any, found: list[TensorRef]) -> Any:
-        if isinstance(nest, Tensor):
-            found.append(self.value_of(nest))
-            return found[-1]
-        if type(nest) is dict:
-            return {name: self._with_values(part, found) for name, part in nest.items()}
-        if type(nest) in (tuple, list):
-            return type(nest)([self._with_values(part, found) for part in nest])
-        return nest
 
     def leading_to(self, results: Iterable[TensorRef]) -> list[Event]:
         """List the events that these values depend on, and those that have an effect."""
@@ -246,7 +230,7 @@ class PackedTrace(Trace):
     def __init__(
         self, held: list[Tensor], like: Pack | None = None, device: torch.device | None = None
     ) -> None:
-        """The pass has the windows, the patches and the further inputs of the pack `like`."""
+        """Make up a pass that has the windows, the patches and the further inputs of the pack `like`."""
         device = device or (held[0].device if held else torch.device("cpu"))
         self.pack = _TracedPack(self, like)
         further = like.inputs_for(1).values() if like else ()
@@ -271,9 +255,8 @@ class PackedTrace(Trace):
         """Tell whether it gives each token the same copy of a tensor, such as a first state."""
         if event.name != "expand" or self.tokens not in event.arguments[1]:
             return False
-        return (
-            not event.inputs[0].storage.follows_tokens and self.tokens not in event.inputs[0].shape
-        )
+        source = event.inputs[0]
+        return not source.storage.follows_tokens and self.tokens not in source.shape
 
     def picks_wanted(self, event: Event) -> bool:
         """Tell whether it is the choice of the tokens whose logits are wanted."""

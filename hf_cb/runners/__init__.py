@@ -1,1 +1,1 @@
-"""Runners turn a step's plan into logits. `probe.choose_runner` picks the fastest that is exact for a model."""
+"""The runners, which turn a step's plan into logits. `probe/` picks the fastest that is exact for a model."""

@@ -35,12 +35,12 @@ class Accelerators:
 
     @property
     def patches(self) -> list[Patch]:
-        """For the model's layers in a live pass."""
+        """The target's patches for the model's layers in a live pass."""
         return self.target.patches
 
     @property
     def why_no_replay(self) -> str | None:
-        """Say why no pass can be replayed, whatever the model is, if that is so."""
+        """The reason why no pass can be replayed, whatever the model is, if that is so."""
         if not self.target.names:
             return self._why_off
         if self.host.ranks:
@@ -105,13 +105,14 @@ class Accelerators:
         return True
 
     def switch_off(self, reason: str) -> None:
+        """Go on in plain PyTorch, for a reason that `stats.live_reason` will give."""
         if self._kind or self.target.names:
             self._why_off = reason
         self.target, self._kind = Target(self.host.device), None
 
 
 def target_for(device: torch.device, switches: Switches) -> type[Target] | None:
-    """Return None if only plain PyTorch is left. On a CPU, the CUDA code runs only if it is named."""
+    """Choose a device's target, or None if only plain PyTorch is left. On a CPU, the CUDA one must be named."""
     if device.type == "cuda" or switches.named & {"triton", "graphs"}:
         return CudaTarget if "triton" in switches.on else None
     return CpuTarget if device.type == "cpu" and switches.on else None

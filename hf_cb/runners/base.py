@@ -1,4 +1,4 @@
-"""A runner turns a step's plan into logits. This is what all runners have in common."""
+"""What all runners have in common, and the way of their results to pieces and jobs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .variants import Variants
 
 @dataclass
 class LengthWatch:
-    """This answers a model that asks its cache for the length, which rows do not have in common.
+    """The answer to a model that asks its cache for the length, which rows do not have in common.
 
     The probe sees whether the model asks, and if so, whether a false answer changes the logits.
     """
@@ -40,7 +40,7 @@ class LengthWatch:
 
 @dataclass(frozen=True)
 class RunnerKind:
-    """A kind is a way to run a model, with what it can do. `kinds.py` lists them."""
+    """A class of runner, with its settings and what it can do. `kinds.py` lists them."""
 
     key: str  # tells it from the others, as on disk
     name: str  # as `stats.runner` has it
@@ -52,19 +52,19 @@ class RunnerKind:
     counts_from_cache: bool = False  # the model adds the cache's length to its positions
 
     def start(self, host: Host, stats: Stats, accelerators: Accelerators | None = None) -> Runner:
-        """Raises `Unsupported` if it is plain already that the model does not fit this kind."""
+        """Make a runner. Raise `Unsupported` if it is plain already that the model does not fit this kind."""
         return self.runner(self, host, stats, accelerators or Accelerators(host))
 
 
 class Prefilled(NamedTuple):
-    """This is what a runner has made of one segment of a prompt."""
+    """What a runner has made of one segment of a prompt."""
 
     logits: torch.Tensor | None = None  # of the positions that the segment wants
     state: object = None  # the model's recurrent state after it
 
 
 class Results(NamedTuple):
-    """This is what a runner has made of a plan."""
+    """What a runner has made of a plan."""
 
     rows: torch.Tensor | None  # the logits of `plan.decoding`, then of `plan.drafts`
     prompts: list[Prefilled]  # for each of `plan.prompts`
@@ -72,7 +72,7 @@ class Results(NamedTuple):
 
 
 class Runner(ABC):
-    """A runner runs the passes of each step, and holds the tensors of the cache."""
+    """The passes of each step, and the tensors of the cache."""
 
     can_repeat = True  # whether its rows are still whole after a step that failed
     keeps = Keeping.ANSWERS  # what a later prompt can go on from
@@ -92,7 +92,7 @@ class Runner(ABC):
 
     @abstractmethod
     def traits(self, costs: Traits) -> Traits:
-        """`costs`, which the probe has measured, with what this runner can do."""
+        """Add what this runner can do to the `costs` that the probe has measured."""
 
     @abstractmethod
     def run(self, plan: Plan) -> Results:
@@ -121,6 +121,7 @@ class Runner(ABC):
         self.pools.follow(updates)
 
     def follow(self, plan: Plan) -> None:
+        """Rearrange the cache for a plan, before its passes."""
         started = time.perf_counter()
         self.stats.trim_bytes_moved += self.pools.follow(plan.updates)
         self.stats.trim_seconds += time.perf_counter() - started
@@ -135,7 +136,7 @@ class Runner(ABC):
         """Drop what is held for the running jobs outside the pools."""
 
     def forget_weights(self) -> None:
-        """The model has changed. Drop what was derived from it, but for the keys and values."""
+        """Drop what was derived from a model that has since changed, but for the keys and values."""
         self.accelerators.forget_weights()
         self.image_cache.forget_weights()
         self.variants.forget_weights()
@@ -149,27 +150,27 @@ class Runner(ABC):
         """Make again, in place, what is made from the weights and does not count among its copies."""
 
     def state_of(self, job: Job) -> object:
-        """A copy of the recurrent state of a row that has just been through a pass."""
+        """Return the recurrent state of a row that has just been through a pass, which no later pass changes."""
         return None
 
     def held_bytes(self, pieces: Iterable[Piece] | None) -> int:
-        """All that lasts from step to step. `pieces` are the live ones, if they have changed."""
+        """Count all that lasts from step to step. `pieces` are the live ones, if they have changed."""
         if pieces is not None:
             self._piece_bytes = bytes_in([(piece.logits, piece.state) for piece in pieces])
         return self.pools.nbytes() + self._piece_bytes
 
     def check_assumptions(self, text: list[int]) -> None:  # noqa: B027
-        """For the probe: raise `Unsupported` on a flaw that rounding could hide in the logits."""
+        """Raise `Unsupported`, in the probe, on a flaw that rounding could hide in the logits."""
 
     def inputs_of(self, job: Job, first: int, last: int) -> dict[str, torch.Tensor]:
-        """Positions `first` to `last` of one job, which are all embeddings or all ids."""
+        """Make the model's inputs for positions `first` to `last` of one job: all embeddings, or all ids."""
         if job.prompt.embeds is not None and first < job.prompt.width:
             return {"inputs_embeds": job.prompt.embeds[None, first:last].to(self.host.device)}
         return {"input_ids": self.host.tensor([job.ids(first, last)])}
 
 
 def bytes_in(things: object) -> int:
-    """The memory behind the tensors in nested containers, counting each allocation once."""
+    """Count the memory behind the tensors in nested containers, each allocation once."""
     storages = (tensor.untyped_storage() for tensor in tensors_in(things))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -193,7 +194,6 @@ def hand_out(plan: Plan, results: Results) -> torch.Tensor | None:
     if results.starting is not None:
         parts.append(results.starting)
     elif plan.starting:
-        parts.append(
-            torch.stack([p.logits for p in plan.starting.values() if p.logits is not None])
-        )
+        first = [piece.logits for piece in plan.starting.values() if piece.logits is not None]
+        parts.append(torch.stack(first))
     return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)

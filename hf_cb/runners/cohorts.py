@@ -54,17 +54,13 @@ class Cohort:
             shape = next(iter(inputs.values())).shape[:2]
             mask = torch.ones(shape, dtype=torch.long, device=host.device)
             self.ids, self.config, self.kwargs = prepare(attention_mask=mask)
-        self._finish(
-            host.call(
-                lambda: compat.prefill(host.model, self.ids, self.config, self.kwargs), patches
-            )
-        )
+        prefill = partial(compat.prefill, host.model, self.ids, self.config, self.kwargs)
+        self._finish(host.call(prefill, patches))
 
     def feed(self, tokens: list[int], patches: Sequence[Patch] = ()) -> None:
         model = self.host.model
-        self.ids = torch.cat(
-            [self.ids, self.host.tensor(tokens)[:, None].to(self.ids.device)], dim=1
-        )
+        newest = self.host.tensor(tokens)[:, None].to(self.ids.device)
+        self.ids = torch.cat([self.ids, newest], dim=1)
         inputs = model.prepare_inputs_for_generation(
             self.ids, next_sequence_length=1, **self.kwargs
         )
@@ -115,7 +111,7 @@ class CohortRunner(Runner):
 
     @property
     def _patches(self) -> list[Patch]:
-        """Nothing traces these passes, so they have the Hub kernels that stock would run."""
+        """The patches of a pass. Nothing traces it, so it has the Hub kernels that stock would run."""
         return [*self.accelerators.patches, *self.host.hub_kernels]
 
     def forget_rows(self) -> None:
@@ -143,9 +139,8 @@ class CohortRunner(Runner):
             self.stats.computed_tokens += sum(job not in decoding for job in jobs)
         alike = defaultdict(list)
         for job in plan.starting:
-            alike[
-                job.prompt.width, job.length, job.prompt.embeds is None, job.prompt.media and job
-            ].append(job)
+            is_embedded, alone = job.prompt.embeds is not None, job.prompt.media and job
+            alike[job.prompt.width, job.length, is_embedded, alone].append(job)
         for jobs in alike.values():
             self.cohorts.append((jobs, cohort := self._start(jobs)))
             logits.update(zip(jobs, cohort.logits, strict=True))
@@ -165,9 +160,8 @@ class CohortRunner(Runner):
             inputs |= inputs_for_stock(jobs[0].prompt.media, self.host.device)
         budget, width = max(job.options.budget for job in jobs), jobs[0].prompt.width
         start = partial(Cohort, self.host, inputs, budget, self._patches)
-        cohort = self.variants.around(
-            [Segment(j, j.prompt.source_size, width, []) for j in jobs], start
-        )
+        segments = [Segment(job, job.prompt.source_size, width, []) for job in jobs]
+        cohort = self.variants.around(segments, start)
         self.stats.prefill_tokens += sum(job.prompt.width for job in jobs)
         for at in range(width, jobs[0].length):  # the tokens of jobs that were evicted
             feed = partial(cohort.feed, [job.tokens[at - width] for job in jobs], self._patches)

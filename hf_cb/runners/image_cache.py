@@ -18,7 +18,7 @@ from ..core.media import Media, Picture
 from ..model.host import Host
 from ..model.patches import Patch, replace_forward
 from ..model.pictures import PIXELS, TOWER, joined, tower_of
-from ..scheduling.plan import Segment
+from ..scheduling.plan import Segment, positions_of
 from .accelerators import Accelerators
 
 # Of one batch of the tower. On a CPU, a larger one only pushes the activations out of the cache.
@@ -112,9 +112,8 @@ class ImageCache:
         assert tower
         try:
             inputs = {name: tensor.to(host.device) for name, tensor in joined(pictures).items()}
-            output = host.call(
-                partial(tower, **inputs, return_dict=True), self.accelerators.patches
-            )
+            forward = partial(tower, **inputs, return_dict=True)
+            output = host.call(forward, self.accelerators.patches)
             parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             self._form = OutputForm(type(output), [getattr(part, "shape", None) for part in parts])
             return [
@@ -140,25 +139,15 @@ class ImageCache:
             inputs[name] = torch.cat([_by_token(name, s, sample) for s in segments], dim=1)
         inputs = {name: tensor.to(host.device) for name, tensor in inputs.items()}
         if media.axes:
-            axes = [
-                [
-                    position
-                    for s in segments
-                    for position in s.job.prompt.positions(s.first, s.last, axis)
-                ]
-                for axis in range(len(media.axes))
-            ]
+            axes = [positions_of(segments, axis) for axis in range(len(media.axes))]
             inputs["position_ids"] = host.tensor(axes)[:, None]
         return inputs, patches
 
 
 def shown_in(segments: Iterable[Segment]) -> list[tuple[Picture, slice]]:
-    return [
-        one
-        for s in segments
-        if s.job.prompt.media
-        for one in s.job.prompt.media.shown(s.first, s.last)
-    ]
+    """List the pictures that these segments show, each with the slice of its tokens there."""
+    shown = (s.job.prompt.media.shown(s.first, s.last) for s in segments if s.job.prompt.media)
+    return [one for some in shown for one in some]
 
 
 def _by_token(name: str, segment: Segment, sample: torch.Tensor) -> torch.Tensor:

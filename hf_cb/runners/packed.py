@@ -1,4 +1,4 @@
-"""The packed runner puts rows and prompts through the model's `forward` as one unpadded sequence."""
+"""The packed runner, which puts rows and prompts through the model's `forward` as one unpadded sequence."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ..ops.base import Unsupported, WindowOnlyInCache
 from ..ops.pack import Pack
 from ..ops.picture_pack import ListeningPack, PicturePack
 from ..replay.replayer import Replayer
-from ..scheduling.plan import Keeping, Plan, PoolUpdate, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, PoolUpdate, Segment, Traits, positions_of
 from ..scheduling.tree import Sharing
 from .accelerators import Accelerators
 from .base import Prefilled, Results, Runner, RunnerKind
@@ -36,7 +36,7 @@ from .row_states import RowStates
 
 
 class PackedRunner(Runner):
-    """This runner runs a step's rows and prompts as one sequence, which our ops keep apart."""
+    """A runner of a step's rows and prompts as one sequence, in which our ops keep them apart."""
 
     attention_name = interface.NAME
     _burst: tuple[Pack, Callable[[], torch.Tensor]] | None  # its pack, and what runs a step
@@ -49,9 +49,8 @@ class PackedRunner(Runner):
             raise Unsupported("its forward takes no cache")
         layers = DynamicCache(config=host.text_config).layers
         self.is_recurrent = any(isinstance(one, LinearAttentionCacheLayerMixin) for one in layers)
-        self._attends = not self.is_recurrent or any(
-            isinstance(one, CacheLayerMixin) for one in layers
-        )
+        has_keys = any(isinstance(one, CacheLayerMixin) for one in layers)
+        self._attends = has_keys or not self.is_recurrent
         if self._attends and not compat.has_attention_interface(host.model):
             raise Unsupported("it does not use transformers' attention interface")
         own = ALL_ATTENTION_FUNCTIONS.get(compat.attention_name(host.text_config))
@@ -141,9 +140,8 @@ class PackedRunner(Runner):
             prompts = []
         prefilled: dict[int, Prefilled] = {}  # by the segments' ids
         for some in filter(None, passes):
-            prefilled.update(
-                zip(map(id, some), self._run_pass(plan, [], some).prompts, strict=True)
-            )
+            done = self._run_pass(plan, [], some).prompts
+            prefilled.update(zip(map(id, some), done, strict=True))
         rows, last, _ = self._run_pass(plan, plan.decoding + plan.drafts, prompts)
         prefilled.update(zip(map(id, prompts), last, strict=True))
         self._row_states.end_step()
@@ -189,9 +187,8 @@ class PackedRunner(Runner):
         for segment, count in zip(prompts, counts, strict=True):
             end += segment.last - segment.first
             wanted += range(end - count, end)
-        of_rows, *of_prompts = self._forward(plan, rows, prompts, wanted).split(
-            [len(rows), *counts]
-        )
+        joined = self._forward(plan, rows, prompts, wanted)
+        of_rows, *of_prompts = joined.split([len(rows), *counts])
         self.stats.prefill_tokens += end - len(rows)
         prefilled = [
             Prefilled(logits if len(logits) else None, self._row_states.after(segment))
@@ -229,12 +226,7 @@ class PackedRunner(Runner):
         return logits
 
     def _positions_of(self, segments: list[Segment]) -> list[int]:
-        positions: list[int] = []
-        for job, first, last, _, _ in segments:
-            positions += (
-                job.prompt.positions(first, last) if job.prompt.media else range(first, last)
-            )
-        return positions
+        return positions_of(segments)
 
     def _pass_of(
         self, pack: Pack, patches: list[Patch], segments: list[Segment]
@@ -308,7 +300,7 @@ class PackedRunner(Runner):
         horizons: list[int] | None = None,
         patches: Sequence[Patch] = (),
     ) -> torch.Tensor:
-        """One pass over a pack. Returns the logits of the tokens to `keep`."""
+        """Run the model's own `forward` over a pack, and return the logits of the tokens to `keep`."""
         pack.keep = keep
         faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(

@@ -24,7 +24,7 @@ from ..model.host import Host
 from ..model.patches import with_patches
 from ..ops.base import Unsupported, WindowOnlyInCache
 from ..ops.mixers import limits_steps
-from ..scheduling.plan import Keeping, Plan, PoolUpdate, Prefill, Segment, Traits
+from ..scheduling.plan import Keeping, Plan, PoolUpdate, Prefill, Segment, Traits, positions_of
 from ..scheduling.tree import Piece, Sharing
 from .accelerators import Accelerators
 from .base import Prefilled, Results, Runner, RunnerKind, bytes_in
@@ -141,8 +141,8 @@ class PaddedRunner(Runner):
         """Return the logits of the last `count` positions."""
         host = self.host
         mask = torch.ones((1, last), dtype=torch.long, device=host.device)
-        inputs = {"position_ids": host.tensor([list(job.prompt.positions(first, last))])}
         segments = [Segment(job, first, last, [])]
+        inputs = {"position_ids": host.tensor([positions_of(segments)])}
         more, patches = self.image_cache.lend(segments) if shown_in(segments) else ({}, [])
         return host.forward(
             [*self.accelerators.patches, *host.hub_kernels, *patches],
@@ -161,7 +161,7 @@ class PaddedRunner(Runner):
         self.batch.prepare(max(lengths) - 1, partial(plan.block_table, plan.decoding))
         newest = positions = host.tensor([[job.cached] for job in jobs])
         if any(job.prompt.media for job in jobs):
-            positions = host.tensor([list(j.prompt.positions(j.cached, j.length)) for j in jobs])
+            positions = host.tensor(positions_of(plan.decoding))[:, None]
         behind = torch.arange(max(lengths) - 1, -1, -1, device=host.device)
         forward = partial(
             host.forward,

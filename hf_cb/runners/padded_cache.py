@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class PaddedCache(TrimmableStaticCache):
     """
 
     def __init__(self, config: PreTrainedConfig, pools: Pools, watch: LengthWatch | None) -> None:
-        """With a `watch`, masks learn the true length, and the model whatever the watch says."""
+        """Make the cache. With a `watch`, masks learn the true length, and the model whatever the watch says."""
         super().__init__(config, max_cache_len=1)
         self.pools, self.watch, self.past = pools, watch, 0
         # Eager attention folds rows and heads into one axis, which a view of the strip cannot do.
@@ -82,16 +82,10 @@ class PaddedCache(TrimmableStaticCache):
         if block_table.decoding:  # the rows become the tokens of a pack
             key, value = key.transpose(0, 2), value.transpose(0, 2)
         layer = self.pools.layer(layer_idx, block_table, key, value)
-        write(
-            AttentionCall(key, key.to(layer.keys.dtype), value, 1.0),
-            layer.keys,
-            layer.values,
-            block_table,
-        )
-        keys, values = (
-            _padded(t, block_table, self.takes_views) for t in (layer.keys, layer.values)
-        )
-        return keys, values
+        call = AttentionCall(key, key.to(layer.keys.dtype), value, 1.0)
+        write(call, layer.keys, layer.values, block_table)
+        padded = partial(_padded, block_table=block_table, may_be_strided=self.takes_views)
+        return padded(layer.keys), padded(layer.values)
 
     def update_compressed_states(
         self, states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any

@@ -1,4 +1,4 @@
-"""This module tracks which recurrent state each row and each prompt of a packed pass goes on from."""
+"""The recurrent state from which each row and each prompt of a packed pass goes on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..scheduling.tree import Piece
 
 
 class RowStates:
-    """This holds each row's state before and after its latest token, so that a step can be repeated."""
+    """Each row's state before and after its latest token, so that a step can be repeated."""
 
     def __init__(self) -> None:
         self._joining: dict[Job, State] = {}  # rows that have yet to go through a pass
@@ -19,7 +19,7 @@ class RowStates:
         self._reached: dict[Piece, State] = {}  # by the prompts of this step
 
     def follow(self, plan: Plan) -> None:
-        """Before a step: take in the new rows, and let go of all states that it does not start from."""
+        """Take in a step's new rows, and let go of all states that it does not start from."""
         self._reached = {}
         joining = self._joining | cast(dict[Job, State], plan.joining)
         self._rows = {
@@ -39,11 +39,11 @@ class RowStates:
         return self._joining.get(job) or self._rows[job][job.cached]
 
     def fork(self, parents: dict[Job, Job]) -> None:
-        """A beam just reads its parent's slot."""
+        """Let each of these beams read its parent's slot."""
         self._rows |= {job: self._rows[one] for job, one in parents.items() if one in self._rows}
 
     def table(self, pool: StatePool, segments: list[Segment], plan: Plan) -> StateTable:
-        """Give each segment a new slot. So there is a state to go back to, whichever guess is wrong."""
+        """Give each segment a new slot, so that there is a state to go back to wherever a draft goes wrong."""
         transitions, start = [], 0
         prompts = sum(segment.span is None for segment in segments)
         for segment, target in zip(segments, pool.take(len(segments)), strict=True):

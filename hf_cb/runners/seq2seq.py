@@ -1,4 +1,4 @@
-"""These runners pack encoder-decoder models. A step encodes its new sources, and then decodes."""
+"""The packed runners of encoder-decoder models. A step encodes its new sources, and then decodes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ MIN_POSITIONS, SPARE_POSITIONS = 16, 256  # in a table
 
 
 class DecoderRunner(PackedRunner):
-    """This runner packs the decoder's rows and prompts, and runs the encoder on one source at a time."""
+    """A runner that packs the decoder's rows and prompts, and runs the encoder on one source at a time."""
 
     attention_name = encoder_decoder.NAME
 
@@ -62,7 +62,7 @@ class DecoderRunner(PackedRunner):
         self.decoder_positions.size = 0  # its tables come from the weights
 
     def traits(self, costs: Traits) -> Traits:
-        """A source lies beside the keys of a sliding layer, which can therefore drop none."""
+        """Count all layers as one pool: a source lies beside a sliding layer's keys, so that can drop none."""
         return replace(super().traits(costs), token_bytes={FULL: sum(costs.token_bytes.values())})
 
     @property
@@ -84,9 +84,8 @@ class DecoderRunner(PackedRunner):
         rest = [s._replace(first=max(s.first, s.job.prompt.source_size)) for s in plan.prompts]
         if sources:
             self._encode(plan, sources)
-        rows, done, _ = self._run_pass(
-            plan, plan.decoding + plan.drafts, [s for s in rest if s.first < s.last]
-        )
+        prompts = [segment for segment in rest if segment.first < segment.last]
+        rows, done, _ = self._run_pass(plan, plan.decoding + plan.drafts, prompts)
         self.stats.prefill_tokens += sum(segment.last for segment in sources)
         decoded = iter(done)
         return Results(rows, [next(decoded) if s.first < s.last else Prefilled() for s in rest])
@@ -126,9 +125,8 @@ class DecoderRunner(PackedRunner):
         positions = self.decoder_positions
         most = max([len(s.job.prompt.ids) + s.job.options.budget - 1 for s in segments])
         self._tabulate(positions, int(pack.positions.max()) + 1, most, self.host.max_positions)
-        if positions.pad is not None and any(
-            positions.pad in s.job.prompt.ids[:-1] for s in segments
-        ):
+        pad = positions.pad
+        if pad is not None and any(pad in segment.job.prompt.ids[:-1] for segment in segments):
             raise Fallback("a decoder prompt holds the pad token, which shifts its positions")
         return self._pass("decoder", positions, partial(self._decode, patches=patches), pack)
 
@@ -186,9 +184,8 @@ class DecoderRunner(PackedRunner):
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
         if needed > positions.size:
             ahead = min(most, 2 * needed + SPARE_POSITIONS) if self.host.is_undisturbed else 0
-            size = (
-                1 << (max(needed, ahead, MIN_POSITIONS) - 1).bit_length()
-            )  # each size has its graphs
+            # A power of two, since each size has graphs of its own.
+            size = 1 << (max(needed, ahead, MIN_POSITIONS) - 1).bit_length()
             positions.tabulate(min(size, limit or size))
 
     def _pass(
@@ -202,7 +199,7 @@ class DecoderRunner(PackedRunner):
 
 
 class Seq2SeqRunner(DecoderRunner):
-    """This runner also puts a step's texts through the encoder as one unpadded sequence."""
+    """A runner that also puts a step's texts through the encoder as one unpadded sequence."""
 
     def _look_at_stacks(self) -> None:
         super()._look_at_stacks()
@@ -238,14 +235,13 @@ class Seq2SeqRunner(DecoderRunner):
         if texts:
             ids = [token for segment in texts for token in _source_of(segment.job).ids]
             places = [at for segment in texts for at in range(segment.last)]
-            self._pass(
-                "encoder", positions, self._read, self._pack(plan, texts).load(ids, places, [])
-            )()
+            pack = self._pack(plan, texts).load(ids, places, [])
+            self._pass("encoder", positions, self._read, pack)()
 
     def _read(
         self, pack: Pack, inputs: dict[str, torch.Tensor], index: torch.Tensor, keep: torch.Tensor
     ) -> torch.Tensor:
-        """Up to the sources' keys. It returns the encoder's states where others return logits."""
+        """Encode the sources and store their keys. Return the encoder's states, where other passes return logits."""
         inputs = inputs | ({"position_ids": index} if self._takes_positions else {})
         states = self._encoder_pass(pack, inputs, self.encoder_positions.patches(index))
         if not pack.calls:

@@ -45,9 +45,11 @@ class Variants:
     """
 
     def __init__(self, host: Host, mixes_adapters: bool) -> None:
-        """Unless it `mixes_adapters`, a pass must have one job, whose adapter is switched on."""
+        """Start with no job. Unless it `mixes_adapters`, a pass must have one job, whose adapter is switched on."""
         self.host, self._mixes_adapters = host, mixes_adapters
-        self.observers: list[Patch] = []  # the survey's, which see just the passes that taps would
+        self.observers: list[
+            Patch
+        ] = []  # `probe/sites.py`'s, which see just the passes that taps would
         self._jobs: set[Job] = set()
         self._built: _Built | None = None  # set in one piece, so Ctrl-C leaves no half of it
 
@@ -117,7 +119,7 @@ class Variants:
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
                     kept = job.details.activations.setdefault(name, {})
                     for position, row in enumerate(rows, first):
-                        # A guess may have been there.
+                        # A draft may have been there.
                         if position >= job.length - 1 or position not in kept:
                             kept[position] = row
 

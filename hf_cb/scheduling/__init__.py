@@ -1,4 +1,1 @@
-"""Scheduling decides which jobs run, and where their keys lie.
-
-It works in plain integers, without torch.
-"""
+"""The choice of the jobs that run, and of where their keys lie. It is all plain integers, without torch."""

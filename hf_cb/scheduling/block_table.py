@@ -1,6 +1,6 @@
-"""A block table says which slots of the cache each token of a pass sees.
+"""The block table, which says which slots of the cache each token of a pass attends to.
 
-It is all that a back end knows of the schedule.
+It is all that a kernel knows of the schedule.
 """
 
 from __future__ import annotations
@@ -20,9 +20,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class BlockTable:
-    """A block table serves one pass, in all layers with the same window.
-
-    It also keeps what their back end builds from it.
+    """The slots that the tokens of one pass see, in all layers with the same window.
 
     A token sees its segment's extents, from its entry in `first` up to its own position. Those
     extents follow one another without a gap, and the last ends with the segment's own tokens.
@@ -42,6 +40,7 @@ class BlockTable:
     _built: dict[Hashable, Any] = field(default_factory=dict)
 
     def built(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return what an earlier layer has made from this table under `key`, or else `build` it."""
         if key not in self._built:
             self._built[key] = build()
         kept: T = self._built[key]
@@ -85,22 +84,22 @@ class BlockTable:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """Tokens in each segment."""
+        """The number of tokens in each segment."""
         return np.diff(self.token_bounds)
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Keys that each segment sees."""
+        """The number of keys that each segment sees."""
         return np.add.reduceat(self.extents[:, 2], self.extent_bounds[:-1])
 
     @cached_property
     def spans(self) -> np.ndarray:
-        """Keys that each decoding row sees in the strip."""
+        """The number of keys that each decoding row sees in the strip."""
         return self.extents[self.extent_bounds[1 : self.decoding + 1] - 1, 2]
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """Of each token."""
+        """The position of each token."""
         last = self.extents[self.extent_bounds[1:] - 1]
         return spread(last[:, 1] + last[:, 2] - self.counts, self.counts)
 
@@ -126,11 +125,11 @@ class BlockTable:
 
     @cached_property
     def slots(self) -> np.ndarray:
-        """Of the keys that each segment sees, end to end."""
+        """The slots of the keys that each segment sees, end to end."""
         return spread(self.extents[:, 0], self.extents[:, 2])
 
     def common_starts(self, min_users: int, min_size: int) -> list[tuple[np.ndarray, int]]:
-        """Groups of decoding rows that begin with the same extents, and how many those are.
+        """Find groups of decoding rows that begin with the same extents, each with the number of those.
 
         A row is in one group at most. Under a window, each row begins at its own place.
         """

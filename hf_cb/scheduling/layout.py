@@ -1,4 +1,4 @@
-"""The layout decides where spans and pieces lie in the cache, and plans the moves that keep it so.
+"""The places of spans and pieces in the cache, and the moves that keep them in order.
 
 Every row writes its newest token in the same column of the strip, the front. The front is always
 as far left as the longest span allows.
@@ -23,11 +23,9 @@ from .slots import Extent, Move, Strip, clipped
 from .store import Store
 from .tree import Piece
 
-Sources = dict[Placement, dict[Window, list[Extent]]]  # where new rows' spans are to be copied from
-
 
 class Layout:
-    """A layout gives each running job a span in the strip, and each piece its slots in the store."""
+    """The allocator of the cache: a span in the strip for each running job, and slots in the store for each piece."""
 
     def __init__(self, traits: Traits) -> None:
         self.keeps = traits.keeps is not Keeping.NOTHING
@@ -54,11 +52,13 @@ class Layout:
         return sum(store.used() * store.token_bytes for store in self.stores.values())
 
     def vacate(self, placement: Placement) -> None:
+        """Free a job's row and its span."""
         if placement.span:
             self._vacated.append(placement.span)
         placement.row = placement.span = None
 
     def empty(self, piece: Piece) -> None:
+        """Free a piece's slots and its state, so that it has to be prefilled again."""
         piece.filled, piece.logits, piece.state = piece.start, None, None
         piece.snapshots = {}
         for store in self.stores.values():
@@ -84,13 +84,11 @@ class Layout:
             slot, span_start, size = placement.span
             if (given := piece.end - span_start) > 0:
                 self._vacated.append(Extent(slot, span_start, given))
-                placement.span_start, placement.span = (
-                    piece.end,
-                    Extent(slot + given, piece.end, size - given),
-                )
+                placement.span_start = piece.end
+                placement.span = Extent(slot + given, piece.end, size - given)
 
     def draft_spans(self, placement: Placement, count: int) -> list[Extent]:
-        """Lend a row the columns behind the front, as far as there are any. Returns its longer spans."""
+        """Lend a row up to `count` columns behind the front, and return its span with each further one."""
         assert placement.span
         slot, position, size = placement.span
         count = max(min(count, self.strip.capacity - self.front - 2), 0)
@@ -133,7 +131,7 @@ class Layout:
     ) -> dict[Window, PoolUpdate]:
         """Give each of `rows` a span that ends at the front, and each prompt its slots.
 
-        `upcoming` are the jobs that run or will soon. `spare` bytes may be allocated ahead for them.
+        The `upcoming` jobs run, or will soon. `spare` bytes may be allocated ahead for them.
         The spans take the columns of so many `steps`, or of as many as the strip has left.
         """
         self._settle_drafts(rows)
@@ -166,11 +164,8 @@ class Layout:
             renewed, moves = self._fit(store, spilled + arrivals, upcoming, is_new, ahead)
             for placement in rows if renewed else [*sources, *before]:
                 assert placement.span
-                held = (
-                    sources[placement][pool]
-                    if placement in sources
-                    else [before.get(placement, placement.span)]
-                )
+                own = [before.get(placement, placement.span)]
+                held = sources[placement][pool] if placement in sources else own
                 newest = placement.job.cached
                 origin = placement.span.slot - placement.span.position
                 parts = clipped(held, store.window.first_seen(newest), newest)
@@ -181,7 +176,7 @@ class Layout:
         return updates
 
     def _settle_drafts(self, rows: list[Placement]) -> None:
-        """Right drafts have made the spans end unevenly. The front goes to where fewest keys must move."""
+        """Move the front to where fewest keys must move, after accepted drafts have made the spans end unevenly."""
         keys_at: Counter[int] = Counter()
         for placement in rows if self._drafted else ():
             if (span := placement.span) and placement.row is not None:
@@ -193,6 +188,7 @@ class Layout:
         self._drafted = []
 
     def _capacity(self, rows: list[Placement], upcoming: list[Placement]) -> int:
+        """Choose the strip's number of columns. It changes only if a row joins or the strip is full."""
         capacity = self.strip.capacity
         is_full = self.front >= capacity
         if not is_full and None not in [placement.row for placement in rows]:
@@ -203,7 +199,7 @@ class Layout:
         return max(wanted if grows or shrinks else capacity, bool(rows))
 
     def _join(self, placement: Placement, capacity: int) -> dict[Window, list[Extent]]:
-        """A prefilled job takes a row. The end of its prompt comes along, if there is room."""
+        """Move the end of a prefilled prompt into its new span, if there is room. Return where its keys lie now."""
         newest = placement.job.cached
         if sizing.columns_for(placement, placement.span_start) > capacity:
             placement.span_start = newest
@@ -222,35 +218,29 @@ class Layout:
         return sources
 
     def _spill(self, rows: list[Placement], capacity: int) -> list[tuple[Piece, Extent]]:
-        """When a span fills the strip, it moves to the store. So do those that soon would."""
+        """Move each span that fills the strip, or soon would, to the store."""
         if self.front < capacity or all(s.job.cached - s.span_start < capacity for s in rows):
             return []
         spills = []
         for placement in rows:
-            newest = placement.job.cached
-            size = newest - placement.span_start
-            outgrows = sizing.columns_for(placement, placement.span_start) > capacity
+            start, newest = placement.span_start, placement.job.cached
+            size = newest - start
+            outgrows = sizing.columns_for(placement, start) > capacity
             if placement.span and size >= max(capacity * 3 // 4, 1) and outgrows:
                 if not placement.own:
-                    placement.pieces.append(
-                        Piece(
-                            None, placement.span_start, placement.span_start, placement.span_start
-                        )
-                    )
+                    placement.pieces.append(Piece(None, start, start, start))
                 own = placement.pieces[-1]
                 own.end = own.filled = newest
-                spills.append((own, Extent(placement.span.slot, placement.span_start, size)))
+                spills.append((own, Extent(placement.span.slot, start, size)))
                 self._vacated.append(placement.span)
-                placement.span_start, placement.span = (
-                    newest,
-                    Extent(placement.span.slot + size, newest, 0),
-                )
+                placement.span_start = newest
+                placement.span = Extent(placement.span.slot + size, newest, 0)
         return spills
 
     def _rows(
         self, count: int, upcoming: list[Placement], capacity: int, take: int, keep: int
     ) -> int:
-        """The strip's rows: at most `keep`, and at most `take` if their number has to change."""
+        """Choose the strip's number of rows: at most `keep`, and at most `take` if it has to change."""
         rows = self.strip.rows
         if count > rows:  # growing by steps spares a copy for each request that comes alone
             return min(max(len(upcoming), rows + min(rows, max(rows // 4, 8))), take)
@@ -341,7 +331,7 @@ class Layout:
         return is_new, moves
 
     def block_table(self, segments: list[Segment], window: Window) -> BlockTable:
-        """Until a runner has told us its windows, every layer keeps all its tokens."""
+        """Make the block table of a pass. Until a runner has told us its windows, every layer keeps all tokens."""
         pool = window if window in self.stores else FULL
         store, bounds, decoding, reads_store = self.stores[pool], [0], 0, False
         extents: list[tuple[int, int, int]] = []
@@ -351,9 +341,8 @@ class Layout:
         for _, first, last, pieces, span in segments:
             seen = window.first_seen(first) if window.size else 0
             if pieces:
-                stored = clipped(
-                    next(rows if span else prompts), seen, span.position if span else last
-                )
+                chain, end = (next(rows), span.position) if span else (next(prompts), last)
+                stored = clipped(chain, seen, end)
                 extents += stored
                 reads_store |= bool(span and stored)
             if span:

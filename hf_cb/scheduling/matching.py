@@ -1,4 +1,4 @@
-"""The search finds how much of a new prompt is cached already, in the tree or in a running job's row."""
+"""Prefix matching: how much of a new prompt is cached already, in the tree or in a running job's row."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .tree import MIN_TOKENS_SAVED, Piece, Sharing, Tokens, common_length
 
 
 def span_start_after(shared: Piece, traits: Traits) -> int:
-    """A short shared start is copied into the row."""
+    """Return where the span of a piece's user starts. A short shared start is copied into the row."""
     return shared.end if shared.end >= traits.min_tokens_in_place else 0
 
 
 class PrefixMatcher:
-    """A search serves the jobs that arrive together."""
+    """The search for cached prefixes, for one batch of arrivals."""
 
     def __init__(self, kept: KeptPrefixes, traits: Traits, running: list[Placement]) -> None:
         self.kept, self.tree, self.layout = kept, kept.tree, kept.layout
@@ -26,7 +26,7 @@ class PrefixMatcher:
         self.takes_parts = traits.sharing is Sharing.PREFIXES
 
     def match_prefix(self, job: Job) -> Piece:
-        """The piece that the job goes on from. It is made if need be."""
+        """Return the piece that the job goes on from. This may split a piece, or make one from a running row."""
         piece, position, common = self._in_tree(job)
         placement, in_row = self._in_rows(job.prompt.keys)
         if placement and _pays(job, position, in_row) and self._publish(placement, job, in_row):
@@ -43,7 +43,7 @@ class PrefixMatcher:
     # In the tree
 
     def _in_tree(self, job: Job) -> tuple[Piece, int, int]:
-        """The best piece, the position in it, and how far any piece agrees with the prompt."""
+        """Return the best piece, the position in it, and how far any piece agrees with the prompt."""
         matches = sorted(self.tree.matches(job.prompt.keys), key=itemgetter(1), reverse=True)
         best, position = self.tree.root, 0
         for piece, end in matches:
@@ -57,7 +57,7 @@ class PrefixMatcher:
         return best, position, matches[0][1] if matches else 0
 
     def _fits(self, job: Job, piece: Piece, position: int) -> bool:
-        """Whether the job can go on from this position."""
+        """Tell whether the job can go on from this position."""
         if not self.takes_parts and not position == piece.end == job.prompt.width:
             return False
         if job.prompt.next_cut(position) != position:
@@ -105,7 +105,7 @@ class PrefixMatcher:
         return sorted(histories, key=itemgetter(0))
 
     def _in_rows(self, prompt: Tokens) -> tuple[Placement | None, int]:
-        """The running job that has the most in common with the prompt, and how much."""
+        """Find the running job that has the most in common with the prompt, and how much."""
         index = bisect_left(self._histories, prompt, key=itemgetter(0))
         near = self._histories[max(index - 1, 0) : index + 1]
         found = [(placement, common_length(history, prompt)) for history, placement in near]
@@ -139,5 +139,5 @@ class PrefixMatcher:
 
 
 def _pays(job: Job, first: int, last: int) -> bool:
-    """Whether these positions are worth a piece of their own."""
+    """Tell whether these positions are worth a piece of their own."""
     return last - first >= MIN_TOKENS_SAVED or first < last == job.prompt.width

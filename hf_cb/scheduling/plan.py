@@ -1,4 +1,4 @@
-"""These records are what the scheduler is told, what it keeps of a job, and what it decides."""
+"""What the scheduler is told, what it keeps of a job, and what it decides."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Keeping(Enum):
-    """This says what stays in the store when its job has ended."""
+    """What stays in the store when its job has ended."""
 
     NOTHING = auto()
     PROMPTS = auto()
@@ -31,7 +31,7 @@ class Keeping(Enum):
 
 
 class Prefill(Enum):
-    """This says how a runner takes prompts."""
+    """How a runner takes prompts."""
 
     PACKED = auto()  # they share a pass, and may be cut anywhere
     CHUNKS = auto()  # each takes passes of its own
@@ -40,7 +40,7 @@ class Prefill(Enum):
 
 @dataclass(frozen=True)
 class Traits:
-    """Traits tell the scheduler what a runner can do, and what its cache costs."""
+    """What a runner can do, and what its cache costs."""
 
     token_bytes: Mapping[Window, int] = field(default_factory=dict)  # in each pool
     row_bytes: int = 0  # of what a running job needs besides keys and values
@@ -59,7 +59,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class StepBudget:
-    """An budget is the most that one step may use."""
+    """The most that one step may use."""
 
     rows: int
     tokens: int = sys.maxsize  # of prompts
@@ -73,7 +73,7 @@ class StepBudget:
 
 @dataclass(eq=False, slots=True)
 class Placement:
-    """A placement says where one job's tokens lie: in which pieces, and in which span of the strip."""
+    """Where one job's tokens lie: in which pieces, and in which span of the strip."""
 
     job: Job
     shared: Piece  # its last piece in the tree, or the root
@@ -92,7 +92,7 @@ class Placement:
 
 
 class Segment(NamedTuple):
-    """A segment is one job's part of a pass: positions `first` to `last`, exclusive, of a prompt or a row."""
+    """One job's part of a pass: positions `first` to `last`, exclusive, of a prompt or a row."""
 
     job: Job  # for a shared piece, any of its users
     first: int
@@ -113,14 +113,14 @@ class Segment(NamedTuple):
 
     @property
     def wanted(self) -> int:
-        """Logits are wanted for so many of its last positions."""
+        """The number of its last positions whose logits are wanted."""
         if self.span:
             return self.last - self.first
         return self.last - self.scored.start if self.scored else int(self.ends_a_prompt)
 
 
 class PoolUpdate(NamedTuple):
-    """PoolUpdate is what a pool must do before a step. Every move reads before any clears or writes."""
+    """The resizing, moving and clearing that a pool needs before a step. All reads come before any write."""
 
     size: int
     is_new: bool  # the moves go to a new buffer of zeros
@@ -130,16 +130,14 @@ class PoolUpdate(NamedTuple):
 
 @dataclass
 class Plan:
-    """A plan is the scheduler's decision for one step: what goes through the model, and who gets a token."""
+    """The scheduler's decision for one step: what goes through the model, and who gets a token."""
 
     decoding: list[Segment]  # by row
     prompts: list[Segment]  # a piece comes after its parent
     starting: dict[Job, Piece]  # jobs that get their first token, from this piece's logits
     joining: dict[Job, object]  # jobs that have a row from now on, and their recurrent state
     updates: dict[Window, PoolUpdate]
-    block_table: Callable[
-        [list[Segment], Window], BlockTable
-    ]  # of a pass, in layers with that window
+    block_table: Callable[[list[Segment], Window], BlockTable]  # of a pass, by the layers' window
     drafts: list[Segment] = field(default_factory=list)  # one token each, after the front
     steps: int = 1  # that the rows take, as a burst. With more than one, the plan has only rows
     keeps_logits: bool = True  # whether the logits of its rows may be read after the next pass
@@ -147,12 +145,24 @@ class Plan:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """Those that get a token, in the order of the step's logits. Those of `drafts` follow."""
+        """The jobs that get a token, in the order of the step's logits. The logits of `drafts` follow theirs."""
         return [segment.job for segment in self.decoding] + list(self.starting)
 
 
+def positions_of(segments: list[Segment], axis: int = -1) -> list[int]:
+    """List the positions of these segments' tokens, as the model counts them on one of its axes."""
+    positions: list[int] = []
+    for job, first, last, _, _ in segments:
+        media = job.prompt.media
+        positions += media.positions(first, last, axis) if media else range(first, last)
+    return positions
+
+
 def block_table_of(plan: Plan, segments: list[Segment], visibility: Visibility) -> BlockTable:
-    """Each segment is a whole source, for `View.AMONG`, or else has none of it."""
+    """Make the block table for one kind of attention in an encoder-decoder model.
+
+    For `SourceView.AMONG`, each segment is a whole source. Otherwise it has none of that.
+    """
     if visibility is SourceView.AMONG:
         return replace(plan.block_table(segments, FULL), is_causal=False)
     sizes = np.array([segment.job.prompt.source_size for segment in segments])

@@ -1,4 +1,4 @@
-"""This module decides which pieces outlive their jobs for a later turn, in what shape, and for how long."""
+"""The prefix cache's policy: which pieces outlive their jobs, in what shape, and for how long."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ SNAPSHOT_BYTES_PER_TOKEN = 1 << 16
 
 
 class KeptPrefixes:
-    """This class holds the pieces that no job uses any more. Each is filled, and so are its ancestors."""
+    """The pieces that no job uses any more, in LRU order. Each is filled, and so are its ancestors."""
 
     def __init__(self, tree: Tree, layout: Layout) -> None:
         self.tree, self.layout = tree, layout
@@ -33,11 +33,12 @@ class KeptPrefixes:
         return sum(self.pieces.values())
 
     def expect(self, jobs: list[Job], sign: int = 1) -> None:
+        """Count the tokens of jobs that come, or with a `sign` of -1 go. Their peak bounds what is kept."""
         self._tokens_open += sign * sum(job.prompt.width + job.options.budget for job in jobs)
         self._most_tokens_open = max(self._most_tokens_open, self._tokens_open)
 
     def claim(self, lasts: Iterable[Piece]) -> None:
-        """These pieces and their ancestors have users again."""
+        """Take these pieces and their ancestors out of the LRU order, since they have users again."""
         for piece in with_ancestors(lasts) if self.pieces else ():
             self.pieces.pop(piece, None)
 
@@ -45,29 +46,19 @@ class KeptPrefixes:
 
     def publish(self, placement: Placement, end: int, traits: Traits) -> Piece:
         """Make a piece of what a row holds between its shared pieces and this position."""
-        piece = self.tree.add(
-            placement.shared, placement.job.all_keys()[placement.shared.end : end]
-        )
-        piece.users, piece.arrival, placement.shared = (
-            1,
-            max(placement.arrival, placement.shared.arrival),
-            piece,
-        )
-        self.layout.hand_over(
-            placement, piece, placement.span_start > 0 or end >= traits.min_tokens_in_place
-        )
+        tokens = placement.job.all_keys()[placement.shared.end : end]
+        piece = self.tree.add(placement.shared, tokens)
+        piece.users, piece.arrival = 1, max(placement.arrival, placement.shared.arrival)
+        placement.shared = piece
+        in_place = placement.span_start > 0 or end >= traits.min_tokens_in_place
+        self.layout.hand_over(placement, piece, in_place)
         return piece
 
     def take_answer(self, placement: Placement, traits: Traits) -> None:
         """Add a finished job's answer to the prefix cache, without its last token, which may have no keys."""
         job = placement.job
-        if (
-            traits.keeps is not Keeping.ANSWERS
-            or not placement.span
-            or job.error
-            or job.search
-            or not job.prompt.is_keyed
-        ):
+        is_reusable = job.prompt.is_keyed and not (job.error or job.search)
+        if not (traits.keeps is Keeping.ANSWERS and placement.span and is_reusable):
             return
         end = max(placement.snapshots, default=0) if traits.recurrent else job.length - 1
         if end - placement.shared.end > traits.steps_differ and placement.shared.is_whole:
@@ -75,7 +66,7 @@ class KeptPrefixes:
             piece.state, piece.snapshots = placement.snapshots.pop(end, None), placement.snapshots
 
     def release(self, last: Piece, traits: Traits) -> None:
-        """One user leaves."""
+        """Let one user of a chain go. Each piece that has none left is kept or dropped."""
         unused = self.tree.release(last)
         stays = traits.keeps is not Keeping.NOTHING and self.tree.is_reachable(last)
         for piece in unused:
@@ -106,6 +97,7 @@ class KeptPrefixes:
         self.weigh_again(piece, traits)
 
     def weigh_again(self, piece: Piece, traits: Traits) -> None:
+        """Count the bytes of a kept piece that has changed."""
         if piece in self.pieces:
             states = len(piece.snapshots) + 1 if traits.recurrent else 0
             self.pieces[piece] = states * traits.state_bytes + sum(
@@ -118,17 +110,15 @@ class KeptPrefixes:
 
     @staticmethod
     def stride(traits: Traits) -> int:
+        """Return the number of tokens from one snapshot of the recurrent state to the next."""
         return max(STRIDE, traits.state_bytes // SNAPSHOT_BYTES_PER_TOKEN)
 
     @staticmethod
     def until_snapshot(job: Job, first: int, traits: Traits) -> int:
-        """The most tokens that a prompt's segment may have, if it starts at `first`."""
+        """Return the most tokens that a prompt's segment may have, if it starts at `first`."""
         tokens = job.prompt.width - STRIDE - first
-        return (
-            tokens
-            if traits.recurrent and traits.keeps is not Keeping.NOTHING and tokens > 1
-            else sys.maxsize
-        )
+        takes_snapshots = traits.recurrent and traits.keeps is not Keeping.NOTHING
+        return tokens if takes_snapshots and tokens > 1 else sys.maxsize
 
     def note_states(self, prompts: list[Segment], traits: Traits) -> None:
         """Save some of the states that these segments go on from."""

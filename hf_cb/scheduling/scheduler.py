@@ -1,4 +1,4 @@
-"""The scheduler fills each step: the running rows first, then as much prefill as the budget has left."""
+"""The scheduler, which fills each step: the running rows first, then as much prefill as the budget has left."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MIN_SLIDING_CHUNK = 512
 
 
 class Scheduler:
-    """A scheduler decides which jobs run in each step, and where their keys lie.
+    """The queue of waiting jobs, the running ones, and the places of their keys.
 
     `add` queues jobs. `plan` lays out a step, `advance` moves past it, and `retire` frees a job.
     """
@@ -47,23 +47,24 @@ class Scheduler:
         return job in self.running or job in self.waiting
 
     def pieces(self) -> set[Piece]:
-        """Those that some job needs."""
+        """Collect the pieces that some job needs."""
         own = (placement.pieces[-1] for placement in self.running.values() if placement.pieces)
         return {*self.tree.shared, *own} - self.kept.pieces.keys()
 
     def adopt(self, traits: Traits) -> None:
-        """Go on with another back end. A strip that was not kept dense never is again."""
+        """Go on with the traits of another target. A strip that was not kept dense never is again."""
         self.traits = traits
         self.layout.dense &= traits.dense
 
     def add(self, jobs: list[Job]) -> None:
-        """Jobs are sorted among themselves but queue behind earlier ones, so none can starve."""
+        """Queue jobs. They are sorted among themselves but come behind earlier ones, so none can starve."""
         self.kept.expect(jobs)
         pieces = self._insert(jobs)
         for job in in_running_order(pieces):
             self.waiting[job] = self._place(job, pieces[job])
 
     def retire(self, job: Job) -> None:
+        """Free a job's row and its pieces, or leave those to the prefix cache."""
         placement = self.running.pop(job, None) or self.waiting.pop(job)
         self.kept.take_answer(placement, self.traits)
         self._unplace(placement)
@@ -86,7 +87,7 @@ class Scheduler:
         self._put_first(self._place(job, self.tree.root))
 
     def drop_idle_pieces(self) -> None:
-        """The kept ones, and those that only waiting jobs read, which are prefilled again."""
+        """Drop the kept pieces, and empty those that only waiting jobs read, which are prefilled again."""
         self.kept.clear()
         read = {piece for placement in self.running.values() for piece in placement.pieces}
         for piece in self.tree.shared.keys() - read:
@@ -94,7 +95,7 @@ class Scheduler:
             piece.arrival = self.tree.arrival
 
     def outdate(self) -> None:
-        """The model has changed. Running jobs go on, but nobody else gets what has been computed."""
+        """Share nothing that has been computed so far, since the model has changed. Running jobs go on."""
         self.kept.clear()
         self.tree.root = Piece(None, 0, 0, 0)
         for placement in self.waiting.values():
@@ -103,12 +104,12 @@ class Scheduler:
             self.waiting[job] = self._place(job, piece)
 
     def rest(self, memory: int) -> dict[Window, PoolUpdate]:
-        """After the last job: bring what is kept within its bounds."""
+        """Bring the prefix cache within its bounds, after the last job."""
         self.kept.limit(memory)
         return self.layout.shrink() if self.kept.is_bloated(memory) else {}
 
     def reused(self, job: Job) -> int:
-        """The tokens of a job's prompt that are prefilled for jobs which came before."""
+        """Count the tokens of a job's prompt that are prefilled for jobs which came before."""
         placement = self.running.get(job) or self.waiting[job]
         chain = placement.shared.chain(placement.pieces)
         earlier = bisect_left(chain, placement.arrival, key=attrgetter("arrival"))
@@ -126,19 +127,14 @@ class Scheduler:
         """
         stride = self.kept.stride(self.traits)
         for job, (position, state) in states.items():
-            placement = self.running.get(job)
-            if (
-                placement
-                and placement.span
-                and position < job.length
-                and not (job.error or job.search)
-            ):
+            placement, is_usable = self.running.get(job), position < job.length
+            if placement and placement.span and is_usable and not (job.error or job.search):
                 latest = max(placement.snapshots, default=job.prompt.width)
                 if job.finish_reason or position - latest >= stride:
                     placement.snapshots[position] = state
 
     def snapshot_bytes(self) -> int:
-        """Of the recurrent states that are held only for later turns."""
+        """Count the bytes of the recurrent states that are held only for later turns."""
         if not (self.traits.recurrent and self.layout.keeps):
             return 0
         holders: list[Piece | Placement] = [*self.tree.shared, *self.running.values()]
@@ -176,7 +172,7 @@ class Scheduler:
             }
         spare = 0 if budget.frugal else max(self._left_over(budget) - self.kept.nbytes(), 0)
         steps = 1 if prompts or starting else budget.steps
-        upcoming = self._outlook(budget)
+        upcoming = self._upcoming(budget)
         updates = self.layout.arrange(rows, prompts, upcoming, budget, spare, steps)
         if budget.lockstep and len(rows) + len(starting) < len(self):
             rows, starting = [], {}
@@ -197,40 +193,38 @@ class Scheduler:
         return slots if size <= ADMISSION_SHARE * budget.memory else {}
 
     def must_evict(self, budget: StepBudget) -> bool:
-        """Whether the next plan may make a running job wait, for which it needs all of that job's tokens."""
+        """Tell whether the next plan may make a running job wait, for which it needs all of that job's tokens."""
         return len(self.running) > budget.rows or self._is_short(budget)
 
     def spent(self) -> list[Job]:
         """List the rows that will have all of their budget once the device is done."""
-        return [
-            j
-            for j in self.running
-            if j.cached >= j.prompt.width + j.options.budget - 1 and j.cached
-        ]
+        started = (job for job in self.running if job.cached)
+        return [job for job in started if job.cached >= job.prompt.width + job.options.budget - 1]
 
     def add_drafts(self, plan: Plan, drafts: dict[Job, list[int]]) -> None:
-        """Add a segment to the plan for each guess that the strip has room for."""
+        """Add a segment to the plan for each drafted token that the strip has room for."""
         for job, tokens in drafts.items():
             placement, job.draft = self.running[job], tokens
             for at, span in enumerate(self.layout.draft_spans(placement, len(tokens)), job.length):
                 plan.drafts.append(Segment(job, at, at + 1, placement.pieces, span))
 
     def accept_draft_token(self, job: Job) -> None:
-        """Before the next plan: the job's newest token was guessed, so it has its keys already."""
+        """Note, before the next plan, that the job's newest token was drafted, and so has its keys already."""
         placement = self.running[job]
         assert placement.span
         placement.span = placement.span._replace(size=placement.span.size + 1)
         job.cached, job.draft = job.cached + 1, job.draft[1:]
 
     def fork(self, parents: dict[Job, Job]) -> dict[Window, PoolUpdate]:
-        """After a step, and before its tokens: give these beams their parents' keys, where they differ."""
+        """Give these beams their parents' keys, where they differ. Call it before they get their new tokens."""
         moves: dict[Window, list[Move]] = {pool: [] for pool in self.layout.stores}
         for job, parent in parents.items():
             first = job.prompt.width + common_length(tuple(job.tokens), tuple(parent.tokens))
             if first < job.length:
-                for pool, own in self.layout.fork(
+                copies = self.layout.fork(
                     self.running[job], self.running[parent], first, job.length
-                ).items():
+                )
+                for pool, own in copies.items():
                     moves[pool] += own
         stores = self.layout.stores.items()
         return {
@@ -256,18 +250,16 @@ class Scheduler:
         return pieces
 
     def _free_unfilled(self) -> None:
-        """The slots of a step that failed."""
+        """Free the slots that were given to the prompts of a step that failed."""
         for piece in self._filling:
             for store in self.layout.stores.values():
                 store.keep(piece, 0, piece.filled)
 
     def _place(self, job: Job, shared: Piece, arrival: int | None = None) -> Placement:
         job.cached, job.draft = 0, ()
-        span_start = (
-            max(shared.end, job.prompt.source_size)
-            if job.prompt.source
-            else span_start_after(shared, self.traits)
-        )
+        span_start = span_start_after(shared, self.traits)
+        if job.prompt.source:
+            span_start = max(shared.end, job.prompt.source_size)
         return Placement(job, shared, span_start, arrival=arrival or self.tree.arrival)
 
     def _put_first(self, placement: Placement) -> None:
@@ -279,13 +271,14 @@ class Scheduler:
         if placement.own:
             self.layout.empty(placement.own)
 
-    def _outlook(self, budget: StepBudget) -> list[Placement]:
+    def _upcoming(self, budget: StepBudget) -> list[Placement]:
         free_rows = max(budget.rows - len(self.running), 0)
         return [*self.running.values(), *islice(self.waiting.values(), free_rows)]
 
     # Prefill
 
     def _prefill(self, budget: StepBudget) -> list[Segment]:
+        """Cut the next segments from the prompts, as far as the budget's tokens go."""
         segments: list[Segment] = []
         planned: dict[Piece, int] = {}
         room, scored = budget.tokens, 0
@@ -305,18 +298,13 @@ class Scheduler:
                 if piece not in planned:
                     first, price = piece.filled, 1 + piece.filled // DEARER_EVERY
                     most = max((room if is_packed else budget.tokens) // price, 1)
-                    last = min(
-                        placement.job.prompt.next_cut(
-                            self._cut(placement.job, piece, most, budget.scored)
-                        ),
-                        piece.end,
-                    )
+                    cut = self._cut(placement.job, piece, most, budget.scored)
+                    last = min(placement.job.prompt.next_cut(cut), piece.end)
                     cost = (last - first) * price
                     if not has_room() or (segments and cost > room and not is_packed):
                         return segments
-                    segments.append(
-                        Segment(placement.job, first, last, placement.pieces[: depth + 1])
-                    )
+                    chain = placement.pieces[: depth + 1]
+                    segments.append(Segment(placement.job, first, last, chain))
                     planned[piece], room = last, room - cost
                     scored += len(segments[-1].scored)
                 if is_open(piece):
@@ -330,33 +318,28 @@ class Scheduler:
         return max(*windows, MIN_SLIDING_CHUNK) if windows else sys.maxsize
 
     def _cut(self, job: Job, piece: Piece, most: int, scored: int) -> int:
-        """Where the next segment of a piece ends."""
-        first = piece.filled
+        """Choose where the next segment of a piece ends."""
+        first, prompt = piece.filled, job.prompt
+        in_prompt = first < prompt.width
         if self.traits.prefill is Prefill.WHOLE:
-            return job.prompt.width if first < job.prompt.width else first + 1
+            return prompt.width if in_prompt else first + 1
         most = min(most, self._longest_chunk)
         if job.options.scored:
             most = min(most, max(job.options.scored.start - first, 0) + scored)
         most = min(most, self.kept.until_snapshot(job, first, self.traits))
         if self.traits.steps_differ:
-            return (
-                first + 1
-                if first >= job.prompt.width
-                else _cut_no_single(first, most, min(piece.end, job.prompt.width))
-            )
-        end = (
-            job.prompt.width
-            if (job.prompt.embeds is not None or job.prompt.media) and first < job.prompt.width
-            else piece.end
-        )
-        return min(end, first + most)
+            end = min(piece.end, prompt.width)
+            return _cut_no_single(first, most, end) if in_prompt else first + 1
+        # A pass takes embeddings or pictures for a prompt, and not for its answer.
+        ends_with_prompt = in_prompt and (prompt.embeds is not None or prompt.media)
+        return min(prompt.width if ends_with_prompt else piece.end, first + most)
 
     def _to_prefill(self, budget: StepBudget, has_room: Callable[[], bool]) -> Iterator[Placement]:
-        """The jobs that are in the middle of their prompts, then new ones while they fit."""
+        """Yield the jobs that are in the middle of their prompts, and then admit new ones while they fit."""
         yield from [placement for placement in self.running.values() if not placement.has_started]
         if not self.waiting or len(self.running) >= budget.rows:
             return
-        capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._outlook(budget)))
+        capacity = max(self.layout.strip.capacity, sizing.capacity_for(self._upcoming(budget)))
         counted: set[Piece] = set()
         demand = self._demand(capacity, counted) - self._padding()
         while self.waiting:
@@ -392,7 +375,7 @@ class Scheduler:
     def _price(
         self, placement: Placement, pieces: list[Piece], capacity: int, counted: set[Piece]
     ) -> int:
-        """The bytes of a job's row, and of what it has yet to put in the store."""
+        """Count the bytes of a job's row, and of what it has yet to put in the store."""
         tokens = 0
         if not placement.has_started:
             for piece in reversed(pieces):
@@ -401,9 +384,8 @@ class Scheduler:
                 tokens += piece.end - piece.filled
                 counted.add(piece)
         elif placement.span and placement.span.size >= capacity * 3 // 4:
-            tokens = placement.span.size * (
-                sizing.columns_for(placement, placement.span_start) > capacity
-            )
+            will_spill = sizing.columns_for(placement, placement.span_start) > capacity
+            tokens = placement.span.size if will_spill else 0
         return self.traits.row_bytes + sum(
             s.token_bytes * (capacity * 17 // 16 + min(tokens, 2 * (s.window.size or tokens)))
             for s in self.layout.stores.values()
@@ -414,7 +396,7 @@ class Scheduler:
         return self.traits.padding_bytes * len(jobs) * max((job.length for job in jobs), default=0)
 
     def _demand(self, capacity: int, counted: set[Piece]) -> int:
-        """The bytes that the running jobs cannot do without."""
+        """Count the bytes that the running jobs cannot do without."""
         demand = self.layout.stored_bytes() + self.snapshot_bytes() - self.kept.nbytes()
         demand += self._padding()
         if self.traits.state_bytes:
@@ -425,16 +407,16 @@ class Scheduler:
         )
 
     def _left_over(self, budget: StepBudget, share: float = 1) -> int:
-        """What the running jobs leave of that share of the memory, or less if there is plenty."""
+        """Count what the running jobs leave of that share of the memory, or less if there is plenty."""
         if self._has_plenty(budget):
             return budget.memory // 2
         capacity = self.layout.strip.capacity
         if self.layout.keeps:  # kept pieces would take the room that a wider strip is about to need
-            capacity = max(capacity, sizing.capacity_for(self._outlook(budget)))
+            capacity = max(capacity, sizing.capacity_for(self._upcoming(budget)))
         return int(share * budget.memory) - self._demand(capacity, set())
 
     def _has_plenty(self, budget: StepBudget) -> bool:
-        """A quick bound that spares most steps the exact sum."""
+        """Tell by a quick bound that memory is far from short, which spares most steps the exact sum."""
         columns = len(self.running) * 2 * sizing.MAX_COLUMNS
         prompts = sum([s.job.length for s in self.running.values() if not s.has_started])
         states = len(self.tree.shared) * self.traits.state_bytes + self.snapshot_bytes()
@@ -448,8 +430,7 @@ class Scheduler:
         return self._demand(self.layout.strip.capacity, set()) > budget.memory
 
     def _make_room(self, budget: StepBudget) -> None:
-        """Idle pieces go first, then the youngest rows."""
-
+        """Bring the running jobs within the budget: drop idle pieces first, and then evict the youngest rows."""
         if self._is_short(budget):
             self.drop_idle_pieces()
         oldest = next(iter(self.running), None)
@@ -459,7 +440,7 @@ class Scheduler:
             self.evict(next(reversed(self.running)))
 
     def _slide(self) -> None:
-        """Sliding layers drop what no running job sees, and no later user of a piece would."""
+        """Free, in sliding layers, the keys that no running job sees and no later user of a piece would."""
         stores = [store for store in self.layout.stores.values() if store.window.size]
         if not any(store.extents for store in stores):
             return
@@ -475,7 +456,7 @@ class Scheduler:
 
 
 def _cut_no_single(first: int, most: int, end: int) -> int:
-    """So that neither this segment nor the rest is one token."""
+    """Choose the end of a segment so that neither it nor the rest is one token."""
     last = min(first + max(most, 2), end)
     if last != end - 1:
         return last

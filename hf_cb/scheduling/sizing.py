@@ -15,7 +15,7 @@ REWIND = 512  # tokens that sliding layers keep beyond their window, for a turn 
 
 
 def columns_for(placement: Placement, span_start: int) -> int:
-    """The columns that a job is likely to need before long, if its span starts at `span_start`."""
+    """Estimate the columns that a job will need before long, if its span starts at `span_start`."""
     job = placement.job
     final = job.prompt.width + job.options.budget - 1 - span_start
     if job.options.budget <= MAX_COLUMNS:
@@ -25,19 +25,18 @@ def columns_for(placement: Placement, span_start: int) -> int:
 
 
 def capacity_for(placements: list[Placement]) -> int:
-    """As wide as most of them need. The others keep their prompts or older tokens in the store."""
+    """Choose a width of the strip that suits most of these jobs. The others keep more in the store."""
     needs = [columns_for(placement, placement.span_start) for placement in placements]
     for index in [index for index, need in enumerate(needs) if need > MAX_COLUMNS]:
         placement = placements[index]
-        alone = (
-            columns_for(placement, placement.job.length) if placement.row is None else MAX_COLUMNS
-        )
-        needs[index] = min(alone, MAX_COLUMNS)
+        needs[index] = MAX_COLUMNS
+        if placement.row is None:  # its prompt can stay in the store
+            needs[index] = min(columns_for(placement, placement.job.length), MAX_COLUMNS)
     return min(max(needs), max(3 * sum(needs) // (2 * len(needs)), MIN_COLUMNS))
 
 
 def store_size(needed: int, upcoming: list[Placement], strip: Strip, pool: Window) -> int:
-    """With room for the prompts that will stay: all that are admitted, and some that wait.
+    """Size a store, with room for the prompts that will stay: all that are admitted, and some that wait.
 
     Beyond that it grows by a share of the whole pool, all of which a change of size copies.
     """
@@ -49,29 +48,26 @@ def store_size(needed: int, upcoming: list[Placement], strip: Strip, pool: Windo
             continue
         sources.update([source.key] if source else ())
         if source or columns_for(placement, placement.span_start) > strip.capacity:
-            rest = placement.job.length - (
-                placement.pieces[-1].filled if placement.pieces else placement.shared.end
-            )
-            rest = min(rest, pool.size or rest)
-            admitted, waiting = (
-                (admitted + rest, waiting) if placement.pieces else (admitted, waiting + rest)
-            )
+            done = placement.pieces[-1].filled if placement.pieces else placement.shared.end
+            rest = min(placement.job.length - done, pool.size or placement.job.length)
+            if placement.pieces:
+                admitted += rest
+            else:
+                waiting += rest
     to_come = admitted + min(waiting, 3 * (needed + admitted))
     return needed + to_come + max(needed // 4, min(strip.size // 8, needed))
 
 
-def slots_for(jobs: list[Placement], shared: list[int], limits: StepBudget, pool: Window) -> int:
+def slots_for(jobs: list[Placement], shared: list[int], budget: StepBudget, pool: Window) -> int:
     """Estimate the largest size of a pool while these jobs run. `shared` are the sizes of their common pieces."""
-    rows, capacity = min(len(jobs), limits.rows), max(capacity_for(jobs), 1)
-    strip, own = (
-        Strip.fresh(rows, capacity, 0).size,
-        [one.job.length - one.shared.end for one in jobs],
-    )
+    rows, capacity = min(len(jobs), budget.rows), max(capacity_for(jobs), 1)
+    strip = Strip.fresh(rows, capacity, 0).size
+    own = [one.job.length - one.shared.end for one in jobs]
     staying = [
         prompt + (one.job.options.budget - 1) // capacity * capacity
         for one, prompt in zip(jobs, own, strict=True)
         if one.job.prompt.source or prompt + one.job.options.budget - 1 > capacity
     ]
     held = [*nlargest(rows, staying), *nlargest(rows, shared)]
-    store = sum(min(size, 2 * (pool.size or size)) for size in held) + min(limits.tokens, sum(own))
+    store = sum(min(size, 2 * (pool.size or size)) for size in held) + min(budget.tokens, sum(own))
     return strip + store + max(store // 4, min(strip // 8, store))

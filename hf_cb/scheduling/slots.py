@@ -1,4 +1,4 @@
-"""These records are addresses in the cache, where a slot holds one token's keys and values.
+"""Addresses in the cache, where a slot holds one token's keys and values.
 
 A layer's keys are one row of *slots*, a token each: the strip first, then the store. Layers with
 the same window use the same slots for the same tokens, and together are a *pool*.
@@ -13,7 +13,7 @@ import numpy as np
 
 
 class Extent(NamedTuple):
-    """An extent is `size` tokens from `position` on, which lie side by side from `slot` on."""
+    """A run of `size` tokens from `position` on, which lie side by side from `slot` on."""
 
     slot: int
     position: int
@@ -21,7 +21,7 @@ class Extent(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A move copies so many slots to another place in the pool."""
+    """A copy of so many slots to another place in the pool."""
 
     source: int
     target: int
@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """The strip holds the rows' recent tokens.
+    """The part of a pool that holds the rows' recent tokens.
 
     It is `rows` stretches of `capacity` slots, from `offset` on, with some slack around them.
     Adding to the offset trims every row at once, and moves nothing: a row's dead head becomes the
@@ -42,7 +42,7 @@ class Strip(NamedTuple):
 
     @classmethod
     def fresh(cls, rows: int, capacity: int, front: int) -> Strip:
-        """It leaves room to shift right, for any new span that is longer than the front."""
+        """Lay out a strip with room to shift right, for any new span that is longer than the front."""
         return cls(rows, capacity, capacity - front if rows else 0)
 
     @property
@@ -54,7 +54,7 @@ class Strip(NamedTuple):
         return self.rows * self.capacity + self.slack
 
     def at(self, offset: int) -> Strip | None:
-        """None if the slack does not reach that far."""
+        """Shift the strip to another offset. Return None if the slack does not reach that far."""
         return Strip(self.rows, self.capacity, offset) if 0 <= offset <= self.slack else None
 
     def slot(self, row: int, column: int) -> int:
@@ -62,7 +62,7 @@ class Strip(NamedTuple):
 
 
 def clipped(extents: Iterable[Extent], first: int, last: int) -> list[Extent]:
-    """Their parts at positions `first` to `last`, exclusive."""
+    """Cut extents down to their parts at positions `first` to `last`, exclusive."""
     parts = []
     for extent in extents:
         slot, position, size = extent
@@ -77,12 +77,12 @@ def clipped(extents: Iterable[Extent], first: int, last: int) -> list[Extent]:
 
 
 def joined(first: Extent, second: Extent) -> Extent | None:
-    """The two as one, if the second goes on from the first in both its slots and its positions."""
+    """Join two extents, if the second goes on from the first in both its slots and its positions."""
     slot, position, size = first
     is_next = second.slot == slot + size and second.position == position + size
     return Extent(slot, position, size + second.size) if is_next else None
 
 
 def spread(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The ranges with these starts and sizes, end to end."""
+    """Lay the ranges with these starts and sizes end to end."""
     return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

@@ -1,4 +1,4 @@
-"""The store keeps track of where the pieces lie in one pool."""
+"""The allocator of the slots that pieces take in one pool."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MIN_COMMON = 16  # tokens that are worth an extent of their own, for the rows th
 
 
 class Store:
-    """A store owns `size` slots from `start` on, and holds of each piece what `window` covers.
+    """The `size` slots of a pool from `start` on, which hold of each piece what `window` covers.
 
     A piece that was a span a moment ago has *stray* extents, which still lie in the strip.
     """
@@ -28,11 +28,12 @@ class Store:
         return sum(extent.size for extents in self.extents.values() for extent in extents)
 
     def read(self, pieces: Iterable[Piece], first: int, last: int) -> list[Extent]:
+        """List the extents of these pieces at positions `first` to `last`, exclusive."""
         held = self.extents
         return clipped([extent for piece in pieces for extent in held.get(piece, ())], first, last)
 
     def read_chains(self, chains: list[list[Piece]], keeps_common: bool) -> Iterator[list[Extent]]:
-        """The extents of each chain, with those that lie side by side joined. A piece is read once.
+        """Yield the extents of each chain, with those that lie side by side joined. A piece is read once.
 
         With `keeps_common`, an extent ends where two chains part, unless another ended just before.
         So what they have in common has the same extents in both, for `BlockTable.common_starts` to find.
@@ -68,17 +69,19 @@ class Store:
             self.extents.pop(piece, None)
 
     def split(self, head: Piece, tail: Piece) -> None:
+        """Give the new `head` of a piece that was split its part of the extents."""
         if extents := self.read([tail], head.start, head.end):
             self.extents[head] = extents
         self.keep(tail, tail.start, tail.end)
 
     def merge(self, head: Piece, tail: Piece) -> None:
-        """A piece's extents have no gap, so what lies before one is dropped."""
+        """Give `tail` the extents of `head`. Those of a piece have no gap, so what lies before one is dropped."""
         before, after = self.extents.pop(head, []), self.extents.get(tail, [])
         if before and after and after[0].position == head.end:
             self.extents[tail] = before + after
 
     def take_strays(self) -> list[tuple[Piece, Extent]]:
+        """Remove the extents that still lie in the strip, and return each with its piece."""
         strays = []
         for piece, extents in list(self.extents.items()):
             if own := [extent for extent in extents if extent.slot < self.start]:
@@ -87,7 +90,7 @@ class Store:
         return strays
 
     def find_room(self, sizes: list[int]) -> list[int] | None:
-        """A first slot for each, in the first hole that fits. None if one has no hole."""
+        """Find a first slot for each size, in the first hole that fits. Return None if one has no hole."""
         holes, end = [], self.start
         for slot, _, size in sorted(e for extents in self.extents.values() for e in extents):
             if slot > end:
@@ -122,7 +125,7 @@ class Store:
 
 
 def _partings(chains: list[list[Piece]]) -> set[Piece]:
-    """The pieces at which a chain ends, or after which it parts from another."""
+    """Find the pieces at which a chain ends, or after which it parts from another."""
     seen, partings = set(), {chain[-1] for chain in chains if chain}
     for chain in chains:
         for piece in reversed(chain):

@@ -1,4 +1,4 @@
-"""The throttle holds a run back after it has run out of memory, and lets it grow again."""
+"""The back-off of a run that has run out of memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_PATIENCE = 64
 
 
 class Throttle:
-    """A throttle lowers a step's rows and prompt tokens after each failure, and raises them after good steps."""
+    """Limits on a step's rows and prompt tokens, which fall after each failure and rise after good steps."""
 
     def __init__(self) -> None:
         self.rows = self.tokens = sys.maxsize
@@ -28,7 +28,7 @@ class Throttle:
         return replace(budget, rows=rows, tokens=tokens, frugal=self.is_frugal)
 
     def tighten(self, rows: int, tokens: int) -> bool:
-        """After a failed step with so many rows and prompt tokens. False if nothing is left to cut.
+        """Lower the limits after a step of so many rows and prompt tokens has failed. Return False if none can fall.
 
         The first failure costs no row: giving back what was allocated ahead may be enough.
         """
@@ -46,7 +46,7 @@ class Throttle:
         return tokens > MIN_TOKENS or rows > 1
 
     def ease(self) -> None:
-        """After a good step."""
+        """Count a good step, and raise the limits after enough of them."""
         self.failures = 0
         self._calm += 1
         if self._calm >= self._patience:

@@ -1,4 +1,4 @@
-"""The radix tree records what prompts have in common, and which jobs still need it.
+"""The radix tree of what prompts have in common, and of the jobs that still need it.
 
 Where each prompt is the start of the next, a chain has a piece for every job. So nothing that is done
 for each job may walk its whole chain.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Sharing(Enum):
-    """This says what a runner can prefill once for several jobs."""
+    """What a runner can prefill once for several jobs."""
 
     NOTHING = auto()
     PROMPTS = auto()  # only whole ones, between their copies
@@ -38,9 +38,7 @@ _tokens, _end = attrgetter("tokens"), attrgetter("end")
 
 @dataclass(eq=False, slots=True)
 class Piece:
-    """A piece is a run of tokens in the store: positions `start` to `end`, exclusive, of all jobs that
-    begin with them.
-    """
+    """A node of the radix tree: positions `start` to `end`, exclusive, of all jobs that begin with its tokens."""
 
     parent: Piece | None
     start: int
@@ -63,7 +61,7 @@ class Piece:
         return self.filled == self.end
 
     def chain(self, known: Sequence[Piece] = ()) -> list[Piece]:
-        """Its ancestors and itself, in order of position, without the root.
+        """List its ancestors and itself, in order of position, without the root.
 
         `known` is another such chain. What the two have in common is copied from it, which is quicker.
         """
@@ -78,7 +76,7 @@ class Piece:
 
 
 def with_ancestors(lasts: Iterable[Piece]) -> Iterator[Piece]:
-    """These pieces and their ancestors, each once, without the root."""
+    """Yield these pieces and their ancestors, each once, without the root."""
     seen = set()
     for piece in lasts:
         while piece.parent and piece not in seen:
@@ -88,7 +86,7 @@ def with_ancestors(lasts: Iterable[Piece]) -> Iterator[Piece]:
 
 
 class Tree:
-    """A tree holds the shared pieces. The path from its root to a piece spells the start of a prompt."""
+    """The shared pieces. The path from the root to a piece spells the start of a prompt."""
 
     def __init__(self, sharing: Sharing, avoids_singles: bool = False) -> None:
         self.sharing = sharing
@@ -100,7 +98,7 @@ class Tree:
     def insert(
         self, jobs: list[Job], find: Callable[[Job], Piece] | None = None, keeps: bool = False
     ) -> dict[Job, Piece]:
-        """Each job's last shared piece, or the root. That piece counts it as a user.
+        """Add the jobs' prompts, and return each job's last shared piece, or the root, which counts it as a user.
 
         `find` names the piece that a job goes on from. With `keeps`, every prompt is worth a piece.
         """
@@ -122,7 +120,7 @@ class Tree:
         return pieces
 
     def release(self, last: Piece) -> list[Piece]:
-        """One user leaves. Returns the pieces that nobody needs any more, the deepest first."""
+        """Let one user of a chain go. Return the pieces that nobody needs any more, the deepest first."""
         unused, piece = [], last
         while piece.parent:
             piece.users -= 1
@@ -133,7 +131,7 @@ class Tree:
         return unused
 
     def matches(self, prompt: Tokens) -> Iterator[tuple[Piece, int]]:
-        """The pieces that the prompt runs into, each with the position at which the two part."""
+        """Yield the pieces that the prompt runs into, each with the position at which the two part."""
         parents = [self.root]
         while parents:
             parent = parents.pop()
@@ -147,13 +145,14 @@ class Tree:
                     parents.append(piece)
 
     def twins(self, piece: Piece) -> list[Piece]:
-        """Its siblings with the same tokens."""
+        """List a piece's siblings with the same tokens."""
         assert piece.parent
         siblings = piece.parent.children
         first, last = (f(siblings, piece.tokens, key=_tokens) for f in (bisect_left, bisect_right))
         return [twin for twin in siblings[first:last] if twin is not piece]
 
     def is_reachable(self, piece: Piece) -> bool:
+        """Tell whether new prompts can find a piece, which they cannot once the model has changed."""
         return (piece.root or piece) is self.root
 
     def add(self, parent: Piece, tokens: Tokens) -> Piece:
@@ -174,7 +173,7 @@ class Tree:
         del self.shared[piece]
 
     def split(self, piece: Piece, position: int) -> Piece:
-        """Returns a new piece with all before this position. The old one remains as its child."""
+        """Make a new piece of all before this position, and return it. The old one remains as its child."""
         assert piece.parent
         self.unlink(piece)
         head = self.add(piece.parent, piece.tokens[: position - piece.start])
@@ -191,17 +190,14 @@ class Tree:
         return head
 
     def merge(self, head: Piece) -> Piece:
-        """The reverse, for a filled piece with one child. Returns that child, which now has all."""
+        """Join a filled piece with its only child. Return that child, which now has the tokens of both."""
         (piece,) = head.children
         self.unlink(piece)
         self.unlink(head)
         if head.state is not None:
             piece.snapshots = head.snapshots | {head.end: head.state} | piece.snapshots
-        piece.parent, piece.start, piece.tokens = (
-            head.parent,
-            head.start,
-            head.tokens + piece.tokens,
-        )
+        piece.parent, piece.start = head.parent, head.start
+        piece.tokens = head.tokens + piece.tokens
         self.link(piece)
         return piece
 
@@ -243,7 +239,7 @@ def _by_token_at(position: int, prompts: list[Tokens], some: range) -> list[rang
 
 
 def in_running_order(pieces: dict[Job, Piece]) -> list[Job]:
-    """Longest prompt first, then largest budget.
+    """Sort jobs by longest prompt, and then by largest budget.
 
     The users of a piece stay together, at the place of their longest, so few are held at once.
     """
@@ -265,6 +261,7 @@ def in_running_order(pieces: dict[Job, Piece]) -> list[Job]:
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
+    """Count the tokens with which both begin."""
     if b[: len(a)] == a:
         return len(a)
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
@@ -272,7 +269,7 @@ def common_length(a: Tokens, b: Tokens) -> int:
 
 
 def _closest(pieces: list[Piece], tokens: Tokens) -> Iterator[tuple[Piece, int]]:
-    """Among them are all that the tokens begin with, and one that has the most in common."""
+    """Yield, with their common lengths, all pieces that the tokens begin with, and one that has most in common."""
     index = bisect_right(pieces, tokens, key=_tokens)
     if index < len(pieces) and (length := common_length(pieces[index].tokens, tokens)):
         yield pieces[index], length

@@ -1,5 +1,5 @@
-"""The CPU back end holds kernels that LLVM compiles for this processor.
+"""The CPU target, whose kernels LLVM compiles for this processor.
 
-`language`, `compiler` and `program` make and run kernels. `product`, `decode` and `block` are the
-main ones.
+`language`, `compiler` and `program` make and run kernels. The main ones are in `product`,
+`attention_decode` and `attention_prefill`.
 """

@@ -1,8 +1,9 @@
-"""These kernels attend over each token's exact extents, so they need no mask, padding or copy."""
+"""Attention over each token's exact extents, which needs no mask, padding or copy."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,68 +12,18 @@ from ...ops.attention import Attention
 from ...ops.base import CannotReplay
 from ...ops.linear import DTYPES
 from ...ops.plain.attention_call import AttentionCall, has_distances, is_regular
-from ...ops.views import View
 from .attention_decode import attend_parts
 from .attention_prefill import attend_panels
-from .attention_tables import AttentionForm, table, tables_of
+from .attention_tables import AttentionForm, AttentionOperands, table, tables_of
 from .compiler import processor
 from .kernel import KERNELS, Binding, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, when
 from .maths import LOWEST, exp, stretches
-from .program import Argument, Late, Stage, Team, float_bits, kernel
-
-
-class NewStates(NamedTuple):
-    """This locates new queries, keys or values. The steps are in elements."""
-
-    address: Argument
-    token_step: Argument
-    head_step: Argument
-
-
-class Cached(NamedTuple):
-    """This locates a layer's cache."""
-
-    keys: Argument
-    values: Argument
-    slots: Argument
-
-
-def heads_of(call: AttentionCall) -> AttentionForm | None:
-    """None if the kernels cannot serve it."""
-    (_, queries, _, key_dim), (_, count, _, value_dim) = call.query.shape, call.value.shape
-    if not call.value.is_cpu or call.value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
-        return None
-    dims = count, queries // count, key_dim, value_dim
-    return AttentionForm(call.value.dtype, *dims, bool(call.softcap), call.bias is not None)
-
-
-def attention_stages(
-    heads: AttentionForm,
-    header: Argument,
-    cached: Cached,
-    new: list[NewStates],
-    scale: Argument,
-    sinks: Argument,
-    out: Argument,
-    bias: tuple[Argument, Argument] = (0, 0),
-    softcap: Argument = 0,
-) -> list[Stage]:
-    """`sinks` are float32, or at address 0 if there are none. `out` is contiguous.
-
-    `bias` is an address and the count of distances. `scale` and `softcap` are `float_bits`.
-    """
-    query, key, value = new
-    attending = header, *cached, *query, scale, *bias, softcap
-    return [
-        Stage(kernel(_write, heads=heads), (header, *cached, *key, *value)),
-        Stage(kernel(attend_panels, heads=heads), attending),
-        Stage(kernel(attend_parts, heads=heads), attending, waits=False),
-        Stage(kernel(_merge, heads=heads), (header, sinks, out)),
-    ]
+from .program import Late, Stage, Team, float_bits, kernel
 
 
 def _write(team: Team, header: Value, *, heads: AttentionForm) -> None:
+    """Copy the new keys and values to their slots. Each is given by its address, and its steps by token and head."""
     writes, count = table(header, "writes")
     keys, values, slots, *new = map(team.argument, range(1, 10))
     for unit, _ in team.share(count * heads.shared, turns=4):
@@ -88,6 +39,7 @@ def _write(team: Team, header: Value, *, heads: AttentionForm) -> None:
 
 
 def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: AttentionForm) -> None:
+    """Merge the partial results of each token and head. `sinks` are float32, or at address 0 if there are none."""
     (merges, count), (partials, _) = table(header, "merges"), table(header, "partials")
     dim, queries = heads.value_dim, heads.shared * heads.group
     for unit, _ in team.share(count * queries, turns=1):
@@ -113,42 +65,49 @@ def _merge(team: Team, header: Value, sinks: Value, out: Value, *, heads: Attent
 
 @KERNELS.add(Attention, "attention")
 def kernel_for(op: Attention, *views: Any) -> CpuKernel | None:
-    states, (sinks, bias) = views[:3], views[3:]
-    if any(view.axis != 2 for view in states) or any(v and v.axis is not None for v in views[3:]):
+    if any(view.axis != 2 for view in views[:3]) or any(
+        v and v.axis is not None for v in views[3:]
+    ):
         return None
     query, key, value, *others = (view and view.example() for view in views)
     call = AttentionCall(query, key, value, op.scale, op.softcap, *others)
-    heads = heads_of(call) if is_regular(call) else None
-    return heads and CpuAttention(op, heads, states, sinks, bias)
+    if not is_regular(call):
+        return None
+    (_, queries, _, key_dim), (_, count, _, value_dim) = query.shape, value.shape
+    if value.dtype not in DTYPES or key_dim % 4 or value_dim % 4:
+        return None
+    dims = count, queries // count, key_dim, value_dim
+    heads = AttentionForm(value.dtype, *dims, bool(op.softcap), call.bias is not None)
+    return CpuAttention(op, heads, views)
 
 
 class CpuAttention(CpuKernel):
-    """This kernel writes the keys and values of all tokens, and attends for those that need it."""
+    """The stages that write the keys and values of all tokens, and attend for those that need it."""
 
     skips_results = True
 
-    def __init__(
-        self,
-        op: Attention,
-        heads: AttentionForm,
-        states: tuple[View, ...],
-        sinks: View | None,
-        bias: View | None,
-    ) -> None:
-        self.op, self.heads, self.states, self.sinks, self.bias = op, heads, states, sinks, bias
-        self.free_axes = {bias: 1} if bias else {}
+    def __init__(self, op: Attention, heads: AttentionForm, views: Sequence[Any]) -> None:
+        self.op, self.heads = op, heads
+        *self.states, self.sinks, self.bias = views
+        self.free_axes = {self.bias: 1} if self.bias else {}
         cpu, dims = torch.device("cpu"), (heads.key_dim, heads.value_dim)
         self._form = LayerForm(*(HeadForm(heads.shared, dim, heads.dtype, cpu) for dim in dims))
 
     def stages(self, context: StageContext) -> list[Stage]:
-        op, address = self.op, context.address
-        header = Late((op.visibility, self.heads, context.tokens.name))
-        cached = Cached(*(Late((name, op.layer)) for name in ("keys", "values", "slots")))
-        new = [NewStates(address(view), view.step, view.strides[1]) for view in self.states]
-        bias = address(self.bias), Late(("distances", self.bias.base)) if self.bias else 0
-        scale, softcap = float_bits(op.scale), float_bits(op.softcap or 0)
-        sinks, out = address(self.sinks), address(context.result)
-        return attention_stages(self.heads, header, cached, new, scale, sinks, out, bias, softcap)
+        op, heads, address = self.op, self.heads, context.address
+        header = Late((op.visibility, heads, context.tokens.name))
+        cached = [Late((name, op.layer)) for name in ("keys", "values", "slots")]
+        query, key, value = ((address(view), view.step, view.strides[1]) for view in self.states)
+        distances = Late(("distances", self.bias.base)) if self.bias else 0
+        scores = float_bits(op.scale), float_bits(op.softcap or 0), address(self.bias), distances
+        operands = AttentionOperands._make([header, *cached, *query, *scores])
+        results = address(self.sinks), address(context.result)
+        return [
+            Stage(kernel(_write, heads=heads), (header, *cached, *key, *value)),
+            Stage(kernel(attend_panels, heads=heads), operands),
+            Stage(kernel(attend_parts, heads=heads), operands, waits=False),
+            Stage(kernel(_merge, heads=heads), (header, *results)),
+        ]
 
     def bind(self, binding: Binding, tokens: Late) -> None:
         pack, order, values, tensor, built = binding

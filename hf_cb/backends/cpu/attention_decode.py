@@ -1,4 +1,4 @@
-"""This kernel lets one new token attend to one run of keys, where they lie.
+"""The kernel by which one new token attends to one run of keys, where they lie.
 
 Memory sets the pace. So a unit fetches its values while it scores its keys, and the next unit's keys
 while it mixes its values.
@@ -9,58 +9,42 @@ from __future__ import annotations
 import math
 from itertools import product
 
-from .attention_tables import MAX_PART, AttentionForm, bias_of, table
+from ...cache.memory import LINE
+from .attention_tables import MAX_PART, AttentionForm, AttentionOperands, bias_of, table
 from .compiler import processor
 from .language import Pointer, Value, Variable, floats, fma, loop, maximum, minimum, scratch
-from .maths import LINE, LOWEST, capped, exp, fold, four_sums
+from .maths import LOWEST, capped, exp, fold, four_sums
 from .program import Team, as_float
 
 _STRIDE = MAX_PART + 32  # between the scores of two heads
 
 
-def attend_parts(
-    team: Team,
-    header: Value,
-    keys: Value,
-    values: Value,
-    slots: Value,
-    query: Value,
-    token_step: Value,
-    head_step: Value,
-    scale: Value,
-    bias: Value,
-    distances: Value,
-    softcap: Value,
-    *,
-    heads: AttentionForm,
-) -> None:
+def attend_parts(team: Team, *, heads: AttentionForm) -> None:
+    """Leave a partial result for each part of a row's keys. A unit of work is a part with one head of keys."""
+    given = team.arguments(AttentionOperands)
+    header, keys, values, slots, query, token_step, head_step, scale, softcap = given[:9]
     (parts, count), (partials, _) = table(header, "parts"), table(header, "partials")
     scaled, scores = scratch(heads.group * heads.key_dim), scratch(heads.group * _STRIDE)
-    cap = as_float(softcap) if heads.is_capped else None
+    queries, cap = Pointer(query, heads.dtype), as_float(softcap) if heads.is_capped else None
 
     def start_of(unit: Value, buffer: Value, dim: int) -> Pointer:
-        return (
-            Pointer(buffer, heads.dtype)
-            + (unit // count * slots + parts[unit % count * 5 + 1]) * dim
-        )
+        slot = unit // count * slots + parts[unit % count * 5 + 1]
+        return Pointer(buffer, heads.dtype) + slot * dim
 
     for unit, later in team.share(count * heads.shared, turns=8):
         first_head, part = unit // count * heads.group, parts + unit % count * 5
         place, size, width = part[0], part[2], _width(heads.key_dim)
         for member in range(heads.group):
-            own = (
-                Pointer(query, heads.dtype) + place * token_step + (first_head + member) * head_step
-            )
+            own = queries + place * token_step + (first_head + member) * head_step
             for at in range(0, heads.key_dim, width):
-                (scaled + member * heads.key_dim + at).store(
-                    (own + at).load(width) * as_float(scale)
-                )
+                target = scaled + member * heads.key_dim + at
+                target.store((own + at).load(width) * as_float(scale))
         own_values = start_of(unit, values, heads.value_dim)
         _score(scaled, start_of(unit, keys, heads.key_dim), size, scores, own_values, heads)
         out = partials + (part[3] * (heads.shared * heads.group) + first_head) * heads.partial
         for own_head in loop(0, heads.group):
             if heads.is_biased:
-                terms = bias_of(header, bias, distances, first_head + own_head, place) + part[4]
+                terms = bias_of(given, first_head + own_head, place) + part[4]
                 for key in loop(0, size):
                     score = scores + own_head * _STRIDE + key
                     score.store(score[0] + terms[key])
@@ -109,7 +93,7 @@ def _score(
 
 
 def _exponentiate(scores: Pointer, count: Value, totals: Pointer, softcap: Value | None) -> None:
-    """In place. `totals` get the best score, and the sum of the weights."""
+    """Turn scores into weights, in place. `totals` get the best score, and the sum of the weights."""
     lanes = processor().lanes
     if softcap is not None:
         for at in loop(0, count, lanes):

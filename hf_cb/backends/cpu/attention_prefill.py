@@ -1,4 +1,4 @@
-"""This kernel lets many tokens attend to the same extents, by two products with a softmax between.
+"""The kernel by which many tokens attend to the same extents: two products with a softmax between.
 
 A *panel* is several registers wide, with a query in each lane. So all is transposed: queries are
 `[dim, lanes]`, scores `[keys, lanes]`, and the result `[dim, lanes]`.
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .attention_tables import AttentionForm, bias_of, panel_lanes, table
+from .attention_tables import AttentionForm, AttentionOperands, bias_of, panel_lanes, table
 from .compiler import processor
 from .language import (
     Pointer,
@@ -43,22 +43,10 @@ class _Panel:
     last: Pointer
 
 
-def attend_panels(
-    team: Team,
-    header: Value,
-    keys: Value,
-    values: Value,
-    slots: Value,
-    query: Value,
-    token_step: Value,
-    head_step: Value,
-    scale: Value,
-    bias: Value,
-    distances: Value,
-    softcap: Value,
-    *,
-    heads: AttentionForm,
-) -> None:
+def attend_panels(team: Team, *, heads: AttentionForm) -> None:
+    """Leave a partial result for each key set. A unit of work is a panel of queries with one head of keys."""
+    given = team.arguments(AttentionOperands)
+    header, keys, values, slots, query, token_step, head_step, scale, softcap = given[:9]
     panels, count = table(header, "panels")
     key_sets, extents, partials = (table(header, n)[0] for n in ("key_sets", "extents", "partials"))
     lanes, (dtype, _, group, key_dim, value_dim, *_) = panel_lanes(), heads
@@ -67,7 +55,7 @@ def attend_panels(
         head, entry = unit // count, panels + unit % count * 4
 
         def owner(lane: Value, head: Value = head, entry: Pointer = entry) -> tuple[Pointer, Value]:
-            """Its key set and its query head. Spare lanes repeat the last."""
+            """Return a lane's key set and its query head. Spare lanes repeat the last."""
             index = entry[0] + minimum(lane, entry[1] - 1)
             return key_sets + index // group * 4, head * group + index % group
 
@@ -76,16 +64,15 @@ def attend_panels(
         for lane in loop(0, lanes, 4):
             sources = []
             for i in range(4):
-                visibility, query_head = owner(lane + i)
-                sources.append(
-                    Pointer(query, dtype) + visibility[0] * token_step + query_head * head_step
-                )
-                (panel.first + lane + i).store(floats(visibility[1]))
-                (panel.last + lane + i).store(floats(visibility[2]))
-                seen_from.set(minimum(seen_from, visibility[1]))
-                seen_to.set(maximum(seen_to, visibility[2] + 1))
-                clear_from.set(maximum(clear_from, visibility[1]))
-                clear_to.set(minimum(clear_to, visibility[2] + 1))
+                key_set, query_head = owner(lane + i)
+                at = key_set[0] * token_step + query_head * head_step
+                sources.append(Pointer(query, dtype) + at)
+                (panel.first + lane + i).store(floats(key_set[1]))
+                (panel.last + lane + i).store(floats(key_set[2]))
+                seen_from.set(minimum(seen_from, key_set[1]))
+                seen_to.set(maximum(seen_to, key_set[2] + 1))
+                clear_from.set(maximum(clear_from, key_set[1]))
+                clear_to.set(minimum(clear_to, key_set[2] + 1))
             for at in loop(0, key_dim, 4):
                 for i, four in enumerate(transpose([(some + at).load(4) for some in sources])):
                     (panel.queries + (at + i) * lanes + lane).store(four * as_float(scale))
@@ -106,8 +93,8 @@ def attend_panels(
                 for _, scores in _rows(panel, some) if heads.is_capped else ():
                     scores.store(capped(scores.load(lanes), as_float(softcap)))
                 for lane in loop(0, (entry[1] + 3) // 4 * 4) if heads.is_biased else ():
-                    visibility, query_head = owner(lane)
-                    terms = bias_of(header, bias, distances, query_head, visibility[0]) + start
+                    key_set, query_head = owner(lane)
+                    terms = bias_of(given, query_head, key_set[0]) + start
                     for column, scores in _rows(panel, some):
                         (scores + lane).store(scores[lane] + terms[column])
                 with when((start < clear_from) | (start + some > clear_to)):
@@ -117,8 +104,8 @@ def attend_panels(
 
         for lane in loop(0, entry[1], 4):
             targets = [
-                partials + (visibility[3] * (heads.shared * group) + query_head) * heads.partial
-                for visibility, query_head in (owner(lane + i) for i in range(4))
+                partials + (key_set[3] * (heads.shared * group) + query_head) * heads.partial
+                for key_set, query_head in (owner(lane + i) for i in range(4))
             ]
             for at in loop(0, value_dim + 2, 4):
                 rows = [(panel.mixed + (at + i) * lanes + lane).load(4) for i in range(4)]
@@ -127,7 +114,7 @@ def attend_panels(
 
 
 def _widened(rows: Pointer, count: Value, dim: int) -> Pointer:
-    """Single elements are read from it, and only those of float32 spread to all lanes for free."""
+    """Copy rows to float32, unless they are: only such single elements spread to all lanes for free."""
     if rows.dtype is torch.float32:
         return rows
     copy = scratch(KEYS_AT_ONCE * dim)
@@ -140,7 +127,7 @@ def _widened(rows: Pointer, count: Value, dim: int) -> Pointer:
 def _times_panel(
     rows: list[Pointer], step: int, panel: Pointer, depth: Value | int, first: list[Value]
 ) -> list[Variable]:
-    """`first[r] + sum(rows[r][k * step] * panel[k] for k < depth)`."""
+    """Compute `first[r] + sum(rows[r][k * step] * panel[k] for k < depth)`."""
     lanes, sums = panel_lanes(), list(map(Variable, first))
     for k in loop(0, depth):
         vector = (panel + k * lanes).load(lanes)
@@ -171,7 +158,7 @@ def _hide(panel: _Panel, start: Value, count: Value) -> None:
 
 
 def _exponentiate(panel: _Panel, count: Value, dim: int) -> Value:
-    """One step of an online softmax. Returns the factor for what has been mixed so far."""
+    """Take one step of an online softmax. Return the factor for what has been mixed so far."""
     lanes = panel_lanes()
     bests, totals = panel.mixed + dim * lanes, panel.mixed + (dim + 1) * lanes
     best = Variable(bests.load(lanes))
@@ -194,9 +181,8 @@ def _mix(panel: _Panel, values: Pointer, count: Value, dim: int, decay: Value) -
     def add(start: Value | int, rows: int) -> None:
         places = [panel.mixed + (start + i) * lanes for i in range(rows)]
         before = [place.load(lanes) * decay for place in places]
-        sums = _times_panel(
-            [values + start + i for i in range(rows)], dim, panel.scores, count, before
-        )
+        columns = [values + start + i for i in range(rows)]
+        sums = _times_panel(columns, dim, panel.scores, count, before)
         for place, total in zip(places, sums, strict=True):
             place.store(total)
 

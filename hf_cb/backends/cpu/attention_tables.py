@@ -1,4 +1,4 @@
-"""This module cuts a `BlockTable` into units of work for the attention kernels.
+"""The cutting of a `BlockTable` into units of work for the attention kernels.
 
 Each unit leaves a *partial* result: for one token and each of its heads, the weighted values, the
 best score and the sum of the weights. The last kernel merges a token's partials.
@@ -6,7 +6,7 @@ best score and the sum of the weights. The last kernel merges a token's partials
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,14 @@ from ...ops.plain.tiles import cut
 from ...scheduling.block_table import BlockTable
 from .compiler import processor
 from .language import Pointer, Value
+from .program import Argument
 
 MIN_PART, MAX_PART = 8, 256  # keys of one row in a unit
 MIN_KEYS_APART = 128  # a shared start this long, with rows enough to fill a panel, goes as a block
 
 
 class AttentionForm(NamedTuple):
-    """This is all that a layer's attention kernels are compiled for."""
+    """All that a layer's attention kernels are compiled for."""
 
     dtype: torch.dtype
     shared: int  # heads of keys
@@ -33,17 +34,33 @@ class AttentionForm(NamedTuple):
 
     @property
     def partial(self) -> int:
-        """Floats in one head's partial result, up to whole cache lines."""
+        """The floats in one head's partial result, up to whole cache lines."""
         return (self.value_dim + 2 + 15) // 16 * 16
 
 
+class AttentionOperands(NamedTuple):
+    """The arguments of the two kernels that attend. Steps count elements."""
+
+    header: Argument  # see `Tables.header`
+    keys: Argument
+    values: Argument
+    slots: Argument  # of each head
+    query: Argument
+    token_step: Argument
+    head_step: Argument
+    scale: Argument  # as `float_bits`
+    softcap: Argument  # likewise
+    bias: Argument
+    distances: Argument  # in each head's bias
+
+
 def panel_lanes() -> int:
-    """Queries that the block kernel takes at once."""
+    """Return the number of queries that the prefill kernel takes at once."""
     return processor().lanes * processor().sums // 6
 
 
 class Tables(NamedTuple):
-    """These tables list the work of one pass. They know a token by its *place* in the tensors."""
+    """The work of one pass. It knows a token by its *place* in the tensors."""
 
     writes: np.ndarray  # the slot of each place
     parts: np.ndarray  # of rows: place, slot, size, partial, first position
@@ -55,26 +72,26 @@ class Tables(NamedTuple):
     positions: np.ndarray  # of each place
 
     def header(self) -> np.ndarray:
-        """What a kernel gets; see `table`."""
+        """List the address and the length of each table, for `table` to read."""
         return np.array([(array.ctypes.data, len(array)) for array in self], np.int64)
 
 
 def table(header: Value, name: str) -> tuple[Pointer, Value]:
-    """In a kernel: one of the tables, and its length."""
+    """Find one of the tables, and its length, within a kernel."""
     entry = Pointer(header, torch.int64) + 2 * list(Tables.__annotations__).index(name)
     return Pointer(entry[0], torch.float32 if name == "partials" else torch.int64), entry[1]
 
 
-def bias_of(header: Value, bias: Value, distances: Value, head: Value, place: Value) -> Pointer:
-    """In a kernel: what a query adds to its scores, by the position of the key."""
-    positions, _ = table(header, "positions")
-    return Pointer(bias) + (head * distances + distances // 2 - positions[place])
+def bias_of(given: Any, head: Value, place: Value) -> Pointer:
+    """Point, within a kernel, to what a query adds to its scores, by the position of the key."""
+    (positions, _), distances = table(given.header, "positions"), given.distances
+    return Pointer(given.bias) + (head * distances + distances // 2 - positions[place])
 
 
 def tables_of(
     block_table: BlockTable, heads: AttentionForm, tokens: np.ndarray, asking: int
 ) -> Tables:
-    """`tokens` are those at each place, rows first. The first so many attend; all are stored."""
+    """Lay out a pass. `tokens` are those at each place, rows first. All are stored, and the first so many attend."""
     units = -(-2 * torch.get_num_threads() // heads.shared)  # to aim for, with each head
     groups = block_table.common_starts(-(-panel_lanes() // heads.group), MIN_KEYS_APART)
     parts = _parts(block_table, groups, units)
@@ -89,14 +106,11 @@ def tables_of(
     counts = np.bincount(places, minlength=asking)
     merges = counts.cumsum().repeat(2).reshape(-1, 2)
     merges[:, 0] -= counts
-    room = torch.empty(
-        len(places) * heads.shared * heads.group * heads.partial, dtype=torch.float32, device="cpu"
-    )
+    floats = len(places) * heads.shared * heads.group * heads.partial
+    room = torch.empty(floats, dtype=torch.float32, device="cpu").numpy()
     writes = block_table.writes[tokens] if block_table.stores else block_table.writes
     positions = block_table.positions[tokens]
-    return Tables(
-        writes, parts, panels, key_sets, block_table.extents, merges, room.numpy(), positions
-    )
+    return Tables(writes, parts, panels, key_sets, block_table.extents, merges, room, positions)
 
 
 def _parts(block_table: BlockTable, groups: list[tuple[np.ndarray, int]], units: int) -> np.ndarray:
@@ -118,7 +132,7 @@ def _panels(
     group: int,
     units: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A block is a run of key sets with the same extents: a prompt, or some of a shared start."""
+    """Cut blocks into panels. A block is a run of key sets with the same extents: a prompt, or a shared start."""
     bounds, n, lanes = block_table.extent_bounds, block_table.decoding, panel_lanes()
     places = n + tokens[n:].argsort()
     own = tokens[places]

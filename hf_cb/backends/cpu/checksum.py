@@ -1,4 +1,4 @@
-"""This kernel takes the sums of `model/checksum.py` in one read of the tensors."""
+"""The kernel that takes the sums of `model/checksum.py` in one read of the tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def sums(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _sums(team: Team, tasks: Value, count: Value) -> None:
-    """A unit of work is a tensor."""
+    """Take the sums. A unit of work is a tensor."""
     for unit, _ in team.share(count, turns=1 << 20):
         source, rows, rest, target, size = (
             Pointer(tasks, torch.int64)[5 * unit + i] for i in range(5)

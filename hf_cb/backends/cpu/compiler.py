@@ -1,4 +1,4 @@
-"""The compiler turns a kernel into machine code, in a fraction of a second, and keeps that on disk."""
+"""The compiler, which turns a kernel into machine code in a fraction of a second, and keeps that on disk."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .language import INT64, Value, writing
 
 
 class Processor(NamedTuple):
-    """This describes the processor that kernels are compiled for, in LLVM's words."""
+    """The processor that kernels are compiled for, in LLVM's words."""
 
     name: str
     features: str
@@ -27,12 +27,12 @@ class Processor(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """Floats in a register."""
+        """The number of floats in a register."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
     @property
     def sums(self) -> int:
-        """Registers that an inner loop may keep its sums in: of 32, or of 16."""
+        """The number of registers that an inner loop may keep its sums in: of 32, or of 16."""
         return 12 if self.has("sse2") and not self.has("avx512f") else 24
 
 
@@ -45,7 +45,7 @@ def processor() -> Processor:
 
 
 def compiled(write: Callable[..., None], parameters: int, key: Hashable) -> int:
-    """The address of a function of so many int64s. The `repr` of `key` says all that `write` does."""
+    """Compile a function of so many int64s, and return its address. The `repr` of `key` says all that `write` does."""
     name = f"{_source()} {llvmlite.__version__} {processor()} {key!r}"
     with fork.compiling:
         binding.initialize_native_target()

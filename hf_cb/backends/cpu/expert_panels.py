@@ -1,4 +1,4 @@
-"""This module writes the inner loops of a product that is quick for any number of rows.
+"""The inner loops of the experts' product, which is quick for any number of rows.
 
 A panel is a small part of a weight, copied to the first-level cache so that a register holds
 neighbouring outputs. The copy costs as much as three rows do. In return no row is padded, nothing is
@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...cache.memory import LINE
 from .compiler import processor
 from .language import FLOAT, INT32, Pointer, Value, Variable, floats, fma, loop, when
-from .maths import LINE, dot_pairs
+from .maths import dot_pairs
 
 STRETCH = 128  # the words of each output in a panel
 SIZE_STEP = 32  # a weight's inputs and outputs must be multiples of this
@@ -23,19 +24,19 @@ COPY_SHARE = 4  # one in so many of the coming weights is fetched while a panel 
 
 
 class PanelForm(NamedTuple):
-    """A form is all that these loops are compiled for."""
+    """All that these loops are compiled for."""
 
     dtype: torch.dtype
     is_transposed: bool  # the weight is `[inputs, outputs]`
 
     @property
     def outputs(self) -> int:
-        """Of a panel."""
+        """The number of outputs in a panel."""
         return 2 * processor().lanes
 
     @property
     def rows(self) -> int:
-        """The most whose sums fit in the registers."""
+        """The most rows whose sums fit in the registers."""
         return processor().sums // 2
 
     @property
@@ -56,7 +57,7 @@ class PanelForm(NamedTuple):
 
 @dataclass(frozen=True)
 class Ahead:
-    """This fetches the weights that come next, a few lines at a time, so that memory never idles.
+    """The prefetch of the weights that come next, a few lines at a time, so that memory never idles.
 
     They lie in one piece, or else in runs of `run` bytes that start `step` bytes apart.
     """

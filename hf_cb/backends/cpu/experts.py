@@ -1,4 +1,4 @@
-"""These kernels multiply each token by the weights of its experts, where those lie.
+"""The kernels that multiply each token by the weights of its experts, where those lie.
 
 A choice is one token with one of its experts. The first stage sorts the choices into blocks, each of
 one expert. In the second, a unit of work is a block times a few outputs, so all threads have work
@@ -29,7 +29,7 @@ MATRIX_UNIT_ROWS = 32  # with more for each expert, Intel's matrix unit outruns 
 
 
 class ExpertOperands(NamedTuple):
-    """The operands are those of `backends.experts.multiply`, as addresses and counts of elements."""
+    """The arguments of `ExpertProduct`, as addresses and counts of elements."""
 
     x: Argument
     x_step: Argument  # from one token to the next
@@ -39,7 +39,7 @@ class ExpertOperands(NamedTuple):
     weight: Argument
     bias: Argument  # 0 for none
     out: Argument
-    room: Argument  # of `room_for` bytes
+    room: Argument  # for the `_Table`
     tokens: Argument
     choices: Argument  # of each token
     experts: Argument
@@ -60,11 +60,6 @@ def panel_form_of(
     return PanelForm(dtype, is_transposed) if is_transposed or strides[1:] == (depth, 1) else None
 
 
-def room_for(choices: int, experts: int) -> int:
-    """Count the bytes of a `_Table` for so many choices in all."""
-    return 8 * (1 + experts + 4 * choices)
-
-
 class _Block(NamedTuple):
     expert: Value
     choices: Pointer  # their numbers, which count on from token to token
@@ -73,7 +68,7 @@ class _Block(NamedTuple):
 
 @dataclass(frozen=True)
 class _Table:
-    """The table is what the first stage leaves for the second, in int64s."""
+    """What the first stage leaves for the second, in int64s."""
 
     count: Pointer  # of the blocks
     places: Pointer  # for each expert, where in `order` its next choice goes
@@ -91,12 +86,12 @@ class _Table:
 
 
 class _Given:
-    """This holds a stage's `ExpertOperands`, as its kernel sees them."""
+    """A stage's `ExpertOperands`, as typed pointers, and what follows from them."""
 
     def __init__(self, team: Team, form: PanelForm) -> None:
-        values = map(team.argument, range(len(ExpertOperands._fields)))
-        x, self.x_step, self.choice_step, index, self.index_step, *values_left = values
-        weight, bias, out, room, self.tokens, self.choices, self.experts, *sizes = values_left
+        given = team.arguments(ExpertOperands)
+        x, self.x_step, self.choice_step, index, self.index_step, *rest = given
+        weight, bias, out, room, self.tokens, self.choices, self.experts, *sizes = rest
         self.x, self.weight, self.bias, self.out = (
             Pointer(address, form.dtype) for address in (x, weight, bias, out)
         )
@@ -108,7 +103,7 @@ class _Given:
 
 
 def _sort(team: Team, *, form: PanelForm) -> None:
-    """One thread sorts by counting. A choice of an expert that does not exist gives zeros."""
+    """Sort the choices by counting, on one thread. A choice of an expert that does not exist gives zeros."""
     given = _Given(team, form)
     table, places = given.table, given.table.places
 
@@ -227,7 +222,7 @@ def kernel_for(
 
 
 class CpuExperts(CpuKernel):
-    """This kernel sorts the tokens by expert, and multiplies by the weights where they lie."""
+    """The stages that sort the tokens by expert, and multiply by the weights where they lie."""
 
     def __init__(
         self, form: PanelForm, x: View, index: View, matrices: View, bias: View | None
@@ -249,4 +244,4 @@ class CpuExperts(CpuKernel):
         return not (has_unit and per_expert > MATRIX_UNIT_ROWS)
 
     def scratch_bytes(self, tokens: int) -> int:
-        return room_for(tokens * self.index.shape[1], self.matrices.shape[0])
+        return 8 * (1 + self.matrices.shape[0] + 4 * tokens * self.index.shape[1])  # a `_Table`

@@ -1,28 +1,28 @@
-"""This module makes half-size copies of float32 weights, for passes in which memory sets the pace.
+"""bfloat16 copies of float32 weights, for passes in which memory sets the pace, and as autocast's casts.
 
-Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero. The copy
-of such a weight holds exactly the same numbers. Any other is rounded, as by autocast.
+Most checkpoints are trained in bfloat16, so the lower half of each float32 weight is zero, and its
+copy is exact. Copies are kept from one call to the next. Each run compares a copy with its weight
+before the first use, and writes only the rows that differ, so none is stale.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-import numpy as np
 import torch
 
-from ...cache.memory import free_bytes
+from ...cache.memory import empty, free_bytes
 from .compiler import processor
 from .language import INT32, Pointer, Value, Variable, bfloat16_bits, loop, when
-from .maths import LINE
 from .product import DEPTH_STEP
 from .program import Program, Stage, Team, kernel
 
+MEMORY_SHARE = 0.8  # of what is free, which the copies may take
 SAMPLE = 4096  # weights that decide whether a copy is worth allocating
 
 
 def can_copy(weight: torch.Tensor) -> bool:
-    """Whether it is a matrix that `refresh` can read."""
+    """Tell whether it is a matrix that `refresh` can read."""
     is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout is torch.strided
     if not (is_plain and weight.is_cpu and weight.dtype is torch.float32 and weight.ndim == 2):
         return False
@@ -30,32 +30,26 @@ def can_copy(weight: torch.Tensor) -> bool:
 
 
 def may_halve(weight: torch.Tensor) -> bool:
-    """Whether its copy is likely to be exact."""
+    """Tell whether its copy is likely to be exact."""
     if not can_copy(weight):
         return False
     return not (weight.view(torch.int32).numpy().ravel()[:SAMPLE] & 0xFFFF).any()
 
 
 def room_for(weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    """NumPy asks for huge pages, which are quicker to get and to read."""
+    """Allocate the copies of these weights, as one block."""
     sizes = [weight.numel() for weight in weights]
-    room = np.empty(sum(sizes) + LINE, np.int16)
-    first = -room.ctypes.data % LINE // 2
-    parts = torch.from_numpy(room[first : first + sum(sizes)]).view(torch.bfloat16).split(sizes)
+    parts = empty((sum(sizes),), torch.bfloat16, torch.device("cpu")).split(sizes)
     return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
 
 
 def refresh(weights: list[torch.Tensor], copies: list[torch.Tensor]) -> list[bool]:
     """Compare all, and write only what has changed. Returns whether each copy is exact."""
     lost = torch.zeros(len(weights), dtype=torch.int32, device="cpu")
-    stages = [
-        Stage(
-            kernel(_refresh),
-            (w.data_ptr(), *w.shape, copy.data_ptr(), lost.data_ptr() + 4 * i),
-            False,
-        )
-        for i, (w, copy) in enumerate(zip(weights, copies, strict=True))
-    ]
+    stages = []
+    for i, (weight, copy) in enumerate(zip(weights, copies, strict=True)):
+        arguments = weight.data_ptr(), *weight.shape, copy.data_ptr(), lost.data_ptr() + 4 * i
+        stages.append(Stage(kernel(_refresh), arguments, waits=False))
     Program(stages).run({})
     return [not bits for bits in lost.tolist()]
 
@@ -80,9 +74,6 @@ def _refresh(
                 numbers, copied = ((side + at).load(lanes) for side in (source, target))
                 with when(bfloat16_bits(numbers).differs(copied.as_type(INT32) >> 16).any()):
                     (target + at).store(numbers)
-
-
-MEMORY_SHARE = 0.8  # of what is free
 
 
 def refreshed(

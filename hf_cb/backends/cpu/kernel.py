@@ -51,14 +51,15 @@ class CpuKernel(Kernel, ABC):
         """Return its stages. A tokenwise op's may return None, if the plain form is faster there."""
 
     def pays(self, tokens: int) -> bool:
-        """Whether it is faster than the plain form in a live pass of so many tokens."""
+        """Tell whether it is faster than the plain form in a live pass of so many tokens."""
         return True
 
     def scratch_bytes(self, tokens: int) -> int:
+        """Count the bytes at `SCRATCH` that its stages use for so many tokens."""
         return 0
 
     def bind(self, binding: Binding, tokens: Late) -> None:
-        """Before each pass of an op that is not tokenwise: set the values of its `Late` arguments.
+        """Set the values of its `Late` arguments, before each pass, if its op is not tokenwise.
 
         Stages check nothing, so raise `CannotReplay` here if they would go out of bounds.
         """

@@ -1,4 +1,4 @@
-"""Kernels are Python functions that write LLVM's instructions as they run.
+"""The language of kernels, which are Python functions that write LLVM's instructions as they run.
 
 A `Value` stands for a number that only the kernel will know, so it takes `loop` and `when`.
 Python's own `for` and `if` act while compiling: they unroll, and choose. Nothing checks bounds.
@@ -62,7 +62,7 @@ def _comparison(symbol: str) -> Callable[..., Value]:
 
 
 class Value:
-    """A value is an int64, a truth, or a vector. A lone float is a vector of one lane, and fits any other."""
+    """An int64, a truth, or a vector. A lone float is a vector of one lane, and fits any other."""
 
     def __init__(self, raw: ir.Value) -> None:
         self._raw = raw
@@ -90,11 +90,11 @@ class Value:
         raise TypeError("only the kernel knows this value; use `when` or `where`")
 
     def any(self) -> Value:
-        """Of a vector of truths."""
+        """Tell whether any lane of a vector of truths is true."""
         return Value(writing.builder.bitcast(self.raw, ir.IntType(self.lanes))).differs(0)
 
     def as_type(self, element: ir.Type) -> Value:
-        """The same bits, as a vector of these."""
+        """Read the same bits as a vector of other elements."""
         bits = self.lanes * getattr(self._raw.type.element, "width", 32)
         kind = ir.VectorType(element, bits // getattr(element, "width", 32))
         return Value(writing.builder.bitcast(self.raw, kind))
@@ -104,19 +104,18 @@ class Value:
         return Value(convert(self.raw, ir.VectorType(element, self.lanes)))
 
     def pick(self, lanes: Iterable[int], other: Value | None = None) -> Value:
-        """These lanes, numbered on into `other`."""
+        """Make a vector of these lanes, which are numbered on into `other`."""
         chosen, raw = list(lanes), self.raw
         order = ir.Constant(ir.VectorType(INT32, len(chosen)), chosen)
-        return Value(
-            writing.builder.shuffle_vector(raw, raw if other is None else other.raw, order)
-        )
+        second = raw if other is None else other.raw
+        return Value(writing.builder.shuffle_vector(raw, second, order))
 
 
 Number = Value | int | float
 
 
 class Variable(Value):
-    """A variable is a value that the kernel can `set` again, as in a loop."""
+    """A value that the kernel can `set` again, as in a loop."""
 
     def __init__(self, first: Value | int) -> None:
         super().__init__(_alike(first)[0])
@@ -136,10 +135,7 @@ class Variable(Value):
 
 @dataclass(frozen=True)
 class Pointer:
-    """A pointer loads and stores elements. A load widens bfloat16 and int8 to float32.
-
-    A store rounds to bfloat16.
-    """
+    """A typed address. A load widens bfloat16 and int8 to float32, and a store rounds to bfloat16."""
 
     address: Value
     dtype: torch.dtype = torch.float32
@@ -171,8 +167,12 @@ class Pointer:
         raw = value.raw
         writing.builder.store(raw, self.to(raw.type), align=2)
 
+    def increment(self) -> Value:
+        """Add one to an int64, atomically, and return what it was."""
+        return Value(writing.builder.atomic_rmw("add", self.to(INT64), INT64(1), "monotonic"))
+
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address is safe."""
+        """Fetch a line into the second-level cache. Any address is safe."""
         call("llvm.prefetch.p0", ir.VoidType(), self.to(INT16), INT32(0), INT32(2), INT32(1))
 
 
@@ -183,7 +183,7 @@ def bfloat16_bits(value: Value) -> Value:
 
 
 def scratch(count: Value | int) -> Pointer:
-    """So many floats of the thread's own. Within a loop, their number must be known beforehand."""
+    """Allocate floats on the thread's stack. Within a loop, their number must be known beforehand."""
     return Pointer(Value(writing.builder.ptrtoint(_on_stack(FLOAT, count), INT64)))
 
 
@@ -192,7 +192,7 @@ def integer(number: Value | int) -> Value:
 
 
 def floats(number: Number, lanes: int = 1) -> Value:
-    """In every lane."""
+    """Put a number into every lane, as a float."""
     zeros = Value(ir.Constant(ir.VectorType(FLOAT, lanes), None))
     if isinstance(number, Value) and number.raw.type == INT64:
         one = ir.VectorType(INT64, 1)
@@ -205,16 +205,17 @@ def where(condition: Value, then: Number, otherwise: Number) -> Value:
 
 
 def minimum(a: Value, b: Number) -> Value:
-    """This and the next keep a NaN of `a`."""
+    """Return the smaller in each lane. A NaN in `a` is kept."""
     return where(a > b, b, a)
 
 
 def maximum(a: Value, b: Number) -> Value:
+    """Return the larger in each lane. A NaN in `a` is kept."""
     return where(a < b, b, a)
 
 
 def fma(a: Value, b: Number, c: Number) -> Value:
-    """`a * b + c`."""
+    """Compute `a * b + c`."""
     return intrinsic("fmuladd", a, b, c)
 
 
@@ -224,7 +225,7 @@ def intrinsic(name: str, *numbers: Number) -> Value:
 
 
 def call(function: str | Value, result: ir.Type, *arguments: ir.Value) -> Value:
-    """One of LLVM's by its name, or any by its address."""
+    """Call one of LLVM's functions by its name, or any by its address."""
     builder = writing.builder
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     if isinstance(function, Value):
@@ -269,7 +270,7 @@ def _is_float(raw: ir.Value) -> bool:
 
 
 def _alike(*numbers: Number) -> list[ir.Value]:
-    """All in the type of the widest."""
+    """Convert all to the type of the widest."""
     raws = [number.raw if isinstance(number, Value) else number for number in numbers]
     kinds = [raw.type for raw in raws if isinstance(raw, ir.Value)]
     kind = max(kinds, key=lambda kind: getattr(kind, "count", 0), default=INT64)

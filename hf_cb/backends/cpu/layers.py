@@ -20,7 +20,7 @@ _LINEAR = Linear()
 
 
 class FastLinears:
-    """These patches give a model's plain linear layers our product, and leave other layers alone."""
+    """The patches that give a model's plain linear layers our product, and leave other layers alone."""
 
     def __init__(self, modules: list[nn.Module], apply: Apply) -> None:
         is_patched = any(map(is_users, (nn.functional.linear, torch.addmm)))
@@ -34,7 +34,7 @@ class FastLinears:
 
 
 def _is_plain_linear(module: Any) -> TypeGuard[LinearLayer]:
-    """A subclass or a replaced forward may do anything. Hooks run as ever."""
+    """Tell whether it is a linear layer of no subclass and with its own forward. Hooks run as ever."""
     kind = type(module)
     return (
         kind in _TRUSTED
@@ -45,7 +45,7 @@ def _is_plain_linear(module: Any) -> TypeGuard[LinearLayer]:
 
 
 def _is_plain(tensor: Any) -> bool:
-    """Not quantised, sharded or offloaded."""
+    """Tell whether it is in a dtype of ours, and not quantised, sharded or offloaded."""
     return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.is_cpu and tensor.dtype in DTYPES
 
 

@@ -9,7 +9,7 @@ from ...ops.quantised import QuantisedLinear
 from ...ops.views import View
 from . import product, shallow
 from .kernel import KERNELS, SCRATCH, CpuKernel, StageContext
-from .program import Stage
+from .program import Stage, kernel
 
 
 @KERNELS.add(Linear, "products")
@@ -42,7 +42,7 @@ def _fit(x: View, matrix: View, bias: View | None) -> bool:
 
 
 class CpuLinear(CpuKernel):
-    """This kernel multiplies by a weight where it lies. Products of one input lay it out once."""
+    """The product with a weight where it lies. Products of one input lay that out once."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class CpuLinear(CpuKernel):
         scales: View | None = None,
         zeros: View | None = None,
     ) -> None:
-        """With `scales`, the matrix holds the integers of a quantised weight."""
+        """Note the operands. With `scales`, the matrix holds the integers of a quantised weight."""
         self.x, self.matrix, self.bias, self.scales, self.zeros = x, matrix, bias, scales, zeros
         self.weight = None if scales else matrix
         self.form = product.Form(x.dtype, matrix.dtype, False, scales.dtype if scales else None)
@@ -63,30 +63,27 @@ class CpuLinear(CpuKernel):
         if not (self.scales or product.serves(x.dtype, depth, context.is_few)):
             return None
         form, weight = self.form._replace(is_few=context.is_few), address(self.matrix)
-        lay_out = product.lay_out(form, address(x), x.step, context.tokens, depth, SCRATCH)
+        given = address(x), x.step, context.tokens, depth, SCRATCH
+        stages = [Stage(kernel(product.lay_out, form=form), given)] if context.is_first else []
         if context.half and context.is_few:
             form, weight = form._replace(weights=torch.bfloat16), context.half
-        groups = self.scales.shape[1] if self.scales else 0
-        scaling = address(self.scales), address(self.zeros), groups
-        operands = weight, address(self.bias), address(context.result), scaling
-        multiply = product.multiply(form, SCRATCH, context.tokens, (width, depth), *operands)
-        return [lay_out, multiply] if context.is_first else [multiply._replace(waits=False)]
+        sizes, groups = (context.tokens, width, depth), self.scales.shape[1] if self.scales else 0
+        others = map(address, (self.bias, context.result, self.scales, self.zeros))
+        operands = SCRATCH, *sizes, weight, *others, groups
+        return [*stages, Stage(kernel(product.multiply, form=form), operands, context.is_first)]
 
     def scratch_bytes(self, tokens: int) -> int:
         return product.room_for(tokens, self.matrix.shape[1])
 
 
 class CpuShallowLinear(CpuKernel):
-    """This kernel multiplies by a weight with few inputs, and reads both operands where they lie."""
+    """The product with a weight that has few inputs, which reads both operands where they lie."""
 
     def __init__(self, x: View, matrix: View, bias: View | None) -> None:
         self.x, self.matrix, self.bias = x, matrix, bias
 
     def stages(self, context: StageContext) -> list[Stage]:
         x, (width, depth) = self.x, self.matrix.shape
-        operands = map(context.address, (self.matrix, self.bias, context.result))
-        return [
-            shallow.multiply(
-                x.dtype, context.address(x), x.step, context.tokens, (width, depth), *operands
-            )
-        ]
+        others = map(context.address, (self.matrix, self.bias, context.result))
+        operands = context.address(x), x.step, context.tokens, width, depth, *others
+        return [Stage(kernel(shallow.multiply, dtype=x.dtype), operands)]

@@ -1,4 +1,4 @@
-"""These kernels compute `up @ (down @ x) * scale`, where each token has its own adapter's factors.
+"""The kernels of `up @ (down @ x) * scale`, where each token has its own adapter's factors.
 
 The first stage multiplies by `down`, and the second by `up`. In both, a unit of work is a block of
 tokens times a few rows of the factor, so in a decode step each weight is read by one thread only.
@@ -7,7 +7,7 @@ tokens times a few rows of the factor, so in a decode step each weight is read b
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,14 +26,14 @@ OUTPUTS = 64  # in a unit of the second stage
 
 
 class LoraOperands(NamedTuple):
-    """These are the addresses and sizes of one mixed product. Steps count elements between tokens."""
+    """The addresses and sizes of one mixed product. Steps count elements between tokens."""
 
     x: Argument
     x_step: Argument
     choices: Argument
     choices_step: Argument
     out: Argument
-    room: Argument  # of `room_for` bytes
+    room: Argument  # for the products with `down`
     tokens: Argument
     depth: Argument
     width: Argument
@@ -42,7 +42,7 @@ class LoraOperands(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """This is one adapter's entry in a stage's arguments. One of rank 0 adds nothing."""
+    """One adapter's entry in a stage's arguments. One of rank 0 adds nothing."""
 
     down: Argument
     up: Argument
@@ -50,59 +50,41 @@ class Adapter(NamedTuple):
     scale: Argument
 
 
-def serves(dtype: torch.dtype, depth: int, width: int) -> bool:
-    return dtype in DTYPES and depth % DEPTH_STEP == 0 and width % 4 == 0
+def _work(team: Team, given: Any, parts: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """Go through this thread's tokens, each with its part of the factor and its `Adapter`."""
+    for unit, _ in team.share((given.tokens + BLOCK - 1) // BLOCK * parts, turns=4):
+        first = unit // parts * BLOCK
+        for token in loop(first, minimum(first + BLOCK, given.tokens)):
+            choice = Pointer(given.choices, torch.int64)[token * given.choices_step]
+            choice = maximum(minimum(choice, given.adapters - 1), 0)
+            start = choice * len(Adapter._fields) + len(LoraOperands._fields)
+            yield (
+                token,
+                unit % parts,
+                [team.argument(start + i) for i in range(len(Adapter._fields))],
+            )
 
 
-def room_for(tokens: int, most_rank: int) -> int:
-    return 4 * tokens * (most_rank + 3)
-
-
-def stages(dtype: torch.dtype, operands: LoraOperands, adapters: list[Adapter]) -> list[Stage]:
-    arguments = (*operands, *(number for adapter in adapters for number in adapter))
-    return [Stage(kernel(body, dtype=dtype), arguments) for body in (_down, _up)]
-
-
-class _Given:
-    """This holds a stage's arguments, as its kernel sees them."""
-
-    def __init__(self, team: Team) -> None:
-        self.team = team
-        values = map(team.argument, range(len(LoraOperands._fields)))
-        self.x, self.x_step, self.choices, self.choices_step, self.out, self.room, *sizes = values
-        self.tokens, self.depth, self.width, self.most_rank, self.adapters = sizes
-
-    def work(self, parts: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
-        """Go through this thread's tokens, each with its part of the factor and its `Adapter`."""
-        for unit, _ in self.team.share((self.tokens + BLOCK - 1) // BLOCK * parts, turns=4):
-            first = unit // parts * BLOCK
-            for token in loop(first, minimum(first + BLOCK, self.tokens)):
-                choice = Pointer(self.choices, torch.int64)[token * self.choices_step]
-                choice = maximum(minimum(choice, self.adapters - 1), 0)
-                start = choice * len(Adapter._fields) + len(LoraOperands._fields)
-                adapter = [self.team.argument(start + i) for i in range(len(Adapter._fields))]
-                yield token, unit % parts, adapter
-
-    def between(self, token: Value) -> Pointer:
-        """Point to a token's product with `down`."""
-        return Pointer(self.room) + token * (self.most_rank + 3)
+def _between(given: Any, token: Value) -> Pointer:
+    """Point to a token's product with `down`."""
+    return Pointer(given.room) + token * (given.most_rank + 3)
 
 
 def _down(team: Team, *, dtype: torch.dtype) -> None:
-    given = _Given(team)
-    for token, part, (down, _, rank, scale) in given.work((given.most_rank + 3) // 4):
+    given = team.arguments(LoraOperands)
+    for token, part, (down, _, rank, scale) in _work(team, given, (given.most_rank + 3) // 4):
         with when(part * 4 < rank):
             x = Pointer(given.x, dtype) + token * given.x_step
             places = (minimum(part * 4 + i, rank - 1) for i in range(4))
             rows = [Pointer(down, dtype) + place * given.depth for place in places]
             sums = _four_dots(rows, x, given.depth, DEPTH_STEP)
-            (given.between(token) + part * 4).store(sums * as_float(scale))
+            (_between(given, token) + part * 4).store(sums * as_float(scale))
 
 
 def _up(team: Team, *, dtype: torch.dtype) -> None:
-    given = _Given(team)
-    for token, part, (_, up, rank, _) in given.work((given.width + OUTPUTS - 1) // OUTPUTS):
-        x, whole = given.between(token), rank // RANK_STEP * RANK_STEP
+    given = team.arguments(LoraOperands)
+    for token, part, (_, up, rank, _) in _work(team, given, (given.width + OUTPUTS - 1) // OUTPUTS):
+        x, whole = _between(given, token), rank // RANK_STEP * RANK_STEP
         for output in loop(part * OUTPUTS, minimum(part * OUTPUTS + OUTPUTS, given.width), 4):
             rows = [Pointer(up, dtype) + (output + i) * rank for i in range(4)]
             sums = Variable(_four_dots(rows, x, whole, RANK_STEP))
@@ -124,7 +106,8 @@ def _four_dots(rows: list[Pointer], x: Pointer, count: Value, lanes: int) -> Val
 
 @KERNELS.add(MixedLora, "products")
 def kernel_for(op: MixedLora, x: View, choices: View, *factors: View | None) -> CpuKernel | None:
-    if not (x.has_dense_rows and choices.has_dense_rows and serves(x.dtype, x.shape[1], op.width)):
+    is_dense = x.has_dense_rows and choices.has_dense_rows
+    if not is_dense or x.dtype not in DTYPES or x.shape[1] % DEPTH_STEP or op.width % 4:
         return None
     pairs = list(zip(factors[::2], factors[1::2], strict=True))
     for down, up in pairs:
@@ -137,7 +120,7 @@ def kernel_for(op: MixedLora, x: View, choices: View, *factors: View | None) -> 
 
 
 class CpuLora(CpuKernel):
-    """This kernel looks up each token's adapter, so its work does not grow with their number."""
+    """The stages of mixed adapters. They look up each token's own, so their work does not grow with the number."""
 
     def __init__(
         self, op: MixedLora, x: View, choices: View, pairs: list[tuple[View | None, View | None]]
@@ -155,7 +138,8 @@ class CpuLora(CpuKernel):
             *(address(x), x.step, address(choices), choices.step, address(context.result)),
             *(SCRATCH, context.tokens, x.shape[1], self.op.width, max(self.ranks), len(adapters)),
         )
-        return stages(x.dtype, operands, adapters)
+        arguments = (*operands, *(number for adapter in adapters for number in adapter))
+        return [Stage(kernel(body, dtype=x.dtype), arguments) for body in (_down, _up)]
 
     def scratch_bytes(self, tokens: int) -> int:
-        return room_for(tokens, max(self.ranks))
+        return 4 * tokens * (max(self.ranks) + 3)

@@ -1,4 +1,4 @@
-"""This module gives kernels functions of vectors, such as `exp` and sums across lanes."""
+"""Functions of vectors for kernels, such as `exp` and sums across lanes."""
 
 from __future__ import annotations
 
@@ -20,14 +20,13 @@ from .language import (
     where,
 )
 
-LINE = 64  # bytes of the processor's cache
 LOWEST = -1e30  # stands in for a softmax's best score so far, where -inf would give NaN
 # Adding this leaves the nearest integer, as an exponent, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 
 
 def exp(x: Value) -> Value:
-    """A power of two, times a Taylor series of the rest. It levels off at 88."""
+    """Compute it as a power of two, times a Taylor series of the rest. It levels off at 88."""
     bounded = minimum(maximum(x, -87.0), 88.0)
     rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
     power = rounded - _ROUNDER
@@ -37,7 +36,7 @@ def exp(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    """`log(1 + y)`, with `y` at most 1, is a series in `y / (2 + y)`."""
+    """Compute it from `log(1 + y)`, which for `y` up to 1 is a series in `y / (2 + y)`."""
     y = exp(intrinsic("fabs", x) * -1.0)
     z = y / (y + 2.0)
     return maximum(x, 0.0) + z * _polynomial(z * z, *(2 / n for n in range(15, 0, -2)))
@@ -80,7 +79,7 @@ def fold(
 
 
 def four_sums(a: Value, b: Value, c: Value, d: Value) -> Value:
-    """In each four lanes, their sum in each of the four vectors. Shuffles are cheap within those."""
+    """Sum each four lanes of each vector, into those four lanes of one result. Shuffles are cheap within them."""
 
     def neighbours(x: Value, y: Value) -> Value:
         even = [four + i for four in range(0, x.lanes, 4) for i in (0, 2, x.lanes, x.lanes + 2)]
@@ -90,7 +89,7 @@ def four_sums(a: Value, b: Value, c: Value, d: Value) -> Value:
 
 
 def stretches(count: int, most: int) -> Iterator[tuple[Value, int]]:
-    """Covers `count` elements with (start, lanes), where lanes are a power of two up to `most`."""
+    """Cover `count` elements with (start, lanes), where lanes are a power of two up to `most`."""
     done = count // most * most
     for start in loop(0, done, most) if done else ():
         yield start, most
@@ -101,6 +100,6 @@ def stretches(count: int, most: int) -> Iterator[tuple[Value, int]]:
 
 
 def transpose(rows: list[Value]) -> list[Value]:
-    """Of four vectors of four lanes."""
+    """Transpose four vectors of four lanes."""
     upper, lower = rows[0].pick(range(8), rows[1]), rows[2].pick(range(8), rows[3])
     return [upper.pick(range(column, 16, 4), lower) for column in range(4)]

@@ -1,4 +1,4 @@
-"""This module runs kernels on PyTorch's own OpenMP threads.
+"""The way to run kernels on PyTorch's own OpenMP threads.
 
 Threads of another pool would fight with those, which spin while they are idle.
 """
@@ -23,7 +23,7 @@ def _library() -> ctypes.CDLL:
 
 
 def team_functions() -> list[int]:
-    """The addresses of those that give a thread its number, count the threads, and wait for all."""
+    """Return the addresses of the functions that number a thread, count the threads, and wait for all."""
     names = "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier"
     return [ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value or 0 for name in names]
 

@@ -1,4 +1,4 @@
-"""A playback runs a recording on the weights, buffers and cache of one run."""
+"""The playback of a recording on the weights, buffers and cache of one run."""
 
 from __future__ import annotations
 
@@ -33,14 +33,7 @@ class CpuPlayback(Playback):
     alone: most of the last layer, for most tokens of a prompt.
     """
 
-    def __init__(
-        self,
-        lowered: Lowered,
-        held: list[torch.Tensor],
-        target: Target,
-        narrow_passes: float = 0,
-    ) -> None:
-        """So many `narrow_passes` are expected."""
+    def __init__(self, lowered: Lowered, held: list[torch.Tensor], target: Target) -> None:
         lowered.linked = lowered.linked or Linked(lowered)
         self.recording, self.linked = lowered.recording, lowered.linked
         self.constants = Constants(lowered, held)
@@ -48,7 +41,8 @@ class CpuPlayback(Playback):
         self.values: dict[Hashable, int] = {}  # of the programs' late arguments
         self.halved: frozenset[Constant] = frozenset()
         self._has_tried_halves = False
-        self._narrow_passes = narrow_passes  # done or expected
+        work = target.work  # narrow passes count whether they are done or expected
+        self._narrow_passes = work.passes if work and work.rows <= product.FEW_ROWS else 0
         self._capacity: dict[Count, int] = {"tokens": -1, "wanted": -1}
         self._with_addresses: set[ProgramKey] = set()
         self._target, self._kept = target, target.kept.setdefault("copies", {})
@@ -77,12 +71,10 @@ class CpuPlayback(Playback):
                 self.constants[cast] = copy
 
     def use_halves(self) -> None:
-        """In narrow passes from now on, read half-size copies of the weights that have exact ones."""
+        """Let narrow passes read half-size copies from now on, of the weights that have exact ones."""
         weights = {w: t for w in self.linked.weights if halves.may_halve(t := self.constants[w])}
-        found = zip(
-            weights, halves.refreshed(self._kept, list(weights.values()), True), strict=True
-        )
-        exact = {name: copy for name, copy in found if copy is not None}
+        found = halves.refreshed(self._kept, list(weights.values()), True)
+        exact = {name: copy for name, copy in zip(weights, found, strict=True) if copy is not None}
         self.memory |= {("half", name): copy for name, copy in exact.items()}  # for our lifetime
         self.values |= {("half", name): copy.data_ptr() for name, copy in exact.items()}
         self.halved, self._has_tried_halves = frozenset(exact), True
@@ -96,9 +88,8 @@ class CpuPlayback(Playback):
             ids[: len(pack.fed)] = pack.fed.numpy()
         self._narrow_passes += len(ids) <= product.FEW_ROWS
         is_due = self._narrow_passes > PASSES_BEFORE_HALVES and not self._has_tried_halves
-        if (
-            is_due and wanted and self._target.may_copy and not pack.is_trial
-        ):  # an encoder's passes want no logits
+        # An encoder's passes want no logits.
+        if is_due and wanted and self._target.may_copy and not pack.is_trial:
             self.use_halves()
         recording, order = self.recording, np.arange(len(ids))
         if wanted and wanted[-1] >= len(wanted):

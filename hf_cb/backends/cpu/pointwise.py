@@ -1,4 +1,4 @@
-"""This module writes one kernel for a run of small operations: norms, RoPE, gates and residuals.
+"""One kernel for a run of small operations: norms, RoPE, gates and residuals.
 
 Each result is rounded as PyTorch rounds it, but what only the run itself reads stays on the stack.
 """
@@ -63,7 +63,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 class Place(NamedTuple):
-    """A place says where a kernel finds one buffer or constant."""
+    """Where a kernel finds one buffer or constant."""
 
     token_bytes: int  # 0 for a constant
     is_local: bool
@@ -73,22 +73,21 @@ class CpuPointwise(Numbered):
     """The kernel for a run of instructions."""
 
     def stage(self, tokens: Late, address: Callable[[Buffer | Constant], Late | None]) -> Stage:
-        """A buffer without an `address` lies on the stack."""
+        """Compile the kernel, and make its stage. A buffer without an `address` lies on the stack."""
         addresses = list(map(address, self.bases))
         places = tuple(
             Place(base.nbytes if isinstance(base, Buffer) else 0, found is None)
             for base, found in zip(self.bases, addresses, strict=True)
         )
         compiled = kernel(run_instructions, places=places, instructions=self.body)
-        return Stage(
-            compiled, (tokens, *(found or 0 for found in addresses), *map(float_bits, self.numbers))
-        )
+        arguments = tokens, *(found or 0 for found in addresses), *map(float_bits, self.numbers)
+        return Stage(compiled, arguments)
 
 
 def run_instructions(
     team: Team, tokens: Value, *, places: tuple[Place, ...], instructions: Body
 ) -> None:
-    """After `tokens`, the arguments are the address of each place, and then the numbers."""
+    """Run them for each token. After `tokens`, the arguments are the address of each place, and the numbers."""
     starts = [
         scratch(-(-size // 4)).address if is_local else team.argument(index)
         for index, (size, is_local) in enumerate(places, 1)
@@ -114,10 +113,8 @@ def _write(instruction: Any, addresses: list[Any], numbers: dict[Any, Value]) ->
     is_dense = result.strides[-1] == 1 and all(view.strides[-1] <= 1 for view in views)
 
     def row_of(view: Any, index: list[Value]) -> Pointer:
-        offset = sum(
-            (i * stride for i, stride in zip(index, view.strides, strict=False)), integer(0)
-        )
-        return Pointer(addresses[view.base], view.dtype) + offset + view.offset
+        steps = (i * stride for i, stride in zip(index, view.strides, strict=False))
+        return Pointer(addresses[view.base], view.dtype) + sum(steps, integer(view.offset))
 
     def read(view: object, index: list[Value], at: Value, lanes: int) -> Value:
         if not isinstance(view, View):

@@ -1,4 +1,4 @@
-"""These kernels compute `x @ weight.T + bias` on weights where they lie, so no copy can go stale.
+"""The kernels of `x @ weight.T + bias`, on weights where they lie, so that no copy can go stale.
 
 Only `x` is laid out anew. A register holds four 32-bit words each of several rows, and is multiplied
 by four words of one output's weights, repeated. With few rows, a register holds one row.
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...cache.memory import LINE
 from ...ops.linear import DTYPES, Scaling
 from .compiler import processor
 from .language import (
@@ -25,8 +26,8 @@ from .language import (
     when,
     where,
 )
-from .maths import LINE, dot_pairs, fold, four_sums
-from .program import Argument, Stage, Team, kernel
+from .maths import dot_pairs, fold, four_sums
+from .program import Team
 
 MAX_DEPTH = 1 << 16  # a unit's weights must fit on a thread's stack
 DEPTH_STEP = 32  # the inputs of a layer must be a multiple of this
@@ -37,7 +38,7 @@ MIN_BLOCK_ROWS = 48  # with fewer, reading the weights again for each block woul
 
 
 class Form(NamedTuple):
-    """A form is all that the kernels of a product are compiled for."""
+    """All that the kernels of a product are compiled for."""
 
     dtype: torch.dtype  # of x, the bias and the result
     weights: torch.dtype
@@ -46,17 +47,17 @@ class Form(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """In one register."""
+        """The number of rows in one register."""
         return 1 if self.is_few else processor().lanes // 4
 
     @property
     def words(self) -> int:
-        """Of one row in one register."""
+        """The number of one row's words in one register."""
         return processor().lanes // self.rows
 
     @property
     def outputs(self) -> int:
-        """Of one unit of work."""
+        """The number of outputs in one unit of work."""
         return processor().sums // REGISTERS_OF_X
 
     @property
@@ -65,18 +66,18 @@ class Form(NamedTuple):
         return self.dtype is self.weights is torch.bfloat16 and processor().has("avx512bf16")
 
     def as_words(self, start: Pointer) -> Pointer:
-        """What reads words: pairs as they are, or else each element as a float32."""
+        """Point to words: to pairs as they are, or else to each element as a float32."""
         return Pointer(start.address) if self.in_pairs else start
 
 
 def serves(dtype: torch.dtype, depth: int, is_few: bool) -> bool:
-    """Intel's matrix unit is several times faster than vectors, and oneDNN has kernels for it."""
+    """Tell whether the kernels can read such a weight, and no library is faster, as on Intel's matrix unit."""
     has_better = dtype is torch.bfloat16 and processor().has("amx-bf16") and not is_few
     return not (has_better or depth % DEPTH_STEP or depth > MAX_DEPTH)
 
 
 def serves_quantised(integers: torch.Tensor, scaling: Scaling) -> bool:
-    """Whether the kernels can read this quantised weight."""
+    """Tell whether the kernels can read this quantised weight."""
     scales, zeros = scaling
     if integers.dtype is not torch.int8 or scales.dtype not in DTYPES or scales.ndim != 2:
         return False
@@ -88,38 +89,14 @@ def serves_quantised(integers: torch.Tensor, scaling: Scaling) -> bool:
 
 
 def room_for(rows: int, depth: int) -> int:
-    """The bytes that `lay_out` may write."""
+    """Count the bytes that `lay_out` may write."""
     return (rows + processor().lanes // 4 - 1) * depth * 4
 
 
 def lay_out(
-    form: Form, x: Argument, step: Argument, rows: Argument, depth: Argument, to: Argument
-) -> Stage:
-    """`step` elements lie between the rows of `x`."""
-    return Stage(kernel(_lay_out, form=form), (x, step, rows, depth, to))
-
-
-def multiply(
-    form: Form,
-    laid_out: Argument,
-    rows: Argument,
-    shape: tuple[Argument, Argument],
-    weight: Argument,
-    bias: Argument,
-    out: Argument,
-    scaling: tuple[Argument, Argument, Argument] = (0, 0, 0),
-) -> Stage:
-    """The weight is a contiguous `[outputs, inputs]`. A bias at address 0 is none.
-
-    A quantised weight's `scaling` is its scales, its zeros (or 0), and the groups in a row.
-    """
-    arguments = laid_out, rows, *shape, weight, bias, out, *scaling
-    return Stage(kernel(_multiply, form=form), arguments)
-
-
-def _lay_out(
     team: Team, x: Value, step: Value, rows: Value, depth: Value, to: Value, *, form: Form
 ) -> None:
+    """Copy the rows of `x`, which lie `step` elements apart, into the order in which `multiply` reads them."""
     words = depth // (1 + form.in_pairs)
     for group, _ in team.share((rows + form.rows - 1) // form.rows, turns=1):
         target = Pointer(to) + group * words * form.rows
@@ -130,7 +107,7 @@ def _lay_out(
                 (target + word * form.rows + i * form.words).store(source.load(form.words))
 
 
-def _multiply(
+def multiply(
     team: Team,
     x: Value,
     rows: Value,
@@ -145,16 +122,18 @@ def _multiply(
     *,
     form: Form,
 ) -> None:
-    """A unit of work is a block of rows times a few outputs."""
+    """Multiply `x`, as `lay_out` left it, by a contiguous `[width, depth]` weight.
+
+    `bias`, `scales` and `zeros` are at address 0 if there are none. A quantised weight has `row_groups`
+    scales in each row. A unit of work is a block of rows times a few outputs.
+    """
     words, matrix = depth // (1 + form.in_pairs), form.as_words(Pointer(weight, form.weights))
     # Weights are widened once for all of a unit's rows, unless that costs more than to do it often.
     widens = form.scales or (matrix.dtype is not torch.float32 and not form.is_few)
     wide = scratch(words * form.outputs if widens else 0)
     group_size = words * form.rows
-    groups, columns = (
-        (rows + form.rows - 1) // form.rows,
-        (width + form.outputs - 1) // form.outputs,
-    )
+    groups = (rows + form.rows - 1) // form.rows
+    columns = (width + form.outputs - 1) // form.outputs
     tiles = (groups + REGISTERS_OF_X - 1) // REGISTERS_OF_X
     most = maximum(BLOCK_BYTES // (group_size * 4), MIN_BLOCK_ROWS // form.rows)
     blocks = (groups + most - 1) // most
@@ -214,7 +193,7 @@ def _tile(
     tiles: Value,
     form: Form,
 ) -> list[Value]:
-    """The outputs of each row. Meanwhile it fetches its share, of `tiles`, of the next unit's weights."""
+    """Compute the outputs of each row. Meanwhile, fetch one of `tiles` shares of the next unit's weights."""
     lanes = processor().lanes
     sums = [[Variable(floats(0, lanes)) for _ in weights] for _ in inputs]
     size = len(weights) * form.words * (4 if form.in_pairs else form.weights.itemsize)
@@ -239,6 +218,7 @@ def _tile(
 
 
 def load_biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value:
+    """Load `count` biases into a vector, or zeros if they are at address 0."""
     found = scratch(lanes)
     found.store(floats(0, lanes))
     for i in loop(0, where(bias.address.equals(0), 0, count)):
@@ -247,6 +227,7 @@ def load_biases(bias: Pointer, column: Value, count: Value, lanes: int) -> Value
 
 
 def store_first(target: Pointer, vector: Value, count: Value) -> None:
+    """Store the first `count` lanes of a vector."""
     with when(count.equals(vector.lanes)):
         target.store(vector)
     with when(count < vector.lanes):

@@ -1,4 +1,4 @@
-"""A program is a list of kernels that all of PyTorch's threads go through, with no Python between them."""
+"""Programs: lists of kernels that all of PyTorch's threads go through, with no Python between them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ _HEAD = 4  # numbers before a stage's arguments: its length, kernel, `waits`, an
 
 @dataclass(frozen=True, slots=True)
 class Late:
-    """This argument is known only when the program runs: it is the value of that name, plus `offset`."""
+    """An argument that is known only when the program runs: the value of that name, plus `offset`."""
 
     name: Hashable
     offset: int = 0
@@ -49,7 +49,7 @@ Argument = int | Late
 
 
 class Stage(NamedTuple):
-    """A stage is one call of a kernel, which every thread makes."""
+    """One call of a kernel, which every thread makes."""
 
     kernel: int
     arguments: Sequence[Argument]
@@ -58,7 +58,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Team:
-    """A team is the threads of a stage, as one of them sees it."""
+    """The threads of a stage, as one of them sees it."""
 
     stage: Pointer
     thread: Value
@@ -67,8 +67,12 @@ class Team:
     def argument(self, index: Value | int) -> Value:
         return self.stage[_HEAD + index]
 
+    def arguments(self, record: Any) -> Any:
+        """Read the stage's first arguments into the named tuple from which they came."""
+        return record._make(map(self.argument, range(len(record._fields))))
+
     def share(self, units: Value, turns: int) -> Iterator[tuple[Value, Value]]:
-        """This thread's units of work, each with its next, so that it can fetch ahead.
+        """Go through this thread's units of work, each with its next, so that it can fetch ahead.
 
         A thread comes for more about `turns` times, so one that is slowed down does less.
         """
@@ -79,15 +83,12 @@ class Team:
             for unit in loop(start.now(), end):
                 start.set(unit + 1)
                 with when(start.equals(end)):
-                    taken = writing.builder.atomic_rmw(
-                        "add", counter.to(INT64), INT64(1), "monotonic"
-                    )
-                    start.set((Value(taken) + self.threads) * size)
+                    start.set((counter.increment() + self.threads) * size)
                 yield unit, minimum(start.now(), units - 1)
 
 
 def kernel(body: Callable[..., None], **fixed: Hashable) -> int:
-    """The address of `body(team, *arguments, **fixed)`, compiled for these `fixed` values."""
+    """Compile `body(team, *arguments, **fixed)` for these `fixed` values, and return its address."""
     return _kernel(body, processor(), *fixed.items())
 
 
@@ -103,7 +104,7 @@ def _kernel(body: Callable[..., None], _: Processor, *fixed: tuple[str, Hashable
 
 
 class Program:
-    """A program runs its stages in order, in one parallel region."""
+    """Stages that run in order, in one parallel region."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         numbers: list[Argument] = [*openmp.team_functions()]
@@ -113,19 +114,18 @@ class Program:
         self.names = list(dict.fromkeys(n.name for n in numbers if isinstance(n, Late)))
         places = {name: place for place, name in enumerate(self.names, 1)}
         self._places = np.array([places[n.name] if isinstance(n, Late) else 0 for n in numbers])
-        self._numbers = np.array(
-            [n.offset if isinstance(n, Late) else n for n in numbers], np.int64
-        )
+        offsets = [n.offset if isinstance(n, Late) else n for n in numbers]
+        self._numbers = np.array(offsets, np.int64)
 
     def run(self, values: Mapping[Hashable, int]) -> None:
-        """The caller keeps alive whatever the addresses point to."""
+        """Run it with these values of its `Late` arguments. The caller keeps alive what they point to."""
         late = np.array([0, *map(values.__getitem__, self.names)], np.int64)
         table = self._numbers + late.take(self._places)
         openmp.in_parallel(_walker(), table.ctypes.data)
 
 
 def float_bits(number: float) -> int:
-    """How a float travels as an argument; `as_float` reads it."""
+    """Turn a float into an argument, which `as_float` reads."""
     return int.from_bytes(ctypes.c_float(number), "little")
 
 

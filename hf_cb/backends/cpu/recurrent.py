@@ -1,19 +1,19 @@
-"""These kernels do what `backends/recurrent.py` defines, on float32 states, for rows and prompts alike.
+"""The kernels of `ops/recurrent.py`, on float32 states, for rows and prompts alike.
 
 The parts of a state do not depend on each other. So a unit of work is one part in one *run* of
-transitions: a row's single move, or all transitions of prompts, of which one may go on from another.
+transitions: a row's single one, or all those of prompts, of which one may go on from another.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ...cache.memory import LINE
 from ...cache.states import StateTable, Transition
 from ...ops.base import CannotReplay
 from ...ops.linear import DTYPES
@@ -22,8 +22,8 @@ from ...ops.views import View
 from .compiler import processor
 from .kernel import KERNELS, Binding, CpuKernel, StageContext
 from .language import Pointer, Value, Variable, floats, fma, loop, where
-from .maths import LINE, exp, fold, four_sums, stretches
-from .program import Argument, Late, Stage, Team, kernel
+from .maths import exp, fold, four_sums, stretches
+from .program import Late, Stage, Team, kernel
 
 CHANNELS = 512  # of a convolution, in one unit of work
 VALUES = 32  # of a recurrence, in one unit of work
@@ -63,17 +63,12 @@ def _work(team: Team, table: Value, parts: int) -> Iterator[tuple[Value, Iterato
 
 
 class ConvolutionForm(NamedTuple):
-    """This is all that a convolution's kernel is compiled for."""
+    """All that a convolution's kernel is compiled for."""
 
     dtype: torch.dtype  # of the input and the result
     channels: int
     width: int
     has_bias: bool
-
-
-def convolution_stage(form: ConvolutionForm, *arguments: Argument) -> Stage:
-    """The arguments are those of `_convolve`. The taps and the bias are float32."""
-    return Stage(kernel(_convolve, form=form), arguments)
 
 
 def _convolve(
@@ -88,6 +83,7 @@ def _convolve(
     *,
     form: ConvolutionForm,
 ) -> None:
+    """Convolve each channel with its last inputs. The taps and the bias are float32."""
     channels, size = form.channels, math.gcd(form.channels, CHANNELS)
     slot = (form.width - 1) * channels
     for part, tokens in _work(team, table, channels // size):
@@ -106,7 +102,7 @@ def _convolve(
 
 
 class ScanForm(NamedTuple):
-    """This is all that a recurrence's kernel is compiled for. All its tensors are float32."""
+    """All that a recurrence's kernel is compiled for. All its tensors are float32."""
 
     heads: int
     shared: int  # heads of the query and the key
@@ -115,15 +111,6 @@ class ScanForm(NamedTuple):
     decays: tuple[int, int]  # a head's, along its values and its keys
     has_strength: bool
     has_rates: bool
-
-    @property
-    def is_served(self) -> bool:
-        return self.values % 4 == self.keys % 4 == 0
-
-
-def scan_stage(form: ScanForm, *arguments: Argument) -> Stage:
-    """The arguments are those of `_scan`. Each token's part of a tensor is contiguous."""
-    return Stage(kernel(_scan, form=form), arguments)
 
 
 def _scan(
@@ -140,7 +127,7 @@ def _scan(
     *,
     form: ScanForm,
 ) -> None:
-    """A part of a state stays in the first-level cache while the tokens of a prompt go through it."""
+    """Run the recurrence. A part of a state stays in the first-level cache while a prompt goes through it."""
     heads, shared, values, keys = form[:4]
     size, decays = math.gcd(values, VALUES), math.prod(form.decays)
     for part, tokens in _work(team, table, heads * values // size):
@@ -154,13 +141,8 @@ def _scan(
                     Pointer(states) + (slot * heads * values + row) * keys
                     for slot in (source, target)
                 )
-                step = _Step(
-                    form,
-                    before,
-                    scale,
-                    fading + row % form.decays[0],
-                    Pointer(rates) + row * keys,
-                )
+                decays_of_row = fading + row % form.decays[0]
+                step = _Step(form, before, scale, decays_of_row, Pointer(rates) + row * keys)
                 new = (Pointer(value) + place * heads * values + row).load(4)
                 if form.has_strength:
                     known = step.product(Pointer(key) + own)
@@ -170,7 +152,7 @@ def _scan(
 
 
 class _Step(NamedTuple):
-    """This is one token's work on four rows of a state."""
+    """One token's work on four rows of a state."""
 
     form: ScanForm
     before: Pointer
@@ -187,11 +169,8 @@ class _Step(NamedTuple):
         state = (self.before + row * form.keys + at).load(lanes)
         if self.scale is not None:
             return state * self.scale
-        decay = (
-            (self.decay + at).load(lanes)
-            if form.decays[1] > 1
-            else self.decay[row % form.decays[0]]
-        )
+        is_by_key = form.decays[1] > 1
+        decay = (self.decay + at).load(lanes) if is_by_key else self.decay[row % form.decays[0]]
         if form.has_rates:
             decay = decay * (self.rates + row * form.keys + at).load(lanes)
         return state * exp(decay)
@@ -230,54 +209,37 @@ def convolution_kernel_for(
         return None
     width, channels = taps.shape
     form = ConvolutionForm(x.dtype, channels, width, bias is not None)
-    stage = partial(convolution_stage, form)
-    return CpuRecurrent(op.layer, (width - 1, channels), stage, (x, x.step, taps, bias))
+    compiled = kernel(_convolve, form=form)
+    return CpuRecurrent(op.layer, (width - 1, channels), compiled, (x, x.step, taps, bias))
 
 
 @KERNELS.add(Scan)
-def scan_kernel_for(
-    op: Scan,
-    query: View,
-    key: View,
-    value: View,
-    decay: View,
-    strength: View | None,
-    rates: View | None,
-) -> CpuKernel | None:
-    (_, heads, values), (_, shared, keys), (_, _, *decays) = value.shape, key.shape, decay.shape
-    form = ScanForm(
-        heads, shared, values, keys, (decays[0], decays[1]), bool(strength), bool(rates)
-    )
-    if not (op.is_regular(query, key, value, decay, strength, rates) and form.is_served):
+def scan_kernel_for(op: Scan, *views: Any) -> CpuKernel | None:
+    _, key, value, decay, strength, rates = views
+    (_, heads, values), (_, shared, keys) = value.shape, key.shape
+    if not op.is_regular(*views) or values % 4 or keys % 4:
         return None
-    stage = partial(scan_stage, form)
-    return CpuRecurrent(
-        op.layer, (heads, values, keys), stage, (query, key, value, decay, strength, rates)
-    )
+    form = ScanForm(heads, shared, values, keys, decay.shape[2:], bool(strength), bool(rates))
+    return CpuRecurrent(op.layer, (heads, values, keys), kernel(_scan, form=form), views)
 
 
 class CpuRecurrent(CpuKernel):
-    """This kernel takes each segment of a pass from one slot of the pool to another."""
+    """The stage that takes each segment of a pass from one slot of the pool to another."""
 
     def __init__(
         self,
         layer: int,
         shape: tuple[int, ...],
-        stage: Callable[..., Stage],
-        arguments: tuple[View | int | None, ...],
+        kernel: int,
+        arguments: Sequence[View | int | None],
     ) -> None:
-        """`stage` takes the table, the states, these `arguments` and the result."""
-        self.layer, self.shape, self.stage, self.arguments = layer, shape, stage, arguments
+        """Note a compiled `kernel`, which takes the table, the states, these `arguments` and the result."""
+        self.layer, self.shape, self.kernel, self.arguments = layer, shape, kernel, arguments
 
     def stages(self, context: StageContext) -> list[Stage]:
-        own: list[Argument] = [
-            one if isinstance(one, int) else context.address(one) for one in self.arguments
-        ]
-        return [
-            self.stage(
-                Late(TABLE), Late(("states", self.layer)), *own, context.address(context.result)
-            )
-        ]
+        given = (*self.arguments, context.result)
+        own = (one if isinstance(one, int) else context.address(one) for one in given)
+        return [Stage(self.kernel, (Late(TABLE), Late(("states", self.layer)), *own))]
 
     def bind(self, binding: Binding, tokens: Late) -> None:
         pack, order, values, _, built = binding

@@ -1,4 +1,4 @@
-"""This kernel does the one part of drawing a token that reads every score."""
+"""The kernel for the one part of drawing a token that reads every score."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .program import Late, Program, Stage, Team, kernel
 
 
 def log_sums(blocks: torch.Tensor) -> torch.Tensor:
-    """`logsumexp` over the last axis, which is a multiple of a register. In float32."""
+    """Compute `logsumexp` in float32 over the last axis, which is a multiple of a register."""
     blocks, parts = blocks.contiguous(), blocks.new_empty((*blocks.shape[:-1], 2))
     arguments = blocks.data_ptr(), parts.numel() // 2, blocks.shape[-1], parts.data_ptr()
     _program(processor()).run(dict(enumerate(arguments)))
@@ -29,10 +29,8 @@ def _best_and_sum(team: Team, scores: Value, blocks: Value, size: Value, out: Va
     lanes = processor().lanes
     for block, _ in team.share(blocks, turns=1):
         own = Pointer(scores) + block * size
-        best, sums = (
-            Variable(floats(torch.finfo(torch.float32).min, lanes)),
-            Variable(floats(0, lanes)),
-        )
+        best = Variable(floats(torch.finfo(torch.float32).min, lanes))
+        sums = Variable(floats(0, lanes))
         for at in loop(0, size, lanes):
             best.set(maximum(best, (own + at).load(lanes)))
         peak = fold(best, 1, maximum)

@@ -1,4 +1,4 @@
-"""This kernel computes `x @ weight.T + bias` for few inputs, of any number, as LoRA's second factor has.
+"""The kernel of `x @ weight.T + bias` for few inputs, of any number, as LoRA's second factor has.
 
 Such rows are too short to be summed along a register. So a register holds neighbouring outputs, and
 each unit of work first transposes its few weights onto the stack.
@@ -8,36 +8,23 @@ from __future__ import annotations
 
 import torch
 
+from ...cache.memory import LINE
 from .compiler import processor
 from .language import Pointer, Value, Variable, fma, loop, minimum, scratch, when
-from .maths import LINE, transpose
+from .maths import transpose
 from .product import DEPTH_STEP, load_biases, store_first
-from .program import Argument, Stage, Team, kernel
+from .program import Team
 
 MAX_DEPTH = 512  # a unit's weights must fit in the first-level cache
 ROWS = 4  # in the inner loop, each with two registers of outputs
 
 
 def serves(depth: int) -> bool:
-    """Whether it takes weights with so many inputs. `product` is faster on those that fit it."""
+    """Tell whether it takes weights with so many inputs. `product` is faster on those that fit it."""
     return depth <= MAX_DEPTH and depth % DEPTH_STEP > 0
 
 
 def multiply(
-    dtype: torch.dtype,
-    x: Argument,
-    step: Argument,
-    rows: Argument,
-    shape: tuple[Argument, Argument],
-    weight: Argument,
-    bias: Argument,
-    out: Argument,
-) -> Stage:
-    """`step` elements lie between the rows of `x`. All else is as for `product.multiply`."""
-    return Stage(kernel(_multiply, dtype=dtype), (x, step, rows, *shape, weight, bias, out))
-
-
-def _multiply(
     team: Team,
     x: Value,
     step: Value,
@@ -50,6 +37,7 @@ def _multiply(
     *,
     dtype: torch.dtype,
 ) -> None:
+    """Multiply rows that lie `step` elements apart by a contiguous `[width, depth]` weight. `bias` may be 0."""
     lanes = 2 * processor().lanes
     matrix, by_input = Pointer(weight, dtype), scratch(depth * lanes)
     for unit, later in team.share((width + lanes - 1) // lanes, turns=1):

@@ -56,9 +56,7 @@ class CpuTarget(Target):
         self.names = tuple(name for name in order if name in names & switches)
         if "attention" in self.names:
             self.dense, self.min_tokens_in_place = False, 16
-            self.tokens_per_step = (
-                512  # more would push the activations out of the processor's cache
-            )
+            self.tokens_per_step = 512  # more would push the activations out of the cache
 
     def link_node(
         self, op: Op, kernel: Any, views: list[View | None], blank: Tensor, tokens: int
@@ -99,13 +97,11 @@ class CpuTarget(Target):
 
     def link(self, lowered: Lowered, held: list[Tensor], tables: int = 0) -> Playback:
         from .playback import CpuPlayback
-        from .product import FEW_ROWS
 
-        is_narrow = self.work and self.work.rows <= FEW_ROWS
-        return CpuPlayback(lowered, held, self, self.work.passes if self.work and is_narrow else 0)
+        return CpuPlayback(lowered, held, self)
 
     def argmax(self, scores: Tensor) -> Tensor:
-        """NumPy's is several times faster, and treats ties and NaN alike."""
+        """Use NumPy's, which is several times faster, and treats ties and NaN as torch's does."""
         return torch.from_numpy(scores.numpy().argmax(-1))
 
     def log_sums(self, blocks: Tensor) -> Tensor:

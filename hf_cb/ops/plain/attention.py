@@ -1,4 +1,4 @@
-"""This module attends in plain PyTorch, alike on every device. It is the fast back ends' reference.
+"""Attention in plain PyTorch, which is alike on every device, and is the kernels' reference.
 
 A layer takes a few operations, however many rows, prompts and pieces the pass has. Queries and
 results are laid out as `[key heads, tokens, group, dim]` throughout.
@@ -27,7 +27,7 @@ FEW_ROWS = 4  # at most one in so many
 
 
 class Partial(NamedTuple):
-    """A partial is the result of attending to some of the keys, which can be merged with others."""
+    """The result of attending to some of the keys, which can be merged with others."""
 
     output: torch.Tensor
     log_sum: torch.Tensor | None  # the log of the softmax's denominator, if scores were written
@@ -61,9 +61,9 @@ def attend(
 def write(
     call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
 ) -> None:
-    slots = block_table.built(
-        ("writes", keys.device), lambda: upload(block_table.writes, keys.device)
-    )
+    """Store the call's keys and values in their slots."""
+    device = keys.device
+    slots = block_table.built(("writes", device), lambda: upload(block_table.writes, device))
     keys.index_copy_(1, slots, call.key[0])
     values.index_copy_(1, slots, call.value[0])
 
@@ -76,20 +76,19 @@ def attend_by_mask(
     segment: int,
     among: torch.Tensor,
 ) -> torch.Tensor:
-    """`[tokens, heads, dim]` of one segment, whose keys are written. `among` is its own tokens' mask."""
-    layer, count, size = (
-        _Layer(call, keys, values, block_table),
-        len(among),
-        block_table.sizes[segment],
-    )
+    """Attend for one segment, whose keys are written, and return `[tokens, heads, dim]`.
+
+    `among` is the mask of its own tokens among each other.
+    """
+    layer = _Layer(call, keys, values, block_table)
+    count, size = len(among), block_table.sizes[segment]
     tokens, device = slice(*block_table.token_bounds[segment : segment + 2]), keys.device
 
     def tables() -> tuple[torch.Tensor, torch.Tensor]:
         start, end = block_table.sizes[:segment].sum(), block_table.positions[tokens][0]
-        before = upload(
-            np.arange(end + count - size, end) >= block_table.first[tokens, None], device
-        )
-        sees = torch.cat([before, among.to(device)], dim=1).repeat_interleave(layer.shape.group, 0)
+        before = np.arange(end + count - size, end) >= block_table.first[tokens, None]
+        sees = torch.cat([upload(before, device), among.to(device)], dim=1)
+        sees = sees.repeat_interleave(layer.shape.group, 0)
         mask = torch.zeros_like(sees, dtype=keys.dtype).masked_fill_(~sees, -torch.inf)
         return upload(block_table.slots[start : start + size], device), mask
 
@@ -101,7 +100,7 @@ def attend_by_mask(
 
 
 def strip_columns(buffer: torch.Tensor, block_table: BlockTable) -> torch.Tensor:
-    """A view of all spans of a dense strip, `[heads, rows, columns, dim]`, up to the front."""
+    """View all spans of a dense strip as `[heads, rows, columns, dim]`, up to the front."""
     strip = block_table.rectangle or block_table.dense_strip
     assert strip
     heads, slots, dim = buffer.shape
@@ -112,6 +111,8 @@ def strip_columns(buffer: torch.Tensor, block_table: BlockTable) -> torch.Tensor
 
 
 class _Layer:
+    """One layer's attention in one pass."""
+
     def __init__(
         self, call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
     ) -> None:
@@ -122,6 +123,7 @@ class _Layer:
         self.shape = Shape(heads, self.query.shape[2], dim, keys.dtype, keys.device, is_special)
 
     def rows(self) -> Partial:
+        """Attend for the decoding rows: in place if the strip allows that, and else in gathered tiles."""
         if self.block_table.rectangle:
             return self._rows_in_place()
         if long := self.block_table.built(("long rows", self.shape), self._tile_long_rows):
@@ -143,37 +145,29 @@ class _Layer:
         return Partial(output.index_copy_(1, tokens, merged.to(output.dtype)), log_sum)
 
     def prompts(self) -> Partial:
-        block_table, shape = self.block_table, self.shape
+        table, shape = self.block_table, self.shape
 
         def tile() -> Tiling:
             return tiling(
-                key_sets_of(
-                    block_table, block_table.decoding, len(block_table.counts), shape.device
-                ),
-                shape,
+                key_sets_of(table, table.decoding, len(table.counts), shape.device), shape
             )
 
-        return self._over(block_table.built(("prompts", shape), tile), shape.writes_scores)
+        return self._over(table.built(("prompts", shape), tile), shape.writes_scores)
 
     def _rows_in_place(self) -> Partial:
         block_table = self.block_table
-        keys, values = (
-            strip_columns(self.keys, block_table),
-            strip_columns(self.values, block_table),
-        )
+        keys, values = (strip_columns(buffer, block_table) for buffer in (self.keys, self.values))
         sizes, width = block_table.spans[:, None], keys.shape[2]
         mask = block_table.built(
             ("mask", self.shape),
             lambda: mask_of(width - sizes, sizes * 0 + width - 1, width, self.shape),
         )
-        query, mask = (
-            self.query[:, : block_table.decoding],
-            self._biased(mask, np.array([[width - 1]])),
-        )
+        query = self.query[:, : block_table.decoding]
+        mask = self._biased(mask, np.array([[width - 1]]))
         return self.masked(query, keys, values, mask, self.shape.writes_scores)
 
     def _tile_long_rows(self) -> tuple[torch.Tensor, Tiling] | None:
-        """If only a few rows read pieces, they alone are gathered, and the others attend in place."""
+        """Tile just the rows that read pieces, if those are few. The others can then attend in place."""
         table, device = self.block_table, self.shape.device
         long = np.flatnonzero(table.sizes[: table.decoding] > table.spans)
         if not (table.dense_strip and 0 < len(long) <= table.decoding // FEW_ROWS):
@@ -212,7 +206,7 @@ class _Layer:
         return Partial(output.index_select(1, tiling.order), log_sum)
 
     def _biased(self, mask: torch.Tensor, own: np.ndarray) -> torch.Tensor:
-        """`own` is the key at each query's position, `[tiles, queries]`."""
+        """Add the call's bias to a mask. `own` is the key at each query's position, `[tiles, queries]`."""
         if (bias := self.call.bias) is None:
             return mask
         (heads, group, *_), distances = self.shape, bias.shape[1]
@@ -224,7 +218,7 @@ class _Layer:
     def _causal(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
-        """The queries are those of the last keys."""
+        """Attend with no mask of ours. The queries are those of the last keys."""
         group, tiles = self.shape.group, len(keys) * keys.shape[1]
         query = query.view(tiles, -1, group, self.shape.dim).transpose(1, 2)
         keys, values = (t.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for t in (keys, values))
@@ -250,12 +244,11 @@ class _Layer:
         mask: torch.Tensor,
         writes_scores: bool,
     ) -> Partial:
-        """Scores are summed in float32, here as in SDPA: in float16 they can overflow."""
+        """Attend under a mask. Scores are summed in float32, here as in SDPA: in float16 they can overflow."""
         scale, softcap = self.call.scale, self.call.softcap
         if not writes_scores:
-            return Partial(
-                F.scaled_dot_product_attention(query, keys, values, mask, scale=scale), None
-            )
+            output = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+            return Partial(output, None)
         with torch.autocast(keys.device.type, enabled=False):
             scores = query.float() @ keys.float().mT
         if softcap is not None:

@@ -1,4 +1,4 @@
-"""This module defines what attention asks of a back end, and what a kernel may take for granted."""
+"""The arguments of attention, and what a kernel may take for granted about them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...scheduling.block_table import BlockTable
 
 
 class AttentionCall(NamedTuple):
-    """A call holds the arguments for the attention of one layer in one pass."""
+    """The arguments for the attention of one layer in one pass."""
 
     query: torch.Tensor  # [1, heads, tokens, dim], as the model hands them over
     key: torch.Tensor
@@ -24,7 +24,7 @@ class AttentionCall(NamedTuple):
 
 
 def is_regular(call: AttentionCall) -> bool:
-    """Whether the call's tensors agree in their sizes, dtype and device, with none to broadcast."""
+    """Tell whether the call's tensors agree in their sizes, dtype and device, with none to broadcast."""
     query, key, value, _, _, sinks, bias = call
     if not query.ndim == value.ndim == 4:
         return False
@@ -49,31 +49,7 @@ def is_regular(call: AttentionCall) -> bool:
     )
 
 
-def fits(
-    call: AttentionCall, keys: torch.Tensor, values: torch.Tensor, block_table: BlockTable
-) -> bool:
-    """Whether a kernel, which checks no bounds, would stay within all of these.
-
-    A back end leaves any other call to PyTorch's operations, which broadcast or raise.
-    """
-    if not is_regular(call) or (
-        call.bias is not None and not has_distances(call.bias, block_table)
-    ):
-        return False
-    (_, heads, tokens, value_dim), slots = call.value.shape, keys.shape[1]
-    return (
-        tokens == block_table.tokens
-        and block_table.end <= slots
-        and keys.shape == (heads, slots, call.key.shape[3])
-        and values.shape == (heads, slots, value_dim)
-        and keys.dtype is values.dtype is call.value.dtype
-        and keys.device == values.device == call.value.device
-        and keys.is_contiguous()
-        and values.is_contiguous()
-    )
-
-
 def has_distances(bias: torch.Tensor, block_table: BlockTable) -> bool:
-    """Whether a `AttentionCall.bias` has a term for any two positions of the pass."""
+    """Tell whether a call's `bias` has a term for any two positions of the pass."""
     length = block_table.built("length", lambda: int(block_table.extents[:, 1:].sum(1).max()))
     return bias.shape[1] >= 2 * length - 1

@@ -1,4 +1,4 @@
-"""These functions multiply each token by the weights of its experts, in plain PyTorch.
+"""The product of each token with the weights of its experts, in plain PyTorch.
 
 None reads a value back to the host, and all shapes follow from those of the arguments. So a CUDA
 graph can hold them. They take:
@@ -36,7 +36,7 @@ def multiply(x: Tensor, index: Tensor, weight: Tensor, bias: Tensor | None) -> T
 
 
 def _has_grouped_product(weight: Tensor) -> bool:
-    """Whether torch has one for this weight that does not wait for the device."""
+    """Tell whether torch has a grouped product for this weight that does not wait for the device."""
     sizes = *weight.shape[1:], weight.stride(0), max(weight.stride()[1:])
     is_aligned = 1 in weight.stride()[1:] and all(n * weight.itemsize % 16 == 0 for n in sizes)
     if not (is_aligned and hasattr(torch.nn.functional, "grouped_mm")):

@@ -14,7 +14,7 @@ MAX_GATHERED = 1 << 20  # elements of keys; for more, it pays to sort the rows b
 
 
 def lean_rows(call: AttentionCall, keys: torch.Tensor, table: BlockTable) -> LeanRows | None:
-    """Return None if the pass needs the general form."""
+    """Prepare a step's attention for all layers of one form. Return None if the pass needs the general way."""
     if not (table.decoding == table.tokens == call.key.shape[2] and is_regular(call)):
         return None
     if table.rectangle or table.decoding * table.sizes.max() * keys[:, 0].numel() <= MAX_GATHERED:

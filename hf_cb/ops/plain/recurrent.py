@@ -1,4 +1,4 @@
-"""These functions run causal convolutions and linear recurrences over a packed pass, in plain PyTorch.
+"""Causal convolutions and linear recurrences over a packed pass, in plain PyTorch.
 
 All decoding rows go at once, so their number of operations does not depend on the rows. The prompts
 follow one by one. Each reads its state from a slot of `states`, and writes the next to another.
@@ -20,7 +20,7 @@ CHUNK = 64  # tokens of a prompt that one product covers
 def convolve(
     x: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, table: StateTable
 ) -> Tensor:
-    """`x` is `[tokens, channels]`, and `taps` is `[width, channels]`. A state is the last inputs."""
+    """Convolve `[tokens, channels]` with `[width, channels]` taps. A state is the last inputs."""
     results = []
     if table.rows:
         sources, targets = table.slots_of_rows(x.device)
@@ -38,7 +38,7 @@ def convolve(
 
 
 class ScanInputs(NamedTuple):
-    """These are the inputs of a linear recurrence, whose state is `[heads, values, keys]`.
+    """The inputs of a linear recurrence, whose state is `[heads, values, keys]`.
 
     Each token first scales the state by `exp(decay * rates)`. It then adds the outer product of its
     value and its key, and reads the state with its query. With a `strength`, this is the delta rule:
@@ -63,7 +63,7 @@ DeltaRule = Callable[..., tuple[Tensor, Tensor]]
 
 
 def scan(inputs: ScanInputs, states: Tensor, table: StateTable, own: DeltaRule | None) -> Tensor:
-    """Return `[tokens, heads, values]`."""
+    """Run the recurrence, and return `[tokens, heads, values]`."""
     heads, results = inputs.value.shape[1], []
     if (shared := inputs.key.shape[1]) != heads:
         query, key = (one.repeat_interleave(heads // shared, 1) for one in inputs[:2])
@@ -111,7 +111,7 @@ def _chunk(inputs: ScanInputs, state: Tensor) -> Tensor:
 
 
 def _by_own_rule(own: DeltaRule, inputs: ScanInputs, state: Tensor) -> Tensor:
-    """It scales the query itself, and has the state's axes the other way round."""
+    """Run a prompt through the model's own delta rule, which scales the query and transposes the state."""
     query, key, value, decay, strength, _ = inputs
     assert strength is not None
     given = query * query.shape[-1] ** 0.5, key, value, decay.flatten(2).squeeze(2), strength

@@ -1,4 +1,4 @@
-"""This module turns a ragged `BlockTable` into a few batches of equal tiles, for PyTorch's own operations.
+"""The cutting of a ragged `BlockTable` into a few batches of equal tiles, for PyTorch's own operations.
 
 A tile is some queries and the keys that they see. It never mixes the keys of two jobs, and its
 padding repeats its own: a masked NaN is still a NaN, and must spoil no other row.
@@ -26,7 +26,7 @@ MAX_TILES = 1 << 15  # times key heads: the grid of a CUDA kernel is bounded
 
 
 class Shape(NamedTuple):
-    """A shape is all that the tiling of a layer depends on."""
+    """All that the tiling of a layer depends on."""
 
     heads: int  # of keys
     group: int  # query heads for each
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
 
 
 class KeySets(NamedTuple):
-    """Key set i is `counts[i]` of `tokens`, which see `sizes[i]` of the pass's keys from `starts[i]` on."""
+    """Runs of tokens with the same keys: set i is `counts[i]` of `tokens`, and `sizes[i]` keys from `starts[i]` on."""
 
     tokens: np.ndarray
     counts: np.ndarray
@@ -50,7 +50,7 @@ class KeySets(NamedTuple):
 
 
 class TileBatch(NamedTuple):
-    """A batch lists the queries and keys of tiles of one size, which attend in one operation."""
+    """The queries and keys of tiles of one size, which attend in one operation."""
 
     tiles: int
     queries: torch.Tensor  # tokens, [tiles * queries]
@@ -60,7 +60,7 @@ class TileBatch(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A tiling holds the batches of one pass, and says how their results make up the output."""
+    """The batches of one pass, and how their results make up the output."""
 
     batches: list[TileBatch]
     order: torch.Tensor  # where each token is among the queries of all batches
@@ -73,15 +73,14 @@ def slots_on(block_table: BlockTable, device: torch.device) -> torch.Tensor:
         slots, _, sizes = block_table.extents.T
         shifts, repeats = upload(np.stack([slots - sizes.cumsum() + sizes, sizes]), device)
         total = int(sizes.sum())
-        return shifts.repeat_interleave(repeats, output_size=total) + torch.arange(
-            total, device=device
-        )
+        counting = torch.arange(total, device=device)
+        return shifts.repeat_interleave(repeats, output_size=total) + counting
 
     return block_table.built(("slots", device), build)
 
 
 def key_sets_of(block_table: BlockTable, first: int, last: int, device: torch.device) -> KeySets:
-    """Of segments `first` to `last`, exclusive."""
+    """Make a key set of each of the segments `first` to `last`, exclusive."""
     tokens = np.arange(block_table.token_bounds[first], block_table.token_bounds[last])
     counts, sizes = block_table.counts[first:last], block_table.sizes[first:last]
     starts = (np.cumsum(block_table.sizes) - block_table.sizes)[first:last]
@@ -93,14 +92,14 @@ def key_sets_of(block_table: BlockTable, first: int, last: int, device: torch.de
 
 
 def some_rows(rows: KeySets, chosen: np.ndarray) -> KeySets:
-    """Of key sets that have one token each."""
+    """Choose among key sets that have one token each."""
     return KeySets._make(field if field is rows.slots else field[chosen] for field in rows)
 
 
 def split_common(
     block_table: BlockTable, rows: KeySets, groups: list[tuple[np.ndarray, int]]
 ) -> tuple[KeySets, KeySets]:
-    """What the decoding rows see of their own, and what each group of them sees together."""
+    """Part what the decoding rows see of their own from what each group of them sees together."""
     leaders = np.array([members[0] for members, _ in groups])
     counts = np.array([len(members) for members, _ in groups])
     own_from = block_table.extent_bounds[leaders] + [extents for _, extents in groups]
@@ -115,6 +114,7 @@ def split_common(
 
 
 def tiling(key_sets: KeySets, shape: Shape) -> Tiling:
+    """Pad key sets of similar size to equal tiles, and make their indices and masks."""
     if shape.writes_scores:
         most = MAX_SCORES // (shape.heads * shape.group * int(key_sets.sizes.max()))
         key_sets = _in_parts(key_sets, max(most, 1))
@@ -128,9 +128,8 @@ def tiling(key_sets: KeySets, shape: Shape) -> Tiling:
         # The causal kernel needs no mask, but a query for every key: worth it for a short past.
         is_square = is_plain and 1 < keys <= 2 * queries > 2
         # Behind a long past, it can take the queries for the last ones, if no tile is padded.
-        is_causal = is_square or (
-            is_plain and queries > 1 and len(members) == 1 and queries * keys > MAX_MASK
-        )
+        is_long = is_plain and queries > 1 and len(members) == 1 and queries * keys > MAX_MASK
+        is_causal = is_square or is_long
         queries, skipped = (keys, sizes - counts) if is_square else (queries, counts * 0)
         order[own] = spread(done + np.arange(len(members)) * queries + skipped, counts)
         done += len(members) * queries
@@ -151,11 +150,10 @@ def _sees_all_before(key_sets: KeySets, tokens: np.ndarray) -> bool:
 
 
 def mask_of(low: np.ndarray, high: np.ndarray, keys: int, shape: Shape) -> torch.Tensor:
-    """Heads that share their keys count as more queries, so that the keys are read once."""
+    """Hide all keys outside `low` to `high`. Heads that share their keys count as more queries, to read them once."""
     bounds = np.stack([low, high])[:, None, :, :, None]
-    lowest, highest = upload(
-        bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds, shape.device
-    )
+    bounds = bounds.repeat(shape.group, 3) if low.shape[1] > 1 else bounds
+    lowest, highest = upload(bounds, shape.device)
     columns = torch.arange(keys, device=shape.device)
     hidden = (columns < lowest) | (columns > highest)
     return torch.zeros_like(hidden, dtype=shape.dtype).masked_fill_(hidden, -torch.inf)
@@ -169,7 +167,7 @@ def cut(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 def _in_parts(key_sets: KeySets, most: int) -> KeySets:
-    """The same, with at most `most` tokens in a key set."""
+    """Cut key sets so that none has more than `most` tokens."""
     whole, _, counts = cut(key_sets.counts, most)
     ends = np.cumsum(counts)
     low, high = key_sets.low[ends - counts], key_sets.high[ends - 1]
