@@ -14,8 +14,9 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from hf_cb.model import adapters, compat
+from hf_cb.model import adapters, compat, pictures
 from hf_cb.ops import mixers
+from hf_cb.runners import padded, padded_cache
 
 pytestmark = pytest.mark.core
 PACKAGE = Path(compat.__file__).parents[1]
@@ -26,7 +27,8 @@ FILES = {
         _inductor/fx_passes/mkldnn_fusion.py _inductor/utils.py""",
     "transformers": """*.py generation/*.py integrations/*.py utils/*.py pipelines/base.py
         models/whisper/*.py models/t5/*.py models/m2m_100/*.py models/qwen2_vl/*.py models/mamba*/*.py
-        models/recurrent_gemma/*.py models/mpt/*.py models/qwen3_next/*.py models/kimi_linear/*.py""",
+        models/recurrent_gemma/*.py models/mpt/*.py models/qwen3_next/*.py models/kimi_linear/*.py
+        models/qwen3_vl/*.py models/phimoe/*.py models/llava_onevision/*.py""",
     "accelerate": "hooks.py utils/operations.py",
     "peft": "*.py utils/other.py tuners/tuners_utils.py tuners/lora/*.py",
     "trl": "trainer/utils.py trainer/grpo_trainer.py models/utils.py",
@@ -90,6 +92,24 @@ def test_private_names_and_the_functions_of_recurrent_layers():
     names = private_names("model/compat.py") | private_names("trl.py") | mixers._STAND_INS.keys()
     assert len(names) > 60 and names - ends - words == set()
     assert all(any(word.endswith(end) for word in words) for end in ends)
+
+
+@pytest.mark.skipif(not IS_CURRENT, reason="some came later, and the code allows for that")
+def test_the_names_of_caches_experts_and_image_inputs():
+    of_caches = [*padded_cache.TENSORS, *padded_cache.FLAGS.split(), *padded_cache.INDEXED]
+    of_caches += *padded_cache._WITH_INDEXER, *padded.WINDOWS, "DummyLayer", "record_past"
+    of_experts = "has_gate has_bias is_transposed has_post_expert_norm experts_interface".split()
+    of_images = pictures.GRID, pictures.GROUPS, pictures.SIZES, "deepstack_features"
+    others = "long_mscale s_aux softcap hf_device_map get_kernel_mapping_transformers".split()
+    assert {*of_caches, *of_experts, *of_images, *others} - words_of("transformers") == set()
+
+
+def test_each_method_that_the_harness_is_to_call_replaces_one_of_its_own():
+    harness = pytest.importorskip("lm_eval.models.huggingface").HFLM
+    from hf_cb.lm_eval import ContinuousLM
+
+    names = "_loglikelihood_tokens", "_model_generate", "generate_until", "tok_batch_encode"
+    assert all(name in vars(ContinuousLM) and hasattr(harness, name) for name in names)
 
 
 @pytest.mark.parametrize(("module", "name"), sorted(compat.COMPUTING_WRAPPERS))

@@ -1,6 +1,7 @@
 """What import-linter cannot check of the architecture."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import hf_cb
@@ -31,6 +32,13 @@ def private_names(path):
             yield from filter(
                 is_private, [*node.module.split("."), *(name.name for name in node.names)]
             )
+
+
+def test_no_two_public_classes_have_one_name():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert names["Engine"] == 1
+    assert [name for name, count in names.items() if count > 1 and not is_private(name)] == []
 
 
 def test_private_names_of_torch_and_transformers_live_in_one_file():

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from ..cache.memory import Download, is_out_of_memory, upload
 from ..core.job import Job, by_rules
 from ..core.options import Rules
 from ..ops.base import noise
-from ..ops.sampling import BurstSampler, Sampling, top_of
+from ..ops.sampling import BurstSampler, top_of
 from .beams import Ranking, rank
 from .noise import draw
 from .numbers import are_numbers, sampling_of
@@ -64,7 +63,6 @@ class Sampler:
         self._kernel: BurstSampler | None = None
         self._order: torch.Tensor | None = None  # that leads from the groups back to `jobs`
         self._places: dict[Job, int] = {}  # among the groups' rows
-        self._table: torch.Tensor | None = None
         self._download: Download | None = None
 
     def draw(self, logits: torch.Tensor) -> torch.Tensor | None:
@@ -98,7 +96,10 @@ class Sampler:
         self._before = None  # or each burst would hold all before it
         if self._target.can_sample(logits) and all(map(are_numbers, groups)):
             sampling = sampling_of({one.rules: one.rows for one in self._groups}, logits.device)
-            if self_check.passes_once(*self._check_of(sampling, logits)):
+            form = logits.dtype, logits.device, logits.shape[1]
+            topic = self._target.sampler_variety(sampling), *form
+            check = partial(_kernel_agrees, self._groups, self._target, logits)
+            if self_check.passes_once(topic, "triton", check):
                 self._kernel = self._target.sampler(sampling, self.steps, logits)
 
     def _draw_group(self, group: _Group, logits: torch.Tensor) -> None:
@@ -125,8 +126,7 @@ class Sampler:
     def send(self) -> None:
         """Start the copy of all that was drawn to the host."""
         if self._kernel:
-            self._table = self._kernel.table()
-            self._download = Download([self._table])
+            self._download = Download([self._kernel.table()])
         elif self._groups:
             self._download = Download([torch.stack(group.tables) for group in self._groups])
 
@@ -159,10 +159,6 @@ class Sampler:
             else:
                 _give_tokens(group, table, jobs, version, max_positions)
         return rankings
-
-    def _check_of(self, sampling: Sampling, logits: torch.Tensor) -> tuple[Any, str, Any]:
-        topic = self._target.sampler_variety(sampling), logits.dtype, logits.device, logits.shape[1]
-        return topic, "triton", partial(_kernel_agrees, self._groups, self._target, logits)
 
 
 def _kernel_agrees(groups: list[_Group], target: Target, like: torch.Tensor) -> bool:

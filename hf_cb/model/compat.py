@@ -274,7 +274,7 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
-    """List what `model.modules()` would, in a third of the time."""
+    """List what `model.modules()` would, in about half the time."""
     found: dict[int, nn.Module] = {}
     pending: list[Any] = [model]
     while pending:

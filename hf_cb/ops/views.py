@@ -144,10 +144,8 @@ def view_of(tensor: torch.Tensor, axis: int | None, index: int) -> View:
 
 def replaced(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """Replace the things of one kind in the arguments of an operation. It is much quicker than a pytree."""
-    if isinstance(nest, kind):
-        return replace(nest)
     if type(nest) is dict:
         return {name: replaced(one, kind, replace) for name, one in nest.items()}
     if type(nest) in (list, tuple):
         return type(nest)([replaced(one, kind, replace) for one in nest])
-    return nest
+    return replace(nest) if isinstance(nest, kind) else nest

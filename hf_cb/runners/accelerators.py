@@ -66,20 +66,17 @@ class Accelerators:
             self._start(self._kind)
 
     def _start(self, kind: type[Target]) -> None:
+        # A sharded model's weights come and go.
+        barred = {"products", "fusion", "graphs"} if self.host.ranks else set()
         try:
-            self._try_to_start(
-                kind(self.host.device, self._work, record_of(self.host.model).copies)
-            )
-        except BaseException as error:
+            target = kind(self.host.device, self._work, record_of(self.host.model).copies)
+            target.start(self._switches.on - barred)
+            target.patch_layers(self.host.modules)
+        except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self.pause(kind)
-
-    def _try_to_start(self, target: Target) -> None:
-        # A sharded model's weights come and go.
-        barred = {"products", "fusion", "graphs"} if self.host.ranks else set()
-        target.start(self._switches.on - barred)
-        target.patch_layers(self.host.modules)
+            return
         self.switch_off(str(target.why_no_replay))
         if target.names:
             self.target = target

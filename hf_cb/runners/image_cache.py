@@ -146,7 +146,7 @@ class ImageCache:
 
 def shown_in(segments: Iterable[Segment]) -> list[tuple[Picture, slice]]:
     """List the pictures that these segments show, each with the slice of its tokens there."""
-    shown = (s.job.prompt.media.shown(s.first, s.last) for s in segments if s.job.prompt.media)
+    shown = [s.job.prompt.media.shown(s.first, s.last) for s in segments if s.job.prompt.media]
     return [one for some in shown for one in some]
 
 

@@ -302,19 +302,26 @@ class PackedRunner(Runner):
     ) -> torch.Tensor:
         """Run the model's own `forward` over a pack, and return the logits of the tokens to `keep`."""
         pack.keep = keep
-        faster = self.accelerators.patches if pack.is_live else []
         logits = self.host.forward(
-            [*self.model_patches, *faster, *patches, (vars(owner), "pack", pack)],
+            [*self._patches_for(pack), *patches],
             horizons,
             **{"position_ids": positions} | inputs,
             cache=interface.PassThroughCache(lambda: self._past_length(positions)),
             logits_to_keep=keep,
         ).logits[0]
+        self._check_pass(pack)
+        return logits if "logits_to_keep" in self.host.arguments else logits[keep]
+
+    def _patches_for(self, pack: Pack) -> list[Patch]:
+        faster = self.accelerators.patches if pack.is_live else []
+        return [*self.model_patches, *faster, (vars(owner), "pack", pack)]
+
+    def _check_pass(self, pack: Pack) -> None:
+        """Raise `Unsupported` unless the pass has gone through our ops, with all of the model's windows."""
         if not (pack.calls if self._attends else pack.states):
             raise Unsupported("it does not use transformers' attention interface")
         if not self.cache_windows <= {window.size for window in self.windows}:
             raise WindowOnlyInCache("its sliding window is in its cache alone")
-        return logits if "logits_to_keep" in self.host.arguments else logits[keep]
 
     def _past_length(self, positions: torch.Tensor) -> int | interface.PastLength:
         if self.kind.counts_from_cache:

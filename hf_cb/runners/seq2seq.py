@@ -140,10 +140,7 @@ class DecoderRunner(PackedRunner):
     ) -> torch.Tensor:
         patches = [*self.decoder_positions.patches(index), *patches]
         logits = self._decoder_pass(pack, inputs["input_ids"], index, patches)
-        if not pack.calls:
-            raise Unsupported("it does not use transformers' attention interface")
-        if not self.cache_windows <= {window.size for window in self.windows}:
-            raise Unsupported("its sliding window is in its cache alone")
+        self._check_pass(pack)
         return logits[keep.to(logits.device)]
 
     def _start_decoder(self, ids: torch.Tensor, patches: list[Patch]) -> None:
@@ -177,9 +174,7 @@ class DecoderRunner(PackedRunner):
     # Either stack
 
     def _patches(self, pack: Pack, stage: encoder_decoder.Stage) -> list[Patch]:
-        faster = self.accelerators.patches if pack.is_live else []
-        ours: list[Patch] = [(vars(owner), "pack", pack), (vars(owner), "stage", stage)]
-        return [*self.model_patches, *faster, *ours]
+        return [*self._patches_for(pack), (vars(owner), "stage", stage)]
 
     def _tabulate(self, positions: Positions, needed: int, most: int, limit: int | None) -> None:
         if needed > positions.size:

@@ -107,7 +107,7 @@ class Layout:
         return moves
 
     def shrink(self) -> dict[Window, PoolUpdate]:
-        """While no job is there, give up the strip and every free slot."""
+        """Give up the strip and every free slot, while no job is there."""
         self.strip, self.front, self._vacated, self._drafted = Strip(), 0, [], []
         moves = {pool: store.repack(0, store.used()) for pool, store in self.stores.items()}
         return {pool: PoolUpdate(s.size, True, moves[pool], []) for pool, s in self.stores.items()}

@@ -113,9 +113,7 @@ class Segment(NamedTuple):
 
     @property
     def wanted(self) -> int:
-        """The number of its last positions whose logits are wanted."""
-        if self.span:
-            return self.last - self.first
+        """The number of a prompt's last positions here whose logits are wanted."""
         return self.last - self.scored.start if self.scored else int(self.ends_a_prompt)
 
 

@@ -198,7 +198,7 @@ class Scheduler:
 
     def spent(self) -> list[Job]:
         """List the rows that will have all of their budget once the device is done."""
-        started = (job for job in self.running if job.cached)
+        started = [job for job in self.running if job.cached]
         return [job for job in started if job.cached >= job.prompt.width + job.options.budget - 1]
 
     def add_drafts(self, plan: Plan, drafts: dict[Job, list[int]]) -> None:
