@@ -56,7 +56,7 @@ def _only(*allowed: object, when: str = "") -> AfterValidator:
 
 
 _Integer = Annotated[int | None, BeforeValidator(_as_integer)]
-_Fields = TypeVar("_Fields", bound="Fields")
+FieldsT = TypeVar("FieldsT", bound="Fields")
 _Ignored = Annotated[Any, Field(exclude=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
@@ -123,7 +123,7 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
     @classmethod
-    def read(cls: type[_Fields], given: JsonObject) -> _Fields:
+    def read(cls: type[FieldsT], given: JsonObject) -> FieldsT:
         """Validate a body. Raises a `RequestError` that names the first field at fault."""
         try:
             return cls.model_validate(given)

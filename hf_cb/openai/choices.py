@@ -19,7 +19,7 @@ from ..decoding.text import TextStream
 from .bodies import Body, is_ids
 from .completions import is_more_than_text
 from .decoder import AnswerDecoder, first_of
-from .logprobs import Layouts, Step, steps_of
+from .logprobs import Layouts, ScoredToken, steps_of
 from .messages import text_of
 
 
@@ -63,7 +63,7 @@ class AskedPrompt:
             fields["prompt_token_ids"] = self.decoder.prompt
         return fields
 
-    def _steps(self, alternatives: int) -> list[Step]:
+    def _steps(self, alternatives: int) -> list[ScoredToken]:
         score = self.score
         tops = zip(score.top_tokens or (), score.top_logprobs or (), strict=True)
         return steps_of(score.tokens, score.logprobs, tops, alternatives)

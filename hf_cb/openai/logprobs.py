@@ -14,7 +14,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI writes this in place of a log-probability of min
 Candidate = tuple[int, float]
 
 
-class Step(NamedTuple):
+class ScoredToken(NamedTuple):
     """A token with its log-probability, and the likeliest ones in its place."""
 
     own: Candidate
@@ -26,14 +26,14 @@ def steps_of(
     logprobs: list[float],
     tops: Iterable[tuple[list[int], list[float]]],
     alternatives: int,
-) -> list[Step]:
+) -> list[ScoredToken]:
     """Make a step of each token, with so many `alternatives` from its entry of `tops`."""
 
     def paired(ids: list[int], values: list[float]) -> list[Candidate]:
         return [(id, max(value, _IMPOSSIBLE)) for id, value in zip(ids, values, strict=False)]
 
     places = zip(paired(tokens, logprobs), chain(tops, repeat(([], []))), strict=False)
-    return [Step(own, paired(ids[:alternatives], values)) for own, (ids, values) in places]
+    return [ScoredToken(own, paired(ids[:alternatives], values)) for own, (ids, values) in places]
 
 
 class Layouts(NamedTuple):
@@ -42,7 +42,7 @@ class Layouts(NamedTuple):
     pieces: Detokenizer
     by_id: bool
 
-    def of_a_chat(self, steps: list[Step]) -> JsonObject:
+    def of_a_chat(self, steps: list[ScoredToken]) -> JsonObject:
         def entry(token: int, logprob: float) -> JsonObject:
             shown = list(self.pieces.shown(token))
             return {"token": self._name(token), "logprob": logprob, "bytes": shown}
@@ -52,7 +52,7 @@ class Layouts(NamedTuple):
         ]
         return {"content": content, "refusal": None}
 
-    def of_tokens(self, steps: list[Step]) -> JsonObject:
+    def of_tokens(self, steps: list[ScoredToken]) -> JsonObject:
         """Lay them out for `/inference/v1/generate`. Its older clients read `token`, and newer ones `token_id`."""
 
         def entry(token: int, logprob: float) -> JsonObject:
@@ -64,7 +64,7 @@ class Layouts(NamedTuple):
         ]
         return {"content": content}
 
-    def of_a_text(self, steps: list[Step], offsets: list[int]) -> JsonObject:
+    def of_a_text(self, steps: list[ScoredToken], offsets: list[int]) -> JsonObject:
         return {
             "tokens": [self._name(step.own[0]) for step in steps],
             "token_logprobs": [step.own[1] for step in steps],
@@ -72,17 +72,17 @@ class Layouts(NamedTuple):
             "text_offset": offsets,
         }
 
-    def of_an_echo(self, first: int, steps: list[Step], offsets: list[int]) -> JsonObject:
+    def of_an_echo(self, first: int, steps: list[ScoredToken], offsets: list[int]) -> JsonObject:
         """Describe a prompt. As at OpenAI, its `first` token has nulls, since nothing comes before it."""
         start = {"tokens": [self._name(first)], "token_logprobs": [None], "top_logprobs": [None]}
         return {
             key: start.get(key, []) + rest for key, rest in self.of_a_text(steps, offsets).items()
         }
 
-    def of_a_prompt(self, steps: list[Step], score: Score) -> list[JsonObject | None]:
+    def of_a_prompt(self, steps: list[ScoredToken], score: Score) -> list[JsonObject | None]:
         """Make vLLM's `prompt_logprobs`. At each place, the prompt's own token comes first."""
 
-        def place(step: Step, rank: int) -> JsonObject:
+        def place(step: ScoredToken, rank: int) -> JsonObject:
             return {
                 str(token): {"logprob": logprob, "rank": at, "decoded_token": self._text(token)}
                 for at, (token, logprob) in [(rank, step.own), *enumerate(step.top, 1)]

@@ -31,7 +31,7 @@ from .jobs import CLOSED, Jobs, in_clients_words
 from .limits import Load, check_images
 
 T = TypeVar("T")
-_Body = TypeVar("_Body", bound=Body)
+BodyT = TypeVar("BodyT", bound=Body)
 Answer = JsonObject | AsyncIterator[list[JsonObject]]
 Handler = Callable[[JsonObject, ExitStack], Coroutine[Any, Any, Answer]]
 
@@ -152,10 +152,10 @@ class Routes:
             return _chunks(jobs, response)
         return await asyncio.to_thread(lambda: response.whole(list(jobs.take().values())))
 
-    async def _check(self, kind: type[_Body], given: JsonObject) -> tuple[_Body, list[SentPrompt]]:
+    async def _check(self, kind: type[BodyT], given: JsonObject) -> tuple[BodyT, list[SentPrompt]]:
         """Check all that needs no tokenizer, so that it is refused even during a pause."""
 
-        def check() -> tuple[_Body, list[SentPrompt]]:
+        def check() -> tuple[BodyT, list[SentPrompt]]:
             body = kind.read(self._defaults.under(given, kind))
             prompts = body.read_prompts(None)
             chats: list[Any] = [prompt for prompt in prompts if not is_ids(prompt)]
