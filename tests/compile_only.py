@@ -14,7 +14,7 @@ from real_shapes import model_like
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
-from hf_cb.backends.cuda import gpu, target
+from hf_cb.backends.cuda import checksum, gpu, target
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
 compiled = {}
@@ -52,6 +52,7 @@ def call(name, rows, **settings):
 
 
 CASES = {
+    "checksum": lambda: checksum.sums([torch.ones(9)]),
     "dense": lambda: call("Qwen2.5-1.5B", 64, vocabulary=66_000),
     "small": lambda: call("Qwen3-0.6B", 256),
     "large": lambda: call("Llama-3.1-8B", 64),

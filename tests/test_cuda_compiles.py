@@ -34,10 +34,11 @@ def compiled(capability, cases, folder):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_fits_and_has_wide_loads(capability, tmp_path, request):
-    cases = CASES if request.config.getoption("everything") else ["experts with lora", "hybrid"]
+    sample = ["experts with lora", "hybrid", "checksum"]
+    cases = CASES if request.config.getoption("everything") else sample
     assert {kernel["name"] for kernel in compiled(capability, cases, tmp_path)} == {
         *("write", "attend", "merge", "_multiply", "_shrink", "_expand", "_route", "fused"),
-        *("_convolve", "_scan", "reduce_blocks", "choose"),
+        *("_convolve", "_scan", "reduce_blocks", "choose", "_sums"),
     }
 
 

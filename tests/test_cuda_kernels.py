@@ -17,6 +17,7 @@ from hf_cb.backends.base import views_of
 from hf_cb.cache import Pools
 from hf_cb.cache.states import StateTable, Transition
 from hf_cb.decoding import Sampler
+from hf_cb.model.checksum import COLUMNS, plain_sums
 from hf_cb.ops.base import run_plainly
 from hf_cb.ops.experts import ExpertProduct
 from hf_cb.ops.linear import Linear, LowRank
@@ -316,3 +317,24 @@ def test_the_sampler_fails_a_row_whose_scores_are_not_finite(bad, target, model)
     plain, _ = drawn(started("portable", zoo.DEVICE), model, requests, logits)
     assert sampler._kernel and [bool(job.error) for job in ours] == [True] * 3 + [False] * 2
     assert [job.tokens for job in ours] == [job.tokens for job in plain]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_checksum_has_pytorchs_sums(seed, monkeypatch):
+    from hf_cb.backends.cuda import checksum
+
+    monkeypatch.setattr(checksum, "ROWS", 5)  # so that programs share a tensor
+    draw, row = seeded(seed), 8 * COLUMNS
+    sizes = [
+        1,
+        8,
+        row - 1,
+        row,
+        5 * row,
+        5 * row + 8,
+        *(draw.randrange(12 * row) + 1 for _ in "abc"),
+    ]
+    tensors = [torch.randint(256, (size + 3,), dtype=torch.uint8).to(zoo.DEVICE) for size in sizes]
+    tensors = [one[start : start - 3 or None] for one in tensors for start in (0, 3)]
+    tensors += [noise(90, 70).T, noise(64, 300, dtype=torch.float16)]
+    assert checksum.checked_sums(tensors).equal(torch.cat(list(plain_sums(tensors))))

@@ -11,7 +11,7 @@ from test_turns import extended, turn
 import hf_cb
 from hf_cb.api.kept import release
 from hf_cb.backends.cpu.checksum import sums
-from hf_cb.model.checksum import COLUMNS, Checksum
+from hf_cb.model.checksum import COLUMNS, Checksum, plain_sums
 
 core = pytest.mark.core
 
@@ -194,9 +194,9 @@ def test_the_kernel_of_the_checksum_gives_the_same_sums(seed):
     sizes = [1, 7, 8 * COLUMNS, *(draw.randrange(1, 50 * COLUMNS) for _ in range(9))]
     dtypes = [torch.float32, torch.bfloat16, torch.int8]
     tensors = [torch.randn(size + 1).mul(30).to(draw.choice(dtypes))[1:] for size in sizes]
-    tensors += [torch.randn(70, 90).T, torch.randn(0), torch.tensor(1.5, dtype=torch.float64)]
+    tensors += [torch.randn(70, 90).T, torch.tensor(1.5, dtype=torch.float64)]
     draw.shuffle(tensors)
-    assert Checksum(tensors, sums).equals(Checksum(tensors))
+    assert sums(tensors).equal(torch.cat(list(plain_sums(tensors))))
 
 
 @core

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from ..core.job import Job
-from ..model import checksum
 from ..model.patches import Patch
 from ..ops.base import CannotReplay, Op
 from ..ops.instructions import Instruction
@@ -236,8 +235,6 @@ class Target:
         return None
 
     # Around the pass
-
-    checksum_kernel: checksum.Kernel | None = None
 
     def can_sample(self, logits: Tensor) -> bool:
         """Tell whether it has a `sampler` for such logits."""

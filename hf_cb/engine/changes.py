@@ -60,7 +60,7 @@ class ChangeTracker:
 
     def check_thoroughly(self) -> None:
         """Read all weights, and record what the user's code does with its settings."""
-        self.monitor.check_content(self._work.host, self._work.accelerators.target.checksum_kernel)
+        self.monitor.check_content(self._work.host)
         if self._epoch != self.monitor.epoch or self._users_code_differs():
             self._adapt()
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 COLUMNS = 1021  # a prime, so that no regular pattern in a weight lines up with the table
@@ -18,7 +20,9 @@ CPU_ROWS = 128  # at a time: the second sum then finds them in the processor's c
 SAMPLED = 16  # values of each tensor
 PART_SIZE = 1 << 14  # values of a wide sample that are read at a time, in about half a millisecond
 
-Kernel = Callable[[list[torch.Tensor]], torch.Tensor]  # gives the same sums faster, on a CPU
+Kernel = Callable[[list[torch.Tensor]], torch.Tensor | None]
+# By the type of device, once its target has started. They give the same sums in one read, or else None.
+kernels: dict[str, Kernel] = {}
 
 
 class Values:
@@ -48,12 +52,39 @@ class Checksum(Values):
     It takes a three-hundredth of their memory, on their devices.
     """
 
-    def __init__(self, tensors: Iterable[torch.Tensor], kernel: Kernel | None = None) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         filled = [tensor for tensor in tensors if tensor.numel()]
-        if kernel and filled and all(tensor.is_cpu for tensor in filled):
-            super().__init__([kernel(filled)])
-        else:
-            super().__init__(part for tensor in filled for part in _sums(tensor))
+        devices = {tensor.device for tensor in filled}
+        kernel = kernels.get(filled[0].device.type) if len(devices) == 1 else None
+        sums = kernel(filled) if kernel else None
+        super().__init__(plain_sums(filled) if sums is None else [sums])
+
+
+class SumTasks(NamedTuple):
+    """A kernel's work: the sums of each tensor's rows and columns, and its last words, end to end in `out`."""
+
+    lines: (
+        np.ndarray
+    )  # for each tensor: its address, rows and last words; its part's address and size
+    out: torch.Tensor  # zeros
+    held: list[torch.Tensor]  # what the addresses point to
+
+    @classmethod
+    def of(cls, tensors: list[torch.Tensor]) -> SumTasks:
+        held = [one if _is_whole_words(one) else _words_of(one) for one in tensors]
+        rows, rests = np.divmod(np.array([one.nbytes // 8 for one in held], np.int64), COLUMNS)
+        sizes = rows + COLUMNS * (rows > 0) + rests
+        out = torch.zeros(int(sizes.sum()), dtype=torch.int64, device=held[0].device)
+        targets = out.data_ptr() + 8 * (sizes.cumsum() - sizes)
+        sources = [one.data_ptr() for one in held]
+        return cls(np.stack([sources, rows, rests, targets, sizes], axis=1), out, held)
+
+
+def agrees(kernel: Callable[[list[torch.Tensor]], torch.Tensor], device: torch.device) -> bool:
+    """Tell whether a kernel gives PyTorch's sums."""
+    sizes = 7, 2 * COLUMNS, 7500
+    tensors = [torch.arange(size, dtype=torch.float32, device=device).sin() for size in sizes]
+    return kernel(tensors).equal(torch.cat(list(plain_sums(tensors))))
 
 
 class WeightSample:
@@ -108,7 +139,12 @@ def _diagonals(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from (memory[first :: length - 1] for first in range(length - 1, -1, -rows))
 
 
-def words_of(tensor: torch.Tensor) -> torch.Tensor:
+def _is_whole_words(tensor: torch.Tensor) -> bool:
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.is_contiguous() and not (start % 8 or tensor.nbytes % 8)
+
+
+def _words_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return its bytes as int64, with zeros to fill the last word."""
     flat = tensor.data.contiguous().view(-1)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
@@ -117,8 +153,11 @@ def words_of(tensor: torch.Tensor) -> torch.Tensor:
     return data.view(torch.int64)
 
 
-def _sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    words = words_of(tensor)
+def plain_sums(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    return (part for tensor in tensors for part in _sums(_words_of(tensor)))
+
+
+def _sums(words: torch.Tensor) -> Iterator[torch.Tensor]:
     rows = len(words) // COLUMNS
     if rows:
         table = words[: rows * COLUMNS].view(rows, COLUMNS)

@@ -21,7 +21,7 @@ import transformers
 from ..core.lazy import cached_property
 from . import compat
 from .attributes import Attributes
-from .checksum import Checksum, Kernel, WeightSample, can_read
+from .checksum import Checksum, WeightSample, can_read
 from .compat import Model
 from .modes import autocast_dtype
 from .purity import first_that_writes
@@ -102,9 +102,8 @@ class Identity:
         """A checksum of all tensors, or None if some cannot be read. It is taken on first use."""
         return Checksum(self._readable) if self.can_read_content else None
 
-    def read_content_again(self, kernel: Kernel | None) -> Checksum | None:
+    def read_content_again(self) -> Checksum | None:
         self.forget_content()
-        self.content = Checksum(self._readable, kernel) if self.can_read_content else None
         return self.content
 
     def forget_content(self) -> None:

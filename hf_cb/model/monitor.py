@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cache.memory import Download
-from .checksum import Checksum, Kernel, WeightSample
+from .checksum import Checksum, WeightSample
 from .host import Host
 from .identity import Identity, Key
 
@@ -84,10 +84,10 @@ class Monitor:
             self._pending.popleft()
         return check.version
 
-    def check_content(self, host: Host, kernel: Kernel | None = None) -> None:
+    def check_content(self, host: Host) -> None:
         """Read all weights, and compare them with those of the last such check."""
         self._compare_pending(host)
-        old, new = self._content, host.identity.read_content_again(kernel)
+        old, new = self._content, host.identity.read_content_again()
         if not (old and new and old.equals(new)):
             self.epoch += 1
             self.count += old is not None

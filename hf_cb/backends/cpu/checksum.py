@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 
-from ...model.checksum import COLUMNS, words_of
+from ...model.checksum import COLUMNS, SumTasks
 from .language import Pointer, Value, Variable, loop
 from .program import Program, Stage, Team, kernel
 
@@ -14,15 +13,9 @@ AHEAD = 256  # words, by which the reads are fetched ahead
 
 
 def sums(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Return the sums of each tensor's rows and columns, and its last words, all end to end."""
-    held = [t if t.is_contiguous() and not t.nbytes % 8 else words_of(t) for t in tensors]
-    rows, rests = np.divmod(np.array([one.nbytes // 8 for one in held], np.int64), COLUMNS)
-    sizes = rows + COLUMNS * (rows > 0) + rests
-    out = torch.zeros(int(sizes.sum()), dtype=torch.int64, device="cpu")
-    targets = out.data_ptr() + 8 * (sizes.cumsum() - sizes)
-    tasks = np.stack([[one.data_ptr() for one in held], rows, rests, targets, sizes], axis=1)
-    Program([Stage(kernel(_sums), (tasks.ctypes.data, len(held)))]).run({})
-    return out
+    tasks = SumTasks.of(tensors)
+    Program([Stage(kernel(_sums), (tasks.lines.ctypes.data, len(tensors)))]).run({})
+    return tasks.out
 
 
 def _sums(team: Team, tasks: Value, count: Value) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...model.checksum import Checksum
+from ...model import checksum
 from ...ops import quantised
 from ...ops.base import Op, noise
 from ...ops.instructions import Instruction
@@ -50,7 +50,7 @@ class CpuTarget(Target):
             from .kernel import KERNELS
 
             self._load(__package__, KERNELS, switches, "numba")
-            self.checksum_kernel = sums
+            checksum.kernels["cpu"] = sums
             names |= {"numba", "attention"} | ({"fusion"} if "attention" in switches else set())
         order = ("numba", "attention", "products", "fusion")
         self.names = tuple(name for name in order if name in names & switches)
@@ -116,6 +116,6 @@ def _kernels_run() -> bool:
     from .checksum import sums
     from .sampling import log_sums
 
-    scores, tensors = noise(3, 2, 256), [noise(3, 2500), noise(7, seed=1)]
+    scores = noise(3, 2, 256)
     is_right = is_close(log_sums(scores), scores.logsumexp(-1))
-    return is_right and Checksum(tensors, sums).equals(Checksum(tensors))
+    return is_right and checksum.agrees(sums, scores.device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...model import checksum
 from ...ops.base import Op
 from ...ops.instructions import Instruction
 from ...ops.sampling import BurstSampler, Sampling
@@ -40,10 +41,12 @@ class CudaTarget(Target):
             self._problem = problem
             warn_of_loss("triton", problem)
             return
+        from .checksum import checked_sums
         from .kernel import KERNELS
         from .launches import INTERPRETS
 
         self._load(__package__, KERNELS, switches, "triton")
+        checksum.kernels["cuda"] = checked_sums
         self.names = tuple(name for name in ("triton", "graphs", "fusion") if name in switches)
         self.dtypes = (torch.float32, torch.float16) + (() if INTERPRETS else (torch.bfloat16,))
 
