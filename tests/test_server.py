@@ -4,6 +4,8 @@ import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import openai
 import pydantic
@@ -35,6 +37,7 @@ from serving import (
 
 import hf_cb
 from hf_cb.model.record import record_of
+from hf_cb.server import jobs
 
 TOKENIZER, PROMPTS = texts.byte_level(), make_prompts(20, 9, 2, 31, 5)
 GREEDY = {"temperature": 0, "return_token_ids": True}
@@ -378,6 +381,27 @@ def test_an_encoder_decoder_model():
 
 
 # Training beside it
+
+
+def test_many_streams_get_fewer_chunks_but_none_waits_long(monkeypatch):
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: 7.0))
+    pacer = jobs.Pacer()
+    turns = [pacer.next_turn(1) - 7 for _ in range(1000)]
+    assert turns[:2] == pytest.approx([0.002, 0.004]) and max(turns) == pytest.approx(0.1)
+
+
+def test_tokens_that_wait_for_their_turn_come_though_no_step_follows(monkeypatch):
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=lambda: 7.0))  # no turn comes
+    with serving(drafts=False) as server:
+        gate, seen = Gate(server, at=6), []
+        body = {"prompt": PROMPTS[0], "max_tokens": 30, "stream": True, **GREEDY}
+        with closing(send(server, TEXT, body)) as connection:
+            for line in filter(bytes.strip, connection.getresponse()):
+                seen += json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
+                if len(seen) == 5:
+                    break
+        gate.opened.set()
+    assert [seen] == alone(texts.text_model(), PROMPTS[:1], 5)
 
 
 @pytest.mark.parametrize("accelerators", ["off", "always,bursts"])

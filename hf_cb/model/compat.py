@@ -312,9 +312,9 @@ def tensor_class(device: torch.device) -> type:
     return type(torch.empty(0, device=device))
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Count its changes in place, except those through `.data` or in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions_of(tensors: list[torch.Tensor]) -> list[int]:
+    """Count each one's changes in place, except those through `.data` or in inference mode."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:

@@ -126,7 +126,7 @@ class Identity:
         measures = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("dtype")
         tensors = self._readable
         shapes = list(map(tuple, map(attrgetter("shape"), tensors)))
-        return [shapes, *(list(map(one, tensors)) for one in (*measures, compat.version_of))]
+        return [shapes, compat.versions_of(tensors), *(list(map(one, tensors)) for one in measures)]
 
 
 def _modes(device: torch.device) -> tuple[object, ...]:

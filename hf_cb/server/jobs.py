@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from functools import partial
 
 from ..api.asynchronous import Channel
@@ -13,6 +14,23 @@ from ..decoding.messages import AnswerReader
 from ..openai.errors import RequestError
 
 CLOSED = partial(RequestError, "the server is closing", code="server_closed")
+CHUNK_SECONDS, MAX_DELAY = 0.002, 0.1
+
+
+class Pacer:
+    """The turns of all streams. Writing a chunk holds Python's lock, which the model's thread needs too.
+
+    So when many streams are open, each gets fewer chunks, with more tokens in them.
+    """
+
+    def __init__(self) -> None:
+        self._free = 0.0
+
+    def next_turn(self, chunks: int) -> float:
+        """Return the time before which a stream that sends so many chunks now should send no more."""
+        now = time.monotonic()
+        self._free = min(max(self._free, now) + chunks * CHUNK_SECONDS, now + MAX_DELAY)
+        return self._free
 
 
 class Jobs:
@@ -24,11 +42,14 @@ class Jobs:
     def __init__(
         self,
         channel: Channel,
+        pacer: Pacer,
         choices: list[PreparedRequest],
         pairs: list[PreparedRequest],
         is_streamed: bool,
     ) -> None:
         self._channel, self._choices = channel, choices
+        self._pacer, self._turn = pacer, 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._readers = [one.format and AnswerReader(one.format) for one in choices]
         self._read = [0] * len(choices)  # tokens
         self.scores: dict[int, Score] = {}  # by the place of the pair
@@ -57,6 +78,10 @@ class Jobs:
         """Return the answers so far of the choices that have news, by their index."""
         news, self._news = self._news, {}
         self._has_news.clear()
+        if self._timer:
+            self._timer.cancel()
+        if self._open:
+            self._timer, self._turn = None, self._pacer.next_turn(len(news))
         return {index: self._progress(index, news[index]) for index in sorted(news)}
 
     def abandon(self) -> None:
@@ -81,7 +106,14 @@ class Jobs:
             if report.finish_reason:
                 self._awaited -= not self._open.pop(index).is_streamed
         if self._failure or (self._news and not self._awaited):
+            self._wake()
+
+    def _wake(self) -> None:
+        """End `wait` at this request's turn. Its start, its end and an error do not wait for that."""
+        if self._failure or not self._open or (delay := self._turn - time.monotonic()) <= 0:
             self._has_news.set()
+        elif not self._timer:  # mostly a later step comes first, and wakes many streams at once
+            self._timer = self._channel.loop.call_later(delay + MAX_DELAY, self._has_news.set)
 
     def _progress(self, index: int, report: Report) -> Progress:
         job, reader = self._choices[index].job, self._readers[index]

@@ -27,7 +27,7 @@ from ..openai.exchange import Exchange, encode_prompt
 from ..openai.messages import images_of
 from ..openai.responses import Response
 from .defaults import Defaults
-from .jobs import CLOSED, Jobs, in_clients_words
+from .jobs import CLOSED, Jobs, Pacer, in_clients_words
 from .limits import Load, check_images
 
 T = TypeVar("T")
@@ -56,12 +56,8 @@ class Routes:
     """The handlers, in a `table`. Each takes a body, and a stack for what to free when the client has gone."""
 
     def __init__(self, channel: Channel, frontend: Frontend, name: str, defaults: Defaults) -> None:
-        self._channel, self._frontend, self._name, self._defaults = (
-            channel,
-            frontend,
-            name,
-            defaults,
-        )
+        self._channel, self._frontend, self._name = channel, frontend, name
+        self._defaults, self._pacer = defaults, Pacer()
         self._ids, self._created, self.load = count(), int(time.time()), Load()
         self.table: dict[str, Handler] = {
             "GET /health": self._health,
@@ -142,7 +138,7 @@ class Routes:
         )
         held.enter_context(self.load.holding(bytes=exchange.footprint()))
         choices, pairs = await self._read(partial(self._prepare, exchange, body))
-        jobs = Jobs(self._channel, choices, pairs, body.stream)
+        jobs = Jobs(self._channel, self._pacer, choices, pairs, body.stream)
         held.callback(jobs.abandon)
         await jobs.wait()  # so that a job which is not admitted has a status of its own
         scores = [jobs.scores[index] for index in range(len(pairs))]
