@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from .plain.attention_call import AttentionCall
 
 DUMMY_POSITIONS = [0, 1, 2, 0, 1]  # of the two prompts of a made-up pass
 DUMMY_ROOM = 5  # slots for each
+_attention = lru_cache(maxsize=4096)(Attention)  # each layer of each live pass needs one
 
 
 class Pattern(NamedTuple):
@@ -171,7 +173,7 @@ class Pack:
     def attend_in(
         self, index: int, call: AttentionCall, visibility: Visibility, only_stores: bool = False
     ) -> torch.Tensor:
-        op = Attention(index, visibility, call.scale, call.softcap, only_stores)
+        op = _attention(index, visibility, call.scale, call.softcap, only_stores)
         return self.apply(op, call.query, call.key, call.value, call.sinks, call.bias)
 
 

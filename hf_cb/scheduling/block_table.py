@@ -63,15 +63,15 @@ class BlockTable:
 
     def between(self, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray) -> BlockTable:
         """Keep only these positions of each segment, and count them from its origin."""
-        counts = np.diff(self.extent_bounds)
-        slots, positions, sizes = self.extents.T
-        starts = np.maximum(positions, firsts.repeat(counts))
-        sizes = np.minimum(positions + sizes, lasts.repeat(counts)) - starts
-        extents = np.column_stack(
-            [slots + starts - positions, starts - origins.repeat(counts), sizes]
+        bounds, (slots, positions, sizes) = self.extent_bounds, self.extents.T
+        firsts, lasts, origins = np.array([firsts, lasts, origins]).repeat(
+            bounds[1:] - bounds[:-1], 1
         )
-        bounds = np.concatenate([[0], (sizes > 0).cumsum()])[self.extent_bounds]
-        return replace(self, extent_bounds=bounds, extents=extents[sizes > 0], _built={})
+        starts = np.maximum(positions, firsts)
+        sizes = np.minimum(positions + sizes, lasts) - starts
+        kept = (sizes > 0).nonzero()[0]
+        extents = np.array([slots + starts - positions, starts - origins, sizes]).T.take(kept, 0)
+        return replace(self, extent_bounds=kept.searchsorted(bounds), extents=extents, _built={})
 
     @cached_property
     def tokens(self) -> int:
@@ -85,7 +85,7 @@ class BlockTable:
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of tokens in each segment."""
-        return np.diff(self.token_bounds)
+        return self.token_bounds[1:] - self.token_bounds[:-1]
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -100,16 +100,18 @@ class BlockTable:
     @cached_property
     def positions(self) -> np.ndarray:
         """The position of each token."""
-        last = self.extents[self.extent_bounds[1:] - 1]
-        return spread(last[:, 1] + last[:, 2] - self.counts, self.counts)
+        return self._own_tokens(column=1)
 
     @cached_property
     def writes(self) -> np.ndarray:
         """The slot of each token, if it has one."""
-        if not self.stores:
-            return np.empty(0, np.int64)
+        return self._own_tokens(column=0) if self.stores else np.empty(0, np.int64)
+
+    def _own_tokens(self, column: int) -> np.ndarray:
+        """Number the tokens, which end their segments' last extents, by slot or by position."""
         last = self.extents[self.extent_bounds[1:] - 1]
-        return spread(last[:, 0] + last[:, 2] - self.counts, self.counts)
+        ends = last[:, column] + last[:, 2]
+        return ends - 1 if self.decoding == self.tokens else spread(ends - self.counts, self.counts)
 
     @cached_property
     def first(self) -> np.ndarray:
