@@ -6,11 +6,14 @@ import json
 import logging
 import random
 import socket
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import texts
 import vision
@@ -19,6 +22,7 @@ from jobs import user
 from PIL import Image
 from serving import (
     CHAT,
+    PATIENCE,
     TEXT,
     TOKENS,
     Gate,
@@ -220,6 +224,29 @@ def test_a_full_queue_refuses_until_there_is_room(server, monkeypatch):
     assert receive(waiting)[0] == 200
     until(lambda: not server.open_choices)
     assert call(server, TEXT, GOOD | {"n": 2})[0] == 200
+
+
+def test_a_crowd_of_connections_leaves_the_owner_files_to_open(server, tmp_path):
+    resource, address = pytest.importorskip("resource"), urlsplit(server.url)
+    limits, most = resource.getrlimit(resource.RLIMIT_NOFILE), 2 * psutil.Process().num_fds() + 100
+    assert limits[0] >= min(limits[1], 32_768)
+    crowd = f"""
+import socket, sys
+sys.stdin.readline()
+crowd = [socket.create_connection(("127.0.0.1", {address.port}), {PATIENCE}) for _ in range({most})]
+print(crowd[-1].recv(1), flush=True)
+sys.stdin.read()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", crowd], **pipes) as clients:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+        try:
+            print(file=clients.stdin, flush=True)
+            assert clients.stdout.readline() == "b''\n"
+            assert (tmp_path / "checkpoint").write_text("saved")
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert call(server, "/health")[0] == 200
 
 
 def test_bodies_that_never_end_are_bounded(server, monkeypatch):

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     keys.add_argument(
         "--no-api-key", dest="api_key", action="store_false", default=None, help="only on loopback"
     )
-    add("--dtype", default="float32", choices=DTYPES, help="of the model")
+    add("--dtype", choices=DTYPES, help="by default float32 on a CPU, and else the checkpoint's")
     add("--max-new-tokens", type=positive, help="for requests that name no limit")
     add("--max-batch-size", type=positive, help="by default, chosen from free memory")
     add_model_arguments(parser)
@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         from ..server.running import Server
 
         source.device, source.has_images = JobProcesses().device(source.device), True
+        source.dtype = source.dtype or ("float32" if source.device.type == "cpu" else "auto")
         limits = {name: getattr(arguments, name) for name in ("max_new_tokens", "max_batch_size")}
         processor, name = source.processor, arguments.name or arguments.model
         server = Server(listener, source.weights(), processor, name, **limits)

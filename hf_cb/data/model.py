@@ -34,7 +34,7 @@ class JobModel:
         revision: str | None = None,
     ) -> None:
         """Load nothing yet. If `trust_remote_code` is None, transformers asks on the terminal."""
-        self.name, self._dtype, self._max_batch_size = name, dtype, max_batch_size
+        self.name, self.dtype, self._max_batch_size = name, dtype, max_batch_size
         self._trust = {"trust_remote_code": trust_remote_code}
         self.num_beams = num_beams  # None leaves it to the generation config
         self.revision = revision
@@ -80,13 +80,13 @@ class JobModel:
         kind = self._auto_class(self.has_images)
         with self._loading():
             if not has_adapter(self.name, self.revision):
-                options = {"dtype": self._dtype, **self._options(self.name)}
+                options = {"dtype": self.dtype, **self._options(self.name)}
                 return kind.from_pretrained(self.name, **options).to(self.device)
             from peft import PeftConfig, PeftModel
 
             base = base_of(self.name, self.revision)
             config = PeftConfig.from_pretrained(self.name, revision=self.revision)
-            options = {"dtype": self._dtype, "revision": config.revision, **self._trust}
+            options = {"dtype": self.dtype, "revision": config.revision, **self._trust}
             model = kind.from_pretrained(base, **options)
             if size := self._adapters_vocabulary(model):
                 model.resize_token_embeddings(size)

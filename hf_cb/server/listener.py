@@ -8,8 +8,9 @@ import re
 import secrets
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from ipaddress import ip_address
-from typing import Literal
+from typing import Any, Literal
 
 from ..core.checks import require
 from ..openai.errors import RequestError
@@ -17,6 +18,28 @@ from ..openai.errors import RequestError
 KEY_VARIABLE = "HF_CB_API_KEY"
 NO_KEY = "EMPTY"  # OpenAI's clients must be given some key
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+OPEN_FILES = 32_768  # that the process should be allowed; often it starts with 1,024
+
+
+class _Socket(socket.socket):
+    """A socket whose connections leave a quarter of the process's files to its owner, as for a checkpoint."""
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        if (
+            connection.fileno() >= os.sysconf("SC_OPEN_MAX") * 3 // 4
+        ):  # it has the lowest free number
+            connection.close()
+            raise ConnectionAbortedError
+        return connection, address
+
+
+def _allow_many_files() -> None:
+    with suppress(ImportError, ValueError):  # on Windows, or past what the system allows
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 class Listener:
@@ -37,7 +60,9 @@ class Listener:
         self.has_new_key = given is None
         self.api_key = secrets.token_urlsafe(24) if given is None else str(given or NO_KEY)
 
-        self.socket = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        _allow_many_files()
+        plain = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        self.socket = _Socket(fileno=plain.detach())
         # Its connections inherit this. Without it, a chunk may wait 40 ms for the last one's receipt.
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ip, port = self.socket.getsockname()[:2]
