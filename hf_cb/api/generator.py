@@ -58,10 +58,8 @@ class ContinuousBatchGenerator:
         self.model = unwrap(model)
         self._peft = peft_model_in(model)
         self._frontend = Frontend(self.model, tokenizer, **default_options)
-        own, defaults = (
-            getattr(self._peft, "special_peft_forward_args", ()),
-            self._frontend.defaults,
-        )
+        own = getattr(self._peft, "special_peft_forward_args", ())
+        defaults = self._frontend.defaults
         settings = Settings(self.model, {k: v for k, v in defaults.items() if k not in own})
         self._stats = Stats()
         self._monitor = Monitor(is_wide=settings.keep_cache)

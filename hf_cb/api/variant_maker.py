@@ -54,11 +54,7 @@ class VariantOptions:
     def given(self) -> list[str]:
         """The names of the options that ask for something."""
         names = [field.name for field in fields(self) if field.name != "capture_positions"]
-        return [
-            n
-            for n in names
-            if getattr(self, n) or (n == "adapter_name" and self.adapter_name == "")
-        ]
+        return [name for name in names if getattr(self, name) or getattr(self, name) == ""]
 
 
 class VariantMaker:
@@ -102,10 +98,8 @@ class VariantMaker:
 
     def why_no_mixing(self, job: Job) -> str | None:
         """Say why this job's adapter needs passes of its own, if it does."""
-        if (
-            not (job.options.variant and job.options.variant.adapter)
-            or self._engine.choice.kind.max_rows == 1
-        ):
+        variant = job.options.variant
+        if not (variant and variant.adapter) or self._engine.choice.kind.max_rows == 1:
             return None
         unseen = [name for name in self._layers if name not in self.site_map.sites]
         if unseen and (job.prompt.media or job.prompt.source):

@@ -44,9 +44,8 @@ class Ticket:
     tell: Callable[[Outcome], None]  # only for the event loop to call
     id: Hashable = None
     prepared: Future[PreparedRequest] = field(default_factory=Future)  # done before it is sent
-    wants_reports: bool = (
-        False  # in place of updates, whose text would cost the model's thread time
-    )
+    # In place of updates, whose text would cost the model's thread time.
+    wants_reports: bool = False
     is_abandoned: bool = False
     job: Job | None = None
 

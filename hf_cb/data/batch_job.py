@@ -159,9 +159,8 @@ class BatchJob:
             error = ValueError(in_users_words(failed.error, failed.id))
             return self.failure(task, task.keys[0], error)
         name = task.repeated["id"].removeprefix(_ID)
-        body = exchange.response(scores, name, self.settings["model"]).whole(
-            [*map(Progress.of, ended)]
-        )
+        answers = [Progress.of(done) for done in ended]
+        body = exchange.response(scores, name, self.settings["model"]).whole(answers)
         response = {"status_code": 200, "request_id": name, "body": body}
         return task.repeated | {"response": response, "error": None}
 

@@ -21,9 +21,8 @@ class ChatFormat(NamedTuple):
     ending: str = ""  # the control token after the content
     call_opening: str = ""  # up to the first call's name
     frame: CallFrame | None = None
-    around_value: tuple[str, str] | None = (
-        None  # a string argument, from its key on, if not in JSON
-    )
+    # A string argument, from its key on, if not in JSON.
+    around_value: tuple[str, str] | None = None
     parser: JsonObject | None = None  # the response template, less the thought that `thought` marks
     misread: tuple[Any, Any] | None = None  # an argument, and what the parser makes of it
 

@@ -97,10 +97,8 @@ def _with_strategy(original: Method, is_speech: bool = False) -> Method:
         is_asked = read_option("strategy", self, by_position | kwargs) is not None
         if not is_asked or ("strategy" not in kwargs and stock.is_inside.get()):
             return original(self, *args, **kwargs)
-        arguments, answer = (
-            dict(**by_position, **kwargs),
-            ahead.answer if ahead is not None else generate,
-        )
+        arguments = dict(**by_position, **kwargs)
+        answer = ahead.answer if ahead is not None else generate
         if is_speech and not isinstance(ahead, ClipsAhead):
             return speech.transcribe(original, self, arguments, answer)
         return answer(self, arguments)
@@ -127,10 +125,8 @@ def _with_checked_names(original: Method) -> Method:
     """Name the known adapters in the error for an unknown one, and leave none of PEFT's hooks behind."""
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        names, call = (
-            kwargs.get("adapter_names"),
-            functools.partial(original, self, *args, **kwargs),
-        )
+        names = kwargs.get("adapter_names")
+        call = functools.partial(original, self, *args, **kwargs)
         if names is None or read_option("strategy", self, kwargs) is None:
             return call()
         if not isinstance(names, list | tuple):

@@ -63,9 +63,8 @@ class Checksum(Values):
 class SumTasks(NamedTuple):
     """A kernel's work: the sums of each tensor's rows and columns, and its last words, end to end in `out`."""
 
-    lines: (
-        np.ndarray
-    )  # for each tensor: its address, rows and last words; its part's address and size
+    # For each tensor: its address, its rows and its last words; its part's address and size.
+    lines: np.ndarray
     out: torch.Tensor  # zeros
     held: list[torch.Tensor]  # what the addresses point to
 

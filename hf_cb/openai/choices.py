@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..api.frontend import Frontend
@@ -126,18 +127,17 @@ class ChoiceWriter:
         """Return the new part of the message. `tail` is the answer from its stop string on."""
         parsed = answer.message or {"content": text}
         content, reasoning = parsed["content"], reasoning_in(parsed) or ""
-        if answer.message:
-            cut = (
-                self._up_to_stop if answer.finish_reason else lambda a, _: self._before_any_stop(a)
-            )
-            content, reasoning = cut(content, tail), reasoning if content else cut(reasoning, tail)
-        may_be_null = is_more_than_text(parsed) or (
-            answer.message and getattr(self._body, "tools", None)
+        cut = (
+            partial(self._up_to_stop, tail=tail) if answer.finish_reason else self._before_any_stop
         )
-        is_empty = answer.finish_reason and not (content or may_be_null)
-        message: JsonObject = {
-            "content": self._new("content", content) or ("" if is_empty else None)
-        }
+        if answer.message and content:
+            content = cut(content)
+        elif answer.message:
+            reasoning = cut(reasoning)
+        may_call = answer.message and getattr(self._body, "tools", None)
+        is_empty = answer.finish_reason and not (content or is_more_than_text(parsed) or may_call)
+        new_content = self._new("content", content) or ("" if is_empty else None)
+        message: JsonObject = {"content": new_content}
         if not self._body.stream:
             message = {"role": "assistant", **message, "refusal": None}
         if new := self._new("reasoning", reasoning):
@@ -194,12 +194,10 @@ class ChoiceWriter:
         logprobs, tops = answer.logprobs[first:], answer.tops[first:]
         steps = steps_of(tokens[first:], logprobs, tops, body.alternatives)
         if body.kind != "text":
-            return (layouts.of_a_chat if body.kind == "chat" else layouts.of_tokens)(steps), len(
-                tokens
-            )
+            lay_out = layouts.of_a_chat if body.kind == "chat" else layouts.of_tokens
+            return lay_out(steps), len(tokens)
         own = layouts.of_a_text(steps, [len(self._echo) + at for at in self._offsets[first:]])
         if body.echoes and self._is_first:
-            own = {
-                key: old + own[key] for key, old in self._prompt.echoed_logprobs(self._echo).items()
-            }
+            echoed = self._prompt.echoed_logprobs(self._echo)
+            own = {key: before + own[key] for key, before in echoed.items()}
         return own, len(tokens)

@@ -51,11 +51,8 @@ class Response:
 
     def last_chunks(self) -> list[JsonObject]:
         options = self._body.stream_options
-        return (
-            [self._head | {"choices": []} | self._usage()]
-            if options and options.include_usage
-            else []
-        )
+        has_usage = options and options.include_usage
+        return [self._head | {"choices": []} | self._usage()] if has_usage else []
 
     def _choice(self, index: int, answer: Progress) -> JsonObject:
         if self._body.budget == 0:  # only the prompt is echoed

@@ -47,9 +47,8 @@ class Variants:
     def __init__(self, host: Host, mixes_adapters: bool) -> None:
         """Start with no job. Unless it `mixes_adapters`, a pass must have one job, whose adapter is switched on."""
         self.host, self._mixes_adapters = host, mixes_adapters
-        self.observers: list[
-            Patch
-        ] = []  # `probe/sites.py`'s, which see just the passes that taps would
+        # `probe/sites.py`'s, which see just the passes that taps would.
+        self.observers: list[Patch] = []
         self._jobs: set[Job] = set()
         self._built: _Built | None = None  # set in one piece, so Ctrl-C leaves no half of it
 

@@ -64,9 +64,8 @@ class BlockTable:
     def between(self, firsts: np.ndarray, lasts: np.ndarray, origins: np.ndarray) -> BlockTable:
         """Keep only these positions of each segment, and count them from its origin."""
         bounds, (slots, positions, sizes) = self.extent_bounds, self.extents.T
-        firsts, lasts, origins = np.array([firsts, lasts, origins]).repeat(
-            bounds[1:] - bounds[:-1], 1
-        )
+        counts = bounds[1:] - bounds[:-1]
+        firsts, lasts, origins = np.array([firsts, lasts, origins]).repeat(counts, 1)
         starts = np.maximum(positions, firsts)
         sizes = np.minimum(positions + sizes, lasts) - starts
         kept = (sizes > 0).nonzero()[0]

@@ -67,9 +67,8 @@ class App:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
             raise RequestError(f"the `Content-Type` must be {_JSON}", code="unsupported_media_type")
         is_chunked = "transfer-encoding" in request.headers
-        check_body_size(
-            size := MAX_BODY if is_chunked else int(request.headers.get("content-length", 0))
-        )
+        size = MAX_BODY if is_chunked else int(request.headers.get("content-length", 0))
+        check_body_size(size)
         content, load = bytearray(), self._routes.load
         with load.holding(bytes=size):
             async for part in request.stream():

@@ -26,9 +26,8 @@ class _Socket(socket.socket):
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
-        if (
-            connection.fileno() >= os.sysconf("SC_OPEN_MAX") * 3 // 4
-        ):  # it has the lowest free number
+        # A new file gets the lowest free number, so that counts the open ones.
+        if connection.fileno() >= os.sysconf("SC_OPEN_MAX") * 3 // 4:
             connection.close()
             raise ConnectionAbortedError
         return connection, address

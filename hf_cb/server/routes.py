@@ -102,11 +102,8 @@ class Routes:
                 tokens = frontend.tokenizer.encode(body.prompt, add_special_tokens=False)
             else:
                 tokens = encode_prompt(sent, body, frontend).ids
-            names = (
-                frontend.tokenizer.convert_ids_to_tokens(tokens)
-                if given.get("return_token_strs")
-                else None
-            )
+            wants_names = given.get("return_token_strs")
+            names = frontend.tokenizer.convert_ids_to_tokens(tokens) if wants_names else None
             return {"count": len(tokens), "tokens": tokens, "token_strs": names}
 
         return await self._read(encode) | {"max_model_len": self._context_length}

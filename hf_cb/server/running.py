@@ -27,9 +27,8 @@ from .listener import Listener
 from .routes import Routes
 
 _GRACE = 1  # seconds, in which clients can take their last bytes
-_KEEP_ALIVE = (
-    120  # seconds; longer than clients keep a connection, so that we never close one in use
-)
+# Seconds; longer than clients keep a connection, so that we never close one in use.
+_KEEP_ALIVE = 120
 
 
 class Server:

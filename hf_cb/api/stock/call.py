@@ -69,10 +69,8 @@ class _StockCall:
         self.settings, self.inputs, self.copies = settings, inputs, config.num_return_sequences
         variants = options_by_row(settings.variants, inputs.count, self.copies)
         self.patches = adapter_for_all(variants, settings, fallback)
-        is_plain, is_seeded = (
-            is_plain_loop(settings),
-            settings.seed is not None and config.do_sample,
-        )
+        is_plain = is_plain_loop(settings)
+        is_seeded = settings.seed is not None and config.do_sample
         why = f"{fallback.reason}, so stock chooses the tokens"
         if is_seeded and not is_plain:
             raise refusal("seed", f"{why}; use torch.manual_seed")

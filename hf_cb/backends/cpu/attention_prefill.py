@@ -84,10 +84,8 @@ def attend_panels(team: Team, *, heads: AttentionForm) -> None:
             slot, position, size = (extents[index * 3 + i] for i in range(3))
             end = minimum(position + size, seen_to)
             for start in loop(maximum(position, seen_from), end, KEYS_AT_ONCE):
-                some, at = (
-                    minimum(end - start, KEYS_AT_ONCE),
-                    head * slots + slot + start - position,
-                )
+                some = minimum(end - start, KEYS_AT_ONCE)
+                at = head * slots + slot + start - position
                 own = _widened(Pointer(keys, dtype) + at * key_dim, some, key_dim)
                 _score(panel, own, some, key_dim)
                 for _, scores in _rows(panel, some) if heads.is_capped else ():

@@ -150,10 +150,8 @@ class AttentionKernel(CudaKernel):
         parts = value.new_empty((len(work.members), count, heads.value_dim), dtype=torch.float32)
         sums = parts.new_empty(parts.shape[:2])
         given = query, query.stride(1), query.stride(2), place, *work[:3]
-        softcap, distances = (
-            op.softcap and op.softcap * LOG2_E,
-            0 if bias is None else bias.shape[1],
-        )
+        softcap = op.softcap and op.softcap * LOG2_E
+        distances = 0 if bias is None else bias.shape[1]
         terms = op.scale * LOG2_E, softcap or None, bias, distances
         for kind, (lanes, columns, stages) in (tiles_for(heads, tables.gpu) or {}).items():
             if len(items := getattr(work, kind)):

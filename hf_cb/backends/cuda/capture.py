@@ -16,9 +16,8 @@ from ...model.patches import undoing
 from ...ops.base import CannotReplay
 
 WAITS = "it waits for the device in the middle of a pass"
-_capturing = (
-    threading.RLock()
-)  # the streams, and torch's switch for warnings, belong to the process
+# The streams, and torch's switch for warnings, belong to the process.
+_capturing = threading.RLock()
 
 
 class Capturer:
@@ -39,9 +38,8 @@ class Capturer:
                 _run_without_waiting(function)
                 gc.disable()  # freeing another graph meanwhile would spoil this one
                 pool = self._first.pool() if self._first else None
-                with torch.inference_mode(
-                    False
-                ):  # torch makes tensors that later captures write to
+                # torch makes tensors here that later captures write to.
+                with torch.inference_mode(False):
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     function()

@@ -53,10 +53,8 @@ class ExpertKernel(CudaKernel):
             routes = made.get(key) or made.setdefault(key, _routes(index, experts, options))
         each, stages = choices / experts, 3 if is_routed else 5
         sizes = (16, 64, 128) if each <= 8 else (64, 64, 64) if each <= 64 else (128, 128, 64)
-        tiles, out = (
-            fitted(Tiles(*sizes, stages, 0), tables.gpu),
-            x.new_empty((*index.shape, width)),
-        )
+        tiles = fitted(Tiles(*sizes, stages, 0), tables.gpu)
+        out = x.new_empty((*index.shape, width))
         launch(
             _multiply,
             (parts(width, tiles.rows), experts if is_routed else choices),

@@ -94,9 +94,8 @@ class _Writer:
         tokens = max(ELEMENTS // widest, 1)
         numbers = {one.place for *_, inputs in self.body for one in inputs if type(one) is Number}
         names = [f"in{base}" for base in self.inputs] + [f"out{base}" for base in outputs]
-        names += [f"number{i}" for i in sorted(numbers)] + [
-            f"table{i}" for i in range(len(self.tables))
-        ]
+        names += [f"number{i}" for i in sorted(numbers)]
+        names += [f"table{i}" for i in range(len(self.tables))]
         head = [
             f"def fused({', '.join(names)}, count, OVERLAP: tl.constexpr):",
             "let_next_start(OVERLAP)",
@@ -140,13 +139,10 @@ class _Writer:
         writer = next((i for i in reversed(range(before)) if self.body[i][1].base == base), None)
         key = base, writer, live.shape, (offsets * live).tobytes(), live.tobytes()
         if key not in self._names:
-            is_given = writer is None
-            found = (
-                self._load(base, offsets, live)
-                if is_given
-                else self._compute(writer, offsets, live)
-            )
-            self._names[key] = found
+            if writer is None:
+                self._names[key] = self._load(base, offsets, live)
+            else:
+                self._names[key] = self._compute(writer, offsets, live)
         return self._names[key]
 
     def _compute(self, writer: Any, offsets: np.ndarray, live: np.ndarray) -> str:
@@ -212,20 +208,17 @@ class _Writer:
         return self._let(f"{first} + {self._tile} * {per_tile} + {self._lane(live)} * {per_lane}")
 
     def _mask(self, live: np.ndarray) -> str:
-        tiles, lanes, lane = (
-            np.flatnonzero(live.any(1)),
-            np.flatnonzero(live.any(0)),
-            self._lane(live),
-        )
+        tiles = np.flatnonzero(live.any(1))
+        lanes = np.flatnonzero(live.any(0))
+        lane = self._lane(live)
         step, count = lanes[1] - lanes[0] if len(lanes) > 1 else 1, int(live.sum())
         terms = [f"({lane} < {lanes[-1] + 1})"]
         if count == (tiles[-1] - tiles[0] + 1) * len(lanes) and (np.diff(lanes) == step).all():
             terms += [f"({lane} >= {lanes[0]})"] * bool(lanes[0])
             terms += [f"({lane} % {step} == {lanes[0] % step})"] * bool(step > 1)
             tile = f"{self._tile} + {lane} * 0"  # the interpreter cannot broadcast a scalar's truth
-            terms += [f"({tile} >= {tiles[0]}) & ({tile} <= {tiles[-1]})"] * (
-                len(tiles) < len(live)
-            )
+            if len(tiles) < len(live):
+                terms.append(f"({tile} >= {tiles[0]}) & ({tile} <= {tiles[-1]})")
         elif live.ravel()[:count].all():  # the last tile is not full
             terms.append(f"({self._tile} * {live.shape[1]} + {lane} < {count})")
         else:

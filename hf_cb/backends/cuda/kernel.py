@@ -92,9 +92,8 @@ class DeviceTables(dict[Hashable, torch.Tensor]):
 
     def __init__(self, sizes: Sizes, gpu: Gpu) -> None:
         self.sizes, self.gpu = sizes, gpu
-        self.made: dict[Hashable, Any] | None = (
-            None  # what the kernels of a recording share in a step
-        )
+        # What the kernels of a recording share in a step.
+        self.made: dict[Hashable, Any] | None = None
 
 
 class CudaKernel(Kernel):

@@ -89,13 +89,8 @@ class ConvolutionKernel(RecurrentKernel):
     def launch(self, tables: DeviceTables, *tensors: Any) -> torch.Tensor:
         x, taps, bias = tensors
         out, (width, channels) = self._result(tables, x), taps.shape
-        sizes = (
-            channels,
-            width,
-            power_of_two(width),
-            16 if tables.sizes.has_prompts else 1,
-            CHANNELS,
-        )
+        at_once = 16 if tables.sizes.has_prompts else 1
+        sizes = channels, width, power_of_two(width), at_once, CHANNELS
         given = x, x.stride(0), taps, bias, out, *sizes
         self._launch_runs(tables, _convolve, parts(channels, CHANNELS), *given, warps=2)
         return out

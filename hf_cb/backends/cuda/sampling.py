@@ -129,19 +129,10 @@ class CudaSampler:
     def _launch(self, logits: Tensor) -> None:
         rows, width = self.lines.shape
         sums = logits.new_empty((rows, 4, self.blocks), dtype=torch.float32)
-        given = (
-            logits,
-            logits.stride(0),
-            self.size,
-            self.lines,
-            sums,
-            self.blocks,
-            width - len(Column),
-        )
+        eos, room = width - len(Column), power_of_two(self.blocks)
+        given = logits, logits.stride(0), self.size, self.lines, sums, self.blocks, eos
         launch(kernels.reduce_blocks, (rows, parts(self.blocks, kernels.AT_ONCE.value)), *given)
-        launch(
-            kernels.choose, (rows,), *given, self.all_ids, power_of_two(self.blocks), num_warps=8
-        )
+        launch(kernels.choose, (rows,), *given, self.all_ids, room, num_warps=8)
 
     def _count_use(self, key: Hashable, logits: Tensor) -> None:
         """Capture the launches for logits that keep coming in one tensor, as a graph's do."""

@@ -20,9 +20,8 @@ from ..self_check import warn_of_loss
 from ..switches import VARIABLE
 from .gpu import MIN_CAPABILITY, gpu_of
 
-MIN_PASSES = (
-    8  # a live pass costs the host the same whatever the weights, and a recording costs a few
-)
+# A live pass costs the host the same whatever the weights, and a recording costs a few.
+MIN_PASSES = 8
 
 
 class CudaTarget(Target):
