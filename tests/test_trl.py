@@ -3,7 +3,6 @@
 import copy
 import gc
 import re
-from importlib import import_module
 
 import pytest
 import torch
@@ -252,9 +251,8 @@ TRAINERS = {
 @pytest.mark.parametrize("name", TRAINERS)
 def test_other_trainers(parts, calls, saved_model, name):
     (model, tokenizer, common), (module, config, needs) = parts, TRAINERS[name]
-    config_class, trainer_class = (
-        getattr(import_module(module), name + kind) for kind in ("Config", "Trainer")
-    )
+    module = pytest.importorskip(module, reason="this version of TRL has dropped the trainer")
+    config_class, trainer_class = (getattr(module, name + kind) for kind in ("Config", "Trainer"))
     if "generation_kwargs" in config_class.__dataclass_fields__:
         config, data = (
             config | {"generation_kwargs": FLAG},
