@@ -61,6 +61,37 @@ def test_a_new_request_gets_the_new_weights(write, steps, start, either_path):
     assert [last_answer(generator, [*start, 7])] == alone(model, [[*start, 7]], 24) != old
 
 
+@pytest.mark.sample(6)
+@pytest.mark.parametrize("options", [{}, {"keep_cache": True}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "gemma2", "bloom"])
+def test_a_half_prefilled_prompt_begins_again(kind, options, either_path):
+    model, (prompt,) = zoo.tiny_model(kind), make_prompts(70, seed=1)
+    beams = {name: value for name, value in options.items() if name == "num_beams"}
+    generator = busy_generator(model, 2, prefill_chunk_size=8, keep_cache="keep_cache" in options)
+    for _ in range(10):
+        generator.step()
+    generator.submit(hf_cb.Request(prompt, id="long", max_new_tokens=6, **beams))
+    assert all(update.id != "long" for _ in range(3) for update in generator.step())
+    through_data(model)
+    (done,) = (one for one in generator.run([]) if one.id == "long")
+    assert [done.tokens] == alone(model, [prompt], 6, **beams)
+
+
+def test_a_change_after_every_step_starves_no_prompt(either_path):
+    model, (prompt,), layer = zoo.tiny_model("llama"), make_prompts(70, seed=1), "model.layers.0"
+    generator = busy_generator(model, 6, prefill_chunk_size=8, drafts=False)
+    generator.submit(hf_cb.Request(prompt, id="long", max_new_tokens=1, capture=[layer]))
+    generator.step()
+    through_data(model)
+    updates = {update.id: update for update in generator.step()}
+    assert updates.keys() == {0, 1, "long"}
+    (fresh,) = hf_cb.ContinuousBatchGenerator(model, max_new_tokens=1).run(
+        [hf_cb.Request(prompt, capture=[layer])]
+    )
+    captured = updates["long"].completion.activations
+    torch.testing.assert_close(captured, fresh.activations, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", ["gpt2", "lfm2", "mixtral"])
 def test_other_runners_and_layers(kind, either_path):

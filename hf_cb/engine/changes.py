@@ -1,6 +1,6 @@
 """How an engine follows a model that changes between two steps, as under training.
 
-Running jobs keep their keys and go on with the changed model. A new job gets nothing that the old
+Running jobs keep their keys and go on with the changed model. A job with no token yet gets nothing that the old
 one computed. A sample of the weights is checked before each step, and all are read only before a
 new job would reuse something, or a step would read a copy.
 """

@@ -118,8 +118,8 @@ class Variants:
                     rows = pack.outputs[name][0, at : at + last - first].to("cpu", copy=True)
                     kept = job.details.activations.setdefault(name, {})
                     for position, row in enumerate(rows, first):
-                        # A draft may have been there.
-                        if position >= job.length - 1 or position not in kept:
+                        # A draft may have been there, or a prefill under older weights.
+                        if position >= job.length - 1 or position not in kept or not job.tokens:
                             kept[position] = row
 
     def around(self, segments: Sequence[Segment], forward: Callable[[], T], wanted: int = 1) -> T:

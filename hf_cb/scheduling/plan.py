@@ -80,6 +80,8 @@ class Placement:
     span_start: int  # the first position of its span; earlier ones are read from the store
     pieces: list[Piece] = field(default_factory=list)  # that it reads, once it is admitted
     has_started: bool = False  # it is prefilled and has had a token
+    # The rows wait for its prefill. A change of the model after every step would undo that for ever.
+    is_urgent: bool = False
     row: int | None = None
     span: Extent | None = None  # as of the last plan, up to the front of its last step
     arrival: int = 0  # the `insert` that it came with

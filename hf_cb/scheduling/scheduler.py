@@ -95,13 +95,21 @@ class Scheduler:
             piece.arrival = self.tree.arrival
 
     def outdate(self) -> None:
-        """Share nothing that has been computed so far, since the model has changed. Running jobs go on."""
+        """Share nothing that has been computed so far, since the model has changed.
+
+        Rows go on. A prompt that is half prefilled begins again, or its first token would be no model's.
+        """
+        halfway = {job: None for job, one in self.running.items() if not one.has_started}
+        for job in reversed(halfway):
+            if job in self.running:  # a search goes as a whole
+                self.evict(job)
         self.kept.clear()
         self.tree.root = Piece(None, 0, 0, 0)
         for placement in self.waiting.values():
             self.kept.release(placement.shared, self.traits)
         for job, piece in self._insert(list(self.waiting)).items():
             self.waiting[job] = self._place(job, piece)
+            self.waiting[job].is_urgent = job in halfway
 
     def rest(self, memory: int) -> dict[Window, PoolUpdate]:
         """Bring the prefix cache within its bounds, after the last job."""
@@ -174,7 +182,9 @@ class Scheduler:
         steps = 1 if prompts or starting else budget.steps
         upcoming = self._upcoming(budget)
         updates = self.layout.arrange(rows, prompts, upcoming, budget, spare, steps)
-        if budget.lockstep and len(rows) + len(starting) < len(self):
+        urgent = [one.job for one in placements if one.is_urgent] if prompts else []
+        is_early = budget.lockstep and len(rows) + len(starting) < len(self)
+        if is_early or not all(job in starting for job in urgent):
             rows, starting = [], {}
         rows.sort(key=attrgetter("row"))
         decoding = [Segment(s.job, s.job.cached, s.job.cached + 1, s.pieces, s.span) for s in rows]
@@ -238,7 +248,8 @@ class Scheduler:
         for segment in plan.decoding:
             segment.job.cached = segment.first + plan.steps
         for job in plan.starting:
-            self.running[job].has_started, job.cached = True, job.length
+            placement, job.cached = self.running[job], job.length
+            placement.has_started, placement.is_urgent = True, False
 
     def _insert(self, jobs: list[Job]) -> dict[Job, Piece]:
         self._free_unfilled()
