@@ -14,6 +14,8 @@ from helpers import alone, make_prompts
 from serving import TEXT, call, drop, folded, jobs_of, receive, send, serving, until
 from test_server_guards import BAD
 
+from hf_cb.cache.memory import return_freed_pages
+
 BUDGET, CLIENTS, STATES = 12, 24, 3
 # They share starts, so stale keys would show.
 PROMPTS = [
@@ -94,6 +96,7 @@ def test_none_is_wrong_or_hangs_and_memory_is_flat(kind, total, accelerators, mo
             for first in range(0, total, total // 5):
                 checked += sum(pool.map(ask, range(first, first + total // 5)))
                 gc.collect()
+                return_freed_pages()  # or holes that earlier tests have left would count once touched
                 sizes.append((psutil.Process().memory_info().rss >> 20, len(gc.get_objects())))
         finally:
             is_over.set()
