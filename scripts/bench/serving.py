@@ -27,10 +27,8 @@ def serving(
     work: Workload, arguments: argparse.Namespace, vocabulary: int, eos: set[int], tokenizer: Any
 ) -> dict[str, Any]:
     """Take turns on one model. The first round only warms up, and each pause drops the kept turns."""
-    model, size = (
-        load_model(arguments.model, arguments.dtype, arguments.device),
-        arguments.batch_size,
-    )
+    model = load_model(arguments.model, arguments.dtype, arguments.device)
+    size = arguments.batch_size
     texts = Source(arguments, tokenizer, vocabulary).instructions(len(work.prompts))
     chats = [[{"role": "user", "content": text}] for text in texts]
     common = {"temperature": 0, "stream": True, "return_token_ids": True}
@@ -38,10 +36,7 @@ def serving(
         {"messages": chat, "max_tokens": budget, **common}
         for chat, budget in zip(chats, work.budgets, strict=True)
     ]
-    generators = {
-        name: hf_cb.ContinuousBatchGenerator(model, tokenizer, do_sample=False, keep_cache=keeps)
-        for name, keeps in (("generator", False), ("generator with keep_cache", True))
-    }
+    generator = hf_cb.ContinuousBatchGenerator(model, tokenizer, do_sample=False)
     rates: dict[str, list[float]] = defaultdict(list)
     firsts: dict[str, list[float]] = defaultdict(list)
     program = sys.executable, Path(__file__).with_name("clients.py")
@@ -69,20 +64,18 @@ def serving(
             with server.paused():
                 started = time.perf_counter()
                 raw, _ = ours(model, tokenizer, work, size)
-                seconds, rows = (
-                    time.perf_counter() - started,
-                    useful_tokens(raw, work, eos, tokenizer),
-                )
+                seconds = time.perf_counter() - started
+            rows = useful_tokens(raw, work, eos, tokenizer)
             rates["generate"].append(sum(map(len, rows)) / seconds)
             served = ask(bodies)
             rates["server"].append(sum(map(len, served["tokens"])) / served["seconds"])
             for chat, body in zip(chats[:LONE_REQUESTS], bodies, strict=False):
-                salt = {"cache_salt": f"{turn} {chat}"[:99]}  # so that each prefills all of it
-                firsts["server"] += ask([body | {"max_tokens": 8, **salt}])["first"]
-                for name, generator in generators.items():
-                    salt = {"cache_salt": f"{name} {salt}"}
-                    request = hf_cb.Request(chat, max_new_tokens=8, **salt)
-                    firsts[name].append(_first_token(generator, request))
+                # Under one salt they share the template's start, but not the keys of the batch above.
+                salts = {"server": "alone", "server, with nothing to reuse": str(chat)[:99]}
+                for name, salt in salts.items():
+                    firsts[name] += ask([body | {"max_tokens": 8, "cache_salt": salt}])["first"]
+                request = hf_cb.Request(chat, max_new_tokens=8)
+                firsts["generator"].append(_first_token(generator, request))
     equal = sum(one == other for one, other in zip(rows, served["tokens"], strict=True))
     return {"tokens_per_second": rates, "first_token_seconds": firsts, "rows": [equal, len(rows)]}
 
@@ -101,11 +94,11 @@ def serving_table(result: dict[str, Any]) -> str:
     rates = {name: max(rounds) for name, rounds in result["tokens_per_second"].items()}
     firsts = {name: 1000 * median(all) for name, all in result["first_token_seconds"].items()}
     speed = [[name, f"{r:,.0f}", f"{r / rates['generate']:.2f}"] for name, r in rates.items()]
-    delay = [[name, f"{ms:.1f}", f"{firsts['server'] - ms:.1f}"] for name, ms in firsts.items()]
+    delay = [[name, f"{ms:.1f}", f"{ms - firsts['generator']:.1f}"] for name, ms in firsts.items()]
     return "\n\n".join(
         [
             markdown([["all at once", "tokens/s, best round", "of generate's"], *speed]),
-            markdown([["one at a time", "first token, median ms", "server is later by"], *delay]),
+            markdown([["one at a time", "first token, median ms", "later by"], *delay]),
             "{} of {} rows have generate's tokens".format(*result["rows"]),
         ]
     )
