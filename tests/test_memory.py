@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 
 import pytest
 import torch
@@ -86,7 +87,9 @@ def test_sliding_layers_drop_what_has_left_their_window(grows):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "mamba2"])
-def test_the_stats_count_all_that_is_held_and_rows_are_given_back(kind):
+def test_the_stats_count_all_that_is_held_and_rows_are_given_back(kind, monkeypatch):
+    if os.environ["HF_CB_ACCELERATORS"] == "always":  # a replay's activations are no cache
+        monkeypatch.setenv("HF_CB_ACCELERATORS", "off")
     generator = hf_cb.ContinuousBatchGenerator(shared_model(kind), max_batch_size=32)
     list(generator.run([hf_cb.Request([5], max_new_tokens=1)]))
     generator.reset()

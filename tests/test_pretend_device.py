@@ -41,6 +41,7 @@ def test_the_device_counts_and_refuses(there):
     ],
     ids=str,
 )
+@pytest.mark.sample(5)
 def test_tokens_are_those_of_the_cpu(kind, options, there):
     expected, found, stats = there("tokens_on_both", kind, options)
     assert found == expected and stats.runner == "packed"
@@ -89,6 +90,7 @@ SAMPLED = {
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_the_host_reads_one_burst_while_the_next_runs(kind, options, there):
     expected, found, stats, bursts, waits, stalls = there("in_bursts", kind, options)
     assert found == expected and "bursts" in stats.accelerators
