@@ -108,3 +108,8 @@ class Update:
     completion: Completion | None
     # What it adds to the completion's text. That is "" while the next tokens may still change it.
     text: str | None = field(default=None, compare=False)
+
+
+def without_id(error: object, id: object) -> str:
+    """Reword a request's error for someone who never saw its id."""
+    return str(error).replace(f"request {id!r}", "the prompt")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from ..core.chat import JsonObject
-from ..core.request import Completion, Request, Score
+from ..core.request import Completion, Request, Score, without_id
 from .model import JobModel
 
 MAX_SAMPLES = 10_000  # the most that --n may ask for
@@ -96,8 +96,7 @@ class JobSummary(NamedTuple):
 
 def in_users_words(error: object, id: object) -> str:
     """Reword a request's error: its id differs from run to run, and a job's options are flags."""
-    text = str(error).replace(f"request {id!r}", "the prompt")
-    return text.replace("`num_beams=1`", "--num-beams 1")
+    return without_id(error, id).replace("`num_beams=1`", "--num-beams 1")
 
 
 def cost_of(characters: int, budget: int) -> int:

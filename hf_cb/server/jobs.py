@@ -9,7 +9,7 @@ from functools import partial
 from ..api.asynchronous import Channel
 from ..api.prepared import PreparedRequest, Progress
 from ..api.worker import Outcome, Report, Ticket
-from ..core.request import Score
+from ..core.request import Score, without_id
 from ..decoding.messages import AnswerReader
 from ..openai.errors import RequestError
 
@@ -131,5 +131,4 @@ class Jobs:
 
 def in_clients_words(error: object, id: object) -> RequestError:
     """Reword the error of a job, whose id means nothing to the client."""
-    text = str(error).replace(f"request {id!r}", "the prompt").replace(f"pair {id!r}", "the prompt")
-    return RequestError(text)
+    return RequestError(without_id(error, id).replace(f"pair {id!r}", "the prompt"))

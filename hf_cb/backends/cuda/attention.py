@@ -14,6 +14,7 @@ from ...ops.attention import Attention
 from ...ops.base import CannotReplay
 from ...ops.plain.attention_call import AttentionCall, has_distances, is_regular
 from ...ops.views import View
+from ...scheduling.block_table import BlockTable
 from . import attention_kernels as kernels
 from .attention_tables import Work, work_of
 from .gpu import Gpu
@@ -103,7 +104,7 @@ class AttentionKernel(CudaKernel):
         block_table, steps = pack.first_table(op.visibility), len(pack.positions)
         whole = block_table.built(("whole", steps), lambda: block_table.longer(steps - 1))
         if self._names["tokens"] not in tables.stepped:
-            self._add_work(tables, steps)
+            self._add_work(tables, whole, steps)
         if self.bias and not has_distances(tables.constant(self.bias), whole):
             raise CannotReplay("its table of position biases is too short")
         forms = (HeadForm(heads.shared, dim, heads.dtype, tables.device) for dim in heads[3:])
@@ -113,7 +114,7 @@ class AttentionKernel(CudaKernel):
         place = address_of(layer.keys), address_of(layer.values), slots, 0
         tables.fixed["place", op.layer] = np.array(place)
 
-    def _add_work(self, tables: HostTables, steps: int) -> None:
+    def _add_work(self, tables: HostTables, whole: BlockTable, steps: int) -> None:
         heads, sizes, names = self.heads, tables.sizes, self._names
         block_table = tables.pack.first_table(self.op.visibility)
         if not (tiles := tiles_for(heads, tables.gpu)):
@@ -123,7 +124,7 @@ class AttentionKernel(CudaKernel):
         if block_table.tokens != tables.count or block_table.decoding > sizes.wanted:
             raise CannotReplay("the pass does not fit its cache")
         members = tiles["shared"].lanes // heads.group, tiles["prompt"].lanes // heads.group
-        work, rows = work_of(block_table, steps, heads.shared, members), sizes.wanted
+        work, rows = work_of(block_table, whole, steps, heads.shared, members), sizes.wanted
         tables.add(names["members"], work.members, 8 * rows + 512)
         tables.add(names["extents"], work.extents, 4 * rows + 512 * sizes.has_prompts)
         tables.add(names["own"], work.own, rows + 3 * min(rows, 128))

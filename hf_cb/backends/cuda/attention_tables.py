@@ -36,9 +36,14 @@ class Work(NamedTuple):
     prompt: np.ndarray  # items of a prompt, whose members are the tokens themselves
 
 
-def work_of(table: BlockTable, steps: int, key_heads: int, members: tuple[int, int]) -> Work:
-    """Cut up the work. A shared item and one of a prompt may have so many `members`."""
-    rows, whole = table.decoding, table.longer(steps - 1)
+def work_of(
+    table: BlockTable, whole: BlockTable, steps: int, key_heads: int, members: tuple[int, int]
+) -> Work:
+    """Cut up the work of a burst, whose `whole` table reaches to its last step.
+
+    A shared item and one of a prompt may have so many `members`.
+    """
+    rows = table.decoding
     bounds, ends = table.extent_bounds, whole.last[:rows] + 1
     lows, first_extents = table.first[:rows].copy(), bounds[:rows].copy()
     shared, readers = _NONE, _NONE[:, 0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class FusedPlayback(GraphPlayback):
 
     def replace_tables(self, tables: list[Tensor]) -> None:
         """Copy them to where the graphs read tables of their sizes."""
-        if len(tables) != len(self._tables) or any(map(_differ, tables, self._tables)):
+        if len(tables) != len(self._tables) or any(map(is_not, tables, self._tables)):
             take_turn(self.device)
             own = [
                 self._buffer((index, one.shape), one).copy_(one) for index, one in enumerate(tables)
@@ -94,10 +95,6 @@ class FusedPlayback(GraphPlayback):
 
     def _launch(self, graph: Graph, pack: Pack, forward: Forward | None) -> Results:
         return without_autocast(self.device, _Pass(self, graph, pack).run)
-
-
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return one is not other
 
 
 def _last_uses(lowered: Lowered) -> dict[Step, list[Any]]:
